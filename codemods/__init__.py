@@ -1,0 +1,1 @@
+"""Source in, findings and patches out. Nothing here runs git, a subprocess or torch."""

@@ -1,0 +1,1 @@
+"""The application: command line, git, verification and reports."""
