@@ -1,0 +1,37 @@
+"""Virtual GPUs: N CUDA devices for an unmodified program on a machine that has none.
+
+This package also runs in the user's interpreter, under another name. So it imports only the standard
+library and torch, and its own modules only relatively.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Mapping
+
+COUNT_VARIABLE = "MIGRATE_DDP_VIRTUAL_GPUS"
+USAGE_VARIABLE = "MIGRATE_DDP_VIRTUAL_GPU_USAGE"
+"""Names a file. Each process appends a device's index when it first puts a tensor on that device."""
+
+MAX_GPUS = 64
+STARTUP_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
+
+
+def environment(gpus: int, base: Mapping[str, str]) -> dict[str, str]:
+    """Return `base`, changed so that a command and its children see `gpus` virtual GPUs."""
+    if not 1 <= gpus <= MAX_GPUS:
+        raise ValueError(f"The number of virtual GPUs must be between 1 and {MAX_GPUS}, not {gpus}.")
+    variables = dict(base)
+    variables[COUNT_VARIABLE] = str(gpus)
+    variables["PYTHONPATH"] = with_startup_folder(base.get("PYTHONPATH", ""))
+    # An inherited value speaks of the machine's real GPUs.
+    variables.pop("CUDA_VISIBLE_DEVICES", None)
+    variables.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    return variables
+
+
+def with_startup_folder(python_path: str) -> str:
+    """Put the folder of our `sitecustomize` first in a PYTHONPATH, once."""
+    folders = python_path.split(os.pathsep) if python_path else []
+    return os.pathsep.join([STARTUP_FOLDER, *(folder for folder in folders if folder != STARTUP_FOLDER)])
