@@ -1,0 +1,40 @@
+"""Runs the codemods on a project's sources, under its settings."""
+
+from dataclasses import replace
+
+from codemods import engine, rules
+from codemods.options import Options
+from codemods.results import Analysis, Rewrite
+from migrate_ddp.discovery import Sources
+from migrate_ddp.errors import Refusal
+from migrate_ddp.interpreter import Interpreter
+from migrate_ddp.settings import Settings
+
+
+def check(sources: Sources, settings: Settings, interpreter: Interpreter) -> Analysis:
+    result = engine.check(sources.files, _options(sources, settings, interpreter))
+    return replace(result, problems=sources.problems + result.problems)
+
+
+def rewrite(sources: Sources, settings: Settings, interpreter: Interpreter) -> Rewrite:
+    result = engine.rewrite(sources.files, _options(sources, settings, interpreter))
+    return replace(result, problems=sources.problems + result.problems)
+
+
+def _options(sources: Sources, settings: Settings, interpreter: Interpreter) -> Options:
+    try:
+        rules.named((*settings.select, *settings.ignore))
+    except ValueError as error:
+        raise Refusal(str(error)) from error
+    only = sources.named
+    if settings.exclude:
+        candidates = sources.files if only is None else only
+        only = frozenset(path for path in candidates if not settings.excludes(sources.root / path))
+    return Options(
+        select=settings.select,
+        ignore=settings.ignore,
+        unsafe_fixes=settings.unsafe_fixes,
+        only=only,
+        folder_name=sources.root.name,
+        libraries=interpreter.libraries,
+    )

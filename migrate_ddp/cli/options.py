@@ -1,0 +1,33 @@
+"""Options that several commands share. One that is left out is None or empty, and a setting decides."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import click
+
+Command = TypeVar("Command", bound=Callable[..., object])
+
+
+def _split_commas(_context: click.Context, _option: object, values: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(name for value in values for name in value.replace(",", " ").split())
+
+
+def rule_choice(command: Command) -> Command:
+    for name, purpose in (("--ignore", "Leave out these"), ("--select", "Run only these")):
+        text = f"{purpose} rules or groups, separated by commas."
+        command = click.option(name, multiple=True, metavar="RULES", callback=_split_commas, help=text)(
+            command
+        )
+    return command
+
+
+unsafe_fixes = click.option(
+    "--unsafe-fixes/--no-unsafe-fixes",
+    default=None,
+    help="Also apply fixes that can change results, parameters() or checkpoint keys.",
+)
+python = click.option(
+    "--python",
+    metavar="EXE",
+    help="The project's interpreter or environment.  [default: the active environment, else this tool's]",
+)

@@ -1,0 +1,142 @@
+"""Which files make up a project, and reading them."""
+
+import os
+import shutil
+import subprocess
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from codemods.options import MAX_NOTEBOOK_BYTES, MAX_SOURCE_BYTES, SUFFIXES
+from codemods.results import Problem
+from migrate_ddp.errors import Refusal
+
+_PROJECT_MARKERS = (".git", "pyproject.toml", "setup.py", "setup.cfg")
+_ENVIRONMENT_MARKERS = ("pyvenv.cfg", "conda-meta")
+_TOOL_FOLDERS = frozenset(
+    {".eggs", ".git", ".hg", ".ipynb_checkpoints", ".mypy_cache", ".nox", ".pytest_cache", ".ruff_cache"}
+    | {".tox", "__pycache__", "dist-packages", "node_modules", "site-packages"}
+)
+
+
+@dataclass(frozen=True)
+class Sources:
+    """A project's files, by their paths below `root`."""
+
+    root: Path
+    files: dict[str, bytes]
+    named: frozenset[str] | None = None
+    """The files that the user asked about, unless that is all of them."""
+    problems: tuple[Problem, ...] = ()
+
+
+def read_projects(paths: Sequence[Path]) -> Iterator[Sources]:
+    """One project for each folder, and one for each group of files that belong together."""
+    projects: dict[Path, set[str] | None] = {}
+    for path in paths:
+        real = path.resolve()
+        if not real.exists():
+            raise Refusal(f"{path}: no such file or folder")
+        if real.is_dir():
+            projects[real] = None
+        elif real.is_file() and real.name.endswith(SUFFIXES):
+            root = _project_of(real)
+            if (named := projects.setdefault(root, set())) is not None:
+                named.add(real.relative_to(root).as_posix())
+        else:
+            raise Refusal(f"{path} is not a kind of file that migrate-ddp reads ({', '.join(SUFFIXES)})")
+    return (_read(root, named) for root, named in projects.items())
+
+
+def require_apart(projects: Sequence[Sources]) -> None:
+    """Two projects that share a file would each rewrite it in their own way."""
+    owners: dict[Path, Path] = {}
+    for sources in projects:
+        for path in sources.named or sources.files:
+            if (owner := owners.setdefault(sources.root / path, sources.root)) != sources.root:
+                raise Refusal(f"the projects {owner} and {sources.root} overlap; name only one of them")
+
+
+def work_tree_top(folder: Path) -> Path | None:
+    return next((parent for parent in (folder, *folder.parents) if (parent / ".git").exists()), None)
+
+
+def is_tool_folder(folder: Path) -> bool:
+    """Whether this is a cache or an environment, which holds nothing of the user's own."""
+    return folder.name in _TOOL_FOLDERS or any(os.path.exists(folder / name) for name in _ENVIRONMENT_MARKERS)
+
+
+def source_paths(paths: Collection[str]) -> list[str]:
+    """The paths in a listing that the codemods read: the right suffix, and outside any environment."""
+    environments = tuple(
+        path.partition(marker)[0] + "/"
+        for marker in (f"/{name}" for name in _ENVIRONMENT_MARKERS)
+        for path in paths
+        if marker in path
+    )
+    return sorted(
+        path
+        for path in paths
+        if path.endswith(SUFFIXES)
+        and not path.startswith(environments)
+        and _TOOL_FOLDERS.isdisjoint(path.split("/"))
+    )
+
+
+def read_limit(path: str) -> int:
+    """Enough bytes for the codemods to see that a file is too large, without loading all of it."""
+    return (MAX_NOTEBOOK_BYTES if path.endswith(".ipynb") else MAX_SOURCE_BYTES) + 1
+
+
+def _project_of(file: Path) -> Path:
+    for folder in file.parents:
+        if any((folder / marker).exists() for marker in _PROJECT_MARKERS):
+            return folder
+    return next((folder for folder in file.parents if not (folder / "__init__.py").exists()), file.parent)
+
+
+def _read(root: Path, named: set[str] | None) -> Sources:
+    files: dict[str, bytes] = {}
+    problems: list[Problem] = []
+    listed = source_paths(_listed_by_git(root) or _walked(root, problems))
+    for path in sorted({*listed, *(named or ())}):
+        file = os.path.join(root, path)
+        if os.path.realpath(file) != file or not os.path.isfile(file):
+            continue
+        try:
+            with open(file, "rb") as stream:
+                files[path] = stream.read(min(os.path.getsize(file), read_limit(path)))
+        except OSError as error:
+            problems.append(Problem(path, 0, f"cannot be read: {error.strerror}"))
+    if named is None:
+        return Sources(root, files, None, tuple(problems))
+    return Sources(root, files, frozenset(named), tuple(item for item in problems if item.path in named))
+
+
+def _listed_by_git(root: Path) -> set[str]:
+    """Tracked files and those that are not ignored; none in a folder that git does not look after."""
+    if not work_tree_top(root) or not shutil.which("git"):
+        return set()
+    # Plain git, because importing GitPython takes longer than checking a small project.
+    command = ["git", "-c", "core.fsmonitor=false", "ls-files", "-z", "-co", "--exclude-standard"]
+    listing = subprocess.run(command, cwd=root, capture_output=True).stdout
+    return set(os.fsdecode(listing).split("\0")) - {"", "./"}
+
+
+def _walked(root: Path, problems: list[Problem]) -> set[str]:
+    def note(error: OSError) -> None:
+        path = Path(error.filename).relative_to(root).as_posix()
+        problems.append(Problem(path, 0, f"cannot be read: {error.strerror}"))
+
+    paths: set[str] = set()
+    for name, children, files in os.walk(root, onerror=note):
+        folder = Path(name)
+        children[:] = [
+            child
+            for child in children
+            if not is_tool_folder(folder / child) and not os.path.exists(folder / child / ".git")
+        ]
+        paths.update(
+            (folder / file).relative_to(root).as_posix() for file in files if file.endswith(SUFFIXES)
+        )
+    return paths

@@ -1,0 +1,1 @@
+"""The result of a migration, and the ways to show it."""
