@@ -1,0 +1,1 @@
+"""Few-shot regression on noisy signals."""
