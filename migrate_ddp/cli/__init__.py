@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from migrate_ddp.cli import files, gpus, rules
+from migrate_ddp.cli import branch, files, gpus, rules
 from migrate_ddp.errors import Refusal
 
 
@@ -32,7 +32,21 @@ class _Commands(click.Group):
         sys.exit(2)
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=_Commands,
+    commands=[
+        branch.migrate,
+        branch.verify,
+        branch.demo,
+        files.check,
+        files.diff,
+        files.fix,
+        gpus.run,
+        rules.rules,
+        rules.explain,
+    ],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 @click.version_option(package_name="migrate-ddp")
 def main() -> None:
     """Make a PyTorch repository replication-safe and convert it to DistributedDataParallel.
@@ -40,7 +54,3 @@ def main() -> None:
     Exit codes: 0 nothing left to do, 1 findings remain or verification failed, 2 the tool could not do
     its job.
     """
-
-
-for _command in (files.check, files.diff, files.fix, gpus.run, rules.rules, rules.explain):
-    main.add_command(_command)

@@ -1,0 +1,144 @@
+"""`migrate`, `verify` and `demo`, which work on a branch and run the project's tests."""
+
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from migrate_ddp import interpreter, progress, settings
+from migrate_ddp.cli import options
+from migrate_ddp.errors import Refusal
+from migrate_ddp.virtual_gpu import MAX_GPUS
+
+if TYPE_CHECKING:
+    from migrate_ddp.pipeline import Job
+    from migrate_ddp.report.model import Report
+
+
+def _job_options(command: options.Command) -> options.Command:
+    default = settings.Settings
+    shared = (
+        click.argument("repo", default="."),
+        click.option(
+            "--branch", metavar="NAME", help=f"The migration's branch.  [default: {default.branch}]"
+        ),
+        click.option(
+            "--gpus",
+            type=click.IntRange(1, MAX_GPUS),
+            metavar="N",
+            help=f"GPUs to test on: real if there are enough, else virtual.  [default: {default.gpus}]",
+        ),
+        click.option(
+            "--test", metavar="CMD", help="The shell command that runs the tests.  [default: pytest]"
+        ),
+        click.option(
+            "--timeout",
+            type=click.IntRange(min=1),
+            metavar="SECONDS",
+            help=f"Time limit for each test run.  [default: {default.timeout}]",
+        ),
+        options.python,
+        options.rule_choice,
+        click.option(
+            "--format",
+            "form",
+            type=click.Choice(["text", "markdown", "json"]),
+            default="text",
+            show_default=True,
+        ),
+    )
+    for option in reversed(shared):
+        command = option(command)
+    return command
+
+
+@click.command()
+@_job_options
+@options.unsafe_fixes
+@click.option("--no-verify", is_flag=True, help="Make the branch without running any of the project's code.")
+def migrate(repo: str, python: str | None, form: str, no_verify: bool, **overrides: Any) -> None:
+    """Rewrite, test before and after, and make a branch.
+
+    REPO is a folder in a git repository, or a git URL to clone. Your checkout is not touched.
+    Verification runs the project's code.
+    """
+    job = _job(repo, python, overrides)
+    from migrate_ddp import pipeline
+
+    report = pipeline.migrate(job, verify=not no_verify)
+    _present(report, job, form)
+    sys.exit(int(report.needs_a_hand))
+
+
+@click.command()
+@_job_options
+@click.option("--base", metavar="REF", help="The original.  [default: where the branch left HEAD]")
+def verify(repo: str, python: str | None, form: str, base: str | None, **overrides: Any) -> None:
+    """Test a branch against its base, whoever made it.
+
+    Exits with 2 if nothing could be verified. Verification runs the project's code.
+    """
+    job = _job(repo, python, overrides)
+    from migrate_ddp import pipeline
+
+    report = pipeline.verify(job, base)
+    _present(report, job, form)
+    sys.exit(1 if report.needs_a_hand else 2 if report.verification.verdict == "not verified" else 0)
+
+
+@click.command()
+@click.argument("folder", required=False, type=click.Path(path_type=Path))
+@click.option("--python", metavar="EXE", help="An interpreter with torch and pytest.  [default: this tool's]")
+def demo(folder: Path | None, python: str | None) -> None:
+    """Migrate a bundled example, with no GPU, data or network.
+
+    The example is created in FOLDER, by default a new temporary one, and is left there to look at.
+    """
+    _require_git()
+    from migrate_ddp import demo as example
+    from migrate_ddp import pipeline
+
+    python = python or sys.executable
+    example.require_torch(interpreter.choose(python))
+    folder = folder or Path(tempfile.mkdtemp(prefix="migrate-ddp-demo-"))
+    example.create(folder)
+    click.echo(f"{example.INTRODUCTION}\n\n$ migrate-ddp migrate {folder}")
+    job = _job(str(folder), python, {})
+    report = pipeline.migrate(job)
+    example.show_diff(job.repository, report)
+    _present(report, job, "text")
+    sys.exit(int(report.needs_a_hand or report.verification.verdict != "passed"))
+
+
+def _require_git() -> None:
+    # Checked before GitPython is imported, which fails at length without it.
+    if not shutil.which("git"):
+        raise Refusal("git is not installed. `migrate-ddp fix` works without it.")
+
+
+def _job(repo: str, python: str | None, overrides: dict[str, Any]) -> "Job":
+    _require_git()
+    from migrate_ddp import pipeline, repository
+
+    chosen, folder = interpreter.choose(python), Path(repo)
+    if repository.is_url(repo):
+        with progress.shown("Cloning"):
+            folder = repository.clone(repo)
+    opened = repository.Repository(folder)
+    return pipeline.Job(opened, settings.load(opened.project, overrides), chosen, progress.shown)
+
+
+def _present(report: "Report", job: "Job", form: str) -> None:
+    from rich.console import Console
+
+    from migrate_ddp.report import markdown, store, terminal
+
+    if form == "text":
+        terminal.show(report, Console())
+    else:
+        render = store.as_json if form == "json" else markdown.render
+        click.echo(click.format_filename(render(report)), nl=False)
+    click.echo(f"\nReport and logs: {click.format_filename(job.report_folder)}", err=form != "text")

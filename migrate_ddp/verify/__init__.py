@@ -1,0 +1,1 @@
+"""Runs the project's own code, before and after the rewrite, in the user's interpreter."""

@@ -1,0 +1,117 @@
+"""The results of one test run, and what two runs say about each test."""
+
+import json
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from migrate_ddp.report.model import ComparedTest, Effect, Status
+from migrate_ddp.verify.process import Exit
+
+WHOLE_COMMAND = "the test command"
+"""Stands for a command that is not pytest, or that fails outside any test."""
+
+# A test reports more than once: for its teardown, its subtests, or from several ranks.
+_SEVERITY: list[Status] = ["not run", "skipped", "passed", "failed"]
+# Tests failed, collection failed, or there were no tests: each is told by other events.
+_EXPLAINED_EXITS = ("1", "2", "5")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: Status
+    error: str = ""
+
+
+@dataclass
+class Outcomes:
+    exit: Exit
+    tests: dict[str, Outcome] = field(default_factory=dict)
+    uncollected: dict[str, Outcome] = field(default_factory=dict)
+    """Files and folders that were skipped or failed as a whole."""
+    unfinished: set[str] = field(default_factory=set)
+    pytest_exits: list[str] = field(default_factory=list)
+
+    @classmethod
+    def read(cls, events: Path, exit: Exit) -> "Outcomes":
+        run = cls(exit)
+        for event, name, error in map(json.loads, events.read_bytes().split(b"\n")[:-1]):
+            if event == "finished":
+                run.pytest_exits.append(name)
+            elif event.startswith("collection "):
+                run.uncollected[name] = Outcome(event.removeprefix("collection "), error)
+            elif event in ("collected", "started"):
+                run.tests.setdefault(name, Outcome("not run"))
+                if event == "started":
+                    run.unfinished.add(name)
+            else:
+                run.unfinished.discard(name)
+                known = run.tests.get(name, Outcome("not run"))
+                run.tests[name] = max(known, Outcome(event, error), key=lambda it: _SEVERITY.index(it.status))
+        if exit.status is not None:
+            run.fail_unfinished(f"the process ended during this test, with exit code {exit.status}")
+        return run
+
+    def fail_unfinished(self, error: str) -> None:
+        self.tests.update(dict.fromkeys(self.unfinished, Outcome("failed", error)))
+
+    @property
+    def is_pytest(self) -> bool:
+        return bool(self.tests or self.uncollected or self.pytest_exits)
+
+    def of(self, name: str) -> Outcome:
+        if name in self.tests:
+            return self.tests[name]
+        if name == WHOLE_COMMAND:
+            return self._of_command()
+        for collector, outcome in self.uncollected.items():
+            if _is_under(name, collector):
+                return outcome
+        return Outcome("not run" if self.exit.status is None else "missing")
+
+    def _of_command(self) -> Outcome:
+        if self.exit.status == 0:
+            return Outcome("passed")
+        if self.exit.status is None or self.unfinished or set(self.pytest_exits) & set(_EXPLAINED_EXITS):
+            return Outcome("not run")
+        return Outcome("failed", f"exit code {self.exit.status}: {self.exit.last_line}"[:300])
+
+
+def compare(before: Outcomes, after: Outcomes, timeout: int) -> list[ComparedTest]:
+    # A suite that only just fitted into the limit has not hung if it now only just misses it.
+    if after.exit.status is None and before.exit.status is not None and before.exit.seconds < timeout / 2:
+        error = f"did not finish in {timeout} s"
+        after = replace(after, tests=dict(after.tests), unfinished=after.unfinished or {WHOLE_COMMAND})
+        after.fail_unfinished(error)
+    names = list({**before.tests, **after.tests})
+    names += [
+        collector
+        for collector in {**before.uncollected, **after.uncollected}
+        if not any(_is_under(name, collector) for name in names)
+    ]
+    command_failed = "failed" in (before.of(WHOLE_COMMAND).status, after.of(WHOLE_COMMAND).status)
+    if WHOLE_COMMAND not in names and (command_failed or not (before.is_pytest or after.is_pytest)):
+        names.append(WHOLE_COMMAND)
+    return [_compared(name, before, after) for name in names]
+
+
+def _compared(name: str, before: Outcomes, after: Outcomes) -> ComparedTest:
+    old, new = before.of(name), after.of(name)
+    if old.status == "missing" and before.of(WHOLE_COMMAND).status == "failed" and not before.is_pytest:
+        old = before.of(WHOLE_COMMAND)  # pytest could not even start, as with a broken conftest.py
+    effect = _effect(old.status, new.status)
+    if name == WHOLE_COMMAND and after.tests.get(name):
+        effect = "broken"
+    return ComparedTest(name, effect, old.status, new.status, old.error, new.error)
+
+
+def _effect(before: Status, after: Status) -> Effect:
+    if "not run" in (before, after):
+        return "not compared"
+    if before == "failed":
+        return "fixed" if after == "passed" else "still failing"
+    # A test that is now skipped or gone no longer vouches for the code.
+    return "broken" if after == "failed" or (before == "passed" and after != "passed") else "unchanged"
+
+
+def _is_under(name: str, collector: str) -> bool:
+    return name == collector or collector in ("", ".") or name.startswith((f"{collector}::", f"{collector}/"))

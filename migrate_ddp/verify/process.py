@@ -1,0 +1,62 @@
+"""Runs a shell command under a time limit."""
+
+import os
+import shlex
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+_SUPERVISOR = Path(__file__).with_name("supervisor.py")
+
+
+@dataclass(frozen=True)
+class Exit:
+    status: int | None
+    """None if the time ran out."""
+    seconds: float
+    last_line: str
+
+
+def run(
+    command: str,
+    folder: Path,
+    variables: Mapping[str, str],
+    log: Path,
+    timeout: float,
+    every_second: Callable[[], None] = lambda: None,
+) -> Exit:
+    """On return, and if this process dies, everything that the command started has been ended."""
+    # The supervisor is ours, and must not load what PYTHONPATH holds for the user's interpreter.
+    script = f"export PYTHONPATH={shlex.quote(variables.get('PYTHONPATH', ''))}\n{command}"
+    own_path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path if entry)
+    start, status = time.monotonic(), None
+    with (
+        log.open("wb") as output,
+        subprocess.Popen(
+            [sys.executable, _SUPERVISOR, "/bin/sh", "-c", script],
+            cwd=folder,
+            env={**variables, "PYTHONPATH": own_path},
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        ) as supervisor,
+    ):
+        try:
+            while status is None and time.monotonic() - start < timeout:
+                with suppress(subprocess.TimeoutExpired):
+                    status = supervisor.wait(1)
+                every_second()
+        finally:
+            supervisor.communicate()
+    return Exit(status, time.monotonic() - start, _last_line(log))
+
+
+def _last_line(log: Path) -> str:
+    with log.open("rb") as stream:
+        stream.seek(max(0, log.stat().st_size - 1000))
+        return stream.read().decode(errors="replace").strip().rpartition("\n")[2]

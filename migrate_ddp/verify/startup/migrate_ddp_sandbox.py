@@ -1,0 +1,123 @@
+"""Keeps a process in the copy under test and out of the user's checkout, and records what it ran."""
+
+from __future__ import annotations
+
+import atexit
+import errno
+import json
+import os
+import site
+import sys
+from importlib.machinery import ModuleSpec
+from importlib.util import spec_from_file_location
+from typing import Any, Iterable
+
+_SANDBOX = json.loads(os.environ["MIGRATE_DDP_SANDBOX"])
+_WATCHED = frozenset(_SANDBOX["watched"])
+_WRITING = os.O_WRONLY | os.O_RDWR
+# Audit events that change a folder's entries, and which of their arguments name those.
+_ENTRY_EVENTS = {
+    "os.link": (1,),
+    "os.mkdir": (0,),
+    "os.remove": (0,),
+    "os.rename": (0, 1),
+    "os.rmdir": (0,),
+    "os.symlink": (1,),
+    "shutil.rmtree": (0,),
+}
+
+
+def _is_within(path: str, folders: Iterable[str]) -> bool:
+    return any((path + os.sep).startswith(folder + os.sep) for folder in folders)
+
+
+# An environment or the temporary folder may lie inside the checkout without being part of it.
+_NESTED = [
+    folder
+    for folder in map(
+        os.path.realpath, [sys.prefix, sys.base_prefix, *site.getsitepackages(), _SANDBOX["scratch"]]
+    )
+    if folder.startswith(_SANDBOX["checkout"] + os.sep)
+]
+
+
+def enter() -> None:
+    sys.path[:] = [_in_copy(folder) for folder in sys.path]
+    sys.meta_path.insert(0, _RedirectingFinder())
+    sys.addaudithook(_audit)
+    if _SANDBOX["real_gpus"]:
+        atexit.register(_record_real_devices)
+
+
+def _is_in_checkout(real_path: str) -> bool:
+    return _is_within(real_path, [_SANDBOX["checkout"]]) and not _is_within(
+        real_path, [*_NESTED, _SANDBOX["copy"]]
+    )
+
+
+def _in_copy(path: str) -> str:
+    real = os.path.realpath(path)
+    return _SANDBOX["copy"] + real[len(_SANDBOX["checkout"]) :] if _is_in_checkout(real) else path
+
+
+class _RedirectingFinder:
+    """Loads from the copy whatever another finder, such as an editable install's, finds in the checkout."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        later = [
+            finder
+            for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]
+            if hasattr(finder, "find_spec")
+        ]
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
+        if spec is None:
+            return None
+        if spec.has_location and spec.origin and _in_copy(spec.origin) != spec.origin:
+            file = _in_copy(spec.origin)
+            return spec_from_file_location(name, file) if os.path.exists(file) else _absent(name)
+        folders = list(spec.submodule_search_locations or ())
+        if list(map(_in_copy, folders)) != folders:
+            spec.submodule_search_locations = list(map(_in_copy, folders))
+        return spec
+
+
+def _absent(name: str) -> ModuleSpec:
+    raise ModuleNotFoundError(f"{name} is in your checkout, but not in the commit under test", name=name)
+
+
+def _audit(event: str, arguments: tuple[Any, ...]) -> None:
+    if event == "exec":
+        file = getattr(arguments[0], "co_filename", "")
+        if os.path.basename(file) in _WATCHED:
+            ranks = os.environ.get("WORLD_SIZE", "")
+            _record("executed", json.dumps([os.path.realpath(file), int(ranks) if ranks.isdigit() else 1]))
+    elif event == "open":
+        if arguments[2] & _WRITING and not isinstance(arguments[0], int):
+            _refuse_if_users(os.path.realpath(os.fsdecode(arguments[0])))
+    elif event in _ENTRY_EVENTS:
+        for position in _ENTRY_EVENTS[event]:
+            folder, name = os.path.split(os.fsdecode(arguments[position]))
+            if folder or name not in (os.curdir, os.pardir):
+                _refuse_if_users(os.path.normpath(os.path.join(os.path.realpath(folder), name)))
+
+
+def _refuse_if_users(real_path: str) -> None:
+    if _is_in_checkout(real_path) or _is_within(real_path, _SANDBOX["linked"]):
+        raise PermissionError(errno.EACCES, "migrate-ddp does not let tests change your checkout", real_path)
+
+
+def _record_real_devices() -> None:
+    cuda = sys.modules.get("torch.cuda")
+    if cuda and cuda.is_initialized():
+        for index in range(cuda.device_count()):
+            if cuda.memory_stats(index).get("allocation.all.allocated"):
+                _record("devices", str(index))
+
+
+def _record(name: str, line: str) -> None:
+    # Not open(), which a test may have replaced with a mock.
+    descriptor = os.open(
+        os.path.join(_SANDBOX["records"], name), os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600
+    )
+    os.write(descriptor, line.encode() + b"\n")
+    os.close(descriptor)

@@ -1,0 +1,124 @@
+"""Runs the project's tests before and after the rewrite."""
+
+import json
+import os
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+
+from migrate_ddp.report.model import ComparedTest, Verification
+from migrate_ddp.verify import verdicts
+from migrate_ddp.verify.outcomes import WHOLE_COMMAND, Outcomes, compare
+from migrate_ddp.verify.sandbox import Run, Sandbox
+
+RETRIES = 3
+
+_DEFINES_TESTS = re.compile(
+    rb"^\s*(?:(?:async )?def test\w|class Test)|\b(?:pytest|unittest)\b", re.MULTILINE
+)
+
+
+def verify_by_tests(sandbox: Sandbox, base: str, commit: str, entry_points: Sequence[str]) -> Verification:
+    settings, python = sandbox.settings, sandbox.interpreter.executable
+    command = settings.test or _pytest_command(sandbox.repository.sources(commit).files)
+    if not command:
+        return Verification.impossible("The project has no tests. If it has, name their command with --test.")
+    equipment = sandbox.equipment
+    if equipment.error:
+        return Verification.impossible(f"{python} cannot load torch: {equipment.error}")
+    needs = {
+        "torch": equipment.torch,
+        "pytest": equipment.has_pytest or not re.search(r"\bpytest\b", command),
+    }
+    if lacking := " and ".join(name for name, present in needs.items() if not present):
+        return Verification.impossible(
+            f"{python} lacks {lacking}. Name the project's interpreter with --python."
+        )
+
+    changed = sandbox.repository.changed_files(base, commit)
+    suite = _Suite(sandbox, command, [*changed, *entry_points])
+    before, _ = suite.run(base, "before")
+    after, run = suite.run(commit, "after")
+    tests = compare(before, after, settings.timeout)
+    if run.exit.status is not None:
+        tests = _with_flaky_marked(tests, suite, base, commit)
+    out_of_time = [side for side, it in (("before", before), ("after", after)) if it.exit.status is None]
+    evidence = [verdicts.of_tests(tests, run, changed, out_of_time, settings.timeout)]
+    if entry_points:
+        evidence.append(verdicts.of_entry_points(entry_points, run, evidence[0]))
+    return Verification(tuple(evidence), sandbox.machine, command, tuple(tests))
+
+
+@dataclass(frozen=True)
+class _Suite:
+    sandbox: Sandbox
+    command: str
+    watched: Sequence[str]
+
+    def run(
+        self, commit: str, side: str, attempt: int = 0, files: Sequence[str] = ()
+    ) -> tuple[Outcomes, Run]:
+        events = self.sandbox.scratch / "test-events"
+        events.write_bytes(b"")
+        variables = {
+            "MIGRATE_DDP_TESTS": json.dumps({"events": str(events), "attempt": attempt, "files": files}),
+            "PYTEST_PLUGINS": f"migrate_ddp_recorder,{os.environ.get('PYTEST_PLUGINS', '')}".rstrip(","),
+        }
+        machine = self.sandbox.machine
+        step = f"Testing {side} the rewrite on {machine.gpus} {machine.kind} GPUs"
+        log = f"tests-{side}.log"
+        if attempt:
+            step, log = f"{step}, retry {attempt} of {RETRIES}", f"tests-{side}-retry-{attempt}.log"
+        with self.sandbox.progress(step) as update:
+
+            def show_count() -> None:
+                if started := events.read_bytes().count(b'["started"'):
+                    update(f"test {started}")
+
+            run = self.sandbox.run(commit, self.command, log, self.watched, variables, show_count)
+        return Outcomes.read(events, run.exit), run
+
+
+def _with_flaky_marked(
+    tests: list[ComparedTest], suite: _Suite, base: str, commit: str
+) -> list[ComparedTest]:
+    """A test stays broken only if, with other random numbers, neither side ever does what the other did."""
+    suspects = {test.name: test for test in tests if test.effect == "broken"}
+    for attempt in range(1, RETRIES + 1):
+        for revision, side in ((commit, "after"), (base, "before")):
+            if not suspects:
+                break
+            # Whole files are repeated, since their tests may depend on each other.
+            files = (
+                [] if WHOLE_COMMAND in suspects else sorted({name.partition("::")[0] for name in suspects})
+            )
+            outcomes, _ = suite.run(revision, side, attempt, files)
+            suspects = {
+                name: test
+                for name, test in suspects.items()
+                if outcomes.of(name).status != (test.before if side == "after" else test.after)
+            }
+    return [
+        replace(test, effect="flaky") if test.effect == "broken" and test.name not in suspects else test
+        for test in tests
+    ]
+
+
+def _pytest_command(files: Mapping[str, bytes]) -> str:
+    """Empty without tests. Research code has evaluation scripts called test_*.py, which pytest would run."""
+    named_as_tests = [
+        path
+        for path in files
+        if any(fnmatchcase(os.path.basename(path), pattern) for pattern in ("test_*.py", "*_test.py"))
+    ]
+    scripts = [
+        path
+        for path in named_as_tests
+        if not _DEFINES_TESTS.search(files[path]) and {"test", "tests"}.isdisjoint(path.split("/"))
+    ]
+    configured_otherwise = any(re.search(r"(^|/)(tests/.*|conftest)\.py$", path) for path in files)
+    if named_as_tests == scripts and not configured_otherwise:
+        return ""
+    return shlex.join(["python", "-m", "pytest", *(f"--ignore={path}" for path in scripts)])

@@ -1,0 +1,61 @@
+"""How much a pair of test runs proves."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import get_args
+
+from migrate_ddp.report.model import ComparedTest, Effect, Evidence, Verdict
+from migrate_ddp.report.wording import count, some
+from migrate_ddp.verify.sandbox import Run
+
+
+def of_tests(
+    tests: Sequence[ComparedTest], run: Run, changed: Sequence[str], out_of_time: Sequence[str], timeout: int
+) -> Evidence:
+    effects = Counter(test.effect for test in tests)
+    worthless = _why_it_proves_nothing(tests, run, changed)
+    gaps = [f"The run {side} the rewrite was stopped after {timeout} s (--timeout)." for side in out_of_time]
+    if unsettled := effects["still failing"] + effects["flaky"] + effects["not compared"]:
+        gaps.append(f"{count(unsettled, 'test')} gave no evidence either way.")
+    if not worthless and (untouched := [path for path in changed if path not in run.executed]):
+        gaps.append(f"No test ran {some(untouched)}.")
+    verdict: Verdict = "partly verified" if gaps else "passed"
+    if worthless:
+        verdict = "not verified"
+    if effects["broken"]:
+        verdict = "failed"
+    return Evidence("tests", verdict, _tally(tests), (*worthless, *gaps))
+
+
+def of_entry_points(entry_points: Sequence[str], run: Run, tests: Evidence) -> Evidence:
+    if idle := [path for path in entry_points if path not in run.executed_on_ranks]:
+        return Evidence("torchrun", "not verified", f"No test started {some(idle)} on several ranks.")
+    verdict: Verdict = "passed" if tests.verdict == "passed" else "not verified"
+    outcome = "" if verdict == "passed" else ", but did not pass in full"
+    return Evidence("torchrun", verdict, f"The tests started {some(entry_points)} on several ranks{outcome}.")
+
+
+def _why_it_proves_nothing(tests: Sequence[ComparedTest], run: Run, changed: Sequence[str]) -> list[str]:
+    if not tests:
+        return ["No tests were collected."]
+    if all(test.after == "skipped" for test in tests):
+        return ["Every test was skipped."]
+    if not any(test.after == "passed" for test in tests):
+        return ["No test passed."]
+    reasons = [
+        f"The tests ran {other} instead of the branch's {path}." for path, other in run.shadowed.items()
+    ]
+    if run.executed.isdisjoint(changed):
+        reasons.append("No test ran any of the changed files.")
+    if len(run.devices) < 2:
+        reasons.append("No test used a second GPU.")
+    return reasons
+
+
+def _tally(tests: Sequence[ComparedTest]) -> str:
+    effects = Counter(test.effect for test in tests)
+    parts = [
+        f"{effects[effect]} {effect}" for effect in get_args(Effect) if effects[effect] or effect == "broken"
+    ]
+    skipped = sum(test.effect == "unchanged" and test.after == "skipped" for test in tests)
+    return ", ".join(parts) + (f" ({skipped} of them skipped)." if skipped else ".") if tests else "none ran."
