@@ -1,0 +1,71 @@
+"""What the autograd engine does about devices."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import call_mode
+from .devices import CPU, TORCH_DEVICES, thread
+from .patching import Function, wrap
+from .placement import decide, device_of, move, tensors_in
+
+_INPUT_DEVICES = "_virtual_input_devices"
+
+
+def install() -> None:
+    wrap(torch.autograd, "_engine_run_backward", _run_engine)
+    wrap(torch.autograd.function.BackwardCFunction, "apply", _run_custom_backward)
+    apply = vars(torch.autograd.Function)["apply"].__func__
+
+    def apply_and_remember_devices(cls: type, *args: Any, **kwargs: Any) -> Any:
+        result = apply(cls, *args, **kwargs)
+        _remember_input_devices(cls, args, result)
+        return result
+
+    torch.autograd.Function.apply = classmethod(apply_and_remember_devices)  # type: ignore[method-assign,assignment]
+
+
+def _run_engine(run: Function, *args: Any, **kwargs: Any) -> Any:
+    """`backward()` is itself a torch call, inside which the call mode is off. Hooks need it."""
+    with call_mode.MODE:
+        return run(*args, **kwargs)
+
+
+def _remember_input_devices(function_class: type, args: Any, result: Any) -> None:
+    with torch._C.DisableTorchFunction():
+        for node in (output.grad_fn for output in tensors_in((result,))):
+            if getattr(node, "_forward_cls", None) is function_class:
+                needs_grad = [isinstance(arg, Tensor) and arg.requires_grad for arg in args]
+                inputs = [device_of(arg) if needed else None for arg, needed in zip(args, needs_grad)]
+                setattr(node, _INPUT_DEVICES, inputs)
+                return
+
+
+def _run_custom_backward(run: Function, node: Any, *grads: Any) -> Any:
+    # The real engine runs a node on the thread of its gradients' device.
+    outer = thread.current
+    thread.current = next((device for device in map(device_of, tensors_in(grads)) if device != CPU), outer)
+    try:
+        result = run(node, *grads)
+    finally:
+        thread.current = outer
+    results = list(result) if isinstance(result, tuple) else [result]
+    for index, (grad, device) in enumerate(zip(results, getattr(node, _INPUT_DEVICES, ()))):
+        if isinstance(grad, Tensor) and device is not None:
+            results[index] = _checked_gradient(node, index, grad, device)
+    return tuple(results) if isinstance(result, tuple) else results[0]
+
+
+def _checked_gradient(node: Any, index: int, grad: Tensor, expected: int) -> Tensor:
+    decide(grad, expected)
+    if device_of(grad) == expected:
+        return grad
+    if grad.dim() == 0:
+        return move(grad, expected)
+    raise RuntimeError(
+        f"Function {node.name()} returned an invalid gradient at index {index} - "
+        f"expected device {TORCH_DEVICES[expected]} but got {grad.device}"
+    )

@@ -1,0 +1,139 @@
+"""Sees the user's own calls of torch functions, the only place where `device="cpu"` really means the CPU."""
+
+from __future__ import annotations
+
+from typing import Any, Sequence
+
+import torch
+from torch import Tensor
+from torch._C import DisableTorchFunction
+from torch.overrides import TorchFunctionMode
+from torch.utils._device import DeviceContext, _device_constructors
+
+from . import autocast, devices
+from .devices import CPU, TORCH_DEVICES, UNDECIDED, thread
+from .patching import Function
+from .placement import TensorBase, copy_to, decide, device_of, move, read_tag, tensors_in, write_tag
+
+_FACTORIES = _device_constructors()
+# These may return the memory that they were given, which must keep its device.
+_FROM_DATA = {
+    *(torch.tensor, torch.as_tensor, torch.asarray, TensorBase.new_tensor, TensorBase.new),
+    *(torch.sparse_coo_tensor, torch.sparse_compressed_tensor),
+    *(torch.sparse_csr_tensor, torch.sparse_csc_tensor, torch.sparse_bsr_tensor, torch.sparse_bsc_tensor),
+}
+_COPIES = {TensorBase.copy_, TensorBase.__setitem__}
+# Their C++ calls `.to(device)` on some arguments, which does nothing here.
+_MOVE_OWN_ARGUMENTS = {torch.ctc_loss, torch.nn.functional.ctc_loss}
+
+
+class CallMode(TorchFunctionMode):
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function is torch.device:
+            return _make_device(*args, **kwargs)
+        device = kwargs.get("device")
+        if device is None and function in _FACTORIES:
+            device = _default_device()
+        if device is not None:
+            device = devices.resolve(device)
+            if device is not None:
+                kwargs = {**kwargs, "device": TORCH_DEVICES[CPU]}
+        if len(args) > 1:
+            args = _prepare_legal_mixing(function, args)
+        if function in _FROM_DATA:
+            return _build_from_data(function, args, kwargs, device)
+        result = run_and_settle(function, args, kwargs, device)
+        if function is torch._pad_packed_sequence:
+            with DisableTorchFunction():
+                write_tag(result[1], CPU)
+        return result
+
+
+MODE = CallMode()
+
+
+def run_and_settle(function: Function, args: Sequence[Any], kwargs: Any, device: int | None = None) -> Any:
+    """Call `function`. Results that C++ left undecided go to `device`, or else join the first argument."""
+    outer = thread.requested, thread.made_undecided
+    thread.requested, thread.made_undecided = device, False
+    try:
+        if torch._C._is_any_autocast_enabled():
+            result = autocast.run(function, args, kwargs)
+        else:
+            result = function(*args, **kwargs)
+        if thread.made_undecided:
+            _settle(function, args, result)
+        return result
+    finally:
+        thread.requested, thread.made_undecided = outer
+
+
+def _settle(function: Function, args: Sequence[Any], result: Any) -> None:
+    if function is torch.autograd.grad:
+        for grad, tensor in zip(result, args[1]):
+            if grad is not None and isinstance(tensor, Tensor):
+                decide(grad, device_of(tensor))
+        return
+    device = _first_device(args)
+    for tensor in tensors_in((result,)):
+        decide(tensor, device)
+
+
+def _first_device(args: Sequence[Any]) -> int:
+    with DisableTorchFunction():
+        return next((device for device in map(read_tag, tensors_in(args)) if device != UNDECIDED), CPU)
+
+
+def _make_device(*args: Any, **kwargs: Any) -> torch.device:
+    """A bare index means "the accelerator", which a CPU build does not have."""
+    if len(args) == 1 and isinstance(args[0], int):
+        return torch.device("cuda", args[0])
+    return torch.device(*args, **kwargs)
+
+
+def _default_device() -> Any:
+    # torch keeps `with torch.device(...)` at the bottom of the stack, where it would run after this mode.
+    if torch._C._len_torch_function_stack():
+        bottom = torch._C._get_function_stack_at(0)
+        if isinstance(bottom, DeviceContext):
+            return bottom.device
+    return "cuda" if devices.process.cuda_is_default_type else None
+
+
+def _build_from_data(function: Function, args: Sequence[Any], kwargs: Any, device: int | None) -> Any:
+    result = function(*args, **kwargs)
+    if device is None:
+        device = _first_device([arg for arg in (*args, *kwargs.values()) if isinstance(arg, Tensor)])
+    decide(result, device)
+    with DisableTorchFunction():
+        if result.is_meta or read_tag(result) == device:
+            return result
+        if result.requires_grad and result.is_leaf and not any(result is arg for arg in args):
+            return copy_to(result.detach(), device).requires_grad_()
+        return copy_to(result, device)
+
+
+def _prepare_legal_mixing(function: Function, args: Sequence[Any]) -> Sequence[Any]:
+    """Where CUDA lets devices mix, see that each gradient goes back to the device of its tensor."""
+    if function in _MOVE_OWN_ARGUMENTS:
+        return [move(arg, device_of(args[0])) if isinstance(arg, Tensor) else arg for arg in args]
+    if not torch.is_grad_enabled():
+        return args
+    with DisableTorchFunction():
+        for position, arg in enumerate(args):
+            if isinstance(arg, Tensor) and arg.requires_grad and _may_cross(function, position, arg):
+                device = read_tag(arg)
+                if any(isinstance(other, Tensor) and read_tag(other) != device for other in args):
+                    args = (*args[:position], copy_to(arg, device), *args[position + 1 :])
+    return args
+
+
+def _may_cross(function: Function, position: int, tensor: Tensor) -> bool:
+    if function in _COPIES:
+        return position > 0
+    if tensor.dim() > 0 or read_tag(tensor) != CPU:
+        return False
+    name = getattr(function, "__name__", "")
+    changes_first_argument = name == "__set__" or (name.endswith("_") and not name.endswith("__"))
+    return position > 0 or not changes_first_argument

@@ -1,0 +1,132 @@
+"""`torch.cuda` and `torch.accelerator`, answering for the virtual devices."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import os
+from typing import Any, NamedTuple
+
+import torch
+
+from . import devices, streams
+from .patching import replace, returning
+
+_MEMORY = 16 * 2**30
+
+
+class DeviceProperties(NamedTuple):
+    name: str = "Virtual GPU"
+    major: int = 8
+    minor: int = 0
+    total_memory: int = _MEMORY
+    multi_processor_count: int = 80
+    max_threads_per_multi_processor: int = 2048
+    regs_per_multiprocessor: int = 65536
+    warp_size: int = 32
+    gcnArchName: str = "Virtual GPU"
+
+
+def install() -> None:
+    _hide_real_gpus()
+    _install_cuda()
+    _install_accelerator()
+    replace(torch, Stream=streams.Stream, Event=streams.Event)
+    replace(torch.backends.cudnn, is_acceptable=returning(False))
+    replace(torch.cuda.nccl, is_available=returning(False), version=returning((2, 27, 0)))
+
+
+def _hide_real_gpus() -> None:
+    """The driver reads CUDA_VISIBLE_DEVICES once. After that, the variable is the program's to set."""
+    if not torch.backends.cuda.is_built():
+        return
+    setting = os.environ.get("CUDA_VISIBLE_DEVICES")
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    try:
+        if torch._C._cuda_getDeviceCount():
+            raise RuntimeError("this process has already opened a real GPU")
+    finally:
+        del os.environ["CUDA_VISIBLE_DEVICES"]
+        if setting is not None:
+            os.environ["CUDA_VISIBLE_DEVICES"] = setting
+
+
+def _install_cuda() -> None:
+    replacements = {
+        "is_available": lambda: devices.count() > 0,
+        "device_count": lambda: devices.count(),
+        "_lazy_init": lambda: devices.initialize(),
+        "is_initialized": devices.is_initialized,
+        "_is_in_bad_fork": lambda: devices.process.forked_after_init,
+        "current_device": lambda: devices.resolve_gpu(),
+        "set_device": _set_device,
+        "_exchange_device": _exchange_device,
+        "_maybe_exchange_device": lambda index: _exchange_device(index),
+        "get_device_properties": _properties,
+        "can_device_access_peer": returning(True),
+        "is_bf16_supported": returning(True),
+        "is_current_stream_capturing": returning(False),
+        "Stream": streams.Stream,
+        "Event": streams.Event,
+        "default_stream": streams.default_stream,
+        "current_stream": lambda device=None: streams.default_stream(device),
+        "stream": lambda stream: stream or contextlib.nullcontext(),
+        "set_stream": streams.set_stream,
+        "synchronize": _synchronize,
+        "mem_get_info": returning((_MEMORY, _MEMORY)),
+        "memory_stats": lambda device=None: collections.defaultdict(int),
+        "memory_summary": returning("Virtual GPUs do not count memory."),
+        "utilization": returning(0),
+    }
+    for name in (
+        *("empty_cache", "ipc_collect", "set_per_process_memory_fraction"),
+        *("reset_peak_memory_stats", "reset_accumulated_memory_stats"),
+    ):
+        replacements[name] = returning(None)
+    # The submodules hold their own references.
+    for module in (torch.cuda, torch.cuda.memory, torch.cuda.random, torch.cuda.graphs, torch.cuda.streams):
+        replace(module, **{name: value for name, value in replacements.items() if hasattr(module, name)})
+    replace(torch.cuda.nvtx, range_push=returning(0), range_pop=returning(0), mark=returning(None))
+
+
+def _install_accelerator() -> None:
+    replace(
+        torch._C,
+        _accelerator_getAccelerator=returning(torch.device("cuda")),
+        _accelerator_deviceCount=lambda: devices.count(),
+        _accelerator_getDeviceIndex=lambda: devices.resolve_gpu(),
+        _accelerator_setDeviceIndex=lambda index: _set_device(index),
+        _accelerator_exchangeDevice=lambda index: _exchange_device(index),
+        _accelerator_maybeExchangeDevice=lambda index: _exchange_device(index),
+        _accelerator_getStream=lambda index: streams.default_stream(index),
+        _accelerator_setStream=lambda stream: streams.set_stream(stream),
+        _accelerator_synchronizeDevice=returning(None),
+        _accelerator_isAllocatorInitialized=returning(False),
+        _accelerator_emptyHostCache=returning(None),
+        _accelerator_resetPeakStats=returning(None),
+        _accelerator_resetAccumulatedStats=returning(None),
+        _accelerator_getMemoryInfo=returning((_MEMORY, _MEMORY)),
+    )
+
+
+def _set_device(device: Any) -> None:
+    index = torch.cuda._get_device_index(device)
+    if index >= 0:
+        devices.thread.current = devices.resolve_gpu(index)
+
+
+def _exchange_device(index: int) -> int:
+    if index < 0:
+        return -1
+    previous = devices.thread.current
+    _set_device(index)
+    return previous
+
+
+def _properties(device: Any = None) -> DeviceProperties:
+    devices.resolve_gpu(device)
+    return DeviceProperties()
+
+
+def _synchronize(device: Any = None) -> None:
+    devices.resolve_gpu(device)

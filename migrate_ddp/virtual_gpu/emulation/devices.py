@@ -1,0 +1,128 @@
+"""Which virtual devices exist, which are visible, and which is current. A device is an int here."""
+
+from __future__ import annotations
+
+import os
+import threading
+from typing import Any
+
+import torch
+
+from .. import MAX_GPUS, USAGE_VARIABLE
+
+CPU = -1
+# C++ allocates with `input.options()`, which says CPU. Such a tensor adopts the device that it first meets.
+UNDECIDED = -2
+
+TORCH_DEVICES = {
+    CPU: torch.device("cpu"),
+    **{index: torch.device("cuda", index) for index in range(MAX_GPUS)},
+}
+
+
+class _Process:
+    def __init__(self) -> None:
+        self.gpus = 0
+        self.visible: list[int] | None = None  # Fixed when CUDA is initialised.
+        self.forked_after_init = False
+        self.used: set[int] = set()
+        self.cuda_is_default_type = False
+
+
+class _Thread(threading.local):
+    current = 0
+    requested: int | None = None  # The `device=` of the torch call in progress.
+    made_undecided = False
+
+
+process = _Process()
+thread = _Thread()
+
+
+def install(gpus: int) -> None:
+    process.gpus = gpus
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def _after_fork() -> None:
+    process.forked_after_init = process.visible is not None
+    torch.cuda._initialized = False
+
+
+def visible() -> list[int]:
+    """The machine's indices of the visible devices. As in CUDA, the list ends at its first bad entry."""
+    if process.visible is not None:
+        return process.visible
+    setting = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if setting is None:
+        return list(range(process.gpus))
+    indices: list[int] = []
+    for entry in setting.split(","):
+        if not entry.strip().isdecimal() or int(entry) >= process.gpus:
+            break
+        if int(entry) in indices:
+            return []
+        indices.append(int(entry))
+    return indices
+
+
+def count() -> int:
+    return len(visible())
+
+
+def is_initialized() -> bool:
+    return process.visible is not None and not process.forked_after_init
+
+
+def initialize() -> None:
+    if process.forked_after_init:
+        raise RuntimeError(
+            "Cannot re-initialize CUDA in forked subprocess. "
+            "To use CUDA with multiprocessing, you must use the 'spawn' start method"
+        )
+    if process.visible is None:
+        if not visible():
+            raise RuntimeError("No CUDA GPUs are available")
+        process.visible = visible()
+        torch.cuda._initialized = True  # Checkpointing saves the GPUs' random states only if this is set.
+
+
+def resolve(device: Any) -> int | None:
+    """Turn what a user may pass as a device into an index or CPU. Other kinds, such as meta, give None."""
+    if not isinstance(device, int):
+        if not isinstance(device, torch.device):
+            with torch._C.DisableTorchFunction():
+                device = torch.device(device)
+        if device.type != "cuda":
+            return CPU if device.type == "cpu" else None
+        device = thread.current if device.index is None else device.index
+    initialize()
+    if device < 0:
+        raise RuntimeError("Device index must not be negative")
+    if device >= count():
+        raise RuntimeError(f"CUDA error: invalid device ordinal (cuda:{device}, with {count()} visible)")
+    return int(device)
+
+
+def resolve_gpu(device: Any = None) -> int:
+    """Like `resolve`, for arguments that must be a GPU and default to the current one."""
+    index = resolve("cuda" if device is None else device)
+    if index is None or index == CPU:
+        raise ValueError(f"Expected a cuda device, but got: {device}")
+    return index
+
+
+def record_use(device: int) -> None:
+    process.used.add(device)
+    path = os.environ.get(USAGE_VARIABLE)
+    if path:
+        # The machine's index, since each rank may have a CUDA_VISIBLE_DEVICES of its own.
+        with open(path, "a", encoding="ascii") as file:
+            file.write(f"{visible()[device]}\n")
+
+
+def mismatch(first: int, second: int, operator: object) -> RuntimeError:
+    return RuntimeError(
+        "Expected all tensors to be on the same device, but found at least two devices, "
+        f"{TORCH_DEVICES[first]} and {TORCH_DEVICES[second]}! (in {operator})"
+    )

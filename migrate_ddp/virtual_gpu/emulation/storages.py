@@ -1,0 +1,83 @@
+"""Keeps a storage's device through saving, loading, copying and sending to another process."""
+
+from __future__ import annotations
+
+import sys
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import torch
+from torch import TypedStorage, UntypedStorage
+from torch.multiprocessing.reductions import reduce_storage
+
+from . import devices
+from .devices import CPU, TORCH_DEVICES
+from .patching import Function, replace, wrap
+from .placement import TAG, tag_storage
+
+_BEFORE_BUILT_IN_PACKAGES = 5
+
+
+def install() -> None:
+    torch.serialization.register_package(_BEFORE_BUILT_IN_PACKAGES, _location, _restore)
+    wrap(UntypedStorage, "clone", _clone)
+    wrap(UntypedStorage, "cpu", _cpu)
+    replace(UntypedStorage, cuda=_cuda)
+    for storage_type in (UntypedStorage, TypedStorage):
+        replace(storage_type, device=property(_device), is_cuda=property(lambda self: _tag(self) >= 0))
+    ForkingPickler.register(UntypedStorage, _reduce_for_other_process)
+
+
+def _untyped(storage: Any) -> Any:
+    return getattr(storage, "_untyped_storage", storage)
+
+
+def _tag(storage: Any) -> int:
+    return max(getattr(_untyped(storage), TAG, CPU), CPU)
+
+
+def _device(storage: Any) -> Any:
+    # torch's own code asks in order to reach the memory, so it gets the truth.
+    asked_by_torch = sys._getframe(1).f_globals.get("__name__", "").startswith("torch.")
+    if asked_by_torch or _tag(storage) == CPU:
+        return vars(torch._C.StorageBase)["device"].__get__(_untyped(storage))
+    return TORCH_DEVICES[_tag(storage)]
+
+
+def _location(storage: Any) -> str | None:
+    return None if _tag(storage) == CPU else f"cuda:{_tag(storage)}"
+
+
+def _restore(storage: Any, location: str) -> Any:
+    if not location.startswith("cuda"):
+        return None
+    torch.serialization._validate_device(location, "cuda")
+    tag_storage(_untyped(storage), devices.resolve_gpu(location))
+    return storage
+
+
+def _clone(clone: Function, storage: Any) -> Any:
+    copy = clone(storage)
+    tag_storage(copy, _tag(storage))
+    return copy
+
+
+def _on_device(storage: Any, device: int) -> Any:
+    if _tag(storage) != device:
+        storage = storage.clone()
+        tag_storage(storage, device)
+    return storage
+
+
+def _cpu(to_cpu: Function, storage: Any) -> Any:
+    return _on_device(to_cpu(storage), CPU)
+
+
+def _cuda(storage: Any, device: Any = None, non_blocking: bool = False) -> Any:
+    return _on_device(storage, devices.resolve_gpu(device))
+
+
+def _reduce_for_other_process(storage: Any) -> Any:
+    device = _tag(storage)
+    rebuild, arguments = reduce_storage(storage)
+    return rebuild, arguments, {TAG: device}

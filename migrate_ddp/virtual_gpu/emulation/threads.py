@@ -1,0 +1,60 @@
+"""torch's modes belong to a thread, so every thread has to enter them."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+from typing import Any
+
+import torch
+
+from . import call_mode, devices, operator_mode
+from .patching import Function, wrap
+
+_older_threads: set[threading.Thread] = set()
+
+
+def install() -> None:
+    wrap(threading.Thread, "_bootstrap_inner", _run_thread)
+    _enter_modes()
+    _older_threads.update(set(threading.enumerate()) - {threading.current_thread()})
+    if _older_threads:
+        # They cannot be reached from here, so each enters when it first asks for a GPU.
+        wrap(devices, "initialize", _enter_first)
+        wrap(devices, "count", _enter_first)
+    if threading.main_thread() in _older_threads:
+        ctypes.pythonapi.Py_AddPendingCall(_enter_from_main_thread, None)
+
+
+def _enter_modes() -> None:
+    torch._C._push_on_torch_function_stack(call_mode.MODE)
+    torch._C._push_on_torch_dispatch_stack(operator_mode.MODE)
+    # Lets the operator mode see the device of a `torch.tensor(...)` that torch itself calls.
+    torch._C._set_only_lift_cpu_tensors(True)
+
+
+def _run_thread(run: Function, thread: threading.Thread) -> None:
+    _enter_modes()
+    try:
+        run(thread)
+    finally:
+        # Left to C++, the modes would be freed after the thread has left the interpreter.
+        torch._C._pop_torch_dispatch_stack(None)
+        torch._C._pop_torch_function_stack()
+
+
+def _enter_if_older() -> None:
+    if threading.current_thread() in _older_threads:
+        _older_threads.remove(threading.current_thread())
+        _enter_modes()
+
+
+def _enter_first(function: Function) -> Any:
+    _enter_if_older()
+    return function()
+
+
+@ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)
+def _enter_from_main_thread(_: object) -> int:
+    _enter_if_older()
+    return 0
