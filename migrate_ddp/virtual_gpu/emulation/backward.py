@@ -18,10 +18,10 @@ _INPUT_DEVICES = "_virtual_input_devices"
 def install() -> None:
     wrap(torch.autograd, "_engine_run_backward", _run_engine)
     wrap(torch.autograd.function.BackwardCFunction, "apply", _run_custom_backward)
-    apply = vars(torch.autograd.Function)["apply"].__func__
+    apply = vars(torch.autograd.Function)["apply"]
 
-    def apply_and_remember_devices(cls: type, *args: Any, **kwargs: Any) -> Any:
-        result = apply(cls, *args, **kwargs)
+    def apply_and_remember_devices(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+        result = apply.__get__(None, cls)(*args, **kwargs)
         _remember_input_devices(cls, args, result)
         return result
 

@@ -33,6 +33,7 @@ class _Thread(threading.local):
     current = 0
     requested: int | None = None  # The `device=` of the torch call in progress.
     made_undecided = False
+    in_custom_kernel = False
 
 
 process = _Process()

@@ -21,12 +21,13 @@ class _TensorType(type):
     dtype: torch.dtype
     is_cuda: bool
 
-    def __call__(cls, *args: Any, device: Any = None, **kwargs: Any) -> Any:
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         if len(args) == 1 and isinstance(args[0], Tensor) and args[0].is_cuda != cls.is_cuda:
             raise TypeError(f"expected {_name_of(cls)} (got {args[0].type()})")
         if not cls.is_cuda:
-            return _place_new(cls.original(*args, device=device, **kwargs), CPU)
-        return _place_new(cls.original(*args, **kwargs), devices.resolve_gpu(device))
+            return _place_new(cls.original(*args, **kwargs), CPU)
+        device = devices.resolve_gpu(kwargs.pop("device", None))
+        return _place_new(cls.original(*args, **kwargs), device)
 
     def __instancecheck__(cls, value: Any) -> bool:
         return isinstance(value, cls.original) and value.is_cuda == cls.is_cuda

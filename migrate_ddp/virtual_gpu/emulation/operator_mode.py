@@ -70,12 +70,23 @@ def _decompose(operator: Any, args: Sequence[Any], kwargs: Keywords) -> Any:
         return operator._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
+def _run_custom_kernel(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A kernel written in Python runs below both modes, so it has to see plain CPU tensors."""
+    outer, devices.thread.in_custom_kernel = devices.thread.in_custom_kernel, True
+    try:
+        return operator(*args, **kwargs)
+    finally:
+        devices.thread.in_custom_kernel = outer
+
+
 class _CheckedOperator:
     def __init__(self, operator: Any) -> None:
         arguments = operator._schema.arguments
         self.operator = operator
         self.name: str = operator._schema.name.partition("::")[2]
         self.kernel = KERNELS.get(self.name, operator)
+        if operator.namespace != "aten":
+            self.kernel = functools.partial(_run_custom_kernel, operator)
         self.rule = device_rules.rule_for(self.name)
         self.takes_device = any(argument.name == "device" for argument in arguments)
         self.is_random = torch.Tag.nondeterministic_seeded in operator.tags

@@ -67,7 +67,9 @@ def _subclass_handles_calls(tensor: Tensor) -> bool:
 def _device(tensor: Tensor) -> torch.device:
     with DisableTorchFunction():
         real: torch.device = TensorBase.device.__get__(tensor)
-    return TORCH_DEVICES[device_of(tensor)] if real == TORCH_DEVICES[CPU] else real
+    if real != TORCH_DEVICES[CPU] or devices.thread.in_custom_kernel:
+        return real
+    return TORCH_DEVICES[device_of(tensor)]
 
 
 def _get_grad(tensor: Tensor) -> Tensor | None:
