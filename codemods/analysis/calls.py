@@ -1,0 +1,217 @@
+"""Who calls whom, and what `forward` can reach."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterable
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from codemods.analysis import scopes, torch_api
+from codemods.analysis.classes import class_of, method_around, own_attribute
+from codemods.analysis.syntax import (
+    Callable,
+    Def,
+    ancestors,
+    argument,
+    arguments,
+    call_of,
+    decorated,
+    function_of,
+    is_load,
+    last_name,
+    within,
+)
+from codemods.analysis.values import UNKNOWN, Class, Function, Instance, Made, Value
+
+if TYPE_CHECKING:
+    from codemods.analysis.project import Project
+
+_MAX_CALLERS = 40
+
+
+class Calls:
+    def __init__(self, project: Project) -> None:
+        self._project = project
+        self._callers: dict[ast.AST, list[tuple[ast.Call, bool]]] = {}
+        self._called: dict[ast.AST, list[Callable]] = {}
+
+    def targets(self, call: ast.Call) -> list[Function]:
+        """The project's functions that a call can run: `__init__` for a class, `forward` for a module."""
+        return [target for value in self._project.infer(call.func) for target in self._functions(value)]
+
+    def _functions(self, callee: Value) -> list[Function]:
+        classes = self._project.classes
+        match callee:
+            case Function():
+                return [callee]
+            case Class(cls):
+                return [Function(method, bound=True) for method in classes.methods(cls, "__init__")]
+            case _ if classes.is_wrapper(callee):
+                wrapped = self._project.inference.member(callee, "module")
+                return [
+                    f for value in wrapped if not classes.is_wrapper(value) for f in self._functions(value)
+                ]
+            case Instance(cls):
+                methods = classes.methods(cls, "__call__") or classes.methods(cls, "forward")
+                return [Function(method, bound=True) for method in methods]
+        return []
+
+    def _mentions(self, name: str) -> list[ast.expr]:
+        """The reads of a name anywhere, also under the names that it is imported as."""
+        found: list[ast.expr] = []
+        for module in self._project.mentioning(name):
+            names = {name, *(alias.asname for alias in module.nodes(ast.alias) if alias.name == name)}
+            found += [
+                node for known in names if known for node in module.names.get(known, ()) if is_load(node)
+            ]
+            found += [node for node in module.attributes.get(name, ()) if is_load(node)]
+        return found
+
+    def callers(self, function: Callable) -> list[tuple[ast.Call, bool]]:
+        """The calls that name a function, each with whether its first parameter is bound already."""
+        if function not in self._callers:
+            found = self._callers[function] = []
+            for call in self._candidates(function):
+                callees = self._project.inference.afresh(call.func)
+                targets = {target for callee in callees for target in self._functions(callee)}
+                found += [(call, target.bound) for target in targets if target.node is function]
+        return self._callers[function]
+
+    def _candidates(self, function: Callable) -> list[ast.Call]:
+        if isinstance(function, ast.Lambda):
+            return []
+        if function.name == "__init__" and (cls := class_of(function)):
+            classes = self._project.classes
+            heirs = classes.descendants(cls)
+            names = {heir.name for heir in (cls, *heirs) if function in classes.methods(heir, "__init__")}
+            mentions = [node for name in sorted(names) for node in self._mentions(name)]
+            mentions += [
+                node for heir in heirs for node in within(heir, ast.Attribute) if node.attr == "__init__"
+            ]
+        else:
+            mentions = [] if function.name == "forward" else self._mentions(function.name)
+        return [call for node in mentions if (call := call_of(node))]
+
+    def passed_to(self, parameter: ast.arg) -> tuple[list[ast.expr], bool]:
+        """The expressions that a parameter receives, and whether these are all that the project passes."""
+        function = function_of(parameter)
+        assert function is not None
+        if parameter in (function.args.vararg, function.args.kwarg):
+            return [], False
+        callers, default = self.callers(function), scopes.default_of(parameter)
+        positional = scopes.parameters(function)
+        passed, complete = [], 0 < len(callers) <= _MAX_CALLERS
+        for call, bound in callers[:_MAX_CALLERS]:
+            position = positional.index(parameter) - bound if parameter in positional else None
+            given = argument(call, position, parameter.arg)
+            spread = any(isinstance(arg, ast.Starred) for arg in call.args) or any(
+                not w.arg for w in call.keywords
+            )
+            complete &= bool(given) or not spread
+            passed.append(given or default)
+        return list(dict.fromkeys(node for node in passed or [default] if node)), complete
+
+    def receivers(self, node: ast.expr, call: ast.Call) -> list[ast.arg]:
+        """The parameters in the project that one argument of a call arrives in."""
+        found = []
+        for target in self.targets(call):
+            positional = scopes.parameters(target.node)[target.bound :]
+            candidates = [*enumerate(positional), *((None, arg) for arg in target.node.args.kwonlyargs)]
+            found += [arg for position, arg in candidates if argument(call, position, arg.arg) is node]
+        return found
+
+    def called_by(self, body: ast.AST) -> list[Callable]:
+        """The functions that a function or module runs, hands to a call, or reads as a property."""
+        if body not in self._called:
+            found: list[Callable] = []
+            scope = body if isinstance(body, Callable) else None
+            for call in within(body, ast.Call):
+                if scope or not function_of(call):
+                    found += self._run_by(call)
+            if isinstance(body, Callable) and (cls := class_of(method_around(body.args))):
+                found += self._properties_read(body, cls)
+            self._called[body] = list(dict.fromkeys(found))
+        return self._called[body]
+
+    def _run_by(self, call: ast.Call) -> list[Callable]:
+        """Inference is costly, so it is spent only on names that the project defines or stores."""
+        found: list[Callable] = []
+        for node in (call.func, *arguments(call)):
+            name = last_name(node)
+            if name in self._callable_names or (node is call.func and (not name or own_attribute(node))):
+                values = self._project.infer(node)
+                for value in values:
+                    if isinstance(value, Made) and value.name == "functools.partial" and value.call.args:
+                        values |= self._project.infer(value.call.args[0])
+                handed = [value for value in values if node is call.func or isinstance(value, Function)]
+                found += [target.node for value in handed for target in self._functions(value)]
+                if UNKNOWN in values and node is call.func and isinstance(node, ast.Attribute):
+                    found += self._layer_methods.get(name, ()) if own_attribute(node.value) else ()
+        return found
+
+    def _properties_read(self, body: Callable, cls: ast.ClassDef) -> list[Def]:
+        classes = self._project.classes
+        names = {node.attr for node in within(body, ast.Attribute) if node.attr in self._callable_names}
+        methods = (
+            m for name in sorted(names) for owner in classes.family(cls) for m in classes.methods(owner, name)
+        )
+        return [method for method in methods if decorated(method, "property", "cached_property")]
+
+    @cached_property
+    def _callable_names(self) -> set[str]:
+        names: set[str] = set()
+        for module in self._project.modules:
+            names.update(node.name for node in module.nodes(ast.FunctionDef))
+            names.update(node.name for node in module.nodes(ast.ClassDef))
+        renamed = (alias for module in self._project.modules for alias in module.nodes(ast.alias))
+        return names | {alias.asname for alias in renamed if alias.asname and alias.name in names}
+
+    @cached_property
+    def _layer_methods(self) -> dict[str, list[Def]]:
+        """By name, the custom methods of modules: the guess for `self.child.name()` on an unknown child."""
+        found: dict[str, list[Def]] = {}
+        for cls in self._project.classes.modules:
+            for method in cls.body:
+                if isinstance(method, Def) and method.name not in torch_api.MODULE_ATTRIBUTES:
+                    found.setdefault(method.name, []).append(method)
+        return found
+
+    def reach(self, roots: Iterable[ast.AST]) -> set[ast.AST]:
+        """These functions or modules, and every function that they can run."""
+        queue = list(roots)
+        found = set(queue)
+        for body in queue:
+            fresh = [function for function in self.called_by(body) if function not in found]
+            found.update(fresh)
+            queue += fresh
+        return found
+
+    @cached_property
+    def on_replica(self) -> list[Callable]:
+        """The functions that run on a replica: each module's `forward` and what it reaches.
+
+        Constructors are left out: an object that is made in `forward` is no replica.
+        """
+        classes = self._project.classes
+        queue: list[Callable] = []
+        for cls in classes.modules:
+            if not classes.external_bases(cls) & torch_api.WRAPPERS:
+                queue += [m for m in cls.body if isinstance(m, Def) and m.name in ("forward", "__call__")]
+                chosen = classes.stores([cls], "forward")
+                values = self._project.inference.union(chosen)
+                queue += [value.node for value in values if isinstance(value, Function)]
+        found = dict.fromkeys(queue)
+        for function in queue:
+            for callee in self.called_by(function):
+                if callee not in found and getattr(callee, "name", "") != "__init__":
+                    found[callee] = None
+                    queue.append(callee)
+        return list(found)
+
+    @cached_property
+    def _on_replica(self) -> set[ast.AST]:
+        return set(self.on_replica)
+
+    def runs_on_replica(self, node: ast.AST) -> bool:
+        return any(outer in self._on_replica for outer in ancestors(node))

@@ -1,0 +1,25 @@
+"""From a file's bytes to its Source, or to the reason why there is none."""
+
+from codemods.analysis.notebook import Notebook
+from codemods.analysis.source import Module, Source
+from codemods.options import MAX_NOTEBOOK_BYTES, MAX_SOURCE_BYTES
+from codemods.results import Problem
+
+
+def read(path: str, content: bytes) -> Source | Problem:
+    is_notebook = path.endswith(".ipynb")
+    limit = MAX_NOTEBOOK_BYTES if is_notebook else MAX_SOURCE_BYTES
+    if len(content) > limit:
+        return Problem(path, 0, f"skipped: larger than the limit of {limit // 1_000_000} MB")
+    try:
+        if is_notebook and (b"torch" in content or b".data[0]" in content):
+            return Notebook(path, content)
+        return Module(path, content) if path.endswith(".py") else Source(path, content)
+    except SyntaxError as error:
+        python_2 = " (Python 2?)" if "Missing parentheses in call" in error.msg else ""
+        line = 0 if is_notebook else error.lineno or 0
+        return Problem(path, line, f"skipped: does not parse{python_2}: {error.msg}")
+    except (RecursionError, MemoryError):
+        return Problem(path, 0, "skipped: nested too deeply for Python's parser")
+    except (ValueError, LookupError, AttributeError, TypeError) as error:
+        return Problem(path, 0, f"skipped: cannot be read: {error}")

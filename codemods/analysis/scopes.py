@@ -1,0 +1,187 @@
+"""Which assignments a name can refer to, within one file."""
+
+import ast
+from collections.abc import Sequence
+from typing import Any, cast
+
+from codemods.analysis.source import Module
+from codemods.analysis.syntax import (
+    Callable,
+    Comprehension,
+    Def,
+    Loop,
+    ancestors,
+    block_of,
+    inside,
+    is_load,
+    module_of,
+    parent,
+    start,
+    statement_of,
+)
+
+Binding = ast.Name | ast.arg | ast.alias | ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
+_SCOPES = (ast.Module, ast.ClassDef, *Callable.__args__, *Comprehension.__args__)
+
+
+def scope_of(node: Any) -> ast.AST:
+    """The module, class, function or comprehension in which a node is evaluated."""
+    below = None
+    while True:
+        outer = node.parent
+        if isinstance(outer, _SCOPES) and not _evaluated_outside(outer, node, below):
+            return cast(ast.AST, outer)
+        below, node = node, outer
+
+
+def _evaluated_outside(scope: Any, child: ast.AST, grandchild: ast.AST | None) -> bool:
+    if isinstance(scope, Comprehension):
+        return grandchild is scope.generators[0].iter
+    if isinstance(child, ast.arguments):
+        return not isinstance(grandchild, ast.arg)
+    return not isinstance(child, ast.stmt) and child is not scope.body
+
+
+def bound_name(alias: ast.alias) -> str:
+    return alias.asname or alias.name.partition(".")[0]
+
+
+def _declarations(module: Module) -> dict[str, list[Binding]]:
+    if "declarations" not in module.memo:
+        found: dict[str, list[Binding]] = {}
+        for parameter in module.nodes(ast.arg):
+            found.setdefault(parameter.arg, []).append(parameter)
+        for alias in module.nodes(ast.alias):
+            found.setdefault(bound_name(alias), []).append(alias)
+        for kind in (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef):
+            definitions: list[Any] = module.nodes(kind)
+            for definition in definitions:
+                found.setdefault(definition.name, []).append(definition)
+        module.memo["declarations"] = found
+    declarations: dict[str, list[Binding]] = module.memo["declarations"]
+    return declarations
+
+
+def bindings_by_scope(module: Module, name: str) -> dict[ast.AST, list[Binding]]:
+    """Everything that binds a name in a file, grouped by the scope that owns the variable."""
+    key = ("bindings", name)
+    if key not in module.memo:
+        owners: dict[ast.AST, list[Binding]] = {}
+        stores = (node for node in module.names.get(name, ()) if isinstance(node.ctx, ast.Store))
+        for binding in sorted([*_declarations(module).get(name, ()), *stores], key=start):
+            owners.setdefault(scope_of(binding), []).append(binding)
+        shared: list[ast.Global | ast.Nonlocal] = [*module.nodes(ast.Global), *module.nodes(ast.Nonlocal)]
+        for statement in shared:
+            if name in statement.names and (moved := owners.pop(scope := scope_of(statement), None)):
+                above = (outer for outer in ancestors(scope) if outer in owners)
+                owner = module.tree if isinstance(statement, ast.Global) else next(above, module.tree)
+                owners.setdefault(owner, []).extend(moved)
+        module.memo[key] = owners
+    found: dict[ast.AST, list[Binding]] = module.memo[key]
+    return found
+
+
+def bindings(use: ast.Name) -> list[Binding]:
+    """The bindings that can have given a name its value where it is used."""
+    owners = bindings_by_scope(module_of(use), use.id)
+    if not owners:
+        return []
+    scope, runs_in_place = scope_of(use), True
+    while scope not in owners:
+        if isinstance(scope, ast.Module):
+            return []
+        runs_in_place &= not isinstance(scope, Callable)
+        scope = scope_of(scope)
+        while isinstance(scope, ast.ClassDef):  # a method does not see the names of its class
+            scope = scope_of(scope)
+    candidates = owners[scope]
+    if len(candidates) == 1 or isinstance(scope, Comprehension | ast.Lambda):
+        return candidates
+    local = [node for node in candidates if scope_of(node) is scope and not isinstance(node, ast.arg)]
+    found, certain = reaching(use, local, scope) if runs_in_place else (local, False)
+    rest = [node for node in candidates if node not in local and not (certain and isinstance(node, ast.arg))]
+    return [*found, *rest]
+
+
+def reaching(use: ast.AST | None, stores: Sequence[Any], scope: Any) -> tuple[list[Any], bool]:
+    """The stores in a scope that can be the last before `use` (None: the end), and whether one must be."""
+    below: dict[ast.AST, list[Any]] = {}
+    for store in stores:
+        for outer in (store, *ancestors(store)):
+            below.setdefault(outer, []).append(store)
+    found: list[Any] = []
+
+    def scan(block: Sequence[ast.stmt]) -> bool:
+        for statement in reversed(block):
+            if statement not in below:
+                continue
+            if own := [store for store in below[statement] if statement_of(store) is statement]:
+                found.extend(below[statement])
+                if not isinstance(statement, Loop) and own:
+                    return True
+            elif isinstance(statement, ast.If):
+                if all([branch(statement.body), branch(statement.orelse)]):
+                    return True
+            elif isinstance(statement, ast.With):
+                if scan(statement.body):
+                    return True
+            else:
+                found.extend(below[statement])
+        return False
+
+    def branch(block: Sequence[ast.stmt]) -> bool:
+        leaves = bool(block) and isinstance(block[-1], ast.Raise)
+        return leaves or scan(block)
+
+    if use is None:
+        return found, scan(scope.body)
+    node: ast.AST = statement_of(use)
+    if isinstance(node, ast.While):
+        found.extend(below.get(node, ()))
+    while node is not scope:
+        outer = parent(node)
+        if isinstance(node, ast.stmt):
+            block = block_of(node)
+            if scan(block[: block.index(node)]):
+                return list(dict.fromkeys(found)), True
+        if outer in below and outer is not scope:
+            header = [store for store in below[outer] if statement_of(store) is outer]
+            if header and not isinstance(outer, Def | ast.ClassDef):
+                return list(dict.fromkeys([*found, *header])), True
+            if isinstance(outer, Loop) or (isinstance(outer, ast.Try) and node not in outer.body):
+                found.extend(below[outer])
+        node = outer
+    return list(dict.fromkeys(found)), False
+
+
+def uses(binding: ast.Name | ast.arg) -> list[ast.Name]:
+    """The places in its file that can read what a binding stored."""
+    name = binding.id if isinstance(binding, ast.Name) else binding.arg
+    module = module_of(binding)
+    key = ("uses", binding)
+    if key not in module.memo:
+        owner = next(
+            (scope for scope, all_ in bindings_by_scope(module, name).items() if binding in all_), None
+        )
+        reads = (node for node in module.names.get(name, ()) if is_load(node) or _is_augmented(node))
+        found = [node for node in reads if owner and inside(node, owner) and binding in bindings(node)]
+        module.memo[key] = sorted(found, key=start)
+    result: list[ast.Name] = module.memo[key]
+    return result
+
+
+def _is_augmented(node: ast.Name) -> bool:
+    return isinstance(parent(node), ast.AugAssign)
+
+
+def parameters(function: Callable) -> list[ast.arg]:
+    """The parameters that can be passed by position."""
+    return [*function.args.posonlyargs, *function.args.args]
+
+
+def default_of(parameter: ast.arg) -> ast.expr | None:
+    signature = parent(parameter)
+    assert isinstance(signature, ast.arguments)
+    positional = [*signature.posonlyargs, *signature.args]
+    defaults = dict(zip(reversed(positional), reversed(signature.defaults), strict=False))
+    return {**defaults, **dict(zip(signature.kwonlyargs, signature.kw_defaults, strict=True))}.get(parameter)

@@ -1,0 +1,201 @@
+"""Questions about the shape of a tree."""
+
+import ast
+from bisect import bisect_left
+from collections.abc import Iterator
+from typing import Any, TypeVar, cast
+
+from codemods.analysis.source import Module
+
+Node = TypeVar("Node", bound=ast.AST)
+Def = ast.FunctionDef | ast.AsyncFunctionDef
+Callable = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
+Loop = ast.For | ast.AsyncFor | ast.While
+
+
+def parent(node: Any) -> ast.AST:
+    return cast(ast.AST, node.parent)
+
+
+def ancestors(node: Any) -> Iterator[ast.AST]:
+    while (node := node.parent) is not None:
+        yield node
+
+
+def module_of(node: Any) -> Module:
+    while node.parent is not None:
+        node = node.parent
+    return cast(Module, node.module)
+
+
+def enclosing(node: ast.AST, kind: type[Node]) -> Node | None:
+    return next((outer for outer in ancestors(node) if isinstance(outer, kind)), None)
+
+
+def function_of(node: Any) -> Callable | None:
+    """The function or lambda that a node stands in."""
+    while (node := node.parent) is not None:
+        if isinstance(node, Callable):
+            return node
+    return None
+
+
+def statement_of(node: Any) -> ast.stmt:
+    while not isinstance(node, ast.stmt):
+        node = node.parent
+    return node
+
+
+def block_of(statement: ast.stmt) -> list[ast.stmt]:
+    """A statement with its siblings."""
+    blocks = (getattr(parent(statement), field, ()) for field in ("body", "orelse", "finalbody"))
+    return next(cast(list[ast.stmt], block) for block in blocks if statement in block)
+
+
+def inside(node: ast.AST, outer: ast.AST) -> bool:
+    return node is outer or outer in ancestors(node)
+
+
+def start(node: Any) -> tuple[int, int]:
+    return node.lineno, node.col_offset
+
+
+def text(node: ast.AST) -> str:
+    """A node as it is written."""
+    module = module_of(node)
+    first, last = module.span(node)
+    return module.text[first:last]
+
+
+def same(first: ast.AST, second: ast.AST) -> bool:
+    return ast.unparse(first) == ast.unparse(second)
+
+
+def call_of(node: ast.AST) -> ast.Call | None:
+    """The call that calls this expression."""
+    outer = parent(node)
+    return outer if isinstance(outer, ast.Call) and outer.func is node else None
+
+
+def call_taking(node: ast.AST) -> ast.Call | None:
+    """The call that this expression is an argument of."""
+    outer = parent(node)
+    if isinstance(outer, ast.keyword | ast.Starred):
+        node, outer = outer, parent(outer)
+    return outer if isinstance(outer, ast.Call) and outer.func is not node else None
+
+
+def last_name(node: ast.AST) -> str:
+    """`c` for `a.b.c` and for `c`; otherwise empty."""
+    return node.attr if isinstance(node, ast.Attribute) else node.id if isinstance(node, ast.Name) else ""
+
+
+def keyword(call: ast.Call, name: str) -> ast.keyword | None:
+    return next((word for word in call.keywords if word.arg == name), None)
+
+
+def argument(call: ast.Call, position: int | None, name: str = "") -> ast.expr | None:
+    """What a call passes at a position or under a name, where that is written out."""
+    if word := keyword(call, name):
+        return word.value
+    if position is None or position >= len(call.args):
+        return None
+    return (
+        None
+        if any(isinstance(arg, ast.Starred) for arg in call.args[: position + 1])
+        else call.args[position]
+    )
+
+
+def arguments(call: ast.Call) -> list[ast.expr]:
+    return [*call.args, *(word.value for word in call.keywords)]
+
+
+def is_constant(node: ast.AST | None, value: object) -> bool:
+    return isinstance(node, ast.Constant) and type(node.value) is type(value) and node.value == value
+
+
+def string(node: ast.AST | None) -> str | None:
+    return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else None
+
+
+def is_load(node: ast.Name | ast.Attribute | ast.Subscript) -> bool:
+    return isinstance(node.ctx, ast.Load)
+
+
+def assigned_value(target: ast.AST) -> ast.expr | None:
+    """The expression that a target is given, where it is written out."""
+    match parent(target):
+        case ast.Assign(value=value) | ast.AnnAssign(value=value) | ast.NamedExpr(value=value):
+            return value
+        case ast.Tuple(elts=targets) | ast.List(elts=targets) as outer:
+            whole = assigned_value(outer)
+            if isinstance(whole, ast.Tuple | ast.List) and len(whole.elts) == len(targets):
+                return dict(zip(targets, whole.elts, strict=True))[cast(ast.expr, target)]
+    return None
+
+
+def targets_of(value: ast.expr) -> list[ast.expr]:
+    """The targets that an expression is assigned to."""
+    outer = parent(value)
+    if isinstance(outer, ast.Assign) and outer.value is value:
+        return outer.targets
+    if isinstance(outer, ast.AnnAssign | ast.NamedExpr) and outer.value is value:
+        return [outer.target]
+    if isinstance(outer, ast.IfExp) and outer.test is not value:
+        return targets_of(outer)
+    if isinstance(outer, ast.Tuple | ast.List):
+        rows = [row.elts for row in targets_of(outer) if isinstance(row, ast.Tuple | ast.List)]
+        return [row[outer.elts.index(value)] for row in rows if len(row) == len(outer.elts)]
+    return []
+
+
+def conditions(node: ast.AST) -> list[tuple[ast.expr, bool]]:
+    """The tests of the branches around a node, within its function, each with its outcome there."""
+    found = []
+    for outer in ancestors(node):
+        if isinstance(outer, Callable):
+            break
+        if isinstance(outer, ast.If | ast.IfExp) and node is not outer.test:
+            holds = node in outer.body if isinstance(outer, ast.If) else node is outer.body
+            test = outer.test
+            while isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
+                test, holds = test.operand, not holds
+            found.append((test, holds))
+        node = outer
+    return found
+
+
+def within(outer: ast.AST, kind: type[Node]) -> list[Node]:
+    """The nodes of one type below a statement or expression, in source order."""
+    nodes = module_of(outer).nodes(kind)
+    if isinstance(outer, ast.Module):
+        return nodes
+    end = cast(Any, outer).end_lineno, cast(Any, outer).end_col_offset
+    return nodes[bisect_left(nodes, start(outer), key=start) : bisect_left(nodes, end, key=start)]
+
+
+def returned(function: Callable) -> list[ast.expr]:
+    if isinstance(function, ast.Lambda):
+        return [function.body]
+    return [
+        node.value for node in within(function, ast.Return) if node.value and function_of(node) is function
+    ]
+
+
+def first_statement(function: Def | ast.ClassDef) -> ast.stmt | None:
+    """The first statement after the docstring."""
+    body = function.body[ast.get_docstring(function) is not None :]
+    return body[0] if body else None
+
+
+def decorated(function: ast.AST, *names: str) -> bool:
+    return any(last_name(decorator) in names for decorator in getattr(function, "decorator_list", ()))
+
+
+def is_main_guard(statement: ast.AST) -> bool:
+    """Whether a statement is `if __name__ == "__main__":`."""
+    test = statement.test if isinstance(statement, ast.If) else None
+    sides = [test.left, *test.comparators] if isinstance(test, ast.Compare) else []
+    return "__name__" in map(last_name, sides) and "__main__" in map(string, sides)

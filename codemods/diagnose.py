@@ -1,0 +1,70 @@
+"""Runs one rule, and decides which of its diagnoses and fixes stand."""
+
+import ast
+import re
+import traceback
+from dataclasses import replace
+
+from codemods.analysis.project import Project
+from codemods.analysis.source import Source
+from codemods.analysis.syntax import module_of
+from codemods.editing.edits import Fix, source_of
+from codemods.results import Finding, Problem
+from codemods.rules.base import Diagnosis, Rule
+
+_IGNORE = re.compile(r"#\s*migrate-ddp:\s*ignore(?:\[([^\]]*)\])?")
+
+
+def diagnose(rule: Rule, project: Project) -> tuple[dict[Finding, Fix | None], list[Problem]]:
+    try:
+        diagnoses = list(rule.find(project))
+    except Exception as error:  # one rule's bug must not cost the user the other rules
+        message = f"rule {rule.name} failed, so it reports nothing: {type(error).__name__}: {error}"
+        return {}, [Problem(_blamed_path(error), 0, message)]
+    only = project.options.only
+    found: dict[Finding, Fix | None] = {}
+    blocked: set[Fix | None] = set()
+    for diagnosis in diagnoses:
+        source, line, column = _locate(diagnosis)
+        fix = diagnosis.fix
+        if _is_silenced(rule, source.line(line)):
+            blocked.add(fix)
+        elif only is None or source.path in only:
+            if fix and only is not None and any(source_of(edit).path not in only for edit in fix.edits):
+                blocked.add(fix)
+            finding = Finding(
+                source.path,
+                source.line_in_file(line),
+                column,
+                rule.name,
+                rule.group,
+                diagnosis.message,
+                None if fix is None else "safe" if fix.safe else "unsafe",
+            )
+            found.setdefault(finding, fix)
+    kept = {f: fix for f, fix in found.items() if fix not in blocked}
+    return kept | {replace(f, fix=None): None for f in found if f not in kept}, []
+
+
+def _locate(diagnosis: Diagnosis) -> tuple[Source, int, int]:
+    if isinstance(diagnosis.place, tuple):
+        source, offset = diagnosis.place
+        return source, *source.position(offset)
+    module = module_of(diagnosis.place)
+    return module, *module.position(module.span(diagnosis.place)[0])
+
+
+def _is_silenced(rule: Rule, line: str) -> bool:
+    comment = _IGNORE.search(line)
+    if comment is None:
+        return False
+    return comment[1] is None or bool(
+        {rule.name, rule.group} & {name.strip() for name in comment[1].split(",")}
+    )
+
+
+def _blamed_path(error: Exception) -> str:
+    """The file that a rule was looking at when it raised."""
+    frames = reversed([frame for frame, _ in traceback.walk_tb(error.__traceback__)])
+    nodes = (value for frame in frames for value in frame.f_locals.values() if isinstance(value, ast.AST))
+    return next((module_of(node).path for node in nodes if hasattr(node, "parent")), ".")

@@ -1,0 +1,1 @@
+"""Applies fixes with LibCST."""

@@ -1,0 +1,163 @@
+"""Where a project's support file lives, and how each file imports it."""
+
+import ast
+from collections import Counter
+from posixpath import basename, commonpath, dirname, join, relpath
+
+from codemods.analysis import scopes
+from codemods.analysis.imports import SUPPORT_MODULE, folders_above
+from codemods.analysis.notebook import Notebook
+from codemods.analysis.project import SUPPORT_FILE, Project
+from codemods.analysis.source import Module
+from codemods.analysis.syntax import is_main_guard, parent
+from codemods.editing.edits import Code, Imported
+
+_NOT_THE_LIBRARY = ("test", "tests", "docs", "doc", "example", "examples", "scripts", "tools", "benchmarks")
+
+
+class Placement:
+    """In a library the file goes into the package, so that it is installed; else next to the scripts."""
+
+    def __init__(self, project: Project) -> None:
+        self._project = project
+        existing = sorted(
+            (path for path in (*project.sources, *project.unreadable) if basename(path) == SUPPORT_FILE),
+            key=len,
+        )
+        self._home = dirname(existing[0]) if existing else self._choose_home()
+        self.path = join(self._home, SUPPORT_FILE)
+        self._root = self._import_root(self.path)
+        self._package = relpath(self._home or ".", self._root or ".").replace("/", ".").strip(".")
+
+    def _import_root(self, path: str) -> str:
+        """The folder that must be on sys.path to import a file by its full name."""
+        return next(
+            (folder for folder in folders_above(path) if not self._project.imports.is_package(folder)), ""
+        )
+
+    def _choose_home(self) -> str:
+        project = self._project
+        users = [module.path for module in project.mentioning("torch") or project.modules]
+        users = [path for path in users if path.endswith(".py")] or users
+        packages: Counter[str] = Counter()
+        for path in users:
+            root = self._import_root(path)
+            top = join(root, relpath(path, root or ".").split("/")[0])
+            if top != path and basename(top) not in _NOT_THE_LIBRARY:
+                packages[top] += 1
+        for package, _ in packages.most_common(1):
+            has_no_scripts = all(
+                m.path.startswith(f"{package}/") or _is_auxiliary(m.path) for m in project.modules
+            )
+            if has_no_scripts or (self._is_installed(package) and not self._is_flat()):
+                return package
+        return commonpath([self._import_root(path) for path in users])
+
+    def _is_installed(self, package: str) -> bool:
+        files = (
+            join(folder, name)
+            for folder in folders_above(package)
+            for name in ("setup.py", "pyproject.toml", "setup.cfg")
+        )
+        sources = (source.text for path in files if (source := self._project.sources.get(path)))
+        return any(
+            word in text
+            for text in sources
+            for word in ("packages", "[project]", "[build-system]", "[tool.poetry]")
+        )
+
+    def _is_flat(self) -> bool:
+        """Whether the project's own folder is a package, so that the packages in it are not top-level."""
+        return self._project.imports.is_package("")
+
+    def import_code(self, module: Module, alias: str, before_line: int) -> Code:
+        """The statements that bind the support file to `alias`, for a place in a module."""
+        imports = self._project.imports
+        renamed = SUPPORT_MODULE + (f" as {alias}" if alias != SUPPORT_MODULE else "")
+        is_relative = any(statement.level for statement in module.nodes(ast.ImportFrom))
+        if imports.is_package(self._home) and self._home in folders_above(module.path):
+            depth = list(folders_above(module.path)).index(self._home)
+            if is_relative or not self._may_run_as_script(module, depth):
+                return (f"from {'.' * (depth + 1)} import {renamed}",)
+        statement = f"from {self._package} import {renamed}" if self._package else f"import {renamed}"
+        if self._root_is_on_path(module, before_line, is_relative):
+            return (statement,)
+        steps = relpath(self._root or ".", dirname(module.path) or ".")
+        if isinstance(module, Notebook):
+            return (Imported("sys"), f".path.append({steps!r})\n{statement}")
+        os = Imported("os")
+        here = (os, ".path.dirname(", os, ".path.abspath(__file__))")
+        return (Imported("sys"), ".path.append(", os, ".path.join(", *here, f", {steps!r}))\n{statement}")
+
+    def _may_run_as_script(self, module: Module, depth: int) -> bool:
+        """Whether a file in the support file's package may be run, or imported, without that package."""
+        if not module.path.endswith(".py") or _has_main_guard(module):
+            return True
+        roots = self._roots_used_for(module.path)
+        named = any(module.path in self._project.imported_by(other) for other in self._project.modules)
+        if not self._home:
+            return bool(roots) or not (named or basename(module.path) == "__init__.py" or depth)
+        return bool(roots - {self._root})
+
+    def _absolute_imports(self, module: Module) -> list[tuple[ast.stmt, str, str]]:
+        """Each absolute import of the project's files: its statement, its dotted name and its root."""
+        named: list[tuple[ast.stmt, str]] = [
+            (node, alias.name) for node in module.nodes(ast.Import) for alias in node.names
+        ]
+        for node in module.nodes(ast.ImportFrom):
+            if not node.level:
+                named += [
+                    (node, node.module or ""),
+                    *((node, f"{node.module}.{alias.name}") for alias in node.names),
+                ]
+        found = ((node, name, self._project.imports.root(module.path, name)) for node, name in named)
+        return [(node, name, dirname(top)) for node, name, top in found if top]
+
+    def _roots_used_for(self, path: str) -> set[str]:
+        """The folders from which absolute imports reach a file."""
+        stem = (
+            basename(dirname(path)) if basename(path) == "__init__.py" else basename(path).removesuffix(".py")
+        )
+        imports = self._project.imports
+        found = (
+            entry
+            for module in self._project.modules
+            if stem in module.text
+            for entry in self._absolute_imports(module)
+        )
+        return {root for _, name, root in found if imports.file(join(root, *name.split("."))) == path}
+
+    def _root_is_on_path(self, module: Module, before_line: int, is_relative: bool) -> bool:
+        if dirname(module.path) == self._root:
+            return True
+        earlier = (entry for entry in self._absolute_imports(module) if entry[0].lineno < before_line)
+        if any(root == self._root and parent(node) is module.tree for node, _, root in earlier):
+            return True
+        if isinstance(module, Notebook) or (_has_main_guard(module) and not is_relative):
+            return False
+        in_package = self._project.imports.is_package(dirname(module.path))
+        roots = self._roots_used_for(module.path)
+        return roots == {self._root} if roots else in_package and self._import_root(module.path) == self._root
+
+
+def _has_main_guard(module: Module) -> bool:
+    return any(map(is_main_guard, module.tree.body))
+
+
+def _is_auxiliary(path: str) -> bool:
+    return path.split("/")[0] in ("test", "tests", "docs") or basename(path) in ("setup.py", "conftest.py")
+
+
+def free_name(project: Project, module: Module, *candidates: str) -> str:
+    """The first name that neither the file nor, through a star import, another file uses."""
+    has_star = any(alias.name == "*" for alias in module.nodes(ast.alias))
+
+    def is_taken(name: str) -> bool:
+        others = [other for other in project.modules if name in other.text] if has_star else []
+        bound = [
+            node for other in others for node in scopes.bindings_by_scope(other, name).get(other.tree, ())
+        ]
+        ours = all(project.names(node) <= {SUPPORT_MODULE, name} and project.names(node) for node in bound)
+        return bool(scopes.bindings_by_scope(module, name)) or not ours
+
+    return next(name for name in candidates if not is_taken(name))

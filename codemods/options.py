@@ -1,0 +1,25 @@
+"""What a caller can ask of the codemods."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+SHELL_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch")
+SUFFIXES = (".py", ".ipynb", *SHELL_SUFFIXES, "pyproject.toml", "setup.cfg")
+"""The kinds of file that belong to a project."""
+
+MAX_SOURCE_BYTES = 2_000_000
+MAX_NOTEBOOK_BYTES = 50_000_000
+
+
+@dataclass(frozen=True)
+class Options:
+    select: tuple[str, ...] = ()
+    """Rules or groups to run; all of them when empty."""
+    ignore: tuple[str, ...] = ()
+    unsafe_fixes: bool = False
+    only: frozenset[str] | None = None
+    """Report and edit just these files. The others are read for context."""
+    folder_name: str = ""
+    """The name of the project's folder, by which it is imported if it is a package itself."""
+    libraries: tuple[Path, ...] = ()
+    """Folders of installed packages, where the source of third-party classes is read."""

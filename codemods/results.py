@@ -1,0 +1,60 @@
+"""What the codemods hand back: plain data, with no syntax tree in it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Group = Literal["legacy", "replication", "ddp"]
+Safety = Literal["safe", "unsafe"]
+
+
+@dataclass(frozen=True, order=True)
+class Finding:
+    """One fault. `path` is relative to the project, with slashes; lines and columns count from 1."""
+
+    path: str
+    line: int
+    column: int
+    rule: str
+    group: Group
+    message: str
+    fix: Safety | None
+
+
+@dataclass(frozen=True, order=True)
+class Problem:
+    """Something the tool could not do, such as parsing a file. `line` is 0 when no line is to blame."""
+
+    path: str
+    line: int
+    message: str
+
+
+@dataclass(frozen=True)
+class Analysis:
+    findings: tuple[Finding, ...]
+    problems: tuple[Problem, ...]
+
+
+@dataclass(frozen=True)
+class Step:
+    """What one rule fixed. Its findings point into the files as the step before left them."""
+
+    rule: str
+    fixed: tuple[Finding, ...]
+    changes: dict[str, bytes]
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """`remaining` points into the files as the last step left them."""
+
+    steps: tuple[Step, ...]
+    remaining: tuple[Finding, ...]
+    problems: tuple[Problem, ...]
+    entry_points: tuple[str, ...]
+    """The scripts that can be started with torchrun once the steps are applied."""
+
+    @property
+    def changes(self) -> dict[str, bytes]:
+        """The final content of every file that was changed or added."""
+        return {path: content for step in self.steps for path, content in step.changes.items()}

@@ -1,0 +1,58 @@
+"""The interface between a rule and the engine."""
+
+import ast
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from inspect import cleandoc
+
+from codemods.analysis.project import Project
+from codemods.analysis.source import Source
+from codemods.editing.edits import Fix
+from codemods.results import Group
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """A fault at a node, or at a character of a text. Diagnoses that share a fix stand or fall together."""
+
+    place: ast.AST | tuple[Source, int]
+    message: str
+    fix: Fix | None = None
+
+
+@dataclass(frozen=True)
+class Example:
+    """A file before the rule's fix and after it; `after` is empty when the rule only reports."""
+
+    before: str
+    after: str = ""
+    path: str = "model.py"
+
+
+@dataclass(frozen=True)
+class Rule:
+    name: str
+    group: Group
+    title: str
+    """Imperative and short: the subject of the rule's commit."""
+    finds: str
+    why: str
+    """What goes wrong without the fix: the body of the rule's commit."""
+    error: str
+    """The message that a user would search for; empty when the fault is silent."""
+    remedy: str
+    """What the fix does, when it is safe, and what to do when there is none."""
+    example: Example
+    find: Callable[[Project], Iterable[Diagnosis]]
+
+    def page(self) -> str:
+        """The rule's documentation, in Markdown."""
+        language = "python" if self.example.path.endswith(".py") else "sh"
+        sections = [f"# {self.name}", f"{self.title}. Group: `{self.group}`."]
+        sections += ["## What it finds", cleandoc(self.finds), "## Why it matters", cleandoc(self.why)]
+        if self.error:
+            sections.append(f"```text\n{cleandoc(self.error)}\n```")
+        sections += ["## Example", f"```{language}\n{cleandoc(self.example.before)}\n```"]
+        if self.example.after:
+            sections += ["becomes", f"```{language}\n{cleandoc(self.example.after)}\n```"]
+        return "\n\n".join([*sections, "## The fix", cleandoc(self.remedy)]) + "\n"

@@ -1,0 +1,14 @@
+"""For code written when a loss was a tensor of one element."""
+
+from __future__ import annotations
+
+from typing import Any
+
+
+def first_item(value: Any) -> Any:
+    """`value.data[0]`, also for a Python number and for a tensor with no dimensions."""
+    if isinstance(value, (int, float)):
+        return value
+    if getattr(value, "ndim", None) == 0:
+        return value.item()
+    return value.data[0]

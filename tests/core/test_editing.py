@@ -1,0 +1,181 @@
+import ast
+import subprocess
+import sys
+
+import pytest
+
+from codemods.editing.apply import apply
+from codemods.editing.edits import (
+    AddArgument,
+    Decorate,
+    Enclose,
+    Imported,
+    Insert,
+    RemoveArgument,
+    Support,
+    fix,
+    replace,
+)
+from tests.helpers import as_files, project_of, write
+
+
+def edit(source, make):
+    """Apply the edits that `make` gives for the call of `f`, and return the new bytes."""
+    project = project_of(source if isinstance(source, bytes) else source.encode())
+    (call,) = [node for node in project.modules[0].nodes(ast.Call) if ast.unparse(node.func) == "f"]
+    changed, undone = apply(project, [fix(*make(call))])
+    assert not undone
+    content = changed["model.py"].content
+    return content if isinstance(source, bytes) else content.decode()
+
+
+def wrap(call):
+    return [replace(call, "g(", call, ")")]
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("x = f(1)", "x = g(f(1))"),
+        ("é = 'ü'; x = f( 1 )  # note\n", "é = 'ü'; x = g(f( 1 ))  # note\n"),
+        ("if a:\r\n\tb = (f(1,\r\n\t       2))\r\n", "if a:\r\n\tb = (g(f(1,\r\n\t       2)))\r\n"),
+        ("if a:\n  pass\nelif f(): pass\n", "if a:\n  pass\nelif g(f()): pass\n"),
+        ("class A:\n  @f()\n  def b(): pass\n", "class A:\n  @g(f())\n  def b(): pass\n"),
+        ("a = 1\r\nb = f()\nc = 2\r\n", "a = 1\r\nb = g(f())\nc = 2\r\n"),
+        ("a = (1,\n 2); b = f()\n\x0c\nc = 2\n", "a = (1,\n 2); b = g(f())\n\x0c\nc = 2\n"),
+        ("print(f'{f()} {a!r:>3}')\n", "print(f'{g(f())} {a!r:>3}')\n"),
+        (b"\xef\xbb\xbfx = f()\n", b"\xef\xbb\xbfx = g(f())\n"),
+        (b"# coding: latin-1\nx = '\xe9', f()\n", b"# coding: latin-1\nx = '\xe9', g(f())\n"),
+    ],
+)
+def test_replace_changes_only_the_expression(before, after):
+    assert edit(before, wrap) == after
+
+
+def test_edits_nest():
+    def make(call):
+        return [replace(call, call.args[1], ".h(", call.args[0], ")"), replace(call.args[0].elts[0], "z")]
+
+    assert edit("f((a, b), c + d)\n", make) == "(c + d).h((z, b))\n"
+
+
+def test_a_generator_keeps_working_as_a_part():
+    assert edit("f(a for a in b)\n", lambda call: [replace(call, "g(1, ", call.args[0], ")")]) == (
+        "g(1, (a for a in b))\n"
+    )
+
+
+@pytest.mark.parametrize(
+    ("before", "code", "position", "after"),
+    [
+        ("f()", "k=1", None, "f(k=1)"),
+        ("f(a, b=2)", "k", None, "f(a, k, b=2)"),
+        ("f(a, b=2)", "k", 0, "f(k, a, b=2)"),
+        ("f(a for a in b)", "k=1", None, "f((a for a in b), k=1)"),
+        ("f(\n  a,\n  b,\n)", "k=1", None, "f(\n  a,\n  b,\n  k=1,\n)"),
+        ("f(\n  a  # why\n)", "k=1", None, "f(\n  a, k=1  # why\n)"),
+    ],
+)
+def test_add_argument(before, code, position, after):
+    assert edit(before, lambda call: [AddArgument(call, (code,), position)]) == after
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [("f(a, k=1)", "f(a)"), ("f(k=1, j=2)", "f(j=2)"), ("f(\n  a,\n  k=1,\n)", "f(\n  a,\n)")],
+)
+def test_remove_argument(before, after):
+    assert edit(before, lambda call: [RemoveArgument(call, call.keywords[0])]) == after
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("def a():\n\tf()  # c\n", "def a():\n\tf()  # c\n\tif x:\n\t\ty()\n"),
+        ("if a: f(); b()\n", "if a:\n    f()\n    if x:\n        y()\n    b()\n"),
+        ("a\r\nf()", "a\r\nf()\r\nif x:\r\n    y()"),
+    ],
+)
+def test_insert_follows_the_style_of_the_file(before, after):
+    assert edit(before, lambda call: [Insert(call.parent, ("if x:\n    y()",), after=True)]) == after
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [("if a:\n  f()\n", "if a:\n  pass\n"), ("if a:\n  # why\n  f()\n  b()\n", "if a:\n  # why\n  b()\n")],
+)
+def test_remove_statement(before, after):
+    assert edit(before, lambda call: [replace(call.parent)]) == after
+
+
+def test_enclose_and_decorate():
+    def make(call):
+        function = call.parent.parent
+        header = ("with ", Imported("torch"), ".no_grad():")
+        return [Enclose(call.parent, function.body[1], header), Decorate(function, ("cached",))]
+
+    before = "'''Doc.'''\ndef a():\n  # why\n  f('''x\n  y''')\n  b()\n  c()\n"
+    assert edit(before, make) == (
+        "'''Doc.'''\nimport torch\n@cached\ndef a():\n  # why\n  with torch.no_grad():\n"
+        "    f('''x\n  y''')\n    b()\n  c()\n"
+    )
+
+
+def test_a_fix_that_breaks_one_file_changes_none_and_spares_the_other_fixes():
+    project = project_of({"a.py": "f()", "b.py": "f()", "c.py": "f()"})
+    a, b, c = (module.nodes(ast.Call)[0] for module in project.modules)
+    broken = fix(replace(a, "g()"), replace(b, "g(("))
+    changed, undone = apply(project, [broken, fix(replace(c, "g()"))])
+    assert list(changed) == ["c.py"]
+    assert list(undone) == [broken]
+
+
+USER = "import torch\nprint(f(1.5))"
+LAYOUTS = {
+    "flat": ({"train.py": USER}, "ddp_support.py", ["train.py"]),
+    "name taken": ({"train.py": "ddp = 1\n" + USER}, "ddp_support.py", ["train.py"]),
+    "scripts in folders": (
+        {"a/run.py": USER, "b/c/run.py": USER},
+        "ddp_support.py",
+        ["a/run.py", "b/c/run.py"],
+    ),
+    "all in one folder": ({"src/train.py": USER}, "src/ddp_support.py", ["src/train.py"]),
+    "imported, and run directly": (
+        {"train.py": "import torch, nets.a", "nets/a.py": USER + "\nif __name__ == '__main__': pass"},
+        "ddp_support.py",
+        ["train.py", "nets/a.py"],
+    ),
+    "neighbour of a script": (
+        {"main.py": "import torch", "tools/run.py": "import util", "tools/util.py": USER},
+        "ddp_support.py",
+        ["tools/run.py"],
+    ),
+    "library": (
+        {
+            "setup.py": "setup(packages=['lib'])",
+            "demo.py": "import lib.sub.a",
+            "examples/run.py": USER,
+            "lib/__init__.py": "",
+            "lib/sub/__init__.py": "",
+            "lib/sub/a.py": USER,
+        },
+        "lib/ddp_support.py",
+        ["demo.py", "examples/run.py"],
+    ),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_support_file_can_be_imported(layout, tmp_path):
+    sources, support_file, scripts = LAYOUTS[layout]
+    project = project_of(sources)
+    names = [node for module in project.modules for node in module.names.get("f", ())]
+    changed, undone = apply(project, [fix(replace(name, Support("first_item"))) for name in names])
+    assert not undone
+    assert support_file in changed
+    write(tmp_path / "project", as_files(sources) | {path: new.content for path, new in changed.items()})
+    write(tmp_path / "site", {"torch.py": ""})
+    for script in scripts:
+        command = [sys.executable, tmp_path / "project" / script]
+        run = subprocess.run(command, env={"PYTHONPATH": tmp_path / "site"}, capture_output=True, text=True)
+        assert run.stdout == "1.5\n", run.stderr
