@@ -119,8 +119,10 @@ def _listed_by_git(root: Path) -> set[str]:
         return set()
     # Plain git, because importing GitPython takes longer than checking a small project.
     command = ["git", "-c", "core.fsmonitor=false", "ls-files", "-z", "-co", "--exclude-standard"]
-    listing = subprocess.run(command, cwd=root, capture_output=True).stdout
-    return set(os.fsdecode(listing).split("\0")) - {"", "./"}
+    listing = subprocess.run(command, cwd=root, capture_output=True, env={**os.environ, "LC_ALL": "C"})
+    if listing.returncode and b"not a git repository" not in listing.stderr:
+        raise Refusal(f"git cannot list the files in {root}: {os.fsdecode(listing.stderr).strip()}")
+    return set(os.fsdecode(listing.stdout).split("\0")) - {"", "./"}
 
 
 def _walked(root: Path, problems: list[Problem]) -> set[str]:

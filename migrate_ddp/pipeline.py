@@ -30,10 +30,6 @@ class Job:
     interpreter: Interpreter
     progress: Progress
 
-    @property
-    def report_folder(self) -> Path:
-        return self.repository.report_folder(self.settings.branch)
-
 
 def migrate(job: Job, verify: bool = True) -> Report:
     """The branch is created last, so a run that is killed leaves none and can simply be repeated."""
@@ -64,8 +60,9 @@ def migrate(job: Job, verify: bool = True) -> Report:
             launch_commands=_launch_commands(rewrite.entry_points, job.settings.gpus),
             verification=verification,
             notes=_notes(repository, sandbox),
+            folder=str(repository.report_folder(branch, "migrate")),
         )
-        store.save(report, sandbox.logs, job.report_folder)
+        store.save(report, sandbox.logs)
     return report
 
 
@@ -96,8 +93,9 @@ def verify(job: Job, base_name: str | None) -> Report:
             launch_commands=_launch_commands(entry_points, job.settings.gpus),
             verification=verification,
             notes=_notes(repository, sandbox),
+            folder=str(repository.report_folder(branch, "verify")),
         )
-        store.save(report, sandbox.logs, job.report_folder)
+        store.save(report, sandbox.logs)
     return report
 
 

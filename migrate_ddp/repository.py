@@ -60,8 +60,8 @@ class Repository:
     def git_folder(self) -> Path:
         return self.top / self.git("rev-parse", "--git-common-dir")
 
-    def report_folder(self, branch: str) -> Path:
-        return self.git_folder / "migrate-ddp" / quote(branch, safe="").replace(".", "%2E")
+    def report_folder(self, branch: str, command: str) -> Path:
+        return self.git_folder / "migrate-ddp" / quote(branch, safe="") / command
 
     def commit_of(self, revision: str) -> str:
         try:
@@ -201,6 +201,9 @@ def _signing_as(role: str) -> dict[str, str]:
 
 
 def _run(folder: Path, *arguments: str, stdin: bytes = b"", env: Mapping[str, str] | None = None) -> str:
+    # Inherited from a hook or `git rebase --exec`, these would aim commands for a copy at the original.
+    for name in ("GIT_DIR", "GIT_COMMON_DIR", "GIT_INDEX_FILE", "GIT_WORK_TREE"):
+        os.environ.pop(name, None)
     # Without optional locks, `git status` does not rewrite the user's index.
     variables = {"GIT_OPTIONAL_LOCKS": "0", "GIT_TERMINAL_PROMPT": "0", "GIT_LITERAL_PATHSPECS": "1"}
     command = getattr(git.Git(folder)(c=_CONFIGURATION), arguments[0])

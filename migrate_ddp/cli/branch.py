@@ -69,7 +69,7 @@ def migrate(repo: str, python: str | None, form: str, no_verify: bool, **overrid
     from migrate_ddp import pipeline
 
     report = pipeline.migrate(job, verify=not no_verify)
-    _present(report, job, form)
+    _present(report, form)
     sys.exit(int(report.needs_a_hand))
 
 
@@ -85,7 +85,7 @@ def verify(repo: str, python: str | None, form: str, base: str | None, **overrid
     from migrate_ddp import pipeline
 
     report = pipeline.verify(job, base)
-    _present(report, job, form)
+    _present(report, form)
     sys.exit(1 if report.needs_a_hand else 2 if report.verification.verdict == "not verified" else 0)
 
 
@@ -109,7 +109,7 @@ def demo(folder: Path | None, python: str | None) -> None:
     job = _job(str(folder), python, {})
     report = pipeline.migrate(job)
     example.show_diff(job.repository, report)
-    _present(report, job, "text")
+    _present(report, "text")
     sys.exit(int(report.needs_a_hand or report.verification.verdict != "passed"))
 
 
@@ -131,7 +131,7 @@ def _job(repo: str, python: str | None, overrides: dict[str, Any]) -> "Job":
     return pipeline.Job(opened, settings.load(opened.project, overrides), chosen, progress.shown)
 
 
-def _present(report: "Report", job: "Job", form: str) -> None:
+def _present(report: "Report", form: str) -> None:
     from rich.console import Console
 
     from migrate_ddp.report import markdown, store, terminal
@@ -141,4 +141,4 @@ def _present(report: "Report", job: "Job", form: str) -> None:
     else:
         render = store.as_json if form == "json" else markdown.render
         click.echo(click.format_filename(render(report)), nl=False)
-    click.echo(f"\nReport and logs: {click.format_filename(job.report_folder)}", err=form != "text")
+    click.echo(f"\nReport and logs: {click.format_filename(report.folder)}", err=form != "text")

@@ -84,6 +84,8 @@ class Report:
     launch_commands: tuple[str, ...]
     verification: Verification
     notes: tuple[str, ...]
+    folder: str
+    """Where this report and the logs of its runs are stored."""
 
     @property
     def failing_tests(self) -> tuple[ComparedTest, ...]:

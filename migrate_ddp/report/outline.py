@@ -38,7 +38,7 @@ def sections(report: Report) -> list[Section]:
     else:
         found.append(Section("No branch", (Entry("There was nothing to rewrite, so nothing was run."),)))
     if report.launch_commands:
-        advice = Entry("On the branch, start training like this, with your usual arguments:")
+        advice = Entry("Start training like this, followed by your usual arguments:")
         found.append(Section("New launch command", (advice,), report.launch_commands))
     if report.notes:
         found.append(Section("Notes", tuple(Entry(note) for note in report.notes)))

@@ -17,8 +17,9 @@ def as_json(report: Report) -> str:
     return json.dumps(head | asdict(report), indent=2) + "\n"
 
 
-def save(report: Report, logs: Path, folder: Path) -> None:
-    """Replace the report in `folder`, so that no log of an earlier run is mistaken for one of this."""
+def save(report: Report, logs: Path) -> None:
+    """Replace the stored report whole, so that no log of an earlier run is mistaken for one of this."""
+    folder = Path(report.folder)
     shutil.rmtree(folder, ignore_errors=True)
     shutil.copytree(logs, folder)
     for name, text in (("report.json", as_json(report)), ("report.md", markdown.render(report))):

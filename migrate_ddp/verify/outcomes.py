@@ -96,7 +96,7 @@ def compare(before: Outcomes, after: Outcomes, timeout: int) -> list[ComparedTes
 
 def _compared(name: str, before: Outcomes, after: Outcomes) -> ComparedTest:
     old, new = before.of(name), after.of(name)
-    if old.status == "missing" and before.of(WHOLE_COMMAND).status == "failed" and not before.is_pytest:
+    if old.status == "missing" and before.of(WHOLE_COMMAND).status == "failed" and not before.tests:
         old = before.of(WHOLE_COMMAND)  # pytest could not even start, as with a broken conftest.py
     effect = _effect(old.status, new.status)
     if name == WHOLE_COMMAND and after.tests.get(name):
@@ -108,7 +108,7 @@ def _effect(before: Status, after: Status) -> Effect:
     if "not run" in (before, after):
         return "not compared"
     if before == "failed":
-        return "fixed" if after == "passed" else "still failing"
+        return "fixed" if after == "passed" else "still failing" if after == "failed" else "not compared"
     # A test that is now skipped or gone no longer vouches for the code.
     return "broken" if after == "failed" or (before == "passed" and after != "passed") else "unchanged"
 

@@ -19,8 +19,8 @@ from migrate_ddp.settings import Settings
 from migrate_ddp.verify import machine, process, untracked
 
 _STARTUP_FOLDER = Path(__file__).with_name("startup")
-# These describe whatever started this tool, and would mislead the project's git and pytest.
-_NOT_INHERITED = ("GIT_DIR", "GIT_INDEX_FILE", "GIT_WORK_TREE", "PYTEST_CURRENT_TEST", "PYTEST_XDIST_")
+# These describe whatever started this tool, and would mislead the project's pytest.
+_NOT_INHERITED = ("PYTEST_CURRENT_TEST", "PYTEST_XDIST_")
 
 
 @dataclass(frozen=True)
@@ -162,7 +162,7 @@ class Sandbox:
                 "real_gpus": real,
             }
         )
-        for name, value in {"PYTHONHASHSEED": "0", "MPLBACKEND": "Agg", "WANDB_MODE": "offline"}.items():
+        for name, value in {"MPLBACKEND": "Agg", "WANDB_MODE": "offline"}.items():
             variables.setdefault(name, value)
         gpus = self.settings.gpus
         if real:

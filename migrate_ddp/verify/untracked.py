@@ -6,6 +6,7 @@ These are copied, since a test could write through a link.
 import os
 import shutil
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from migrate_ddp.discovery import is_tool_folder
@@ -41,6 +42,8 @@ def copy(top: Path, name: str, into: Path) -> bool:
                 shutil.copy2(source, target)
         except OSError:
             complete = False
+            with suppress(OSError):
+                target.unlink()  # half a file is worse than none
     return complete
 
 

@@ -67,7 +67,7 @@ class _Recorder:
         self._write("started", nodeid)
 
     def pytest_runtest_logreport(self, report: Any) -> None:
-        if report.failed and report.longreprtext.startswith("[XPASS(strict)]"):
+        if report.failed and str(report.longrepr).startswith("[XPASS(strict)]"):
             self._write("passed", report.nodeid)
         elif report.failed or report.skipped or (report.passed and report.when == "call"):
             self._write(report.outcome, report.nodeid, _error(report))

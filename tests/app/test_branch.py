@@ -1,0 +1,155 @@
+"""What `migrate` does to a repository, in the states in which people keep theirs."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from codemods.rules import RULES
+from tests.app.helpers import BROKEN, COMMAND, CORPUS, FIXED, cli, commit, git, report_of, snapshot, write
+
+
+def test_one_commit_for_each_rule_says_why(project):
+    shutil.copytree(CORPUS / "migrate_ddp_demo", project, dirs_exist_ok=True)
+    _, report = report_of("migrate", commit(project, {}), "--no-verify", "--gpus", "4")
+    commits = git(project, "rev-list", "--reverse", "main..migrate-ddp").split()
+    assert commits == [change["commit"] for change in report["changes"]]
+    assert len({change["rule"] for change in report["changes"]}) == len(commits) >= 4
+    for change in report["changes"]:
+        message = git(project, "log", "-1", "--format=%B", change["commit"])
+        assert message.startswith(f"{RULES[change['rule']].title}\n\n{change['why']}\n")
+    assert report["launch_commands"] == ["torchrun --nproc-per-node 4 train.py"]
+
+
+def test_the_checkout_is_untouched_and_uncommitted_work_is_left_out(project):
+    commit(project, {"loss.py": BROKEN, "staged.py": "", "stashed.py": ""})
+    git(write(project, {"stashed.py": "a = 1"}), "stash")
+    git(write(project, {"staged.py": "b = 1"}), "add", "staged.py")
+    write(project, {"loss.py": f"{BROKEN}# unsaved\n", "new.py": BROKEN})
+    before = snapshot(project), git(project, "stash", "list"), git(project, "worktree", "list")
+    result = cli("migrate", project, "--test", "echo changed > staged.py")
+    assert (snapshot(project), git(project, "stash", "list"), git(project, "worktree", "list")) == before
+    assert git(project, "diff", "--name-only", "main", "migrate-ddp") == "loss.py"
+    assert git(project, "show", "migrate-ddp:loss.py") == FIXED.strip()
+    assert "Uncommitted changes were left out: loss.py, staged.py, new.py." in result.stdout
+
+
+def test_the_report_is_stored_and_starts_with_what_is_left(project):
+    result = cli("migrate", commit(project, {"loss.py": BROKEN, "bad.py": "def f(:\n"}))
+    assert result.exit_code == 1
+    assert result.stdout.split()[:8] == ["Left", "to", "do", "by", "hand", "to", "do", "bad.py:1"]
+    assert "Verification: not verified" in result.stdout
+    assert "The project has no tests" in result.stdout
+    folder = project / ".git/migrate-ddp/migrate-ddp/migrate"
+    assert json.loads((folder / "report.json").read_text())["version"] == 1
+    assert "`bad.py:1`" in (folder / "report.md").read_text()
+
+
+@pytest.mark.parametrize("existing", ["migrate-ddp", "migrate-ddp/old"])
+def test_an_existing_branch_is_never_overwritten(project, existing):
+    git(commit(project, {"loss.py": BROKEN}), "branch", existing)
+    result = cli("migrate", project)
+    assert result.exit_code == 2
+    assert "--branch" in result.stderr
+    assert git(project, "rev-parse", existing) == git(project, "rev-parse", "main")
+    assert cli("migrate", project, "--branch", "lab/ddp").exit_code == 0
+
+
+def test_a_failed_verification_leaves_a_marked_branch(project):
+    status, report = report_of("migrate", commit(project, {"loss.py": BROKEN}), "--test", "grep data loss.py")
+    assert (status, report["verdict"]) == (1, "failed")
+    assert git(project, "log", "-1", "--format=%s", "migrate-ddp").startswith("[verification failed]")
+
+
+def test_nothing_to_change_makes_no_branch(project):
+    assert cli("migrate", commit(project, {"loss.py": FIXED})).exit_code == 0
+    assert git(project, "branch") == "* main"
+
+
+def detached(project):
+    git(project, "switch", "--detach")
+    return project
+
+
+def linked_worktree(project):
+    git(project, "worktree", "add", "../linked")
+    return project.parent / "linked"
+
+
+def shallow(project):
+    git(commit(project, {}), "clone", "--depth=1", project.as_uri(), "../shallow")
+    return project.parent / "shallow"
+
+
+def sparse(project):
+    git(project, "sparse-checkout", "set", "elsewhere")
+    return project
+
+
+def with_failing_hooks(project):
+    for hook in ("pre-commit", "post-checkout", "reference-transaction"):
+        (write(project, {f".git/hooks/{hook}": "#!/bin/sh\nexit 1\n"}) / ".git/hooks" / hook).chmod(0o755)
+    return project
+
+
+def with_autocrlf(project):
+    git(project, "config", "core.autocrlf", "true")
+    return project
+
+
+def in_a_subfolder(project):
+    return project / "-a b"
+
+
+@pytest.mark.parametrize(
+    "state", [detached, linked_worktree, shallow, sparse, with_failing_hooks, with_autocrlf, in_a_subfolder]
+)
+def test_git_states(project, state):
+    (write(project, {"-a b/löss.py": BROKEN}) / "-a b/löss.py").chmod(0o755)
+    folder = state(commit(project, {}))
+    status, report = report_of("migrate", folder, "--test", "git log && git diff --quiet && grep -r loss .")
+    assert (status, report["verification"]["tests"][0]["after"]) == (0, "passed")
+    assert git(folder, "show", "migrate-ddp:-a b/löss.py") == FIXED.strip()
+    assert git(folder, "diff", "--raw", "HEAD", "migrate-ddp").startswith(":100755 100755 ")
+
+
+def test_gits_variables_from_a_hook_do_not_aim_the_copy_at_the_checkout(project, monkeypatch):
+    before = snapshot(commit(project, {"loss.py": BROKEN}))
+    monkeypatch.setenv("GIT_DIR", str(project / ".git"))
+    monkeypatch.setenv("GIT_INDEX_FILE", str(project / ".git/index"))
+    assert cli("migrate", project, "--test", "git rm loss.py").exit_code == 0
+    assert snapshot(project) == before
+
+
+def test_a_url_is_cloned_here(project, tmp_path):
+    git(commit(project, {"loss.py": BROKEN}), "clone", "--bare", ".", "../remote/paper.git")
+    assert cli("migrate", (tmp_path / "remote/paper.git").as_uri()).exit_code == 0
+    assert git(tmp_path / "paper", "show", "migrate-ddp:loss.py") == FIXED.strip()
+    assert "migrate-ddp" not in git(tmp_path / "remote/paper.git", "branch")
+
+
+def test_what_cannot_be_migrated_is_refused(project):
+    git(project, "init")
+    assert "has no commits yet" in cli("migrate", project).stderr
+    write(commit(project, {"a.py": ""}), {"new/b.py": ""})
+    assert "is committed" in cli("migrate", project / "new").stderr
+    assert "not a valid name" in cli("migrate", project, "--branch=-x").stderr
+    assert "has no branch or commit 'migrate-ddp'" in cli("verify", project).stderr
+    assert "adds nothing" in cli("verify", project, "--branch", "HEAD").stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux hands orphans to the supervisor")
+def test_a_killed_run_leaves_no_process_and_no_branch(project, tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    commit(project, {"loss.py": BROKEN})
+    subprocess.run(["mkfifo", "started"], check=True)
+    test = f"(setsid sleep 100 & echo $! > '{tmp_path}/started'); sleep 100"
+    with subprocess.Popen([*COMMAND, "migrate", project, "--test", test]) as tool:
+        orphan = psutil.Process(int((tmp_path / "started").read_text()))
+        tool.kill()
+    assert not psutil.wait_procs([orphan], timeout=60)[1]
+    assert git(project, "branch") == "* main"
+    assert not list(project.rglob("*.lock"))

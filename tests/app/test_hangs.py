@@ -1,0 +1,38 @@
+import json
+import os
+import sys
+
+import psutil
+import pytest
+
+from migrate_ddp.verify import process
+from migrate_ddp.verify.outcomes import Outcomes, compare
+
+
+def outcomes(tmp_path, events, status, seconds):
+    file = tmp_path / "events"
+    file.write_text("".join(json.dumps([event, name, ""]) + "\n" for event, name in events))
+    return Outcomes.read(file, process.Exit(status, seconds, ""))
+
+
+@pytest.mark.parametrize(
+    ("events", "seconds_before", "expected"),
+    [
+        ([("started", "a")], 10, {"a": "broken", "b": "not compared"}),
+        ([("started", "a")], 90, {"a": "not compared", "b": "not compared"}),
+        ([], 10, {"a": "not compared", "b": "not compared", "the test command": "broken"}),
+    ],
+)
+def test_a_hang_is_told_from_a_slow_suite(tmp_path, events, seconds_before, expected):
+    before = outcomes(tmp_path, [("passed", "a"), ("passed", "b")], 0, seconds_before)
+    tests = compare(before, outcomes(tmp_path, events, None, 100), timeout=100)
+    assert {test.name: test.effect for test in tests} == expected
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux hands orphans to the supervisor")
+@pytest.mark.parametrize(("ending", "status"), [("sleep 100", None), ("exit 3", 3)])
+def test_no_process_outlives_a_run(tmp_path, ending, status):
+    command = f"(trap '' TERM; setsid sleep 100 & echo $!); {ending}"
+    result = process.run(command, tmp_path, os.environ, tmp_path / "log", timeout=100 if status else 3)
+    assert result.status == status
+    assert not psutil.pid_exists(int(result.last_line))
