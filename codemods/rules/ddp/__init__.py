@@ -1,0 +1,5 @@
+"""The conversion from DataParallel to DistributedDataParallel."""
+
+from codemods.rules.base import Rule
+
+RULES: tuple[Rule, ...] = ()

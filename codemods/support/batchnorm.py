@@ -1,0 +1,37 @@
+"""The widely vendored Synchronized-BatchNorm-PyTorch, whose replicas talk between threads."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Sequence
+
+import torch
+
+from .gradients import _Spread, _sum_over_ranks
+from .job import is_distributed, rank
+from .meeting import _meet
+from .replication import _can_split
+
+
+class _RankMaster:
+    """Takes the place of a layer's SyncMaster, and adds up the statistics of ranks instead."""
+
+    def __init__(self, layer: Any, idle: bool) -> None:
+        self.layer, self.idle = layer, idle
+
+    def run_master(self, message: Any) -> Any:
+        size = sum(_meet("synchronised BatchNorm", 0 if self.idle else message.sum_size))
+        part = torch.stack([message.sum, message.ssum]) * (0 if self.idle else 1)
+        total = _Spread.apply(None, _sum_over_ranks(part, None))
+        return self.layer._compute_mean_std(total[0], total[1], size)
+
+
+def link_replicas(run_callbacks: Callable[[Any], Any], replicas: Sequence[Any]) -> None:
+    """Connects the synchronised BatchNorm layers of the replicas, which under torchrun are on other ranks."""
+    if not is_distributed():
+        run_callbacks(replicas)
+    elif _can_split():
+        original = vars(replicas[0])["_ddp_origin"][0]
+        for layer, copy in zip(original.modules(), replicas[0].modules()):
+            if hasattr(layer, "__data_parallel_replicate__"):
+                master = _RankMaster(layer, idle=rank() >= len(replicas))
+                vars(copy).update(_is_parallel=True, _parallel_id=0, _sync_master=master)

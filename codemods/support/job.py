@@ -1,0 +1,73 @@
+"""What this process knows about the job that it is part of."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import sys
+import threading
+from contextlib import contextmanager
+from typing import Any, Iterator
+
+# Set by setup() and inherited by child processes, which must not join the job again.
+_JOINED = "DDP_SUPPORT_JOINED"
+
+
+class _Job(threading.local):
+    """`alone` is per thread; the class attributes are shared by the whole process."""
+
+    pid: int | None = None  # of the process that joined, so a forked worker is told apart
+    stopped = False
+    alone = False
+
+
+_job = _Job()
+
+
+def _started_by_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ and _JOINED not in os.environ
+
+
+def is_distributed() -> bool:
+    """Whether this is a rank of a torchrun job, or a loader worker of one."""
+    if _Job.pid is not None:
+        return True
+    return _JOINED in os.environ and multiprocessing.current_process().name != "MainProcess"
+
+
+def rank() -> int:
+    return int(os.environ["RANK"]) if is_distributed() else 0
+
+
+def world_size() -> int:
+    return int(os.environ["WORLD_SIZE"]) if is_distributed() else 1
+
+
+def _can_communicate() -> bool:
+    return _Job.pid == os.getpid() and not _job.alone
+
+
+@contextmanager
+def _alone() -> Iterator[None]:
+    """Marks code that the other ranks are not running, so that it never waits for them."""
+    before, _job.alone = _job.alone, True
+    try:
+        yield
+    finally:
+        _job.alone = before
+
+
+def _in_lockstep() -> bool:
+    """Whether every rank is sure to reach this same point, so that waiting for them is safe."""
+    if not _can_communicate() or threading.current_thread() is not threading.main_thread():
+        return False
+    if isinstance(sys.exc_info()[1], KeyboardInterrupt):  # it hits each rank at another place
+        return False
+    frame: Any = sys._getframe()
+    while frame is not None:
+        code = frame.f_code
+        loading = code.co_name == "fetch" and frame.f_globals.get("__package__") == "torch.utils.data._utils"
+        if loading or code.co_name in ("__del__", "_run_replica"):
+            return False
+        frame = frame.f_back
+    return True

@@ -1,0 +1,123 @@
+"""The one way in which ranks wait for each other, so that a rank that strays is always noticed."""
+
+from __future__ import annotations
+
+import math
+import os
+import pickle
+import sys
+import traceback
+from contextlib import suppress
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+
+from .job import _Job, rank, world_size
+
+# Bytes that each rank sends at a meeting. A longer message takes a second round.
+_FRAME = 8192
+
+# Samples of tensors that must be equal on all ranks. The next meeting compares them.
+_samples: list[_Sample] = []
+
+
+class _Sample:
+    """A few values of some tensors, on their way to the host without stalling the GPU."""
+
+    def __init__(self, tensors: list[torch.Tensor], tolerance: float, complaint: str) -> None:
+        flat = [t.detach().reshape(-1) for t in tensors]
+        parts = [t[:: len(t) // 48 | 1].real.float() for t in flat]
+        self.lengths = [len(part) for part in parts]
+        self.values = torch.cat(parts).to("cpu", non_blocking=True)
+        self.copied = torch.cuda.current_stream().record_event() if parts[0].is_cuda else None
+        self.tolerance, self.complaint = tolerance, complaint
+
+    def read(self) -> list[list[float]]:
+        if self.copied is not None:
+            self.copied.synchronize()
+        values = iter(self.values.tolist())
+        return [[next(values) for _ in range(length)] for length in self.lengths]
+
+    def agrees(self, first: list[list[float]], second: list[list[float]]) -> bool:
+        for a, b in zip(first, second):
+            if len(a) != len(b) or math.dist(a, b) > self.tolerance * math.hypot(*a):
+                return False
+        return True
+
+
+def _expect_same(tensors: list[torch.Tensor], tolerance: float, complaint: str) -> None:
+    dense = [t for t in tensors if t.layout == torch.strided]
+    for place in dict.fromkeys(t.device for t in dense):
+        _samples.append(_Sample([t for t in dense if t.device == place], tolerance, complaint))
+
+
+def _stop(reason: str) -> NoReturn:
+    """Ends this rank, and through torchrun all of them, even under `except Exception`."""
+    handling = traceback.format_exc() if sys.exc_info()[0] else ""
+    os.write(2, f"{handling}ddp_support: rank {rank()} stopped: {reason}\n".encode())
+    if _Job.stopped:  # a bare `except:` swallowed the first attempt
+        os._exit(1)
+    _Job.stopped = True
+    raise SystemExit(1)
+
+
+def _caller() -> str:
+    frame: Any = sys._getframe()
+    while frame is not None:
+        module = frame.f_globals.get("__name__", "")
+        ours = module == __name__ or (__package__ and module.startswith(__package__ + "."))
+        if not ours and module.split(".")[0] not in ("torch", "contextlib"):
+            return f" at {os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+        frame = frame.f_back
+    return ""
+
+
+def _swap_bytes(data: bytes, size: int) -> list[bytearray]:
+    received = [bytearray(size) for _ in range(world_size())]
+    with torch.inference_mode(False):
+        mine = torch.frombuffer(bytearray(data[:size].ljust(size)), dtype=torch.uint8)
+        dist.all_gather([torch.frombuffer(part, dtype=torch.uint8) for part in received], mine)
+    return received
+
+
+def _swap(message: Any) -> list[Any] | None:
+    data = pickle.dumps(message)
+    data = len(data).to_bytes(8, "big") + data
+    try:
+        received = _swap_bytes(data, _FRAME)
+    except RuntimeError:  # a connection was closed
+        return None
+    longest = 8 + max(int.from_bytes(part[:8], "big") for part in received)
+    if longest > _FRAME:
+        received = _swap_bytes(data, longest)
+    return [pickle.loads(part[8:]) for part in received]
+
+
+def _meet(purpose: str, message: Any = None) -> list[Any]:
+    """Waits for every rank and returns their messages. Stops if one came for another purpose."""
+    place = purpose + _caller()
+    if _Job.stopped:
+        _stop(f"it carried on to {place} after an error.")
+    samples, _samples[:] = _samples[:], []
+    values = [sample.read() for sample in samples]
+    replies = _swap((place, values, message))
+    if replies is None:
+        _stop(f"another rank failed or finished while this one waited for {place}.")
+    places, readings, messages = zip(*replies)
+    if len(set(places)) > 1:
+        paths = "".join(f"\n  rank {index}: {place}" for index, place in enumerate(places))
+        _stop(f"the ranks took different paths through the program.{paths}")
+    for other in readings[1:]:
+        for sample, first, second in zip(samples, readings[0], other):
+            if first != second and not sample.agrees(first, second):
+                _stop(f"before {place}, {sample.complaint}")
+    return list(messages)
+
+
+def _portable(error: BaseException) -> BaseException:
+    """The error in a form that can be raised on another rank."""
+    with suppress(Exception):
+        copy: BaseException = pickle.loads(pickle.dumps(error))
+        return copy
+    return RuntimeError(f"{type(error).__name__}: {error}")

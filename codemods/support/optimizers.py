@@ -1,0 +1,41 @@
+"""Keeps parameters outside any wrapped model equal on all ranks, even if GPU kernels round differently."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any, ClassVar, Sequence
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from .job import _in_lockstep
+from .meeting import _meet, _Sample, _stop
+from .transfers import _copy_from_rank_zero
+
+
+class _Wrapped:
+    parameters: ClassVar[weakref.WeakValueDictionary[int, torch.Tensor]] = weakref.WeakValueDictionary()
+    hook: Any = None
+
+
+def _watch_optimizers(parameters: Sequence[torch.Tensor]) -> None:
+    if _Wrapped.hook is None:
+        _Wrapped.hook = register_optimizer_step_pre_hook(_share_outside_gradients)
+    _Wrapped.parameters.update({id(p): p for p in parameters if id(p) not in _Wrapped.parameters})
+
+
+def _share_outside_gradients(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    inside: list[torch.Tensor] = []
+    outside: list[torch.Tensor] = []
+    for group in optimizer.param_groups:
+        for p in group["params"]:
+            if p.grad is not None and not p.grad.is_sparse:
+                (inside if id(p) in _Wrapped.parameters else outside).append(p.grad)
+    if not outside or not _in_lockstep():
+        return
+    # Clipping by the total norm passes a difference in the outside gradients on to all the others.
+    probe = _Sample(inside[-2:], 0, "").read() if inside else None
+    sizes, probes = zip(*_meet("an optimizer step", ([grad.numel() for grad in outside], probe)))
+    if any(other != sizes[0] for other in sizes):
+        _stop("the ranks have gradients for different parameters.")
+    _copy_from_rank_zero(outside if all(other == probes[0] for other in probes) else outside + inside)

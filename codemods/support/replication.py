@@ -1,0 +1,198 @@
+"""Running one replica of a model on each rank."""
+
+from __future__ import annotations
+
+import weakref
+from collections import OrderedDict
+from itertools import chain
+from typing import Any, Sequence
+
+import torch
+from torch import nn
+
+from .chunks import _Join, _Packer, _Pick, _refill, _tensors_in, _Unpacker
+from .gradients import _Call, _Reducer
+from .job import _can_communicate, rank, world_size
+from .meeting import _expect_same, _meet, _portable, _stop
+from .optimizers import _watch_optimizers
+from .randomness import _follow_rank_zero, _own_randomness, _random_news
+from .transfers import _copy_from_rank_zero, _gather_all, _layout_of
+
+# Kept beside the models rather than on them, so that copies and pickles carry none of it.
+_models: weakref.WeakKeyDictionary[nn.Module, _Model] = weakref.WeakKeyDictionary()
+
+
+class _Model:
+    """What is remembered about a model from one call to the next."""
+
+    running = False  # whether a replica of any model is in its forward
+
+    def __init__(self, module: nn.Module) -> None:
+        self.device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+        self.calls = 0
+        self.reducers: dict[Any, tuple[_Reducer, Any]] = {}
+        self.loose_leaves: list[weakref.ref[torch.Tensor]] = []
+        state = list(chain(module.to(self.device).parameters(), module.buffers()))
+        reports = _meet("the first use of a model", (self.device, [_layout_of(t) for t in state]))
+        if len({device for device, _ in reports}) > 1:
+            _stop("some ranks have no GPU. Start no more ranks on a node than it has GPUs.")
+        if any(report != reports[0] for report in reports):
+            _stop("the ranks built different models.")
+        _copy_from_rank_zero(state)
+
+    def start_call(self, trainable: list[torch.Tensor], can_reduce: bool) -> _Call:
+        call = _Call(trainable)
+        if trainable and can_reduce:
+            # Freezing, replacing or moving a parameter changes these nodes, on which a reducer is hooked.
+            nodes = [node for gate in call.gates() for node, _ in gate.next_functions]
+            key = (*map(id, nodes), *(parameter.shape for parameter in trainable))
+            if key not in self.reducers:
+                self.calls, self.reducers[key] = 0, (_Reducer(trainable), nodes)
+            self.reducers[key] = self.reducers.pop(key)  # the most recently used comes last
+            call.backward.reducer = reducer = self.reducers[key][0]
+            reducer.build_if_useful()
+            if len(self.reducers) > 3:
+                del self.reducers[next(iter(self.reducers))]
+        self.calls += 1
+        return call
+
+    def check_for_leaks(self, outputs: list[torch.Tensor], entrances: list[torch.Tensor]) -> None:
+        """Stops if the replica trains a tensor that passed no gate, since its gradient would stay local."""
+        seen = {tensor.grad_fn for tensor in entrances} | {None}
+        pending: list[Any] = [tensor.grad_fn for tensor in outputs]
+        leaves = []
+        while pending:
+            node = pending.pop()
+            if node not in seen:
+                seen.add(node)
+                pending.extend(child for child, _ in node.next_functions)
+                if type(node).__name__ == "AccumulateGrad":
+                    leaves.append(node.variable)
+        earlier = {id(leaf()) for leaf in self.loose_leaves}  # one that forward() makes is new every time
+        self.loose_leaves = [weakref.ref(leaf) for leaf in leaves]
+        for leaf in leaves:
+            if id(leaf) in earlier:
+                _stop(
+                    f"the model cannot be split: forward() trains a tensor of shape {tuple(leaf.shape)} that "
+                    "it reaches through a plain list, a dict, a closure or an unsplit argument. Register it "
+                    "on the model, and use it through `self`."
+                )
+
+
+def _can_split() -> bool:
+    return _can_communicate() and world_size() > 1 and not _Model.running and not torch._C._is_tracing()
+
+
+def _replica_of(module: nn.Module) -> nn.Module:
+    """A shallow copy, as DataParallel made, whose trainable tensors come through the gates."""
+    if module not in _models:
+        _models[module] = _Model(module)
+    modules = list(module.modules())
+    parameters = list({id(p): p for m in modules for p in m._parameters.values() if p is not None}.values())
+    buffers = list({id(b): b for m in modules for b in m._buffers.values() if b is not None}.values())
+    trainable = [t for t in chain(parameters, buffers) if t.requires_grad and torch.is_grad_enabled()]
+    sparse = any(vars(m).get("sparse") is True for m in modules)
+    call = _models[module].start_call(
+        trainable, not sparse and all(type(t) is nn.Parameter for t in trainable)
+    )
+    _watch_optimizers(parameters)
+
+    def stand_in(tensor: Any, private: bool) -> Any:
+        if tensor is None or id(tensor) in call.gated:
+            return call.gated.get(id(tensor))
+        return tensor.clone() if private else tensor
+
+    copies: dict[Any, Any] = {id(m): m._replicate_for_data_parallel() for m in modules}
+    for original in modules:
+        copy = copies[id(original)]
+        # Rank 0's buffers overwrite the others' before backward, which BatchNorm alone does not mind.
+        private = rank() != 0 and not isinstance(original, nn.modules.batchnorm._BatchNorm)
+        for name, child in original._modules.items():
+            copy._modules[name] = copies.get(id(child))
+        for name, buffer in original._buffers.items():
+            copy._buffers[name] = stand_in(buffer, private)
+        weights = OrderedDict((name, stand_in(p, False)) for name, p in original._parameters.items())
+        for name, weight in weights.items():
+            copy._parameters[name] = weight
+        vars(copy)["_former_parameters"] = weights
+    vars(copies[id(module)])["_ddp_origin"] = module, call, parameters
+    replica: nn.Module = copies[id(module)]
+    return replica
+
+
+def _run_replica(replica: nn.Module, chunk: Any, gpu: bool, idle: bool) -> _Packer:
+    args, kwargs = chunk
+    _Model.running = True
+    try:
+        with _own_randomness(gpu, idle):
+            return _Packer(replica(*(args if isinstance(args, (list, tuple)) else (args,)), **kwargs))
+    finally:
+        _Model.running = False
+
+
+def _own_inputs(call: _Call, chunks: list[Any], device: torch.device) -> list[torch.Tensor]:
+    """Copies of this rank's input tensors, so that forward() may change them in place."""
+    rows = [_tensors_in(chunk) for chunk in chunks]
+    tracked = zip(*([tensor for tensor in row if tensor.requires_grad] for row in rows))
+    return [
+        (_Pick.apply(call, *next(tracked)) if tensor.requires_grad else tensor).to(device, copy=True)
+        for tensor in rows[rank() if rank() < len(rows) else 0]
+    ]
+
+
+def _check_agreement(model: _Model, parameters: list[torch.Tensor], chunks: list[Any]) -> None:
+    # On a GPU, layers outside the model may round differently from one rank to the next.
+    batch = [tensor for chunk in (chunks[0], chunks[-1]) for tensor in _tensors_in(chunk)[:8]]
+    _expect_same(
+        batch,
+        2e-2 if model.device.type == "cuda" else 1e-4,
+        "the ranks held different batches. Look for a random generator that is seeded from the clock or not "
+        "at all, or for data in the order of a set or a folder listing.",
+    )
+    stride = -(-len(parameters) // 6) or 1
+    _expect_same(
+        parameters[model.calls % stride :: stride],
+        1e-4,
+        "the ranks held different weights. Something changes them on one rank only, or inside forward().",
+    )
+
+
+def _apply_replicas(replicas: Sequence[nn.Module], inputs: Sequence[Any], kwargs: Sequence[Any]) -> list[Any]:
+    """Runs this rank's chunk, and returns the output of every chunk."""
+    replica, count = replicas[0], len(replicas)
+    if count > world_size() or any(other is not replica for other in replicas):
+        _stop(f"the program asks for {count} replicas of one model, and there are {world_size()} ranks.")
+    module, call, parameters = vars(replica)["_ddp_origin"]
+    model, idle = _models[module], rank() >= count
+    gpu = model.device.type == "cuda"
+    chunks = list(zip(inputs, kwargs))
+    _check_agreement(model, parameters, chunks)
+    entrances = _own_inputs(call, chunks, model.device)
+    error = None
+    try:
+        packed = _run_replica(replica, _refill(chunks[0 if idle else rank()], entrances), gpu, idle)
+    except Exception as caught:  # DataParallel raised it in the caller, so every rank does
+        error, packed = caught, _Packer(None)
+    mine = packed.tensors
+    if model.calls <= 3 or model.calls % 100 < 2:
+        model.check_for_leaks(mine, entrances + call.anchors)
+
+    shapes = [[tuple(tensor.shape) for tensor in _tensors_in(chunk)] for chunk in chunks]
+    outline = packed.skeleton, [_layout_of(t) for t in mine], [t.requires_grad for t in mine]
+    reports = _meet("a forward pass", (shapes, error and _portable(error), _random_news(gpu), *outline))
+    all_shapes, errors, news, skeletons, layouts, tracked = zip(*reports)
+    if any(other != shapes for other in all_shapes):
+        _stop(f"the ranks held different batches, of shapes {list(all_shapes)}.")
+    _follow_rank_zero(news[0], gpu)
+    for failure in (error, *errors):
+        if failure is not None:
+            raise failure
+
+    _copy_from_rank_zero(list(module.buffers()))
+    rows = _gather_all(mine, layouts, model.device)[:count]
+    for k in range(max(map(len, rows))):
+        if any(k < len(flags) and flags[k] for flags in tracked[:count]):
+            parts = _Join.apply(call, [row[k] for row in rows], mine[k].to(model.device), *call.anchors)
+            for row, part in zip(rows, parts):
+                row[k] = part
+    return [_Unpacker(skeleton, row).load() for skeleton, row in zip(skeletons, rows)]

@@ -1,0 +1,62 @@
+"""TensorBoard, visdom, wandb and other objects that report on a run."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any, Callable
+
+from .effects import _on_ranks, same
+from .job import _in_lockstep, _job, rank
+
+
+class _Muted:
+    """Stands in for a reporter on the ranks that do not report. Accepts any call and does nothing."""
+
+    def __init__(self, **settings: Any) -> None:
+        vars(self).update(settings)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> _Muted:
+        return self
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        pass
+
+    def __iter__(self) -> Any:
+        return iter(())
+
+    def __exit__(self, *_: Any) -> None:
+        pass
+
+    def get_logdir(self) -> Any:
+        return vars(self).get("log_dir", self.logdir)
+
+    __enter__ = __getitem__ = __call__
+
+
+def _settings_of(reporter: Any) -> dict[str, Any]:
+    return {name: value for name, value in vars(reporter).items() if isinstance(value, (str, int, float))}
+
+
+def main_only(create: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Creates a reporter on rank 0. The other ranks get one that ignores every call."""
+    if not _in_lockstep():
+        return create(*args, **kwargs) if rank() == 0 or _job.alone else _Muted()
+    reporter, settings = _on_ranks(rank() == 0, lambda: create(*args, **kwargs), _settings_of)
+    return reporter if rank() == 0 else _Muted(**(settings or {}))
+
+
+def start_run(init: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """wandb.init on rank 0. The other ranks get a disabled run with the same id, name and config."""
+    if not _in_lockstep():
+        return init(*args, **kwargs)
+    run, _ = _on_ranks(rank() == 0, lambda: init(*args, **kwargs), lambda _: None)
+    identity = {}
+    with suppress(AttributeError):
+        identity = {"id": run.id, "name": run.name, "config": dict(run.config)}
+    identity = same(identity)
+    return run if rank() == 0 else init(*args, **{**kwargs, **identity, "mode": "disabled"})

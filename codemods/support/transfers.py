@@ -1,0 +1,72 @@
+"""Moving tensors between ranks, many at a time. A meeting always comes first, so none of these can hang."""
+
+from __future__ import annotations
+
+from typing import Any, Sequence, Tuple
+
+import torch
+import torch.distributed as dist
+
+from .job import rank
+
+# The shape and dtype of a tensor.
+_Layout = Tuple[Tuple[int, ...], torch.dtype]
+_groups: dict[str, Any] = {}
+
+
+def _group_for(device: torch.device) -> Any:
+    """Apart from the meetings, and made late so that the program can still set CUDA_VISIBLE_DEVICES."""
+    if device.type not in _groups:
+        backend = "nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo"
+        _groups[device.type] = dist.new_group(backend=backend)
+    return _groups[device.type]
+
+
+def _layout_of(tensor: torch.Tensor) -> _Layout:
+    return tuple(tensor.shape), tensor.dtype
+
+
+def _batches_of(tensors: Sequence[torch.Tensor]) -> list[list[torch.Tensor]]:
+    """Groups tensors that can travel as one, up to about 16 million elements."""
+    batches: dict[Any, list[torch.Tensor]] = {}
+    seen = 0
+    for tensor in tensors:
+        seen += tensor.numel()
+        batches.setdefault((tensor.device, tensor.dtype, seen >> 24), []).append(tensor)
+    return list(batches.values())
+
+
+def _copy_from_rank_zero(tensors: Sequence[torch.Tensor]) -> None:
+    for batch in _batches_of(tensors):
+        with torch.inference_mode(False), torch.no_grad():
+            flat = torch.cat([tensor.reshape(-1) for tensor in batch])
+            if flat.numel():
+                dist.broadcast(flat.view(torch.uint8), 0, _group_for(flat.device))
+        if rank() != 0:
+            for tensor, part in zip(batch, flat.split([tensor.numel() for tensor in batch])):
+                tensor.data.copy_(part.view(tensor.shape))
+
+
+def _gather_all(
+    mine: Sequence[torch.Tensor], layouts: Sequence[Sequence[_Layout]], device: torch.device
+) -> list[list[torch.Tensor]]:
+    """Every rank's tensors, in one collective. `layouts` says what each rank sends."""
+    sizes = [[_byte_size(layout) for layout in row] for row in layouts]
+    starts = [[sum(-(-size // 16) * 16 for size in row[:k]) for k in range(len(row) + 1)] for row in sizes]
+    longest = max(16, *(row[-1] for row in starts))
+
+    def unpack(data: torch.Tensor, source: int) -> list[torch.Tensor]:
+        parts = zip(starts[source], sizes[source], layouts[source])
+        return [data[start : start + size].view(dtype).view(shape) for start, size, (shape, dtype) in parts]
+
+    with torch.inference_mode(False), torch.no_grad():
+        sent, *received = (torch.empty(longest, dtype=torch.uint8, device=device) for _ in [0, *layouts])
+        for slot, tensor in zip(unpack(sent, rank()), mine):
+            slot.copy_(tensor)
+        dist.all_gather(received, sent, _group_for(device))
+        return [[part.data for part in unpack(data, source)] for source, data in enumerate(received)]
+
+
+def _byte_size(layout: _Layout) -> int:
+    shape, dtype = layout
+    return torch.Size(shape).numel() * torch.empty(0, dtype=dtype, device="cpu").element_size()

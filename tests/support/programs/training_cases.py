@@ -1,0 +1,381 @@
+"""Small training loops, each of which returns everything that it computed.
+
+Started alone they run on the real nn.DataParallel, which is the reference for a run under torchrun.
+"""
+
+import collections
+import copy
+import io
+import sys
+import traceback
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from codemods.support.devices import device_count
+from codemods.support.job import rank
+from codemods.support.startup import setup
+from codemods.support.wrapper import DataParallel, data_parallel, load, parallel_apply, parallelize, replicate
+
+CASES = {}
+Pair = collections.namedtuple("Pair", "left right")
+
+
+def case(function):
+    CASES[function.__name__] = function
+    return function
+
+
+def mlp(*middle):
+    return nn.Sequential(nn.Linear(4, 6), *middle, nn.Tanh(), nn.Linear(6, 3)).cuda()
+
+
+class Custom(nn.Module):
+    """Two layers and a spare one, around any forward function."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.a, self.b, self.spare = nn.Linear(4, 6), nn.Linear(6, 3), nn.Linear(4, 3)
+        self.function = function
+        self.cuda()
+
+    def forward(self, *args, **kwargs):
+        return self.function(self, *args, **kwargs)
+
+
+def train(model, step, sizes=(8, 7, 8, 8), extra=()):
+    """`step` returns a loss to differentiate, or a detached one if it has done so itself."""
+    parameters = [*model.parameters(), *extra]
+    optimizer = torch.optim.SGD(parameters, lr=0.05, momentum=0.9, weight_decay=0.01)
+    history = []
+    for size in sizes:
+        optimizer.zero_grad()
+        loss = step(torch.randn(size, 4).cuda(), torch.randint(3, (size,)).cuda())
+        if loss.requires_grad:
+            loss.backward()
+        history.append([loss.detach(), [None if p.grad is None else p.grad.clone() for p in parameters]])
+        optimizer.step()
+    return history, dict(model.state_dict()), [p.detach() for p in extra]
+
+
+def classify(module, **options):
+    model = parallelize(module)
+    return train(model, lambda x, y: F.cross_entropy(model(x), y), **options)
+
+
+@case
+def batch_norm():
+    return classify(mlp(nn.BatchNorm1d(6)), sizes=(12, 11, 12))
+
+
+@case
+def tiny_batches():
+    return classify(mlp(), sizes=(1, 2, 4, 1, 5))
+
+
+@case
+def dropout():
+    return classify(mlp(nn.Dropout()), sizes=(8, 1, 8, 8)), torch.rand(3, device="cuda")
+
+
+@case
+def many_layers():
+    return classify(mlp(*(nn.Linear(6, 6) for _ in range(20))))
+
+
+@case
+def spectral_and_weight_norm():
+    return classify(mlp(nn.utils.spectral_norm(nn.Linear(6, 6)), nn.utils.weight_norm(nn.Linear(6, 6))))
+
+
+@case
+def scripted_layer():
+    return classify(mlp(torch.jit.script(nn.Linear(6, 6).cuda())))
+
+
+@case
+def summed_weighted_and_masked_loss():
+    model, weight = parallelize(mlp()), torch.tensor([1.0, 3.0, 0.5]).cuda()
+    return train(
+        model, lambda x, y: F.cross_entropy(model(x), y, weight, ignore_index=1) + model(x).square().sum()
+    )
+
+
+@case
+def contrastive_loss_with_outside_parameters():
+    model, head = parallelize(mlp()), nn.Linear(3, 3).cuda()
+
+    def step(x, y):
+        z = head(model(x))
+        loss = F.cross_entropy(z @ z.T, torch.arange(len(z)).cuda())
+        loss.backward()
+        nn.utils.clip_grad_norm_([*model.parameters(), *head.parameters()], 0.1)
+        return loss.detach()
+
+    return train(model, step, extra=list(head.parameters()))
+
+
+@case
+def parameters_used_inside_and_outside():
+    model = parallelize(mlp())
+    return train(model, lambda x, y: model(x).sum() + sum(p.abs().sum() for p in model.parameters()))
+
+
+@case
+def branch_that_depends_on_the_chunk():
+    return classify(Custom(lambda m, x: m.spare(x) if x[0, 0] > 0 else m.b(m.a(x))), sizes=[6] * 8)
+
+
+@case
+def constant_output_on_some_chunks():
+    model = parallelize(Custom(lambda m, x: m.a(x).mean() if x[0, 0] > 0 else x.new_zeros(())))
+    return train(model, lambda x, y: model(x).mean(), sizes=[6] * 8)
+
+
+@case
+def nested_inputs_and_outputs():
+    def forward(m, batch, scale, *, pair):
+        z = m.b(m.a(batch["x"][0])) * scale
+        return {"pair": Pair(z, None), "more": [z.sum(), (pair.left > 0, z[z[:, 0] > 0])]}
+
+    model, seen = parallelize(Custom(forward)), []
+
+    def step(x, y):
+        out = model({"x": [x.cpu()], "name": "text"}, 2, pair=Pair(y, None))
+        seen.append([out["pair"].right, *out["more"][1]])
+        return out["pair"].left.mean() + out["more"][0].square().sum() + out["more"][1][1].sum()
+
+    return train(model, step), seen
+
+
+@case
+def sequence_first():
+    model = parallelize(nn.LSTM(4, 3).cuda(), dim=1)
+    return train(model, lambda x, y: model(torch.stack([x, x.flip(0)]))[1][0].square().sum())
+
+
+@case
+def freezing_and_unfreezing():
+    module = mlp()
+    module[0].requires_grad_(False)
+    model, flags = parallelize(module), iter([False, True, True, False, True])
+
+    def step(x, y):
+        module[0].requires_grad_(next(flags))
+        return F.cross_entropy(model(x), y)
+
+    return train(model, step, sizes=[6] * 5)
+
+
+@case
+def head_replaced_and_model_moved():
+    model, results = parallelize(mlp()), []
+    for _ in range(2):
+        model.module[-1] = nn.Linear(6, 3).cuda()
+        results.append(train(model, lambda x, y: F.cross_entropy(model(x), y)))
+        model.cpu().cuda()
+    return results
+
+
+@case
+def accumulation_and_two_backwards():
+    model = parallelize(mlp())
+
+    def step(x, y):
+        out = model(x)
+        out.square().mean().backward(retain_graph=True)
+        F.cross_entropy(out, y).backward()
+        model(x * 2)  # never differentiated
+        return model(-x).sum()
+
+    return train(model, step)
+
+
+@case
+def two_losses_with_a_step_between():
+    model = parallelize(Custom(lambda m, x: (m.b(m.a(x)).mean(), m.spare(x).square().mean())))
+    first = torch.optim.SGD(model.module.a.parameters(), lr=0.1)
+
+    def step(x, y):
+        one, two = model(x)
+        one.mean().backward()
+        first.step()
+        return two.mean()
+
+    return train(model, step)
+
+
+@case
+def chained_models_with_a_gradient_penalty():
+    generator, critic = parallelize(nn.Linear(4, 4).cuda()), parallelize(mlp())
+
+    def step(x, y):
+        fake = generator(x)
+        (slope,) = torch.autograd.grad(critic(fake).square().sum(), fake, create_graph=True)
+        slope.norm(dim=1).sub(1).square().mean().backward(retain_graph=True)
+        return critic(x).mean() - critic(fake).mean()
+
+    return train(nn.ModuleList([generator, critic]), step, sizes=(8, 7, 2, 1))
+
+
+@case
+def autograd_grad_on_parameters():
+    model = parallelize(mlp())
+
+    def step(x, y):
+        loss = F.cross_entropy(model(x), y)
+        plain = torch.autograd.grad(loss, model.module[0].weight, retain_graph=True)[0]
+        grads = torch.autograd.grad(loss, list(model.parameters()), create_graph=True)
+        return sum(grad.square().sum() for grad in grads) * plain.norm()
+
+    return train(model, step, sizes=(8, 7, 1))
+
+
+@case
+def backward_to_some_inputs():
+    model = parallelize(mlp())
+
+    def step(x, y):
+        loss = F.cross_entropy(model(x), y)
+        loss.backward(inputs=[model.module[0].bias])
+        return loss.detach()
+
+    return train(model, step)
+
+
+@case
+def gradient_hooks():
+    module = mlp()
+    module[0].weight.register_hook(lambda grad: grad.clamp(-0.02, 0.02))
+    return classify(module)
+
+
+@case
+def inner_loop_in_forward():
+    def forward(m, x):
+        (grad,) = torch.autograd.grad(m.spare(x).square().mean(), m.spare.weight, create_graph=True)
+        return F.linear(x, m.spare.weight - 0.1 * grad)
+
+    return classify(Custom(forward))
+
+
+@case
+def checkpointing():
+    def forward(m, x, reentrant):
+        rows = [checkpoint(m.b, row, use_reentrant=reentrant) for row in m.a(x)]
+        return torch.stack(rows) + m.b.bias
+
+    results = []
+    for reentrant in (True, False):
+        model = parallelize(Custom(forward))
+        results.append(train(model, lambda x, y, m=model, r=reentrant: F.cross_entropy(m(x, r), y)))
+    return results
+
+
+@case
+def sparse_embedding():
+    model = parallelize(nn.Embedding(3, 2, sparse=True).cuda())
+    model(torch.tensor([0, 2, 2, 0])).square().sum().backward()
+    return model.module.weight.grad.is_sparse, model.module.weight.grad.to_dense()
+
+
+@case
+def mixed_precision():
+    model, scaler = parallelize(mlp().float()), torch.amp.GradScaler("cuda")
+    with torch.autocast("cuda"):
+        out = model(torch.randn(6, 4).float().cuda())
+    scaler.scale(out.float().square().mean()).backward()
+    return str(out.dtype), out.detach(), [(p.grad / 65536).half() for p in model.parameters()]
+
+
+@case
+def state_written_in_forward():
+    def forward(m, x):
+        m.calls += 1
+        m.scale.mul_(0.9).add_(x.detach().abs().mean())
+        return m.spare(x) * m.scale
+
+    module = Custom(forward)
+    module.calls = 0
+    module.register_buffer("scale", torch.ones(3).cuda())
+    return classify(module), module.calls
+
+
+@case
+def error_in_one_chunk():
+    model = parallelize(Custom(lambda m, x: m.spare(x) * [1][int(x.max() > 50)]))
+
+    def step(x, y):
+        try:
+            model(torch.cat([x, x[:1] + 100]))
+        except IndexError:
+            return model(x).sum()
+
+    return train(model, step)
+
+
+@case
+def evaluation_and_a_copy():
+    model = parallelize(mlp(nn.BatchNorm1d(6)))
+    average = copy.deepcopy(model).eval()
+    trained = train(model, lambda x, y: F.mse_loss(model(x), average(x * 2).detach()), sizes=(12, 12))
+    with torch.inference_mode():
+        return trained, isinstance(average, nn.DataParallel), model.eval()(torch.randn(5, 4)).clone()
+
+
+@case
+def pickled_wrapper():
+    file = io.BytesIO()
+    torch.save({"net": parallelize(mlp(nn.BatchNorm1d(6)))}, file)
+    plain, model = (
+        read(io.BytesIO(file.getvalue()), weights_only=False)["net"] for read in (torch.load, load)
+    )
+    facts = type(plain) is nn.DataParallel, b"codemods" in file.getvalue()
+    return facts, train(model, lambda x, y: F.cross_entropy(model(x), y), sizes=(12, 12))
+
+
+@case
+def functional_and_hand_rolled():
+    module = mlp(nn.BatchNorm1d(6))
+
+    def step(x, y):
+        devices = [0] * device_count() if "torchrun" in sys.argv else list(range(device_count()))
+        parts = parallel_apply(replicate(module, devices), nn.parallel.scatter(x, devices))
+        return nn.parallel.gather(parts, 0).square().mean() + F.cross_entropy(data_parallel(module, x), y)
+
+    return train(module, step, sizes=(12, 12))
+
+
+@case
+def subclass_with_its_own_scatter_and_gather():
+    class Listed(DataParallel):
+        def scatter(self, inputs, kwargs, device_ids):
+            parts = inputs[0].tensor_split(len(device_ids))
+            return [(part.cuda(index),) for part, index in zip(parts, device_ids, strict=True)], [{}] * len(
+                device_ids
+            )
+
+        def gather(self, outputs, output_device):
+            return [(out.cuda(output_device), note) for out, note in outputs]
+
+    model = Listed(Custom(lambda m, x: (m.spare(x).softmax(0), len(x))))
+    return train(model, lambda x, y: sum(out.square().sum() * size for out, size in model(x)))
+
+
+def main():
+    setup()
+    torch.set_default_dtype(torch.float64)
+    results = {}
+    for name, function in CASES.items():
+        torch.manual_seed(len(name))
+        try:
+            results[name] = function()
+        except Exception:
+            results[name] = "failed: " + traceback.format_exc()
+    torch.save(results, f"{sys.argv[1]}{rank()}.pt")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,97 @@
+"""Side effects, shared randomness and the ways in which a job stops, on two CPU ranks."""
+
+import json
+import signal
+from pathlib import Path
+
+import pytest
+
+from tests.support.launching import PROGRAMS, run
+
+
+@pytest.fixture(scope="module")
+def jobs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("jobs")
+    run([PROGRAMS / "job_cases.py"], folder, PYTHONPATH=str(Path(__file__).parents[2]))
+    return folder
+
+
+def text(job, stream):
+    return "".join((job / f"{stream}{rank}").read_text() for rank in range(2))
+
+
+def reports(job):
+    assert json.loads((job / "codes.json").read_text()) == [0, 0], text(job, "stderr")
+    return [json.loads((job / f"report{rank}.json").read_text()) for rank in range(2)]
+
+
+def shared_report(job):
+    first, second = reports(job)
+    assert first == second
+    return first
+
+
+def test_unseeded_ranks_share_their_draws_but_replicas_do_not(jobs):
+    first, second = shared_report(jobs / "unseeded")["inside"]
+    assert all(a != b for a, b in zip(first, second, strict=True))
+
+
+def test_writes_happen_once_and_are_complete_when_read(jobs):
+    assert shared_report(jobs / "slow_rank_and_slow_write")[:4] == [1, "1,2\n", "zipped", "typed on rank 0"]
+
+
+def test_output_appears_once_and_a_child_process_stays_out_of_the_job(jobs):
+    job = jobs / "console_and_reporters"
+    assert shared_report(job) == ["board", "1\n"]
+    assert text(job, "stdout") == "to stdout\n"
+    assert text(job, "stderr").count("to stderr") == 1
+    assert (job / "run.log").read_text() == "ERROR:root:logged\n"
+
+
+def test_downloads_happen_once_and_datasets_cache_without_waiting(jobs):
+    downloaded, batches, cache = shared_report(jobs / "download_and_cache")
+    assert downloaded == "fetched"
+    assert batches == [[[[0], [1], [2], [3]]]] * 2
+    assert cache == [f"{index}.{suffix}" for index in range(4) for suffix in ("npy", "txt")]
+
+
+def test_each_rank_takes_its_own_gpu(jobs):
+    first, second = reports(jobs / "choice_of_gpu")
+    assert (first[0], second[0]) == (["4", "4"], ["6", "6"])
+    assert second[1:] == [2, [0, -1, "cuda:0", "cpu", [0, 0], {"cuda:1": "cuda:0"}]]
+
+
+def test_parameters_stay_bitwise_equal_when_kernels_are_noisy(jobs):
+    first, second = reports(jobs / "noisy_kernels")
+    assert first == second
+
+
+def test_ddp_reduces_during_backward_with_few_collectives(jobs):
+    events, collectives, backend, names = reports(jobs / "traffic")[0]
+    assert events == ["last layer's gradient", "first layer's backward"]
+    assert "DistributedDataParallel.forward" in names
+    assert (collectives, backend) == (4, "gloo")  # two meetings, the outputs and one bucket
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("different_batches", "the ranks held different batches"),
+        ("different_batch_sizes", "the ranks held different batches"),
+        ("different_labels", "computed different losses"),
+        ("different_weights", "the ranks held different weights"),
+        ("different_models", "built different models"),
+        ("different_paths_under_a_bare_except", "rank 1: a forward pass at job_cases.py:"),
+        ("one_rank_finishes_early", "another rank failed or finished"),
+        ("one_rank_raises", "KeyError: 'missing key'"),
+        ("one_rank_exits_with_a_message", "out of patience"),
+        ("layer_outside_the_model", "the model cannot be split"),
+        ("loss_reads_a_stored_tensor", "without passing through its outputs"),
+        ("output_is_a_number", "returns this float cannot be split"),
+    ],
+)
+def test_stops_with_the_cause(jobs, name, message):
+    codes = json.loads((jobs / name / "codes.json").read_text())
+    assert message in text(jobs / name, "stderr")
+    assert codes[0] != 0
+    assert -signal.SIGALRM not in codes, "it hung"
