@@ -6,6 +6,7 @@ import torch
 
 from . import (
     backward,
+    children,
     compilation,
     cuda_api,
     data_parallel,
@@ -41,6 +42,7 @@ def install(gpus: int) -> None:
         data_parallel,
         distributed,
         compilation,
+        children,
         threads,
     ):
         part.install()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Sequence
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from .devices import CPU, TORCH_DEVICES, thread
 from .patching import Function, wrap
 from .placement import decide, device_of, move, tensors_in
 
-_INPUT_DEVICES = "_virtual_input_devices"
+_DEVICES = "_virtual_devices"
 
 
 def install() -> None:
@@ -22,7 +22,7 @@ def install() -> None:
 
     def apply_and_remember_devices(cls: type, /, *args: Any, **kwargs: Any) -> Any:
         result = apply.__get__(None, cls)(*args, **kwargs)
-        _remember_input_devices(cls, args, result)
+        _remember_devices(cls, args, result)
         return result
 
     torch.autograd.Function.apply = classmethod(apply_and_remember_devices)  # type: ignore[method-assign,assignment]
@@ -34,17 +34,26 @@ def _run_engine(run: Function, *args: Any, **kwargs: Any) -> Any:
         return run(*args, **kwargs)
 
 
-def _remember_input_devices(function_class: type, args: Any, result: Any) -> None:
+def _remember_devices(function_class: type, args: Any, result: Any) -> None:
+    outputs = result if isinstance(result, tuple) else (result,)
     with torch._C.DisableTorchFunction():
-        for node in (output.grad_fn for output in tensors_in((result,))):
+        for node in (output.grad_fn for output in tensors_in(outputs)):
             if getattr(node, "_forward_cls", None) is function_class:
-                needs_grad = [isinstance(arg, Tensor) and arg.requires_grad for arg in args]
-                inputs = [device_of(arg) if needed else None for arg, needed in zip(args, needs_grad)]
-                setattr(node, _INPUT_DEVICES, inputs)
+                inputs = [arg if isinstance(arg, Tensor) and arg.requires_grad else None for arg in args]
+                setattr(node, _DEVICES, (_devices_of(inputs), _devices_of(outputs)))
                 return
 
 
+def _devices_of(values: Sequence[object]) -> list[int | None]:
+    return [device_of(value) if isinstance(value, Tensor) else None for value in values]
+
+
 def _run_custom_backward(run: Function, node: Any, *grads: Any) -> Any:
+    input_devices, output_devices = getattr(node, _DEVICES, ((), ()))
+    # The engine makes up zeros for the outputs that got no gradient.
+    for grad, device in zip(grads, output_devices):
+        if isinstance(grad, Tensor) and device is not None:
+            decide(grad, device)
     # The real engine runs a node on the thread of its gradients' device.
     outer = thread.current
     thread.current = next((device for device in map(device_of, tensors_in(grads)) if device != CPU), outer)
@@ -53,7 +62,7 @@ def _run_custom_backward(run: Function, node: Any, *grads: Any) -> Any:
     finally:
         thread.current = outer
     results = list(result) if isinstance(result, tuple) else [result]
-    for index, (grad, device) in enumerate(zip(results, getattr(node, _INPUT_DEVICES, ()))):
+    for index, (grad, device) in enumerate(zip(results, input_devices)):
         if isinstance(grad, Tensor) and device is not None:
             results[index] = _checked_gradient(node, index, grad, device)
     return tuple(results) if isinstance(result, tuple) else results[0]

@@ -75,14 +75,15 @@ def _settle(function: Function, args: Sequence[Any], result: Any) -> None:
             if grad is not None and isinstance(tensor, Tensor):
                 decide(grad, device_of(tensor))
         return
-    device = _first_device(args)
+    device = _first_device(tensors_in(args))
     for tensor in tensors_in((result,)):
         decide(tensor, device)
 
 
-def _first_device(args: Sequence[Any]) -> int:
+def _first_device(tensors: Sequence[Tensor]) -> int:
     with DisableTorchFunction():
-        return next((device for device in map(read_tag, tensors_in(args)) if device != UNDECIDED), CPU)
+        tags = [read_tag(tensor) for tensor in tensors] or [CPU]
+    return next((tag for tag in tags if tag != UNDECIDED), UNDECIDED)
 
 
 def _make_device(*args: Any, **kwargs: Any) -> torch.device:

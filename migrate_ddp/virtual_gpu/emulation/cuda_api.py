@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import abc
 import collections
 import contextlib
 import os
+import sys
 from typing import Any, NamedTuple
 
 import torch
+from torch.cuda._utils import _get_device_index
 
 from . import devices, streams
 from .patching import replace, returning
@@ -31,7 +34,7 @@ def install() -> None:
     _hide_real_gpus()
     _install_cuda()
     _install_accelerator()
-    replace(torch, Stream=streams.Stream, Event=streams.Event)
+    _install_streams()
     replace(torch.backends.cudnn, is_acceptable=returning(False))
     replace(torch.cuda.nccl, is_available=returning(False), version=returning((2, 27, 0)))
 
@@ -109,8 +112,17 @@ def _install_accelerator() -> None:
     )
 
 
+def _install_streams() -> None:
+    replace(torch, Stream=streams.Stream, Event=streams.Event)
+    # The compiler of older releases, which every optimizer imports, insists on these base classes.
+    for name, kind in (("_StreamBase", streams.Stream), ("_EventBase", streams.Event)):
+        base = getattr(sys.modules.get("torch._streambase"), name, None)
+        if isinstance(base, abc.ABCMeta):
+            base.register(kind)
+
+
 def _set_device(device: Any) -> None:
-    index = torch.cuda._get_device_index(device)
+    index = _get_device_index(device)
     if index >= 0:
         devices.thread.current = devices.resolve_gpu(index)
 

@@ -138,7 +138,13 @@ def run_collective(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
         _check_nccl_devices(nccl, operator, tensors_in(args))
         if operator._schema.name in _NCCL_IGNORES_SHAPES:
             args = [arg.view(-1) if isinstance(arg, torch.Tensor) else arg for arg in args]
-    return operator(*args, **kwargs)
+    # gloo's threads keep a copy of the mode stack, and would need the GIL to free it, even during exit.
+    modes = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
+    try:
+        return operator(*args, **kwargs)
+    finally:
+        for mode in reversed(modes):
+            torch._C._push_on_torch_function_stack(mode)
 
 
 def _check_nccl_devices(nccl: _NcclGroup, operator: Any, tensors: Sequence[torch.Tensor]) -> None:

@@ -39,7 +39,7 @@ class GpuGenerator(CpuGenerator):
     def __reduce__(self) -> Any:
         return torch.Generator, (self.device,), self.get_state()
 
-    def __setstate__(self, state: torch.Tensor) -> None:
+    def __setstate__(self, state: Any) -> None:
         self.set_state(state)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Callable
 
 import torch
 from torch import Tensor
@@ -42,6 +42,7 @@ def install() -> None:
             setattr(module, name, _TensorType(name, (), attributes))
     override_method("type", _convert_type)
     wrap(Tensor, "__new__", _new_tensor)
+    wrap(Tensor, "as_subclass", _construct)
     wrap(torch, "set_default_tensor_type", _set_default_tensor_type)
 
 
@@ -59,10 +60,15 @@ def _default_device() -> int:
     return devices.resolve_gpu() if devices.process.cuda_is_default_type else CPU
 
 
+def _construct(constructor: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    """Under a dispatch mode, torch cannot construct a subclass of Tensor."""
+    with torch._C._DisableTorchDispatch():
+        return constructor(*args, **kwargs)
+
+
 def _new_tensor(new: Function, cls: type, *args: Any, **kwargs: Any) -> Tensor:
     """`torch.Tensor(...)` is the one constructor that the call mode does not see."""
-    with torch._C._DisableTorchDispatch():  # Under a dispatch mode, torch cannot construct a subclass.
-        tensor: Tensor = new(cls, *args, **kwargs)
+    tensor = _construct(new, cls, *args, **kwargs)
     if args and isinstance(args[0], Tensor):
         return tensor
     placed = _place_new(tensor, _default_device())

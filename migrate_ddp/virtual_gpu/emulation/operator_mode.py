@@ -34,7 +34,7 @@ class OperatorMode(TorchDispatchMode):
 
 # Defined in the class body, torch would wrap it in a function that is slow and imports the compiler.
 OperatorMode.__torch_dispatch__ = OperatorMode.dispatch  # type: ignore[method-assign,assignment]
-MODE = OperatorMode()
+MODE = OperatorMode()  # type: ignore[no-untyped-call]
 
 
 @functools.lru_cache(maxsize=None)

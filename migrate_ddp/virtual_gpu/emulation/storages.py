@@ -16,6 +16,7 @@ from .patching import Function, replace, wrap
 from .placement import TAG, tag_storage
 
 _BEFORE_BUILT_IN_PACKAGES = 5
+_real_device = vars(torch._C.StorageBase)["device"].__get__
 
 
 def install() -> None:
@@ -24,7 +25,7 @@ def install() -> None:
     wrap(UntypedStorage, "cpu", _cpu)
     replace(UntypedStorage, cuda=_cuda)
     for storage_type in (UntypedStorage, TypedStorage):
-        replace(storage_type, device=property(_device), is_cuda=property(lambda self: _tag(self) >= 0))
+        replace(storage_type, device=property(_device), is_cuda=property(_is_cuda))
     ForkingPickler.register(UntypedStorage, _reduce_for_other_process)
 
 
@@ -36,12 +37,19 @@ def _tag(storage: Any) -> int:
     return max(getattr(_untyped(storage), TAG, CPU), CPU)
 
 
+def _shown_tag(storage: Any) -> int:
+    """torch's own code reads the two properties in order to reach the memory, so it gets the truth."""
+    reader = sys._getframe(2).f_globals.get("__name__", "")
+    return CPU if reader.startswith("torch.") else _tag(storage)
+
+
 def _device(storage: Any) -> Any:
-    # torch's own code asks in order to reach the memory, so it gets the truth.
-    asked_by_torch = sys._getframe(1).f_globals.get("__name__", "").startswith("torch.")
-    if asked_by_torch or _tag(storage) == CPU:
-        return vars(torch._C.StorageBase)["device"].__get__(_untyped(storage))
-    return TORCH_DEVICES[_tag(storage)]
+    device = _shown_tag(storage)
+    return _real_device(_untyped(storage)) if device == CPU else TORCH_DEVICES[device]
+
+
+def _is_cuda(storage: Any) -> bool:
+    return _shown_tag(storage) != CPU
 
 
 def _location(storage: Any) -> str | None:

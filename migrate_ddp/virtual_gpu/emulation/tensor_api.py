@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import DisableTorchFunction
-from torch.nn.parameter import Parameter, UninitializedTensorMixin
+from torch.nn.parameter import Parameter, UninitializedParameter
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from . import call_mode, devices
@@ -20,12 +20,12 @@ _PINNED = "_virtual_pinned"
 
 
 def install() -> None:
+    _override_attribute("device", _device)
+    _override_attribute("is_cuda", lambda tensor: _device(tensor).type == "cuda")
+    _override_attribute("is_cpu", lambda tensor: _device(tensor).type == "cpu")
+    _override_attribute("grad", _get_grad, _set_grad, TensorBase.grad.__delete__)
     replace(
         Tensor,
-        device=property(_device),
-        is_cuda=property(lambda tensor: _device(tensor).type == "cuda"),
-        is_cpu=property(lambda tensor: _device(tensor).type == "cpu"),
-        grad=property(_get_grad, _set_grad, TensorBase.grad.__delete__),
         get_device=lambda tensor: device_of(tensor),
         record_stream=returning(None),
         is_pinned=_is_pinned,
@@ -34,14 +34,24 @@ def install() -> None:
     for method in (to, cuda, cpu, type_as, numpy, pin_memory):
         override_method(method.__name__, method)
     wrap(torch._C._nn, "_parse_to", _parse_to)
-    wrap(torch, "from_dlpack", _from_dlpack)
-    replace(torch.utils.dlpack, from_dlpack=torch.from_dlpack)
+    for module in (torch, torch.utils.dlpack):
+        wrap(module, "from_dlpack", _from_dlpack)
     for script_type in (torch._C.ScriptFunction, torch._C.ScriptMethod):
         wrap(
             script_type,
             "__call__",
             lambda call, /, *args, **kwargs: call_mode.run_and_settle(call, args, kwargs),
         )
+
+
+class _Attribute(property):
+    """Unlike a plain property, it can take the name and owner that torch's compiler looks for."""
+
+
+def _override_attribute(name: str, *accessors: Any) -> None:
+    attribute = _Attribute(*accessors)
+    replace(attribute, __name__=name, __objclass__=TensorBase)
+    setattr(Tensor, name, attribute)
 
 
 def override_method(name: str, implementation: Function) -> None:
@@ -56,8 +66,9 @@ def override_method(name: str, implementation: Function) -> None:
             return implementation(tensor, *args, **kwargs)
 
     setattr(Tensor, name, method)
-    if original in UninitializedTensorMixin._allowed_methods:
-        UninitializedTensorMixin._allowed_methods.append(method)
+    allowed_before_initialisation = UninitializedParameter._allowed_methods  # type: ignore[attr-defined]
+    if original in allowed_before_initialisation:
+        allowed_before_initialisation.append(method)
 
 
 def _subclass_handles_calls(tensor: Tensor) -> bool:

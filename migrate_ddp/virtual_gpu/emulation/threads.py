@@ -12,6 +12,7 @@ from . import call_mode, devices, operator_mode
 from .patching import Function, wrap
 
 _older_threads: set[threading.Thread] = set()
+_locals = threading.local()
 
 
 def install() -> None:
@@ -23,7 +24,7 @@ def install() -> None:
         wrap(devices, "initialize", _enter_first)
         wrap(devices, "count", _enter_first)
     if threading.main_thread() in _older_threads:
-        ctypes.pythonapi.Py_AddPendingCall(_enter_from_main_thread, None)
+        ctypes.pythonapi.Py_AddPendingCall(_PENDING_CALL, None)
 
 
 def _enter_modes() -> None:
@@ -33,20 +34,37 @@ def _enter_modes() -> None:
     torch._C._set_only_lift_cpu_tensors(True)
 
 
+def _leave_modes() -> None:
+    """Left to C++, the modes are freed after the thread is joined, which aborts an exiting interpreter."""
+    torch._C._pop_torch_dispatch_stack(None)
+    torch._C._pop_torch_function_stack()
+
+
 def _run_thread(run: Function, thread: threading.Thread) -> None:
     _enter_modes()
     try:
         run(thread)
     finally:
-        # Left to C++, the modes would be freed after the thread has left the interpreter.
-        torch._C._pop_torch_dispatch_stack(None)
-        torch._C._pop_torch_function_stack()
+        _leave_modes()
+
+
+class _LeaveWithThread:
+    """Kept in a thread-local, which is the only hook at the end of a thread that is already running."""
+
+    def __init__(self) -> None:
+        self._owner = threading.get_ident()
+
+    def __del__(self) -> None:
+        if threading.get_ident() == self._owner:
+            _leave_modes()
 
 
 def _enter_if_older() -> None:
     if threading.current_thread() in _older_threads:
         _older_threads.remove(threading.current_thread())
         _enter_modes()
+        if threading.current_thread() is not threading.main_thread():
+            _locals.farewell = _LeaveWithThread()
 
 
 def _enter_first(function: Function) -> Any:
@@ -54,7 +72,9 @@ def _enter_first(function: Function) -> Any:
     return function()
 
 
-@ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)
 def _enter_from_main_thread(_: object) -> int:
     _enter_if_older()
     return 0
+
+
+_PENDING_CALL = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(_enter_from_main_thread)

@@ -1,0 +1,89 @@
+"""Run by torchrun on two virtual GPUs. Fails on the first expectation that does not hold."""
+
+import copy
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+RANK = int(os.environ["LOCAL_RANK"])
+
+
+def gradients(model):
+    return [parameter.grad.cpu() for parameter in model.parameters()]
+
+
+def collectives():
+    assert (dist.get_backend(), dist.is_nccl_available()) == ("nccl", True)
+    mine = torch.tensor([RANK + 1.0], device="cuda")
+    total = mine.clone()
+    dist.all_reduce(total)
+    assert (total.item(), total.device.index) == (3, RANK)
+    for shape in ((2,), (2, 1)):
+        gathered = torch.empty(shape, device="cuda")
+        dist.all_gather_into_tensor(gathered, mine)
+        assert gathered.flatten().tolist() == [1, 2]
+    objects = [None, None]
+    dist.all_gather_object(objects, mine)
+    assert [tensor.device.index for tensor in objects] == [0, 1]
+    dist.barrier(device_ids=[RANK])
+
+
+def cpu_tensors_need_gloo():
+    for group in (None, dist.new_group([0, 1])):
+        with pytest.raises(RuntimeError, match="No backend type associated with device type cpu"):
+            dist.all_reduce(torch.ones(1), group=group)
+    for backend in ("gloo", "cpu:gloo,cuda:nccl"):
+        total = torch.ones(1)
+        dist.all_reduce(total, group=dist.new_group(backend=backend))
+        assert total.item() == 2
+
+
+def ddp_equals_data_parallel_with_dropout():
+    for options in (
+        {},
+        {"find_unused_parameters": True},
+        {"static_graph": True, "gradient_as_bucket_view": True},
+    ):
+        torch.manual_seed(0)
+        model, batch = nn.Sequential(nn.Linear(4, 8), nn.Dropout(), nn.Linear(8, 1)), torch.randn(6, 4)
+        threaded = nn.DataParallel(copy.deepcopy(model).cuda(0))
+        distributed = DistributedDataParallel(model.cuda(), device_ids=[RANK], **options)
+        for step in range(3):
+            for wrapper, inputs, scale in ((threaded, batch, 1), (distributed, batch.chunk(2)[RANK], 2)):
+                torch.manual_seed(step)
+                wrapper.zero_grad()
+                (wrapper(inputs).sum() * scale).backward()
+            torch.testing.assert_close(gradients(distributed), gradients(threaded), rtol=0, atol=0)
+
+
+def sync_batch_norm_equals_one_big_batch():
+    torch.manual_seed(0)
+    whole, batch = nn.Sequential(nn.Conv1d(2, 3, 1), nn.BatchNorm1d(3)), torch.randn(5, 2, 4)
+    synced = nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(whole)).cuda()
+    whole(batch).sin().sum().backward()
+    distributed = DistributedDataParallel(synced, device_ids=[RANK])
+    (distributed(batch.chunk(2)[RANK]).sin().sum() * 2).backward()
+    torch.testing.assert_close(gradients(synced), gradients(whole))
+    torch.testing.assert_close(synced.state_dict(), whole.state_dict(), check_device=False)
+
+
+def a_rank_cannot_take_the_gpu_of_another():
+    if RANK == 1:
+        with pytest.raises(dist.DistBackendError, match="Duplicate GPU detected : rank 0 and rank 1"):
+            dist.all_reduce(torch.ones(1, device=0))
+
+
+torch.cuda.set_device(RANK)
+dist.init_process_group("nccl", device_id=torch.device("cuda", RANK))
+collectives()
+cpu_tensors_need_gloo()
+ddp_equals_data_parallel_with_dropout()
+sync_batch_norm_equals_one_big_batch()
+a_rank_cannot_take_the_gpu_of_another()
+dist.barrier()
+dist.destroy_process_group()
+print(f"rank {RANK} finished")
