@@ -61,8 +61,8 @@ def test_nccl_under_torchrun(run_python):
 def test_visible_devices_children_and_usage(run_python, tmp_path):
     usage = tmp_path / "usage"
     run_python(PROGRAMS / "processes.py", gpus=4, CUDA_VISIBLE_DEVICES=0, **{USAGE_VARIABLE: usage})
-    # The parent used the machine's GPU 3 and its child GPU 1. The last child only counted.
-    assert usage.read_text().split() == ["3", "1"]
+    # The parent used the machine's GPU 3, and its first child GPUs 3 and 1. The other only counted.
+    assert usage.read_text().split() == ["3", "3", "1"]
 
 
 def test_torch_imported_in_another_thread(run_python):

@@ -6,6 +6,7 @@ from typing import Any, Sequence
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from .patching import Function
 from .placement import device_of, tensors_in
@@ -17,6 +18,7 @@ _FLOAT32_ON_CUDA = {
     *("sum", "cumsum", "cumprod", "logsumexp", "norm", "normalize", "renorm", "dist", "pdist"),
     *("layer_norm", "group_norm", "cosine_similarity"),
 }
+_LOW_PRECISION_ON_CUDA = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 
 
 def run(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -28,21 +30,24 @@ def run(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         raise RuntimeError(
             "torch.nn.functional.binary_cross_entropy and torch.nn.BCELoss are unsafe to autocast."
         )
+    dtype = torch.get_autocast_dtype("cuda")
     if enabled and name in _FLOAT32_ON_CUDA and kwargs.get("out") is None:
-        args = [_widen(arg) for arg in args]
-        kwargs = {key: _widen(value) for key, value in kwargs.items()}
+        args, kwargs = _cast((args, kwargs), torch.float32)
+    elif enabled and name in _LOW_PRECISION_ON_CUDA:
+        args, kwargs = _cast((args, kwargs), dtype)
     cpu_setting = torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
-    _set_cpu_autocast(enabled, torch.get_autocast_dtype("cuda"))
+    _set_cpu_autocast(enabled, dtype)
     try:
         return function(*args, **kwargs)
     finally:
         _set_cpu_autocast(*cpu_setting)
 
 
-def _widen(value: object) -> object:
-    if isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16):
-        return value.float()
-    return value
+def _cast(values: Any, dtype: torch.dtype) -> Any:
+    eligible = (torch.float16, torch.bfloat16, torch.float32)
+    return tree_map_only(
+        Tensor, lambda tensor: tensor.to(dtype) if tensor.dtype in eligible else tensor, values
+    )
 
 
 def _set_cpu_autocast(enabled: bool, dtype: torch.dtype) -> None:

@@ -88,7 +88,7 @@ def _first_device(tensors: Sequence[Tensor]) -> int:
 
 def _make_device(*args: Any, **kwargs: Any) -> torch.device:
     """A bare index means "the accelerator", which a CPU build does not have."""
-    if len(args) == 1 and isinstance(args[0], int):
+    if len(args) == 1 and devices.is_index(args[0]):
         return torch.device("cuda", args[0])
     return torch.device(*args, **kwargs)
 
@@ -133,7 +133,7 @@ def _prepare_legal_mixing(function: Function, args: Sequence[Any]) -> Sequence[A
 def _may_cross(function: Function, position: int, tensor: Tensor) -> bool:
     if function in _COPIES:
         return position > 0
-    if tensor.dim() > 0 or read_tag(tensor) != CPU:
+    if tensor.dim() > 0:
         return False
     name = getattr(function, "__name__", "")
     changes_first_argument = name == "__set__" or (name.endswith("_") and not name.endswith("__"))

@@ -35,6 +35,8 @@ def rule_for(name: str) -> Rule:
         return _first_argument
     if name in _INDEXING:
         return _indexing
+    if name in ("fill", "masked_fill", "index_fill"):
+        return _filling
     if name in ("copy", "_foreach_copy"):
         return _copy
     if name == "_pack_padded_sequence":
@@ -74,9 +76,16 @@ def _copy(operator: Any, args: Any, tensors: Sequence[Tensor], written: Sequence
     return source if target == UNDECIDED and not is_cpu_scalar else target
 
 
+def _filling(operator: Any, args: Any, tensors: Sequence[Tensor], written: Sequence[Tensor]) -> int:
+    """The value to write comes last, and may be on any device if it is 0-dim."""
+    if len(tensors) > 1 and tensors[-1].dim() == 0:
+        tensors = tensors[:-1]
+    return _same_device_or_cpu_scalar(operator, args, tensors, tensors[:1])
+
+
 def _indexing(operator: Any, args: Any, tensors: Sequence[Tensor], written: Sequence[Tensor]) -> int:
     indexed, indices, *values = args
-    device = _same_device_or_cpu_scalar(operator, args, tensors_in([indexed, values]), [indexed])
+    device = _filling(operator, args, tensors_in([indexed, values]), written)
     for index_device in map(read_tag, tensors_in(indices)):
         if device != UNDECIDED and index_device not in (CPU, UNDECIDED, device):
             raise RuntimeError(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 import os
 import threading
 from typing import Any
@@ -88,9 +89,13 @@ def initialize() -> None:
         torch.cuda._initialized = True  # Checkpointing saves the GPUs' random states only if this is set.
 
 
+def is_index(device: object) -> bool:
+    return isinstance(device, numbers.Integral) and not isinstance(device, bool)
+
+
 def resolve(device: Any) -> int | None:
     """Turn what a user may pass as a device into an index or CPU. Other kinds, such as meta, give None."""
-    if not isinstance(device, int):
+    if not is_index(device):
         if not isinstance(device, torch.device):
             with torch._C.DisableTorchFunction():
                 device = torch.device(device)

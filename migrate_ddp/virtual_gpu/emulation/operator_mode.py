@@ -26,6 +26,8 @@ class OperatorMode(TorchDispatchMode):
 
     def dispatch(self, operator: Any, types: Any, args: Any = (), kwargs: Keywords | None = None) -> Any:
         if types and any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
+            if torch._C._len_torch_dispatch_stack():
+                return operator(*args, **(kwargs or {}))  # A mode below is tracing, with fake tensors.
             # A tensor subclass goes first, and the operators that it runs come back here.
             return NotImplemented
         with DisableTorchFunction():

@@ -34,8 +34,6 @@ def install() -> None:
     for method in (to, cuda, cpu, type_as, numpy, pin_memory):
         override_method(method.__name__, method)
     wrap(torch._C._nn, "_parse_to", _parse_to)
-    for module in (torch, torch.utils.dlpack):
-        wrap(module, "from_dlpack", _from_dlpack)
     for script_type in (torch._C.ScriptFunction, torch._C.ScriptMethod):
         wrap(
             script_type,
@@ -104,9 +102,9 @@ def _set_grad(tensor: Tensor, grad: Tensor | None) -> None:
 
 
 def _parse_to(parse: Function, *args: Any, **kwargs: Any) -> Any:
-    if args and type(args[0]) is int:
+    if args and devices.is_index(args[0]):
         args = (f"cuda:{args[0]}", *args[1:])
-    if type(kwargs.get("device")) is int:
+    if devices.is_index(kwargs.get("device")):
         kwargs["device"] = f"cuda:{kwargs['device']}"
     with DisableTorchFunction():
         device, *rest = parse(*args, **kwargs)
@@ -159,9 +157,3 @@ def pin_memory(tensor: Tensor, device: Any = None) -> Tensor:
 
 def _is_pinned(tensor: Tensor, device: Any = None) -> bool:
     return tensor.layout == torch.strided and hasattr(tensor.untyped_storage(), _PINNED)
-
-
-def _from_dlpack(convert: Function, source: Any, **options: Any) -> Any:
-    if isinstance(source, Tensor) and source.is_cuda:
-        return source.detach().to(options.get("device") or source.device, copy=bool(options.get("copy")))
-    return convert(source, **options)

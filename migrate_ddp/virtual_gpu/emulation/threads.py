@@ -17,7 +17,7 @@ _locals = threading.local()
 
 def install() -> None:
     wrap(threading.Thread, "_bootstrap_inner", _run_thread)
-    _enter_modes()
+    _enter_in_running_thread()
     _older_threads.update(set(threading.enumerate()) - {threading.current_thread()})
     if _older_threads:
         # They cannot be reached from here, so each enters when it first asks for a GPU.
@@ -59,12 +59,16 @@ class _LeaveWithThread:
             _leave_modes()
 
 
+def _enter_in_running_thread() -> None:
+    _enter_modes()
+    if threading.current_thread() is not threading.main_thread():
+        _locals.farewell = _LeaveWithThread()
+
+
 def _enter_if_older() -> None:
     if threading.current_thread() in _older_threads:
         _older_threads.remove(threading.current_thread())
-        _enter_modes()
-        if threading.current_thread() is not threading.main_thread():
-            _locals.farewell = _LeaveWithThread()
+        _enter_in_running_thread()
 
 
 def _enter_first(function: Function) -> Any:

@@ -71,6 +71,9 @@ ON_SECOND_GPU = {
     "csr": lambda: torch.eye(2).to_sparse_csr().cuda(1).crow_indices(),
     "sparse": lambda: torch.sparse_coo_tensor([[0]], [1.0], (2,), device=1).coalesce().indices(),
     "dlpack": lambda: torch.from_dlpack(on_second()),
+    "dlpack capsule": lambda: torch.from_dlpack(torch.utils.dlpack.to_dlpack(on_second())),
+    "numpy index": lambda: torch.ones(2).to(np.int64(1)),
+    "filled from another gpu": lambda: on_second().masked_fill(on_second() > 0, torch.tensor(2.0, device=0)),
     "script factory": lambda: scripted(on_second())[0],
 }
 ON_CPU = {
@@ -80,6 +83,8 @@ ON_CPU = {
     "type": lambda: on_second().type(torch.FloatTensor),
     "legacy constructor": lambda: torch.Tensor(3),
     "map_location": lambda: reloaded(on_second(), map_location="cpu"),
+    "filled from a gpu": lambda: torch.ones(2).fill_(on_second().sum()),
+    "assigned from a gpu": lambda: torch.ones(2).index_put_([torch.tensor([0])], on_second().sum()),
     "pinned": lambda: torch.ones(2, pin_memory=True),
     "storage": lambda: on_second().untyped_storage().cpu(),
     "script factory": lambda: scripted(torch.ones(2))[0],
@@ -132,6 +137,11 @@ def test_cuda_as_default_tensor_type():
         torch.set_default_tensor_type("torch.FloatTensor")
     assert [tensor.type() for tensor in made] == ["torch.cuda.DoubleTensor"] * 4 + ["torch.FloatTensor"]
     assert torch.zeros(2).type() == "torch.FloatTensor"
+
+
+def test_export_with_fake_tensors():
+    exported = torch.export.export(nn.ReLU(), (torch.ones(2),))
+    assert exported.module()(torch.tensor([-1.0, 1.0])).tolist() == [0, 1]
 
 
 def test_device_queries():

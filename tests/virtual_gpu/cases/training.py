@@ -172,6 +172,7 @@ def test_mixed_precision():
     with torch.autocast("cuda"):
         output = model(torch.ones(4, 2))
         assert (output.dtype, output.softmax(1).dtype) == (torch.float16, torch.float32)
+        assert nn.LSTM(2, 2).cuda()(torch.ones(1, 1, 2).cuda())[0].dtype == torch.float16
         assert (torch.ones(2, 2) @ torch.ones(2, 2)).dtype == torch.float32
     scaler.scale(output.sum()).backward()
     scaler.step(optimizer)
