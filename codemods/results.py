@@ -53,6 +53,8 @@ class Rewrite:
     problems: tuple[Problem, ...]
     entry_points: tuple[str, ...]
     """The scripts that can be started with torchrun once the steps are applied."""
+    withheld: tuple[Step, ...] = ()
+    """The fixes that were not applied, by rule. Each is what that rule alone would do after the last step."""
 
     @property
     def changes(self) -> dict[str, bytes]:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from codemods import engine, rules
 from codemods.options import Options
+from codemods.proposals import Choose
 from codemods.results import Analysis, Rewrite
 from migrate_ddp.discovery import Sources
 from migrate_ddp.errors import Refusal
@@ -16,8 +17,10 @@ def check(sources: Sources, settings: Settings, interpreter: Interpreter) -> Ana
     return replace(result, problems=sources.problems + result.problems)
 
 
-def rewrite(sources: Sources, settings: Settings, interpreter: Interpreter) -> Rewrite:
-    result = engine.rewrite(sources.files, _options(sources, settings, interpreter))
+def rewrite(
+    sources: Sources, settings: Settings, interpreter: Interpreter, choose: Choose | None = None
+) -> Rewrite:
+    result = engine.rewrite(sources.files, _options(sources, settings, interpreter), choose)
     return replace(result, problems=sources.problems + result.problems)
 
 

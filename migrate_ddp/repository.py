@@ -1,4 +1,4 @@
-"""The user's git repository. Only new objects and one new branch are ever written to it."""
+"""The user's git repository. Only new objects and the migration's branch are written to it."""
 
 import os
 import re
@@ -16,14 +16,12 @@ import git
 
 from migrate_ddp.discovery import Sources, read_limit, source_paths
 from migrate_ddp.errors import Refusal
+from migrate_ddp.git_command import run
 
 _URL = re.compile(r"[a-z][a-z0-9+]*://|[\w.-]+@[\w.-]+:")
-_CREDENTIALS = re.compile(r"(?<=://)[^/\s]*@")
 _FILE_MODES = ("100644", "100755")
 SUBMODULE_MODE = "160000"
 LINK_MODE = "120000"
-# No hooks, and nothing that would leave a file or a daemon behind for a temporary index.
-_CONFIGURATION = [f"core.hooksPath={os.devnull}", "core.fsmonitor=false", "core.splitIndex=false"]
 
 
 @dataclass(frozen=True)
@@ -40,7 +38,7 @@ class Repository:
             raise Refusal(f"{project}: {'not a folder' if project.exists() else 'no such folder'}")
         self.project = project.resolve()
         try:
-            self.top = Path(_run(self.project, "rev-parse", "--show-toplevel").removesuffix("\n"))
+            self.top = Path(run(self.project, "rev-parse", "--show-toplevel").removesuffix("\n"))
         except Refusal as error:
             if "not a git repository" not in str(error):
                 raise
@@ -51,7 +49,14 @@ class Repository:
         self.prefix = "".join(f"{part}/" for part in self.project.relative_to(self.top).parts)
 
     def git(self, *arguments: str, **options: Any) -> str:
-        return _run(self.top, *arguments, **options).removesuffix("\n")
+        return run(self.top, *arguments, **options).removesuffix("\n")
+
+    def succeeds(self, *arguments: str) -> bool:
+        try:
+            self.git(*arguments)
+        except Refusal:
+            return False
+        return True
 
     def listing(self, *arguments: str) -> list[str]:
         return self.git(arguments[0], "-z", *arguments[1:]).split("\0")[:-1]
@@ -60,8 +65,15 @@ class Repository:
     def git_folder(self) -> Path:
         return self.top / self.git("rev-parse", "--git-common-dir")
 
+    @property
+    def records(self) -> Path:
+        return self.git_folder / "migrate-ddp"
+
+    def branch_records(self, branch: str) -> Path:
+        return self.records / quote(branch, safe="")
+
     def report_folder(self, branch: str, command: str) -> Path:
-        return self.git_folder / "migrate-ddp" / quote(branch, safe="") / command
+        return self.branch_records(branch) / command
 
     def commit_of(self, revision: str) -> str:
         try:
@@ -105,19 +117,44 @@ class Repository:
         changed = [row[3:] for row in rows if not row.startswith("??")]
         return [path.removeprefix(self.prefix) for path in (*changed, *untracked)]
 
-    def require_new_branch(self, name: str) -> None:
-        try:
-            valid = self.git("check-ref-format", "--branch", name) == name
-        except Refusal:
-            valid = False
-        if not valid:
+    def branches(self) -> dict[str, str]:
+        """The tip of each branch."""
+        rows = self.git("for-each-ref", "--format=%(refname:lstrip=2) %(objectname)", "refs/heads")
+        return dict(row.split(" ") for row in rows.splitlines())
+
+    def branch_tip(self, name: str) -> str | None:
+        return self.branches().get(name)
+
+    def branch_in_the_way(self, name: str) -> str | None:
+        clashes = (
+            it for it in self.branches() if f"{it}/".startswith(f"{name}/") or name.startswith(f"{it}/")
+        )
+        return next(clashes, None)
+
+    def require_branch_name(self, name: str) -> None:
+        if (
+            name.startswith("-")
+            or name == "HEAD"
+            or not self.succeeds("check-ref-format", f"refs/heads/{name}")
+        ):
             raise Refusal(f"{name!r} is not a valid name for a branch")
-        for taken in self.git("for-each-ref", "--format=%(refname:lstrip=2)", "refs/heads").splitlines():
-            if f"{taken}/".startswith(f"{name}/") or name.startswith(f"{taken}/"):
-                raise Refusal(
-                    f"the branch {taken} exists and is never overwritten. Choose another name with "
-                    "--branch, or delete that branch first."
-                )
+
+    def require_new_branch(self, name: str) -> None:
+        self.require_branch_name(name)
+        if taken := self.branch_in_the_way(name):
+            raise Refusal(
+                f"the branch {taken} exists and is never overwritten. Choose another name with --branch, "
+                "delete that branch first, or rebuild it with `migrate-ddp review`."
+            )
+
+    def checkouts_of(self, branch: str) -> list["Repository"]:
+        folder = self.git("for-each-ref", "--format=%(worktreepath)", f"refs/heads/{branch}")
+        return [Repository(Path(folder))] if os.path.isdir(folder) else []
+
+    def switch_files(self, old: str, new: str) -> None:
+        """Update the work tree and the index as `git switch` would, refusing to overwrite anything."""
+        self.succeeds("update-index", "--refresh")
+        self.git("read-tree", "-m", "-u", old, new)
 
     def commit(self, parent: str, changes: Mapping[str, bytes], message: str) -> str:
         """A commit that belongs to no branch yet, built in an index of its own."""
@@ -138,26 +175,55 @@ class Repository:
     def reworded(self, commit: str, message: str) -> str:
         return self._commit_tree(f"{commit}^{{tree}}", f"{commit}^", message)
 
+    def replayed(self, commit: str, onto: str) -> str:
+        """A cherry-pick that needs no work tree. Refuses on a conflict."""
+        patch = run(self.top, "diff-tree", "--patch", "--binary", "--full-index", f"{commit}^", commit)
+        with _temporary_index() as index:
+            self.git("read-tree", onto, env=index)
+            if patch:
+                self.git(
+                    "apply", "--cached", "--3way", "--whitespace=nowarn", stdin=os.fsencode(patch), env=index
+                )
+            tree = self.git("write-tree", env=index)
+        details = self.git("rev-list", "-1", "--no-commit-header", "--format=%an%n%ae%n%aI%n%B", commit)
+        *author, message = details.split("\n", 3)
+        variables = dict(zip(("GIT_AUTHOR_NAME", "GIT_AUTHOR_EMAIL", "GIT_AUTHOR_DATE"), author, strict=True))
+        return self.git(
+            "commit-tree", tree, "-p", onto, stdin=os.fsencode(message), env=self._identity | variables
+        )
+
+    def move_branch(self, name: str, old: str, new: str) -> None:
+        """Refuses unless the branch is at `old`, or is absent if that is empty."""
+        self.git(
+            "update-ref",
+            "--create-reflog",
+            "-m",
+            "migrate-ddp",
+            f"refs/heads/{name}",
+            new,
+            old,
+            env=self._identity,
+        )
+
     def create_branch(self, name: str, commit: str) -> None:
-        # The empty old value makes git refuse if the branch has appeared meanwhile.
-        self.git("update-ref", "-m", "migrate-ddp", f"refs/heads/{name}", commit, "", env=self._identity)
+        self.move_branch(name, "", commit)
 
     def export(self, commit: str, folder: Path) -> None:
         """Check `commit` out as a repository of its own, which borrows this one's objects."""
         folder.mkdir(parents=True)
-        _run(folder, "init", "--template=", f"--object-format={'sha1' if len(commit) == 40 else 'sha256'}")
+        run(folder, "init", "--template=", f"--object-format={'sha1' if len(commit) == 40 else 'sha256'}")
         own = folder / ".git"
         (own / "objects/info/alternates").write_bytes(os.fsencode(self.git_folder / "objects"))
         if (self.git_folder / "shallow").exists():
             shutil.copy(self.git_folder / "shallow", own)
         tags = self.git("for-each-ref", "--format=create %(refname) %(objectname)", "refs/tags")
         updates = [*tags.splitlines(), f"update HEAD {commit}", ""]
-        _run(folder, "update-ref", "--no-deref", "--stdin", stdin=os.fsencode("\n".join(updates)))
+        run(folder, "update-ref", "--no-deref", "--stdin", stdin=os.fsencode("\n".join(updates)))
         # Run from the user's repository, whose filters (LFS, line ends) decide what the files hold.
         place = {"GIT_DIR": self.git("rev-parse", "--absolute-git-dir"), "GIT_WORK_TREE": str(folder)}
         place["GIT_INDEX_FILE"] = str(own / "index")
-        _run(folder, "read-tree", "--no-recurse-submodules", commit, env=place)
-        _run(folder, "checkout-index", "--all", env=place)
+        run(folder, "read-tree", "--no-recurse-submodules", commit, env=place)
+        run(folder, "checkout-index", "--all", env=place)
 
     def _commit_tree(self, tree: str, parent: str, message: str) -> str:
         return self.git("commit-tree", tree, "-p", parent, stdin=os.fsencode(message), env=self._identity)
@@ -183,45 +249,21 @@ def clone(url: str) -> Path:
     folder = Path(re.split("[/:]", url.rstrip("/").removesuffix("/.git"))[-1].removesuffix(".git")).absolute()
     if folder.exists():
         raise Refusal(f"{folder} exists already. Name that folder instead of the URL, or move it away.")
-    _run(Path(), "clone", "--quiet", "--", url, str(folder))
+    run(Path(), "clone", "--quiet", "--", url, str(folder))
     return folder
 
 
 def initialise(folder: Path, message: str) -> None:
     """Make a folder a repository, with all that it holds as the first commit."""
-    _run(folder, "init")
-    _run(folder, "add", "--force", ".")
-    _run(
+    run(folder, "init")
+    run(folder, "add", "--force", ".")
+    run(
         folder, "commit", "--no-gpg-sign", "-m", message, env=_signing_as("AUTHOR") | _signing_as("COMMITTER")
     )
 
 
 def _signing_as(role: str) -> dict[str, str]:
     return {f"GIT_{role}_NAME": "migrate-ddp", f"GIT_{role}_EMAIL": "migrate-ddp@localhost"}
-
-
-def _run(folder: Path, *arguments: str, stdin: bytes = b"", env: Mapping[str, str] | None = None) -> str:
-    # Inherited from a hook or `git rebase --exec`, these would aim commands for a copy at the original.
-    for name in ("GIT_DIR", "GIT_COMMON_DIR", "GIT_INDEX_FILE", "GIT_WORK_TREE"):
-        os.environ.pop(name, None)
-    # Without optional locks, `git status` does not rewrite the user's index.
-    variables = {"GIT_OPTIONAL_LOCKS": "0", "GIT_TERMINAL_PROMPT": "0", "GIT_LITERAL_PATHSPECS": "1"}
-    command = getattr(git.Git(folder)(c=_CONFIGURATION), arguments[0])
-    with tempfile.TemporaryFile() as stream:
-        stream.write(stdin)
-        stream.seek(0)
-        status, output, errors = command(
-            *arguments[1:],
-            istream=stream,
-            env={**variables, **(env or {})},
-            with_extended_output=True,
-            with_exceptions=False,
-            stdout_as_string=False,
-            strip_newline_in_stdout=False,
-        )
-    if status:
-        raise Refusal(f"git {arguments[0]} failed: {_CREDENTIALS.sub('', errors).strip()}")
-    return os.fsdecode(output)
 
 
 @contextmanager

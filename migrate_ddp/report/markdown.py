@@ -8,6 +8,12 @@ from migrate_ddp.report.outline import Entry, sections
 _MARKUP = re.compile(r"[\\`*_\[\]<>&|~#@$]")
 
 
+def title(report: Report) -> str:
+    if report.launch_commands:
+        return "Train on several GPUs with DistributedDataParallel"
+    return "Make the model safe to run on several GPUs"
+
+
 def render(report: Report) -> str:
     blocks = ["# migrate-ddp report\n\n"]
     for section in sections(report):

@@ -1,0 +1,30 @@
+"""`--push` and `--pr`."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import click
+
+from migrate_ddp.cli.options import Command
+
+if TYPE_CHECKING:
+    from migrate_ddp.report.model import Report
+    from migrate_ddp.repository import Repository
+
+
+def options(command: Command) -> Command:
+    push = click.option("--push", is_flag=True, help="Push the branch.")
+    pr = click.option("--pr", is_flag=True, help="Push the branch and open a pull request with gh.")
+    return push(pr(command))
+
+
+def prepare(
+    repository: "Repository", push: bool, pr: bool, rebuilt: bool = False
+) -> Callable[["Report"], None]:
+    """What to call once the branch is made."""
+    if not (push or pr):
+        return lambda _report: None
+    from migrate_ddp.sharing import Sharing
+
+    sharing = Sharing(repository, pr)
+    return lambda report: click.echo(sharing.share(report, rebuilt), err=True)

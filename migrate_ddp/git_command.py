@@ -1,0 +1,53 @@
+"""Runs git without prompts, hooks or side effects, and keeps credentials out of what it says."""
+
+import os
+import re
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+import git
+
+from migrate_ddp.errors import Refusal
+
+# A user name with or without a password, which may hold any character, and a query with its tokens.
+_CREDENTIALS = re.compile(
+    r"(?<=://)(?:[^/\s:]*:(?!\d+/)\S*@|(?<!ssh://)[^/\s]*@)|(?<=\S)\?[\w-]+=[^\s']*",
+)
+# Nothing that would leave a file or a daemon behind for a temporary index.
+_CONFIGURATION = ["core.fsmonitor=false", "core.splitIndex=false"]
+# Without optional locks, `git status` does not rewrite the user's index.
+_VARIABLES = {"GIT_OPTIONAL_LOCKS": "0", "GIT_TERMINAL_PROMPT": "0", "GIT_LITERAL_PATHSPECS": "1"}
+
+
+def without_credentials(text: str) -> str:
+    return _CREDENTIALS.sub("", text)
+
+
+def run(
+    folder: Path,
+    *arguments: str,
+    stdin: bytes = b"",
+    env: Mapping[str, str] | None = None,
+    hooks: bool = False,
+) -> str:
+    # Inherited from a hook or `git rebase --exec`, these would aim commands for a copy at the original.
+    for name in ("GIT_DIR", "GIT_COMMON_DIR", "GIT_INDEX_FILE", "GIT_WORK_TREE"):
+        os.environ.pop(name, None)
+    configuration = _CONFIGURATION if hooks else [*_CONFIGURATION, f"core.hooksPath={os.devnull}"]
+    command = getattr(git.Git(folder)(c=configuration), arguments[0])
+    with tempfile.TemporaryFile() as stream:
+        stream.write(stdin)
+        stream.seek(0)
+        status, output, errors = command(
+            *arguments[1:],
+            istream=stream,
+            env={**_VARIABLES, **(env or {})},
+            with_extended_output=True,
+            with_exceptions=False,
+            stdout_as_string=False,
+            strip_newline_in_stdout=False,
+        )
+    if status:
+        raise Refusal(f"git {arguments[0]} failed: {without_credentials(errors).strip()}")
+    return os.fsdecode(output)
