@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from inspect import cleandoc
 from pathlib import Path
 
-from codemods.results import Step
+from codemods.results import Rewrite, Step
 from codemods.rules import RULES
 from migrate_ddp import analysis
 from migrate_ddp.errors import Refusal
@@ -32,13 +32,20 @@ class Job:
 
 
 def migrate(job: Job, verify: bool = True) -> Report:
-    """The branch is created last, so a run that is killed leaves none and can simply be repeated."""
-    repository, branch = job.repository, job.settings.branch
-    base = repository.commit_of("HEAD")
-    repository.require_new_branch(branch)
+    base = job.repository.commit_of("HEAD")
+    job.repository.require_new_branch(job.settings.branch)
     with job.progress("Analysing and rewriting"):
-        rewrite = analysis.rewrite(repository.sources(base), job.settings, job.interpreter)
-        changes = list(_commit_steps(repository, base, rewrite.steps))
+        rewrite = analysis.rewrite(job.repository.sources(base), job.settings, job.interpreter)
+    return deliver(job, base, rewrite, verify)
+
+
+def deliver(job: Job, base: str, rewrite: Rewrite, verify: bool = True) -> Report:
+    """Commit the steps on `base`, verify them, make the branch and store the report.
+
+    The branch comes last, so a run that is killed leaves none and can simply be repeated.
+    """
+    repository, branch = job.repository, job.settings.branch
+    changes = list(_commit_steps(repository, base, rewrite.steps))
     with _sandbox(job) as sandbox:
         if changes and verify:
             verification = verify_by_tests(sandbox, base, changes[-1].commit, rewrite.entry_points)

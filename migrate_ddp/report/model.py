@@ -9,6 +9,9 @@ Verdict = Literal["passed", "partly verified", "not verified", "failed"]
 Status = Literal["passed", "failed", "skipped", "missing", "not run"]
 """A test is `missing` from a run that had no such test, and `not run` if the run ended before its result."""
 Effect = Literal["broken", "still failing", "flaky", "not compared", "fixed", "unchanged"]
+DifferenceKind = Literal[
+    "crash", "hang", "steps", "batch", "loss", "gradient", "parameter", "buffer", "ranks", "file", "output"
+]
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,58 @@ class Evidence:
     verdict: Verdict
     summary: str
     gaps: tuple[str, ...] = ()
+    files: tuple[str, ...] = ()
+    """The changed files that this check ran."""
+
+
+@dataclass(frozen=True)
+class TrainingStep:
+    """One optimizer step on both sides. A figure is None where there is none, or it is not finite."""
+
+    step: int
+    loss_before: float | None
+    loss_after: float | None
+    """The mean over the ranks."""
+    gradient_difference: float | None
+    """The distance between the two sides' gradients, over the length of the original's. Often exactly 0."""
+    parameter_difference: float | None
+    tolerance: float | None
+    """How large `gradient_difference` may be. Each tensor is also held to a tolerance of its own."""
+
+
+@dataclass(frozen=True)
+class Difference:
+    """`step` counts from 1, and is 0 for what belongs to no step. `subject` is a tensor, a file or empty."""
+
+    kind: DifferenceKind
+    step: int
+    subject: str
+    detail: str
+    cause: str = ""
+
+
+@dataclass(frozen=True)
+class Training:
+    command_before: str
+    command_after: str
+    reference: str
+    """What the branch was compared with, such as "the original on 2 GPUs"."""
+    steps: tuple[TrainingStep, ...] = ()
+    differences: tuple[Difference, ...] = ()
+    held_fixed: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Probe:
+    """One changed module class. `before` and `after` say how it fared on replicas."""
+
+    name: str
+    path: str
+    verdict: Verdict
+    summary: str
+    before: Status = "not run"
+    after: Status = "not run"
+    built_from: str = ""
 
 
 @dataclass(frozen=True)
@@ -57,6 +112,8 @@ class Verification:
     machine: Machine | None = None
     test_command: str = ""
     tests: tuple[ComparedTest, ...] = ()
+    training: Training | None = None
+    probes: tuple[Probe, ...] = ()
 
     @classmethod
     def impossible(cls, reason: str) -> "Verification":
@@ -68,6 +125,17 @@ class Verification:
         if "failed" in verdicts:
             return "failed"
         return verdicts.pop() if len(verdicts) == 1 else "partly verified"
+
+    def of_change(self, change: Change) -> tuple[Evidence, ...]:
+        """The checks that ran a file of this change, with one entry for each class that was probed there."""
+        files = set(change.files)
+        runs = (it for it in self.evidence if it.name != "probes" and files.intersection(it.files))
+        probes = (
+            Evidence(f"probe of {it.name}", it.verdict, it.summary, files=(it.path,))
+            for it in self.probes
+            if it.path in files
+        )
+        return (*runs, *probes)
 
 
 @dataclass(frozen=True)
@@ -86,6 +154,8 @@ class Report:
     notes: tuple[str, ...]
     folder: str
     """Where this report and the logs of its runs are stored."""
+    verify_commands: tuple[str, ...] = ()
+    """For each converted script that was not compared, the command that would compare it."""
 
     @property
     def failing_tests(self) -> tuple[ComparedTest, ...]:
