@@ -4,18 +4,16 @@ import shlex
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from inspect import cleandoc
+from dataclasses import dataclass
 from pathlib import Path
 
-from codemods.results import Rewrite, Step
-from codemods.rules import RULES
-from migrate_ddp import analysis
+from migrate_ddp import analysis, drafts
+from migrate_ddp.drafts import Draft
 from migrate_ddp.errors import Refusal
 from migrate_ddp.interpreter import Interpreter
 from migrate_ddp.progress import Progress
 from migrate_ddp.report import store
-from migrate_ddp.report.model import Change, Report, Verification
+from migrate_ddp.report.model import Report, Verification
 from migrate_ddp.report.wording import some
 from migrate_ddp.repository import Repository
 from migrate_ddp.settings import Settings
@@ -31,43 +29,33 @@ class Job:
     progress: Progress
 
 
-def migrate(job: Job, verify: bool = True) -> Report:
-    base = job.repository.commit_of("HEAD")
-    job.repository.require_new_branch(job.settings.branch)
-    with job.progress("Analysing and rewriting"):
-        rewrite = analysis.rewrite(job.repository.sources(base), job.settings, job.interpreter)
-    return deliver(job, base, rewrite, verify)
-
-
-def deliver(job: Job, base: str, rewrite: Rewrite, verify: bool = True) -> Report:
-    """Commit the steps on `base`, verify them, make the branch and store the report.
-
-    The branch comes last, so a run that is killed leaves none and can simply be repeated.
-    """
-    repository, branch = job.repository, job.settings.branch
-    changes = list(_commit_steps(repository, base, rewrite.steps))
+def migrate(job: Job, verify: bool = True, draft: Draft | None = None) -> Report:
+    """The branch is created last, so a run that is killed leaves none and can simply be repeated."""
+    repository = job.repository
+    if draft is None:
+        with job.progress("Analysing and rewriting"):
+            draft = drafts.prepare(repository, job.settings, job.interpreter)
     with _sandbox(job) as sandbox:
-        if changes and verify:
-            verification = verify_by_tests(sandbox, base, changes[-1].commit, rewrite.entry_points)
+        if draft.tip and verify:
+            verification = verify_by_tests(sandbox, draft.base, draft.tip, draft.entry_points)
         else:
             verification = Verification.impossible(
-                "--no-verify was given." if changes else "Nothing changed."
+                "--no-verify was given." if draft.tip else "Nothing changed."
             )
-        if changes:
-            changes[-1] = _marked(repository, changes[-1], verification)
-            repository.create_branch(branch, changes[-1].commit)
+        draft = draft.published(verification)
         report = Report(
             project=str(repository.project),
-            base=base,
-            branch=branch if changes else None,
-            commit=changes[-1].commit if changes else None,
-            changes=tuple(changes),
-            remaining=rewrite.remaining,
-            problems=rewrite.problems,
-            launch_commands=_launch_commands(rewrite.entry_points, job.settings.gpus),
+            base=draft.base,
+            branch=draft.branch,
+            commit=draft.tip,
+            changes=draft.changes,
+            remaining=draft.remaining,
+            problems=draft.problems,
+            launch_commands=_launch_commands(draft.entry_points, job.settings.gpus),
             verification=verification,
             notes=_notes(repository, sandbox),
-            folder=str(repository.report_folder(branch, "migrate")),
+            folder=str(repository.report_folder(draft.branch or job.settings.branch, "migrate")),
+            withheld=draft.withheld,
         )
         store.save(report, sandbox.logs)
     return report
@@ -110,29 +98,6 @@ def verify(job: Job, base_name: str | None) -> Report:
 def _sandbox(job: Job) -> Iterator[Sandbox]:
     with tempfile.TemporaryDirectory(prefix="migrate-ddp-", ignore_cleanup_errors=True) as scratch:
         yield Sandbox(job.repository, job.settings, job.interpreter, job.progress, Path(scratch).resolve())
-
-
-def _commit_steps(repository: Repository, parent: str, steps: Sequence[Step]) -> Iterator[Change]:
-    for step in steps:
-        rule = RULES[step.rule]
-        change = Change(
-            rule.name, rule.title, cleandoc(rule.why), "", tuple(sorted(step.changes)), step.fixed
-        )
-        parent = repository.commit(parent, step.changes, _message(change))
-        yield replace(change, commit=parent)
-
-
-def _message(change: Change) -> str:
-    return f"{change.title}\n\n{change.why}\n\nMigrate-DDP-Rule: {change.rule}\n"
-
-
-def _marked(repository: Repository, last: Change, verification: Verification) -> Change:
-    """The verdict goes into the last commit, so that it travels with the branch."""
-    warning = "[verification failed] " if verification.verdict == "failed" else ""
-    machine = verification.machine
-    where = f" ({machine.kind} GPUs: {machine.gpus})" if machine else ""
-    message = f"{warning}{_message(last)}Migrate-DDP-Verification: {verification.verdict}{where}\n"
-    return replace(last, commit=repository.reworded(last.commit, message))
 
 
 def _launch_commands(entry_points: Sequence[str], gpus: int) -> tuple[str, ...]:

@@ -29,6 +29,9 @@ class Settings:
     branch: str = "migrate-ddp"
     gpus: int = 2
     test: str = ""
+    run: str = ""
+    steps: int = 20
+    launcher: str = ""
     timeout: int = 1800
     copy_limit_mb: int = 2000
     link: tuple[str, ...] = ()
@@ -49,7 +52,7 @@ def load(project: Path, overrides: Mapping[str, Any]) -> Settings:
     for folder in (project, *project.parents):
         file = folder / "pyproject.toml"
         if (table := _table(file)) is not None:
-            settings = Settings(folder, **_checked(table, file))
+            settings = Settings(folder, **checked(table, file))
             break
         if (folder / ".git").exists():
             break
@@ -57,16 +60,19 @@ def load(project: Path, overrides: Mapping[str, Any]) -> Settings:
 
 
 def _table(file: Path) -> Any:
-    content = file.read_bytes() if file.is_file() else b""
-    if b"migrate-ddp" not in content:
+    if not file.is_file() or b"migrate-ddp" not in file.read_bytes():
         return None
+    return parse_toml(file).get("tool", {}).get("migrate-ddp")
+
+
+def parse_toml(file: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(content.decode("utf-8-sig")).get("tool", {}).get("migrate-ddp")
+        return tomllib.loads(file.read_bytes().decode("utf-8-sig"))
     except ValueError as error:
         raise Refusal(f"{file} is not valid TOML: {error}") from error
 
 
-def _checked(table: Any, file: Path) -> dict[str, Any]:
+def checked(table: Any, file: Path) -> dict[str, Any]:
     if not isinstance(table, dict):
         raise Refusal(f"{file}: tool.migrate-ddp must be a table")
     if isinstance(version := table.get("version"), int) and version > VERSION:

@@ -1,4 +1,4 @@
-"""`migrate`, `verify` and `demo`, which work on a branch and run the project's tests."""
+"""`migrate`, `verify` and `demo`, which work on a branch and run the project's code."""
 
 import shutil
 import sys
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from migrate_ddp import interpreter, progress, settings
-from migrate_ddp.cli import options
+from migrate_ddp.cli import options, sharing
 from migrate_ddp.errors import Refusal
 from migrate_ddp.virtual_gpu import MAX_GPUS
 
@@ -18,10 +18,9 @@ if TYPE_CHECKING:
     from migrate_ddp.report.model import Report
 
 
-def _job_options(command: options.Command) -> options.Command:
+def setting_options(command: options.Command) -> options.Command:
     default = settings.Settings
     shared = (
-        click.argument("repo", default="."),
         click.option(
             "--branch", metavar="NAME", help=f"The migration's branch.  [default: {default.branch}]"
         ),
@@ -35,57 +34,78 @@ def _job_options(command: options.Command) -> options.Command:
             "--test", metavar="CMD", help="The shell command that runs the tests.  [default: pytest]"
         ),
         click.option(
+            "--run", metavar='"SCRIPT ARGS"', help="Train with this script before and after, and compare."
+        ),
+        click.option(
+            "--steps",
+            type=click.IntRange(min=1),
+            metavar="N",
+            help=f"Optimizer steps after which --run is stopped.  [default: {default.steps}]",
+        ),
+        click.option(
+            "--launcher", metavar="CMD", help='A command that starts each run, such as "srun --gpus 2".'
+        ),
+        click.option(
             "--timeout",
             type=click.IntRange(min=1),
             metavar="SECONDS",
-            help=f"Time limit for each test run.  [default: {default.timeout}]",
+            help=f"Time limit for each run.  [default: {default.timeout}]",
         ),
         options.python,
         options.rule_choice,
-        click.option(
-            "--format",
-            "form",
-            type=click.Choice(["text", "markdown", "json"]),
-            default="text",
-            show_default=True,
-        ),
     )
     for option in reversed(shared):
         command = option(command)
     return command
 
 
+def job_options(command: options.Command) -> options.Command:
+    forms = click.Choice(["text", "markdown", "json"])
+    command = click.option("--format", "form", type=forms, default="text", show_default=True)(command)
+    return click.argument("repo", default=".")(setting_options(command))
+
+
+no_verify = click.option(
+    "--no-verify", is_flag=True, help="Make the branch without running any of the project's code."
+)
+
+
 @click.command()
-@_job_options
+@job_options
 @options.unsafe_fixes
-@click.option("--no-verify", is_flag=True, help="Make the branch without running any of the project's code.")
-def migrate(repo: str, python: str | None, form: str, no_verify: bool, **overrides: Any) -> None:
-    """Rewrite, test before and after, and make a branch.
+@no_verify
+@sharing.options
+def migrate(
+    repo: str, python: str | None, form: str, no_verify: bool, push: bool, pr: bool, **overrides: Any
+) -> None:
+    """Rewrite, compare before and after, and make a branch.
 
     REPO is a folder in a git repository, or a git URL to clone. Your checkout is not touched.
     Verification runs the project's code.
     """
-    job = _job(repo, python, overrides)
+    job = open_job(repo, python, overrides)
+    share = sharing.prepare(job.repository, push, pr)
     from migrate_ddp import pipeline
 
     report = pipeline.migrate(job, verify=not no_verify)
-    _present(report, form)
+    present(report, form)
+    share(report)
     sys.exit(int(report.needs_a_hand))
 
 
 @click.command()
-@_job_options
+@job_options
 @click.option("--base", metavar="REF", help="The original.  [default: where the branch left HEAD]")
 def verify(repo: str, python: str | None, form: str, base: str | None, **overrides: Any) -> None:
-    """Test a branch against its base, whoever made it.
+    """Compare a branch with its base, whoever made it.
 
     Exits with 2 if nothing could be verified. Verification runs the project's code.
     """
-    job = _job(repo, python, overrides)
+    job = open_job(repo, python, overrides)
     from migrate_ddp import pipeline
 
     report = pipeline.verify(job, base)
-    _present(report, form)
+    present(report, form)
     sys.exit(1 if report.needs_a_hand else 2 if report.verification.verdict == "not verified" else 0)
 
 
@@ -97,7 +117,7 @@ def demo(folder: Path | None, python: str | None) -> None:
 
     The example is created in FOLDER, by default a new temporary one, and is left there to look at.
     """
-    _require_git()
+    require_git()
     from migrate_ddp import demo as example
     from migrate_ddp import pipeline
 
@@ -106,21 +126,21 @@ def demo(folder: Path | None, python: str | None) -> None:
     folder = folder or Path(tempfile.mkdtemp(prefix="migrate-ddp-demo-"))
     example.create(folder)
     click.echo(f"{example.INTRODUCTION}\n\n$ migrate-ddp migrate {folder}")
-    job = _job(str(folder), python, {})
+    job = open_job(str(folder), python, {})
     report = pipeline.migrate(job)
     example.show_diff(job.repository, report)
-    _present(report, "text")
+    present(report, "text")
     sys.exit(int(report.needs_a_hand or report.verification.verdict != "passed"))
 
 
-def _require_git() -> None:
+def require_git() -> None:
     # Checked before GitPython is imported, which fails at length without it.
     if not shutil.which("git"):
         raise Refusal("git is not installed. `migrate-ddp fix` works without it.")
 
 
-def _job(repo: str, python: str | None, overrides: dict[str, Any]) -> "Job":
-    _require_git()
+def open_job(repo: str, python: str | None, overrides: dict[str, Any]) -> "Job":
+    require_git()
     from migrate_ddp import pipeline, repository
 
     chosen, folder = interpreter.choose(python), Path(repo)
@@ -131,7 +151,7 @@ def _job(repo: str, python: str | None, overrides: dict[str, Any]) -> "Job":
     return pipeline.Job(opened, settings.load(opened.project, overrides), chosen, progress.shown)
 
 
-def _present(report: "Report", form: str) -> None:
+def present(report: "Report", form: str) -> None:
     from rich.console import Console
 
     from migrate_ddp.report import markdown, store, terminal
@@ -141,4 +161,4 @@ def _present(report: "Report", form: str) -> None:
     else:
         render = store.as_json if form == "json" else markdown.render
         click.echo(click.format_filename(render(report)), nl=False)
-    click.echo(f"\nReport and logs: {click.format_filename(report.folder)}", err=form != "text")
+    click.echo(f"\nReport: {click.format_filename(Path(report.folder, 'report.html'))}", err=form != "text")

@@ -156,6 +156,8 @@ class Report:
     """Where this report and the logs of its runs are stored."""
     verify_commands: tuple[str, ...] = ()
     """For each converted script that was not compared, the command that would compare it."""
+    withheld: tuple[Change, ...] = ()
+    """Fixes that were not applied, each as a commit beside the branch."""
 
     @property
     def failing_tests(self) -> tuple[ComparedTest, ...]:

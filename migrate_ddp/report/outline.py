@@ -32,9 +32,9 @@ class Section:
 
 
 def sections(report: Report) -> list[Section]:
-    found = [_left_by_hand(report)]
+    found = [left_by_hand(report)]
     if report.branch:
-        found += [_verification(report.verification), _branch(report, report.branch)]
+        found += [verification(report.verification), _branch(report, report.branch)]
     else:
         found.append(Section("No branch", (Entry("There was nothing to rewrite, so nothing was run."),)))
     if report.launch_commands:
@@ -45,31 +45,31 @@ def sections(report: Report) -> list[Section]:
     return found
 
 
-def _left_by_hand(report: Report) -> Section:
+def left_by_hand(report: Report) -> Section:
     items: list[Finding | Problem] = [*report.problems, *report.remaining]
     entries = [
         *(_test(test) for test in report.failing_tests),
         *(Entry(description(item), "to do", place(item), "doubtful") for item in items),
     ]
     if any(finding.fix == "unsafe" for finding in report.remaining):
-        entries.append(Entry("Unsafe fixes are shown by: migrate-ddp diff --unsafe-fixes"))
+        entries.append(Entry("To see each unsafe fix, and accept or drop it: migrate-ddp review"))
     return Section("Left to do by hand", tuple(entries) or (Entry("Nothing."),))
 
 
-def _verification(verification: Verification) -> Section:
+def verification(result: Verification) -> Section:
     entries = []
-    if machine := verification.machine:
+    if machine := result.machine:
         gpus = count(machine.gpus, f"{machine.kind} GPU") + " (emulated on the CPU)" * (
             machine.kind != "real"
         )
-        entries.append(Entry(f"Ran {verification.test_command} on {gpus}, with torch {machine.torch}."))
-    for evidence in verification.evidence:
+        entries.append(Entry(f"Ran {result.test_command} on {gpus}, with torch {machine.torch}."))
+    for evidence in result.evidence:
         entries.append(
-            Entry(f"{evidence.name}: {evidence.summary}", evidence.verdict, "", _tone(evidence.verdict))
+            Entry(f"{evidence.name}: {evidence.summary}", evidence.verdict, "", tone(evidence.verdict))
         )
         entries += [Entry(gap, "not verified", tone="doubtful") for gap in evidence.gaps]
-    entries += [_test(test) for test in verification.tests if test.effect in ("fixed", "flaky")]
-    return Section(f"Verification: {verification.verdict}", tuple(entries), tone=_tone(verification.verdict))
+    entries += [_test(test) for test in result.tests if test.effect in ("fixed", "flaky")]
+    return Section(f"Verification: {result.verdict}", tuple(entries), tone=tone(result.verdict))
 
 
 def _test(test: ComparedTest) -> Entry:
@@ -77,7 +77,7 @@ def _test(test: ComparedTest) -> Entry:
         text = f"failed before: {test.error_before}"
     else:
         text = test.error_after or f"{test.before} before, {test.after} after"
-    return Entry(text, test.effect, test.name, _tone(test.effect))
+    return Entry(text, test.effect, test.name, tone(test.effect))
 
 
 def _branch(report: Report, branch: str) -> Section:
@@ -90,5 +90,5 @@ def _branch(report: Report, branch: str) -> Section:
     return Section(f"Branch {branch}", tuple(entries), commands)
 
 
-def _tone(word: str) -> Tone:
+def tone(word: str) -> Tone:
     return _TONES.get(word, "doubtful")

@@ -5,7 +5,7 @@ import shutil
 from dataclasses import asdict
 from pathlib import Path
 
-from migrate_ddp.report import markdown
+from migrate_ddp.report import pages
 from migrate_ddp.report.model import Report
 
 VERSION = 1
@@ -22,5 +22,5 @@ def save(report: Report, logs: Path) -> None:
     folder = Path(report.folder)
     shutil.rmtree(folder, ignore_errors=True)
     shutil.copytree(logs, folder)
-    for name, text in (("report.json", as_json(report)), ("report.md", markdown.render(report))):
-        (folder / name).write_text(text, encoding="utf-8", errors="replace")
+    (folder / "report.json").write_text(as_json(report), encoding="utf-8")
+    pages.write(report)
