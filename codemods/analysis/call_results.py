@@ -47,8 +47,6 @@ _RETURN_THEIR_ARGUMENT = torch_api.words(
     """copy.copy copy.deepcopy reversed iter tqdm.tqdm tqdm.auto.tqdm torch.compile torch.jit.script
     torch.nn.utils.spectral_norm torch.nn.utils.weight_norm torch.nn.SyncBatchNorm.convert_sync_batchnorm"""
 )
-_PARAMETERS = one(Tensor("unknown", "parameter"))
-_STRINGS = one(Plain("string"))
 
 
 def call_result(project: Project, call: ast.Call) -> Values:
@@ -77,7 +75,7 @@ def _method(project: Project, owner: Value, method: str, call: ast.Call) -> Valu
     is_layer = project.classes.is_layer(owner)
     if is_layer and method in torch_api.MODULE_CONVERSIONS:
         return one(owner)
-    if (is_layer or owner == UNKNOWN) and (listed := _module_listing(method)):
+    if (is_layer or owner == UNKNOWN) and (listed := _module_listing(method, call)):
         return listed
     if isinstance(owner, Container) or (isinstance(owner, Made) and owner.name.endswith("Dict")):
         items = project.containers.item(one(owner), None)
@@ -91,10 +89,15 @@ def _method(project: Project, owner: Value, method: str, call: ast.Call) -> Valu
     return None
 
 
-def _module_listing(method: str) -> Values:
-    if method == "parameters":
-        return one(Stream(_PARAMETERS))
-    return one(Stream(one(Row((_STRINGS, _PARAMETERS))))) if method == "named_parameters" else NOTHING
+def _module_listing(method: str, call: ast.Call) -> Values:
+    listed = method.removeprefix("named_")
+    if listed not in ("parameters", "buffers", "children", "modules"):
+        return NOTHING
+    layer = Made(torch_api.MODULE, call)
+    member = one(
+        Tensor(role="parameter") if listed == "parameters" else Tensor() if listed == "buffers" else layer
+    )
+    return one(Stream(member if listed == method else one(Row((one(Plain("string")), member)))))
 
 
 def _called(project: Project, callee: Value, call: ast.Call) -> Values:
@@ -111,7 +114,7 @@ def _called(project: Project, callee: Value, call: ast.Call) -> Values:
         case Made(name, maker) if name.startswith("torch.nn.") and name not in torch_api.WRAPPERS:
             if torch_api.reduces_loss(name, maker):
                 return one(Tensor("scalar"))
-            several = any(word in name for word in ("RNN", "LSTM", "GRU", "Attention", "Identity"))
+            several = any(word in name for word in ("RNN", "LSTM", "GRU", "Attention", "Identity", "Module"))
             return ANYTHING if several else one(Tensor("sized" if torch_api.has_weights(name) else "unknown"))
         case Made("functools.partial", maker) if maker.args:
             classes = (value for value in project.infer(maker.args[0]) if isinstance(value, Class | External))
@@ -170,7 +173,7 @@ def _external(project: Project, name: str, call: ast.Call) -> Values:
         return one(Plain("array"))
     if name.startswith("math.") or name in ("len", "int", "float", "round", "bool"):
         return one(NUMBER)
-    if name.startswith("ddp_support.") and (listed := _module_listing(name.rpartition(".")[2])):
+    if name.startswith("ddp_support.") and (listed := _module_listing(name.rpartition(".")[2], call)):
         return listed
     match name:
         case "ddp_support.unwrap":

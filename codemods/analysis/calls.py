@@ -23,6 +23,7 @@ from codemods.analysis.syntax import (
     within,
 )
 from codemods.analysis.values import UNKNOWN, Class, Function, Instance, Made, Value
+from codemods.analysis.wrapping import outer_classes
 
 if TYPE_CHECKING:
     from codemods.analysis.project import Project
@@ -57,7 +58,7 @@ class Calls:
                 return [Function(method, bound=True) for method in methods]
         return []
 
-    def _mentions(self, name: str) -> list[ast.expr]:
+    def mentions(self, name: str) -> list[ast.expr]:
         """The reads of a name anywhere, also under the names that it is imported as."""
         found: list[ast.expr] = []
         for module in self._project.mentioning(name):
@@ -85,12 +86,12 @@ class Calls:
             classes = self._project.classes
             heirs = classes.descendants(cls)
             names = {heir.name for heir in (cls, *heirs) if function in classes.methods(heir, "__init__")}
-            mentions = [node for name in sorted(names) for node in self._mentions(name)]
+            mentions = [node for name in sorted(names) for node in self.mentions(name)]
             mentions += [
                 node for heir in heirs for node in within(heir, ast.Attribute) if node.attr == "__init__"
             ]
         else:
-            mentions = [] if function.name == "forward" else self._mentions(function.name)
+            mentions = [] if function.name == "forward" else self.mentions(function.name)
         return [call for node in mentions if (call := call_of(node))]
 
     def passed_to(self, parameter: ast.arg) -> tuple[list[ast.expr], bool]:
@@ -191,12 +192,14 @@ class Calls:
     def on_replica(self) -> list[Callable]:
         """The functions that run on a replica: each module's `forward` and what it reaches.
 
-        Constructors are left out: an object that is made in `forward` is no replica.
+        Constructors are left out: an object that is made in `forward` is no replica. So are the modules
+        that wrap their own parts.
         """
         classes = self._project.classes
+        outer = self._project.fact(outer_classes)
         queue: list[Callable] = []
         for cls in classes.modules:
-            if not classes.external_bases(cls) & torch_api.WRAPPERS:
+            if not classes.external_bases(cls) & torch_api.WRAPPERS and cls not in outer:
                 queue += [m for m in cls.body if isinstance(m, Def) and m.name in ("forward", "__call__")]
                 chosen = classes.stores([cls], "forward")
                 values = self._project.inference.union(chosen)
@@ -215,3 +218,8 @@ class Calls:
 
     def runs_on_replica(self, node: ast.AST) -> bool:
         return any(outer in self._on_replica for outer in ancestors(node))
+
+    @cached_property
+    def made_on_replica(self) -> list[ast.Call]:
+        """Every call in the functions that run on a replica."""
+        return list(dict.fromkeys(call for body in self.on_replica for call in within(body, ast.Call)))

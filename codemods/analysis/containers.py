@@ -54,11 +54,12 @@ class Containers:
             found = [value]
             for reference in found:
                 for target in targets_of(reference):
-                    found += [read for read in self._reads(target) if read not in found]
+                    found += [read for read in self.reads(target) if read not in found]
             self._references[value] = found
         return self._references[value]
 
-    def _reads(self, target: ast.expr) -> list[ast.expr]:
+    def reads(self, target: ast.expr) -> list[ast.expr]:
+        """The reads of the variable or `self` attribute that an assignment stores to."""
         if isinstance(target, ast.Name):
             return list(scopes.uses(target))
         if (name := own_attribute(target)) and (cls := class_of(method_around(target))):

@@ -321,7 +321,7 @@ class Inference:
                 found |= one(Tensor()) if is_buffer else self.of(call.args[1])
         if found or classes.stores(family, name):
             return found
-        bases = classes.external_bases(owner.cls) - {"object", "torch.nn.Module"}
+        bases = classes.external_bases(owner.cls) - {"object", torch_api.MODULE}
         if name in ("weight", "bias") and any(map(torch_api.is_layer, bases)):
             return one(Tensor("sized", "parameter"))
         return frozenset(External(f"{base}().{name}") for base in bases) or ANYTHING

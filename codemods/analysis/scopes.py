@@ -81,12 +81,12 @@ def bindings_by_scope(module: Module, name: str) -> dict[ast.AST, list[Binding]]
     return found
 
 
-def bindings(use: ast.Name) -> list[Binding]:
-    """The bindings that can have given a name its value where it is used."""
+def bindings(use: ast.Name, place: ast.AST | None = None) -> list[Binding]:
+    """The bindings that can have given a name its value where it is used, or if it stood at `place`."""
     owners = bindings_by_scope(module_of(use), use.id)
     if not owners:
         return []
-    scope, runs_in_place = scope_of(use), True
+    scope, runs_in_place = scope_of(place or use), True
     while scope not in owners:
         if isinstance(scope, ast.Module):
             return []
@@ -98,7 +98,7 @@ def bindings(use: ast.Name) -> list[Binding]:
     if len(candidates) == 1 or isinstance(scope, Comprehension | ast.Lambda):
         return candidates
     local = [node for node in candidates if scope_of(node) is scope and not isinstance(node, ast.arg)]
-    found, certain = reaching(use, local, scope) if runs_in_place else (local, False)
+    found, certain = reaching(place or use, local, scope) if runs_in_place else (local, False)
     rest = [node for node in candidates if node not in local and not (certain and isinstance(node, ast.arg))]
     return [*found, *rest]
 
@@ -168,6 +168,12 @@ def uses(binding: ast.Name | ast.arg) -> list[ast.Name]:
         module.memo[key] = sorted(found, key=start)
     result: list[ast.Name] = module.memo[key]
     return result
+
+
+def means_the_same_at(expression: ast.expr, place: ast.AST) -> bool:
+    """Whether the variables of an expression hold the same at another place in the file."""
+    names = (node for node in ast.walk(expression) if isinstance(node, ast.Name))
+    return module_of(expression) is module_of(place) and all(bindings(n) == bindings(n, place) for n in names)
 
 
 def _is_augmented(node: ast.Name) -> bool:

@@ -24,6 +24,7 @@ def words(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
+MODULE = "torch.nn.Module"
 DATA_PARALLEL = "torch.nn.DataParallel"
 VARIABLE = "torch.autograd.Variable"
 WRAPPERS = frozenset(
@@ -92,7 +93,11 @@ def is_layer(name: str) -> bool:
 
 def has_weights(name: str) -> bool:
     """Whether an external layer has parameters of its own."""
-    return not name.startswith("torch.nn.") or bool(_STATEFUL_LAYER.search(name) and "Loss" not in name)
+    return (
+        name == MODULE
+        or not name.startswith("torch.nn.")
+        or bool(_STATEFUL_LAYER.search(name) and "Loss" not in name)
+    )
 
 
 def device(value: Value) -> Device:
@@ -141,7 +146,7 @@ def function_result(name: str, call: ast.Call, first: Values) -> Value | None:
     namespace, _, function = name.rpartition(".")
     given = next((value for value in sorted(first, key=repr) if isinstance(value, Tensor)), None)
     if name == "torch.nn.Parameter":
-        return Tensor(given.shape if given else "unknown", "parameter")
+        return Tensor(given.shape if given else "unknown", "parameter", maker=call)
     if name == VARIABLE:
         shape = given.shape if given and len(first) == 1 else "unknown"
         tensor = Tensor(shape, on_host=bool(given and given.on_host))

@@ -27,6 +27,8 @@ class Tensor:
     """A parameter is an nn.Parameter; a trainable is any other tensor known to require a gradient."""
     on_host: bool = False
     """Made on the CPU and not moved since."""
+    maker: ast.Call | None = None
+    """The call to nn.Parameter, for a parameter that the project makes itself."""
 
 
 @dataclass(frozen=True)

@@ -146,9 +146,8 @@ class _Editor(cst.CSTTransformer):
                 pieces.append(name)
             else:
                 pieces.append(part if isinstance(part, str) else self._names[part])
-        return list(
-            cst.parse_module(f"{before}{''.join(pieces)}{after}\n").visit(_Filler(parts, self._indent)).body
-        )
+        parsed = cst.parse_module(f"{before}{''.join(pieces)}{after}\n").visit(_Filler(parts, self._indent))
+        return [*parsed.body, *(line.with_changes(indent=False) for line in parsed.footer)]
 
     def on_visit(self, node: cst.CSTNode) -> bool:
         self._open.append(node)

@@ -10,6 +10,11 @@ from codemods.analysis.source import Source
 from codemods.editing.edits import Fix
 from codemods.results import Group
 
+DEVICE_MISMATCH = (
+    "RuntimeError: Expected all tensors to be on the same device, but found at least two devices, "
+    "cuda:0 and cuda:1!"
+)
+
 
 @dataclass(frozen=True)
 class Diagnosis:

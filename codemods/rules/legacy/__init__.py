@@ -1,5 +1,5 @@
 """Code that today's Python and torch no longer run."""
 
-from codemods.rules.base import Rule
+from codemods.rules.legacy import async_keyword, scalar_index, variable_type, volatile
 
-RULES: tuple[Rule, ...] = ()
+RULES = (async_keyword.RULE, scalar_index.RULE, variable_type.RULE, volatile.RULE)

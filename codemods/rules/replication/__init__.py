@@ -1,5 +1,41 @@
-"""Code that goes wrong on a replica, or under a wrapper."""
+"""What breaks when a module is replicated, or is used through a wrapper."""
 
-from codemods.rules.base import Rule
+from codemods.rules.replication import (
+    captured_self,
+    checkpoint_prefix,
+    cpu_tensor,
+    fixed_device,
+    forward_state,
+    layer_alias,
+    parameter_alias,
+    parent_reference,
+    replica_parameters,
+    scattered_parameters,
+    tensor_attribute,
+    tensor_container,
+    trainable_tensor,
+    unfit_wrap,
+    unregistered_layer,
+    wrapper_attribute,
+    wrapper_traversal,
+)
 
-RULES: tuple[Rule, ...] = ()
+RULES = (
+    unfit_wrap.RULE,
+    tensor_attribute.RULE,
+    tensor_container.RULE,
+    trainable_tensor.RULE,
+    parameter_alias.RULE,
+    layer_alias.RULE,
+    unregistered_layer.RULE,
+    captured_self.RULE,
+    parent_reference.RULE,
+    replica_parameters.RULE,
+    scattered_parameters.RULE,
+    fixed_device.RULE,
+    cpu_tensor.RULE,
+    forward_state.RULE,
+    wrapper_attribute.RULE,
+    wrapper_traversal.RULE,
+    checkpoint_prefix.RULE,
+)

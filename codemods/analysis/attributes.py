@@ -1,0 +1,165 @@
+"""The plain attributes that a replica inherits from its original, and that `forward` reads."""
+
+import ast
+from dataclasses import dataclass
+from functools import cached_property
+
+from codemods.analysis import scopes
+from codemods.analysis.classes import own_attribute
+from codemods.analysis.containers import mutation
+from codemods.analysis.flow import Flow, is_moved_back
+from codemods.analysis.project import Project
+from codemods.analysis.syntax import (
+    assigned_value,
+    conditions,
+    function_of,
+    is_load,
+    last_name,
+    parent,
+    start,
+    string,
+    within,
+)
+from codemods.analysis.values import Container, Instance, Plain, Tensor, Values
+
+
+@dataclass(eq=False)
+class Attribute:
+    project: Project
+    cls: ast.ClassDef
+    """The first class in its hierarchy that sets it."""
+    name: str
+    accesses: list[ast.Attribute]
+    """Everywhere, through `self` or from outside."""
+
+    @cached_property
+    def on_replica(self) -> list[ast.Attribute]:
+        return [
+            node
+            for node in self.accesses
+            if self.project.calls.runs_on_replica(node) and not _is_set_up(node)
+        ]
+
+    @cached_property
+    def stores(self) -> list[ast.Attribute]:
+        """The assignments that a replica can inherit."""
+        every = [node for node in self.accesses if isinstance(node.ctx, ast.Store)]
+        return [node for node in every if node not in self.on_replica]
+
+    @cached_property
+    def values(self) -> Values:
+        classes = self.project.classes
+        lasting = classes.lasting_stores(classes.family(self.cls), self.name)
+        return self.project.inference.union(s for s in self.stores if s in lasting or not own_attribute(s))
+
+    @cached_property
+    def items(self) -> Values:
+        """What its lists, tuples and dicts hold, at any depth."""
+        return self.project.containers.leaves(frozenset(v for v in self.values if isinstance(v, Container)))
+
+    @cached_property
+    def reads(self) -> list[ast.Attribute]:
+        """The reads on a replica that can see what it inherited."""
+        written = [node for node in self.on_replica if isinstance(node.ctx, ast.Store)]
+        if any(map(is_moved_back, self.on_replica)) or any(map(self._is_fresh, written)):
+            return []
+        read = (node for node in self.on_replica if is_load(node) or isinstance(parent(node), ast.AugAssign))
+        return [node for node in read if not is_set_before(node, written)]
+
+    def _is_fresh(self, store: ast.Attribute) -> bool:
+        """Whether `forward` always sets it anew."""
+        earlier = (node for node in self.on_replica if function_of(node) is function_of(store))
+        value = assigned_value(store)
+        if value is None or conditions(store):
+            return False
+        return all(
+            start(node) > start(store) and node not in within(value, ast.Attribute)
+            for node in earlier
+            if node is not store
+        )
+
+    @cached_property
+    def flow(self) -> Flow:
+        tensors = [value for value in self.values | self.items if isinstance(value, Tensor)]
+        return Flow(self.project, self.reads, on_host=bool(tensors) and all(map(_stays_on_host, tensors)))
+
+    @cached_property
+    def mutations(self) -> list[ast.Attribute]:
+        """The uses that change its container in place."""
+        if not any(isinstance(value, Container) for value in self.values):
+            return []
+        return [node for node in self.accesses if mutation(node)]
+
+    @property
+    def place(self) -> ast.Attribute:
+        """The assignment to show: the first one with more than a placeholder."""
+        filled = (s for s in self.stores if not all(isinstance(v, Plain) for v in self.project.infer(s)))
+        return next(filled, self.stores[0])
+
+
+def _stays_on_host(tensor: Tensor) -> bool:
+    return tensor.on_host and tensor.role == "constant"
+
+
+def _is_set_up(node: ast.Attribute) -> bool:
+    """Whether a node stands in `__init__` itself, which `forward` may reach to build another module."""
+    return getattr(function_of(node), "name", "") == "__init__"
+
+
+def is_set_before(read: ast.Attribute, stores: list[ast.Attribute]) -> bool:
+    """Whether one of these assignments surely runs before a read, in the same function."""
+    function = function_of(read)
+    beside = [s for s in stores if function_of(s) is function and not isinstance(parent(s), ast.AugAssign)]
+    return (
+        bool(beside) and not isinstance(function, ast.Lambda) and scopes.reaching(read, beside, function)[1]
+    )
+
+
+def all_attributes(project: Project) -> list[Attribute]:
+    """Each attribute of a module class that is set by assignment."""
+    classes, found = project.classes, []
+    foreign = _foreign_accesses(project)
+    for cls in classes.modules:
+        family, bases = classes.family(cls), classes.mro(cls)[1:]
+        calls = classes.registrations(family, "register_buffer", "register_parameter")
+        registered = {string(call.args[0]) for call in calls if call.args}
+        for name in dict.fromkeys(node.attr for node in classes.accesses(cls)):
+            if name in registered or classes.stores(bases, name):
+                continue
+            is_own = bool(classes.stores([cls], name))
+            if is_own or (
+                name in foreign and not classes.stores(family, name) and not classes.members(cls, name)
+            ):
+                accesses = [node for owner in family for node in classes.accesses(owner, name)]
+                accesses += [node for node in foreign.get(name, ()) if _is_of(project, node.value, family)]
+                found.append(Attribute(project, cls, name, accesses))
+    return found
+
+
+def _foreign_accesses(project: Project) -> dict[str, list[ast.Attribute]]:
+    """By name, the `other.name` that may be an attribute which some module reads or sets through `self`."""
+    classes = project.classes
+    names = {node.attr for cls in classes.modules for node in classes.accesses(cls)} - {"weight", "bias"}
+    found: dict[str, list[ast.Attribute]] = {}
+    for module in project.modules:
+        for name in names.intersection(module.attributes):
+            if others := [node for node in module.attributes[name] if last_name(node.value) != "self"]:
+                found.setdefault(name, []).extend(others)
+    return found
+
+
+def _is_of(project: Project, owner: ast.expr, family: list[ast.ClassDef]) -> bool:
+    return any(isinstance(value, Instance) and value.cls in family for value in project.infer(owner))
+
+
+def inherited(project: Project) -> list[Attribute]:
+    """The attributes that are set outside `forward`, to more than plain data, and read inside it."""
+    candidates = (
+        attribute for attribute in project.fact(all_attributes) if attribute.on_replica and attribute.stores
+    )
+    return [
+        attribute
+        for attribute in candidates
+        if not all(isinstance(v, Plain) or project.classes.is_layer(v) for v in attribute.values)
+        and attribute.reads
+    ]

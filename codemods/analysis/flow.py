@@ -1,0 +1,228 @@
+"""Where a tensor, or a collection of tensors or layers, ends up."""
+
+import ast
+import re
+from collections.abc import Iterable
+
+from codemods.analysis import scopes, torch_api
+from codemods.analysis.classes import own_attribute
+from codemods.analysis.placed import REARRANGING, is_placed
+from codemods.analysis.project import Project
+from codemods.analysis.syntax import (
+    Comprehension,
+    Def,
+    arguments,
+    call_of,
+    call_taking,
+    conditions,
+    decorated,
+    function_of,
+    is_load,
+    last_name,
+    parent,
+    targets_of,
+)
+from codemods.analysis.values import Made, Tensor
+
+Columns = tuple[int, ...]
+"""Where in nested tuples the value stands, as `zip` and `enumerate` make them."""
+
+_ANY_DEVICE = torch_api.words(
+    """copy_ new_tensor expand_as view_as reshape_as resize_as_ resize_ fill_ view reshape expand repeat split
+    pack_padded_sequence is_tensor numel"""
+)
+"""They take an argument from any device."""
+_ABOUT_DEVICES = re.compile(r"cuda|gpu|device", re.IGNORECASE)
+
+
+def is_device_aware(node: ast.AST) -> bool:
+    """Whether code stands in a branch that has looked at the device."""
+    return any(_ABOUT_DEVICES.search(ast.unparse(test)) for test, _ in conditions(node))
+
+
+class Flow:
+    """Follows values through variables, operations and calls, until they are moved or read out."""
+
+    def __init__(self, project: Project, starts: Iterable[ast.expr], on_host: bool = False) -> None:
+        self._project, self._on_host = project, on_host
+        self._seen: set[ast.AST] = set()
+        self.meetings: list[ast.expr] = []
+        """The operations that need it on the replica's GPU."""
+        self.operands: list[ast.expr] = []
+        """The replica's own tensors in those operations."""
+        self.returns: list[ast.Return] = []
+        """Where `forward` returns it."""
+        self.calls: list[ast.Call] = []
+        """Where it, or an item or method of it that torch does not define, is called."""
+        self.needs_host = False
+        """NumPy reads it."""
+        for start in starts:
+            self._follow(start, ())
+
+    @property
+    def must_be_placed(self) -> bool:
+        return bool(self.meetings or self.returns)
+
+    def _follow(self, node: ast.expr, columns: Columns = ()) -> None:
+        if node in self._seen or (self._on_host and self._is_scalar(node)):
+            return
+        self._seen.add(node)
+        if call := call_of(node):
+            self.calls.append(call)
+            return
+        if call := call_taking(node):
+            self._passed(node, call, columns)
+            return
+        match outer := parent(node):
+            case ast.Attribute():
+                self._member(outer, columns)
+            case ast.Subscript(value=value, slice=index) if is_load(outer):
+                if value is node:
+                    self._combine(outer, [index])
+                elif not self._on_host:  # an index may stay on the CPU
+                    self._meet(outer, [value])
+            case ast.Compare(ops=[ast.Is() | ast.IsNot() | ast.In() | ast.NotIn()]):
+                pass
+            case ast.BinOp(left=left, right=right) | ast.Compare(left=left, comparators=[right]):
+                self._combine(outer, [right if left is node else left])
+            case ast.AugAssign(target=target, value=value):
+                others = [value] if target is node else self._before(target)
+                if not self._meet(node, others):
+                    self._bind(target, ())
+            case ast.Tuple(elts=items):
+                self._follow(outer, (items.index(node), *columns))
+            case ast.IfExp(test=test) if test is node:
+                pass
+            case ast.List() | ast.Dict() | ast.Starred() | ast.IfExp() | ast.BoolOp() | ast.UnaryOp():
+                self._follow(outer, columns)
+            case ast.For(target=target) | ast.comprehension(target=target) if outer.iter is node:
+                self._bind(target, columns)
+            case ast.Return():
+                self._returned(outer, columns)
+            case _ if isinstance(outer, Comprehension):
+                self._follow(outer, columns)
+            case _:
+                for target in targets_of(node):
+                    self._bind(target, columns)
+
+    def _is_scalar(self, node: ast.expr) -> bool:
+        """A CPU tensor with no dimensions mixes with any device."""
+        return all(
+            isinstance(value, Tensor) and value.shape == "scalar" for value in self._project.infer(node)
+        )
+
+    @staticmethod
+    def _before(target: ast.expr) -> list[ast.expr]:
+        if isinstance(target, ast.Name):
+            return [use for use in scopes.bindings(target) if isinstance(use, ast.Name)] or [target]
+        return [target]
+
+    def _meet(self, operation: ast.expr, others: Iterable[ast.expr]) -> bool:
+        placed = [other for other in others if is_placed(self._project, other)]
+        if placed and not is_device_aware(operation):
+            self.meetings.append(operation)
+            self.operands += placed
+        return bool(placed)
+
+    def _combine(self, operation: ast.expr, others: Iterable[ast.expr]) -> None:
+        if not self._meet(operation, others):
+            self._follow(operation)
+
+    def _member(self, member: ast.Attribute, columns: Columns) -> None:
+        name, call = member.attr, call_of(member)
+        self.needs_host |= name == "numpy"
+        if name in torch_api.METADATA or name in torch_api.READOUTS or name in ("cpu", "keys"):
+            return
+        if call is None:
+            self._follow(member)
+        elif name in ("items", "values"):
+            self._follow(call, (1, *columns) if name == "items" else columns)
+        elif name == "forward" or self._project.calls.targets(call):
+            self.calls.append(call)
+        elif not torch_api.moves(name, call):
+            self._combine(call, [] if name in _ANY_DEVICE or name == "get" else arguments(call))
+
+    def _passed(self, node: ast.expr, call: ast.Call, columns: Columns) -> None:
+        project, name = self._project, last_name(call.func)
+        callees, external = project.infer(call.func), project.names(call.func)
+        others = [other for other in arguments(call) if other is not node and other is not parent(node)]
+        if receivers := project.calls.receivers(node, call):
+            for parameter in receivers:
+                self._read(scopes.uses(parameter), columns)
+        elif name in REARRANGING and isinstance(call.func, ast.Name):
+            added = (
+                (call.args.index(node),)
+                if name == "zip" and node in call.args
+                else (1,) * (name == "enumerate")
+            )
+            self._follow(call, (*added, *columns))
+        elif any(known.startswith("numpy.") for known in external):
+            self.needs_host = True
+        elif (
+            name in _ANY_DEVICE
+            or name in torch_api.MOVES
+            or any(word.arg == "device" for word in call.keywords)
+        ):
+            return
+        elif any(
+            isinstance(v, Made) and torch_api.is_layer(v.name) and torch_api.has_weights(v.name)
+            for v in callees
+        ):
+            if not self._meet(call, others) and not is_device_aware(call):
+                self.meetings.append(call)
+        elif name in ("append", "extend", "insert") and isinstance(call.func, ast.Attribute):
+            holder = call.func.value
+            for target in scopes.bindings(holder) if isinstance(holder, ast.Name) else [holder]:
+                if isinstance(target, ast.expr):
+                    self._bind(target, columns)
+        elif name in torch_api.FACTORIES - {"tensor", "as_tensor"}:
+            return
+        elif any(known.startswith("torch.") for known in external) or any(
+            map(project.classes.is_layer, callees)
+        ):
+            self._combine(call, [*others, *self._siblings(node)])
+        elif isinstance(call.func, ast.Attribute) and not external:
+            self._meet(call, others if own_attribute(call.func) else [call.func.value])
+
+    def _siblings(self, node: ast.expr) -> list[ast.expr]:
+        """What stands beside it in the list that `torch.cat` is given."""
+        if isinstance(node, ast.List | ast.Tuple):
+            return [item for item in node.elts if item not in self._seen]
+        return []
+
+    def _bind(self, target: ast.expr, columns: Columns) -> None:
+        if isinstance(target, ast.Tuple | ast.List):
+            known = bool(columns) and columns[0] < len(target.elts)
+            for item in target.elts[columns[0] : columns[0] + 1] if known else target.elts:
+                self._bind(item, columns[1:])
+        elif isinstance(target, ast.Starred):
+            self._bind(target.value, ())
+        else:
+            self._read(self._project.containers.reads(target), columns)
+
+    def _read(self, reads: Iterable[ast.expr], columns: Columns) -> None:
+        reads = list(reads)
+        if not any(map(is_moved_back, reads)):
+            for read in reads:
+                self._follow(read, columns)
+
+    def _returned(self, statement: ast.Return, columns: Columns) -> None:
+        function = function_of(statement)
+        assert isinstance(function, Def)
+        if function.name == "forward":
+            self.returns += [] if is_device_aware(statement) else [statement]
+        elif decorated(function, "property"):
+            for read in self._project.attributes(function.name):
+                if is_load(read) and own_attribute(read):
+                    self._follow(read, columns)
+        else:
+            for call, _ in self._project.calls.callers(function):
+                self._follow(call, columns)
+
+
+def is_moved_back(read: ast.expr) -> bool:
+    """Whether this is the read in `x = x.to(...)`, which usually stands under `if use_cuda:`."""
+    node, moved = read, False
+    while isinstance(member := parent(node), ast.Attribute) and (call := call_of(member)):
+        node, moved = call, moved or torch_api.moves(member.attr, call)
+    return moved and ast.unparse(read) in map(ast.unparse, targets_of(node))

@@ -1,0 +1,176 @@
+"""Which expressions in `forward` are tensors on the replica's own GPU."""
+
+import ast
+
+from codemods.analysis import scopes, torch_api
+from codemods.analysis.classes import is_self, own_attribute
+from codemods.analysis.project import Project
+from codemods.analysis.syntax import (
+    Def,
+    ancestors,
+    arguments,
+    assigned_value,
+    call_of,
+    call_taking,
+    function_of,
+    is_constant,
+    keyword,
+    last_name,
+    parent,
+    returned,
+    root_of,
+)
+from codemods.analysis.values import Plain, Tensor
+
+REARRANGING = torch_api.words("zip enumerate list tuple reversed sorted iter next sum dict OrderedDict")
+"""Built-ins whose result holds what they were given."""
+_ONLY_TENSORS_HAVE = torch_api.words(
+    "size dim view unsqueeze permute contiguous float long detach device is_cuda expand new_zeros type_as"
+)
+
+
+def is_placed(project: Project, node: ast.AST, seen: set[ast.AST] | None = None) -> bool:
+    """Whether an expression comes from the replica's inputs, parameters or buffers."""
+    seen = set() if seen is None else seen
+    if node in seen:
+        return False
+    seen.add(node)
+    sources = _sources(project, node)
+    if isinstance(sources, bool):
+        return sources
+    return any(is_placed(project, source, seen) for source in sources) and not all(
+        isinstance(value, Plain) for value in project.infer(node)
+    )
+
+
+def _sources(project: Project, node: ast.AST) -> bool | list[ast.AST]:
+    """The answer, or the expressions whose device this one shares."""
+    match node:
+        case ast.arg():
+            return _parameter_sources(project, node)
+        case ast.Name(ctx=ast.Load()):
+            return [binding for binding in scopes.bindings(node) if function_of(binding)]
+        case ast.Name() | ast.Tuple(ctx=ast.Store()):
+            return _assigned_sources(node)
+        case ast.Attribute(attr="data" | "T" | "grad"):
+            return [node.value]
+        case ast.Attribute(attr=name) if name not in torch_api.METADATA and is_self(root_of(node)):
+            return any(isinstance(value, Tensor) and _is_registered(value) for value in project.infer(node))
+        case ast.Subscript(value=value) | ast.Starred(value=value) | ast.UnaryOp(operand=value):
+            return [value]
+        case ast.ListComp(elt=value) | ast.GeneratorExp(elt=value):
+            return [value]
+        case ast.BinOp(left=left, right=right) | ast.IfExp(body=left, orelse=right):
+            return [left, right]
+        case ast.Compare(left=left, comparators=[right]):
+            return [left, right]
+        case ast.List(elts=items) | ast.Tuple(elts=items):
+            return [*items]
+        case ast.Call():
+            return _call_sources(project, node)
+    return False
+
+
+def _is_registered(tensor: Tensor) -> bool:
+    return tensor.role == "parameter" or tensor == Tensor()
+
+
+def _parameter_sources(project: Project, parameter: ast.arg) -> bool | list[ast.AST]:
+    function, default = function_of(parameter), scopes.default_of(parameter)
+    if not (isinstance(function, Def) and function.name in ("forward", "__call__")):
+        return [*project.calls.passed_to(parameter)[0]]
+    is_option = default is not None and not is_constant(default, None)
+    is_number = parameter.annotation is not None and last_name(parameter.annotation) in (
+        "int",
+        "float",
+        "bool",
+    )
+    return not is_option and not is_number and parameter not in scopes.parameters(function)[:1]
+
+
+def _assigned_sources(target: ast.expr) -> list[ast.AST]:
+    if value := assigned_value(target):
+        return [value]
+    match parent(target):
+        case ast.For(iter=source) | ast.comprehension(iter=source):
+            return [source]
+        case ast.AugAssign(value=value) if isinstance(target, ast.Name):
+            return [value, *scopes.bindings(target)]
+        case ast.Tuple() as row:
+            return [row]
+    return []
+
+
+def _call_sources(project: Project, call: ast.Call) -> bool | list[ast.AST]:
+    name, external = last_name(call.func), project.names(call.func)
+    if name in torch_api.METADATA or name in torch_api.READOUTS or name == "cpu":
+        return False
+    if torch_api.moves(name, call) or keyword(call, "device"):
+        return True
+    if any(known.startswith("torch.") and "()" not in known for known in external):
+        is_made = name in torch_api.FACTORIES or any(map(torch_api.LEGACY_FACTORY.match, external))
+        return any(".cuda." in known for known in external) if is_made else [*arguments(call)]
+    if name in REARRANGING or any(map(project.classes.is_layer, project.infer(call.func))):
+        return [*arguments(call)]
+    if targets := project.calls.targets(call):
+        return [result for target in targets for result in returned(target.node)]
+    if own_attribute(call.func) or isinstance(call.func, ast.Subscript):
+        return [*arguments(call)]
+    return [call.func.value] if isinstance(call.func, ast.Attribute) else False
+
+
+def anchor(project: Project, operands: list[ast.expr], place: ast.expr) -> ast.Name | None:
+    """A variable that at `place` is surely a tensor on the device of one of these operands."""
+    queue: list[ast.AST] = [*operands]
+    for node in queue:
+        is_variable = isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)
+        if is_variable and isinstance(node, ast.Name) and _can_anchor(project, node, place, operands):
+            return node
+        sources = _sources(project, node)
+        if not isinstance(sources, bool) and function_of(node) is function_of(place):
+            queue += [
+                source
+                for source in sources
+                if source not in queue and not _is_input_of_layer(project, source)
+            ]
+    return None
+
+
+def _is_input_of_layer(project: Project, node: ast.AST) -> bool:
+    """A layer of the project may move its input, so the input says nothing about the output's device."""
+    call = call_taking(node)
+    return call is not None and bool(project.calls.targets(call))
+
+
+def _can_anchor(project: Project, name: ast.Name, place: ast.expr, operands: list[ast.expr]) -> bool:
+    if function_of(name) is not function_of(place) or place in ancestors(name):
+        return False
+    if not scopes.means_the_same_at(name, place) or not is_placed(project, name):
+        return False
+    bindings = [binding for binding in scopes.bindings(name) if isinstance(binding, ast.Name | ast.arg)]
+    return all(_is_surely_tensor(project, binding, operands) for binding in bindings)
+
+
+def _is_surely_tensor(project: Project, binding: ast.Name | ast.arg, operands: list[ast.expr]) -> bool:
+    values = project.infer(binding)
+    if all(isinstance(value, Tensor) and not value.on_host and value.shape != "scalar" for value in values):
+        return True
+    function = function_of(binding)
+    is_batch = isinstance(function, Def) and function.name == "forward" and binding in function.args.args[1:2]
+    for use in scopes.uses(binding):
+        outer, call = parent(use), call_taking(use)
+        if isinstance(outer, ast.Attribute) and outer.attr in _ONLY_TENSORS_HAVE:
+            return outer.attr != "size" or call_of(outer) is not None
+        if is_batch and (use in operands or isinstance(outer, ast.BinOp)):
+            return True
+        if call and call.args[:1] == [use] and _takes_one_tensor(project, call):
+            return True
+    return False
+
+
+def _takes_one_tensor(project: Project, call: ast.Call) -> bool:
+    if any(name.startswith("torch.nn.functional.") for name in project.names(call.func)):
+        return True
+    return project.infer(call) == {Tensor("sized")} and all(
+        map(project.classes.is_layer, project.infer(call.func))
+    )

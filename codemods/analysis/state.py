@@ -1,0 +1,82 @@
+"""State that `forward` writes and a replica loses."""
+
+import ast
+from dataclasses import dataclass
+
+from codemods.analysis.attributes import Attribute, all_attributes, is_set_before
+from codemods.analysis.classes import method_around, own_attribute
+from codemods.analysis.flow import is_moved_back
+from codemods.analysis.project import Project
+from codemods.analysis.registry import Registry
+from codemods.analysis.syntax import assigned_value, conditions, function_of, is_load, parent, root_of, within
+from codemods.analysis.values import UNKNOWN, Container, Instance, Tensor
+from codemods.analysis.wrapping import wrapped_values, wraps
+
+
+@dataclass(frozen=True)
+class LostState:
+    cls: ast.ClassDef
+    store: ast.Attribute
+    read: ast.Attribute
+    is_read_outside: bool
+    """Code outside `forward` needs it. Otherwise the next `forward` does, as with a counter."""
+
+
+def lost_state(project: Project) -> list[LostState]:
+    found = []
+    for attribute in project.fact(all_attributes):
+        writes = [n for n in attribute.on_replica if isinstance(n.ctx, ast.Store) and _is_lost(attribute, n)]
+        if not writes:
+            continue
+        outside = (n for n in attribute.accesses if is_load(n) and _reads_afterwards(attribute, n, writes))
+        if read := next(outside, None):
+            found.append(LostState(attribute.cls, writes[0], read, True))
+        elif carried := next(filter(None, (_carried(attribute, write) for write in writes)), None):
+            found.append(LostState(attribute.cls, *carried, False))
+    return found
+
+
+def _is_lost(attribute: Attribute, store: ast.Attribute) -> bool:
+    if isinstance(parent(store), ast.AugAssign):  # in place, for a tensor or a list
+        return not any(isinstance(value, Tensor | Container) for value in attribute.values)
+    value = assigned_value(store)
+    return value is None or not any(map(is_moved_back, within(value, ast.Attribute)))
+
+
+def _reads_afterwards(attribute: Attribute, read: ast.Attribute, writes: list[ast.Attribute]) -> bool:
+    if read in attribute.on_replica or is_moved_back(read) or is_set_before(read, attribute.stores):
+        return False
+    if not own_attribute(read):
+        return True
+    method = method_around(read)
+    if method is None or method.name in ("__init__", "__repr__", "extra_repr"):
+        return False
+    calls = attribute.project.calls
+    reached = calls.reach([method])
+    if any(function_of(write) in reached for write in writes):
+        return False  # it computes the state for itself
+    callers = [function_of(call) for call, _ in calls.callers(method)]
+    return not callers or not all(getattr(caller, "name", "") == "__init__" for caller in callers)
+
+
+def _carried(attribute: Attribute, store: ast.Attribute) -> tuple[ast.Attribute, ast.Attribute] | None:
+    """The store with its read, if it builds on what the call before left."""
+    if isinstance(parent(store), ast.AugAssign):
+        return (store, store) if store in attribute.reads else None
+    row = parent(store)
+    value = assigned_value(store) or (assigned_value(row) if isinstance(row, ast.Tuple) else None)
+    reads = [node for node in within(value, ast.Attribute) if node in attribute.reads] if value else []
+    is_converted = (
+        bool(reads) and isinstance(value, ast.Call) and root_of(value) is reads[0].value and not value.args
+    )
+    is_cached = any(node in attribute.reads for test, _ in conditions(store) for node in ast.walk(test))
+    return (store, reads[0]) if reads and not is_converted and not is_cached else None
+
+
+def may_be_replicated(project: Project, cls: ast.ClassDef) -> bool:
+    """False if the project has wraps, and none can hold this class. A library's users may wrap anything."""
+    if not project.fact(wraps):
+        return True
+    below = project.fact(Registry).below(project.fact(wrapped_values))
+    family = project.classes.family(cls)
+    return UNKNOWN in below or any(isinstance(value, Instance) and value.cls in family for value in below)

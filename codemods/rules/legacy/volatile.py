@@ -1,0 +1,138 @@
+import ast
+from collections.abc import Iterator
+
+from codemods.analysis import scopes, torch_api
+from codemods.analysis.gradients import is_without_gradients, reaches_backward, runs_backward
+from codemods.analysis.project import Project
+from codemods.analysis.syntax import (
+    call_of,
+    call_taking,
+    conditions,
+    function_of,
+    is_constant,
+    keyword,
+    last_name,
+    parent,
+    returned,
+    statement_of,
+    targets_of,
+)
+from codemods.editing.edits import Decorate, Edit, Enclose, Fix, Imported, RemoveArgument, fix
+from codemods.rules.base import Diagnosis, Example, Rule
+
+_IGNORED = "`volatile` has no effect since torch 0.4, so gradients are recorded and can exhaust the memory"
+
+
+def find(project: Project) -> Iterator[Diagnosis]:
+    for call in project.calls_to(torch_api.VARIABLE):
+        if not (word := keyword(call, "volatile")) or is_constant(word.value, False):
+            continue
+        sources = [call] if is_constant(word.value, True) else _calls_that_ask(project, call, word.value)
+        fixes = [_without_gradients(project, source) for source in sources]
+        if not fixes or None in fixes:
+            yield Diagnosis(
+                word, f"{_IGNORED}; run the model under `torch.no_grad()` where it takes this value"
+            )
+            continue
+        edits = [edit for found in fixes if found for edit in found.edits]
+        remedy = "uses `torch.no_grad()`" if edits else "removes it, as nothing here depends on it"
+        safe = all(found and found.safe for found in fixes)
+        yield Diagnosis(
+            word, f"{_IGNORED}; the fix {remedy}", fix(RemoveArgument(call, word), *edits, safe=safe)
+        )
+
+
+def _calls_that_ask(project: Project, call: ast.Call, flag: ast.expr) -> list[ast.Call]:
+    """For a helper that returns `Variable(x, volatile=flag)`, its calls that pass True."""
+    parameters = scopes.bindings(flag) if isinstance(flag, ast.Name) else []
+    if len(parameters) != 1 or not isinstance(parameters[0], ast.arg) or _model_calls(project, call)[0]:
+        return []
+    passed, complete = project.calls.passed_to(parameters[0])
+    asking = [call_taking(node) for node in passed if is_constant(node, True)]
+    if not complete or None in asking or not all(isinstance(node, ast.Constant) for node in passed):
+        return []
+    return [caller for caller in asking if caller]
+
+
+def _model_calls(project: Project, source: ast.expr) -> tuple[list[ast.Call], bool]:
+    """The calls that take a value as their input, and whether it leaves its function as well."""
+    queue, calls, escapes = [source], [], False
+    for node in queue:
+        outer = parent(node)
+        if isinstance(outer, ast.Attribute) and (method := call_of(outer)):
+            queue += [method] if outer.attr not in torch_api.METADATA | torch_api.READOUTS else []
+        elif (call := call_taking(node)) and call.args[:1] == [node] and last_name(call.func) != "len":
+            calls.append(call)
+        elif isinstance(outer, ast.Tuple | ast.ListComp) and not targets_of(node):
+            queue.append(outer)
+        escapes |= isinstance(outer, ast.Return)
+        for target in targets_of(node):
+            for name in target.elts if isinstance(target, ast.Tuple) else [target]:
+                escapes |= not isinstance(name, ast.Name)
+                queue += (
+                    [use for use in scopes.uses(name) if use not in queue]
+                    if isinstance(name, ast.Name)
+                    else []
+                )
+    return calls, escapes
+
+
+def _without_gradients(project: Project, source: ast.Call) -> Fix | None:
+    calls, escapes = _model_calls(project, source)
+    calls = [call for call in calls if not is_without_gradients(call)]
+    if not calls:
+        return None if escapes else fix()
+    function, no_grad = function_of(source), (Imported("torch"), ".no_grad()")
+    if isinstance(function, ast.FunctionDef) and _only_evaluates(project, function, source):
+        return fix(Decorate(function, no_grad))
+    if any(_may_be_another_value(call.args[0]) for call in calls):
+        return None
+    statements = dict.fromkeys(map(statement_of, calls))
+    edits: list[Edit] = [Enclose(statement, statement, ("with ", *no_grad, ":")) for statement in statements]
+    return fix(*edits, safe=not any(reaches_backward(project, call) for call in calls))
+
+
+def _only_evaluates(project: Project, function: ast.FunctionDef, source: ast.Call) -> bool:
+    if conditions(source) or project.calls.runs_on_replica(source) or function.name.startswith("__"):
+        return False
+    return not runs_backward(project, function) and not any(
+        reaches_backward(project, result) for result in returned(function)
+    )
+
+
+def _may_be_another_value(node: ast.expr) -> bool:
+    """Whether a variable is volatile on one path only, as when a function both trains and evaluates."""
+    bindings = scopes.bindings(node) if isinstance(node, ast.Name) else []
+    return len(bindings) > 1 and not all("volatile" in ast.unparse(statement_of(b)) for b in bindings)
+
+
+RULE = Rule(
+    name="volatile",
+    group="legacy",
+    title="Replace volatile=True with torch.no_grad()",
+    finds="`Variable(x, volatile=True)`, also in a helper that is passed the flag.",
+    why="""`volatile` has no effect since torch 0.4. Evaluation that relied on it records a graph for every
+        batch, and can run out of memory.""",
+    error="UserWarning: volatile was removed and now has no effect. Use `with torch.no_grad():` instead.",
+    remedy="""A function that only evaluates gets `@torch.no_grad()`. Elsewhere, the statements that pass the
+        value to a model run under `with torch.no_grad():`. That is unsafe when their result reaches
+        `backward()`, because gradients flow through them today. A value that is stored or returned is reported.""",
+    example=Example(
+        """
+        import torch
+        from torch.autograd import Variable
+
+        def predict(model, images):
+            return model(Variable(images, volatile=True))
+        """,
+        """
+        import torch
+        from torch.autograd import Variable
+
+        @torch.no_grad()
+        def predict(model, images):
+            return model(Variable(images))
+        """,
+    ),
+    find=find,
+)

@@ -1,0 +1,127 @@
+import ast
+from collections.abc import Iterator
+
+from codemods.analysis import scopes, torch_api
+from codemods.analysis.classes import class_of, is_self, method_around
+from codemods.analysis.flow import Flow, is_device_aware
+from codemods.analysis.project import Project
+from codemods.analysis.syntax import function_of, is_load, last_name, parent, text, within
+from codemods.analysis.values import Class, Namespace, Tensor
+from codemods.editing.edits import AddArgument, Code, Edit, fix, replace
+from codemods.rules.base import Diagnosis, Example, Rule
+from codemods.rules.replication.devices import device_beside, device_of_module
+
+
+def find(project: Project) -> Iterator[Diagnosis]:
+    changes_default = any(project.calls_to("torch.set_default_tensor_type", "torch.set_default_device"))
+    for call in project.calls.made_on_replica:
+        if _makes_host_tensor(project, call) and (
+            not changes_default or last_name(call.func) == "from_numpy"
+        ):
+            yield from _diagnosis(project, call, "this tensor is made on the CPU", on_host=True)
+    for node in _shared_tensors(project):
+        tensors = [value for value in project.infer(node) if isinstance(value, Tensor)]
+        on_host = all(tensor.on_host for tensor in tensors)
+        yield from _diagnosis(
+            project, node, f"`{text(node)}` lives outside the module, on one device", on_host
+        )
+
+
+def _makes_host_tensor(project: Project, call: ast.Call) -> bool:
+    name = last_name(call.func)
+    if name not in torch_api.FACTORIES and not torch_api.LEGACY_FACTORY.match(f"torch.{name}"):
+        return False
+    if any(word.arg in (None, "out") for word in call.keywords) or (
+        name in ("tensor", "as_tensor") and _copies(project, call)
+    ):
+        return False
+    return all(isinstance(value, Tensor) and value.on_host for value in project.infer(call))
+
+
+def _copies(project: Project, call: ast.Call) -> bool:
+    """`torch.tensor(x)` keeps the device of a tensor, and has no dimensions for a number."""
+    values = project.infer(call.args[0]) if call.args else ()
+    return not all(getattr(value, "kind", "") in ("list", "tuple", "array") for value in values)
+
+
+def _shared_tensors(project: Project) -> Iterator[ast.expr]:
+    """The reads in `forward` of global and class-level tensors."""
+    names = {
+        target.id
+        for module in project.modules
+        for statement in module.nodes(ast.Assign)
+        for target in statement.targets
+        if isinstance(target, ast.Name)
+        and not isinstance(statement.value, ast.Constant)
+        and not function_of(statement)
+    }
+    for function in project.calls.on_replica:
+        variables = [
+            n
+            for n in within(function, ast.Name)
+            if n.id in names and not any(map(function_of, scopes.bindings(n)))
+        ]
+        members = [n for n in within(function, ast.Attribute) if n.attr in names and _is_static(project, n)]
+        for node in filter(is_load, (*variables, *members)):
+            if function_of(node) is function and all(
+                isinstance(value, Tensor) for value in project.infer(node)
+            ):
+                yield node
+
+
+def _is_static(project: Project, node: ast.Attribute) -> bool:
+    cls = class_of(method_around(node))
+    if cls and is_self(node.value):
+        family = project.classes.family(cls)
+        return bool(project.classes.members(cls, node.attr)) and not project.classes.stores(family, node.attr)
+    return isinstance(node.value, ast.Name) and all(
+        isinstance(v, Class | Namespace) for v in project.infer(node.value)
+    )
+
+
+def _diagnosis(project: Project, node: ast.expr, problem: str, on_host: bool) -> Iterator[Diagnosis]:
+    flow = Flow(project, [node], on_host)
+    if not flow.must_be_placed or is_device_aware(node):
+        return
+    # A result that is only returned works on one GPU as it is, so there it must not move.
+    otherwise: Code = () if flow.meetings else ('"cpu"',) if on_host else (text(node), ".device")
+    device = device_beside(project, flow, node) or device_of_module(project, node, otherwise)
+    message = f"{problem}, but a replica needs it on its own GPU"
+    if device is None or flow.needs_host or isinstance(parent(node), ast.AugAssign):
+        yield Diagnosis(node, f"{message}; move it with `.to(x.device)`")
+        return
+    is_factory = isinstance(node, ast.Call) and last_name(node.func) in torch_api.FACTORIES
+    edit: Edit = replace(node, node, ".to(", *device, ")")
+    if is_factory and isinstance(node, ast.Call):
+        edit = AddArgument(node, ("device=", *device))
+    yield Diagnosis(node, f"{message}; the fix puts it there", fix(edit))
+
+
+RULE = Rule(
+    name="cpu-tensor",
+    group="replication",
+    title="Put the tensors that forward makes on the replica's device",
+    finds="""A tensor that `forward` makes without a device, or takes from a global or class variable, and then combines
+        with its inputs or weights, or returns. Indices, tensors with no dimensions and tensors that are moved later are
+        left alone.""",
+    why="It is on the CPU, or on one GPU, whichever GPU the replica runs on.",
+    error="RuntimeError: Expected all tensors to be on the same device, but found at least two devices, cuda:0 and cpu!",
+    remedy="The tensor is made on, or moved to, the device of a tensor that it is combined with, or else the module's.",
+    example=Example(
+        """
+        import torch
+
+        class Positions(torch.nn.Module):
+            def forward(self, x):
+                return x + torch.arange(x.size(1))
+        """,
+        """
+        import torch
+
+        class Positions(torch.nn.Module):
+            def forward(self, x):
+                return x + torch.arange(x.size(1), device=x.device)
+        """,
+    ),
+    find=find,
+)

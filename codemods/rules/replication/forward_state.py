@@ -1,0 +1,86 @@
+import ast
+from collections.abc import Iterator
+
+from codemods.analysis.attributes import Attribute, all_attributes
+from codemods.analysis.containers import mutation
+from codemods.analysis.flow import is_device_aware
+from codemods.analysis.placed import is_placed
+from codemods.analysis.project import Project
+from codemods.analysis.state import lost_state, may_be_replicated
+from codemods.analysis.syntax import assigned_value, module_of
+from codemods.rules.base import Diagnosis, Example, Rule
+
+
+def find(project: Project) -> Iterator[Diagnosis]:
+    for state in project.fact(lost_state):
+        if may_be_replicated(project, state.cls):
+            reader = (
+                f"{module_of(state.read).path}:{state.read.lineno}"
+                if state.is_read_outside
+                else "the next call"
+            )
+            remedy = (
+                "return it from `forward`"
+                if state.is_read_outside
+                else "keep it in a buffer that is updated in place, or pass it in"
+            )
+            yield Diagnosis(
+                state.store,
+                f"`{state.store.attr}` is set on a replica and lost, but {reader} reads it; {remedy}",
+            )
+    for attribute in project.fact(all_attributes):
+        if (node := _shared_write(attribute)) and may_be_replicated(project, attribute.cls):
+            yield Diagnosis(
+                node,
+                f"all replicas share `{attribute.name}`, so it mixes tensors from several GPUs in any order; "
+                "make it in `forward`, and return what is needed afterwards",
+            )
+
+
+def _shared_write(attribute: Attribute) -> ast.Attribute | None:
+    """Where `forward` puts a tensor of its own GPU into a container that it did not make."""
+    stores = [node for node in attribute.on_replica if isinstance(node.ctx, ast.Store)]
+    if not attribute.stores or any(assigned_value(store) for store in stores):
+        return None
+    for node in attribute.on_replica:
+        match change := mutation(node):
+            case ast.Call(args=[*_, item]) if not is_device_aware(node):
+                pass
+            case ast.Subscript(slice=key) if "device" not in ast.unparse(key) and (
+                value := assigned_value(change)
+            ):
+                item = value
+            case _:
+                continue
+        if node in attribute.mutations and is_placed(attribute.project, item):
+            return node
+    return None
+
+
+RULE = Rule(
+    name="forward-state",
+    group="replication",
+    title="Report state that a replica loses",
+    finds="""An attribute that `forward` sets and that is read afterwards, by other code or by the next call; and a list or
+        dict that all replicas fill. In a project that wraps its models, only classes that a wrapper can hold are reported.""",
+    why="""A replica is thrown away after each call, with all that was set on it. A counter stays at zero, and a loss that
+        reads stored activations sees nothing, or those of an earlier call. A container is shared instead, and mixes the
+        replicas' tensors.""",
+    error="AttributeError: 'NoneType' object has no attribute 'backward'",
+    remedy="""There is no automatic fix, because it changes the module's interface. Return the value from `forward`, or keep
+        it in a buffer that is updated in place. [unfit-wrap](unfit-wrap.md) moves the wrap where that is enough.""",
+    example=Example(
+        """
+        from torch import nn
+
+        class Sparse(nn.Linear):
+            def forward(self, x):
+                self.activations = super().forward(x)
+                return self.activations
+
+            def penalty(self):
+                return self.activations.abs().mean()
+        """
+    ),
+    find=find,
+)

@@ -1,0 +1,118 @@
+import ast
+from collections.abc import Iterator
+
+from codemods.analysis import scopes
+from codemods.analysis.attributes import Attribute
+from codemods.analysis.classes import method_around, own_attribute, self_name
+from codemods.analysis.project import Project
+from codemods.analysis.syntax import assigned_value, conditions, parent
+from codemods.analysis.values import Container
+from codemods.editing.edits import Fix, fix, replace
+from codemods.rules.base import DEVICE_MISMATCH, Diagnosis, Example, Rule
+from codemods.rules.replication.declaring import DECLARED, REMEDY, declare
+from codemods.rules.replication.holdings import own_members, with_fault
+
+_MAX_REBUILT_ITEMS = 4
+_MAX_REBUILT_USES = 3
+
+
+def find(project: Project) -> Iterator[Diagnosis]:
+    for attribute in with_fault(project, "parameter alias"):
+        stores = [s for s in attribute.stores if any(isinstance(v, Container) for v in project.infer(s))]
+        facts = _flags(attribute, stores[0]) if len(stores) == 1 else {}
+        reads = [read for read in attribute.reads if not _contradict(facts, _flags(attribute, read))]
+        if not reads:
+            continue
+        message = f"`self.{attribute.name}` points at the original's tensors, which a replica cannot use"
+        if len(stores) == 1 and (found := _rebuilt(attribute, stores[0], reads)):
+            yield Diagnosis(stores[0], f"{message}; the fix builds it where it is used", found)
+        elif found := declare(attribute, registers_later=not own_members(attribute)):
+            yield Diagnosis(stores[0], f"{message}; {DECLARED}", found)
+        else:
+            yield Diagnosis(attribute.place, f"{message}; build it in `forward`")
+
+
+def _flags(attribute: Attribute, node: ast.AST) -> dict[str, bool]:
+    """What the branches around a node say of the flags that are set once, such as `self.separable`."""
+    classes, found = attribute.project.classes, {}
+    for test, holds in conditions(node):
+        names = [own_attribute(test)]
+        for binding in scopes.bindings(test) if isinstance(test, ast.Name) else ():
+            uses = scopes.uses(binding) if isinstance(binding, ast.arg) else []
+            copies = (outer.targets[0] for outer in map(parent, uses) if isinstance(outer, ast.Assign))
+            names += [own_attribute(copy) for copy in copies if len(scopes.bindings(test)) == 1]  # type: ignore[arg-type]
+        family = classes.family(attribute.cls)
+        found |= {name: holds for name in names if name and len(classes.stores(family, name)) == 1}
+    return found
+
+
+def _contradict(first: dict[str, bool], second: dict[str, bool]) -> bool:
+    return any(second.get(name, holds) != holds for name, holds in first.items())
+
+
+def _rebuilt(attribute: Attribute, store: ast.Attribute, reads: list[ast.Attribute]) -> Fix | None:
+    """A short tuple of `self.a, self.b` is clearer where it is used."""
+    classes, value = attribute.project.classes, assigned_value(store)
+    if (
+        not isinstance(value, ast.Tuple | ast.List)
+        or attribute.mutations
+        or not all(map(own_attribute, reads))
+    ):
+        return None
+    names = [own_attribute(item) or "" for item in value.elts]
+    if not all(names) or len(names) > _MAX_REBUILT_ITEMS or len(reads) > _MAX_REBUILT_USES:
+        return None
+    family = classes.family(attribute.cls)
+    if any(len(classes.stores(family, name)) > 1 for name in names):
+        return None  # the tuple may hold an older value than the attribute
+    others = [_flags(attribute, other) for other in attribute.stores if other is not store]
+    if others and not all(_contradict(other, _flags(attribute, read)) for other in others for read in reads):
+        return None
+    edits = []
+    for read in reads:
+        items = ", ".join(f"{self_name(method_around(read))}.{name}" for name in names)
+        code = f"[{items}]" if isinstance(value, ast.List) else f"({items}{',' * (len(names) == 1)})"
+        edits.append(replace(read, code))
+    return fix(*edits)
+
+
+RULE = Rule(
+    name="parameter-alias",
+    group="replication",
+    title="Read parameters through the replica, not through an alias",
+    finds="""A plain tuple, list or dict of parameters or buffers that are registered already, such as MAML's
+        `dict(self.named_parameters())` cached in `__init__`.""",
+    why="""A replica gets its own parameters, but shares the container with the original. So `forward` computes with
+        the first GPU's tensors.""",
+    error=DEVICE_MISMATCH,
+    remedy=f"""A short tuple of attributes is built where it is used. Otherwise: {REMEDY}""",
+    example=Example(
+        """
+        import torch
+
+        class Bands(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.low = torch.nn.Parameter(torch.randn(4, 2))
+                self.high = torch.nn.Parameter(torch.randn(4, 2))
+                self.bank = (self.low, self.high)
+
+            def forward(self, x):
+                return [x @ band for band in self.bank]
+        """,
+        """
+        import torch
+
+        class Bands(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.low = torch.nn.Parameter(torch.randn(4, 2))
+                self.high = torch.nn.Parameter(torch.randn(4, 2))
+                self.bank = (self.low, self.high)
+
+            def forward(self, x):
+                return [x @ band for band in (self.low, self.high)]
+        """,
+    ),
+    find=find,
+)

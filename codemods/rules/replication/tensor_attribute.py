@@ -1,0 +1,149 @@
+import ast
+from collections.abc import Iterator
+
+from codemods.analysis.attributes import Attribute
+from codemods.analysis.classes import is_self, method_around
+from codemods.analysis.flow import Flow
+from codemods.analysis.project import Project
+from codemods.analysis.syntax import call_of, parent
+from codemods.analysis.values import NONE, Tensor
+from codemods.editing.edits import Edit, Fix, fix, quoted, replace
+from codemods.rules.base import DEVICE_MISMATCH, Diagnosis, Example, Rule
+from codemods.rules.replication.declaring import declare, is_scripted, is_set_before_init
+from codemods.rules.replication.holdings import is_needed_on_host, with_fault
+
+
+def find(project: Project) -> Iterator[Diagnosis]:
+    for attribute in with_fault(project, "tensor"):
+        message = f"`self.{attribute.name}` is a plain tensor, which stays on one device when the module is replicated"
+        if is_needed_on_host(attribute):
+            yield Diagnosis(
+                attribute.place, f"{message}; NumPy reads it too, so move it where `forward` uses it"
+            )
+        elif found := _registered(attribute) or declare(attribute):
+            yield Diagnosis(attribute.place, f"{message}; the fix makes it a non-persistent buffer", found)
+        else:
+            yield Diagnosis(
+                attribute.place, f"{message}; move it where `forward` uses it, with `.to(x.device)`"
+            )
+    yield from _set_by_name(project)
+
+
+def _registered(attribute: Attribute) -> Fix | None:
+    """Later assignments go to the buffer by themselves, as long as they are tensors or None."""
+    project = attribute.project
+    values = project.inference.union(n for n in attribute.accesses if isinstance(n.ctx, ast.Store))
+    is_plain = all(
+        value == NONE or (isinstance(value, Tensor) and value.role != "parameter") for value in values
+    )
+    members = (project.classes.members(cls, attribute.name) for cls in project.classes.family(attribute.cls))
+    if not is_plain or any(members) or is_scripted(attribute) or is_set_before_init(attribute):
+        return None
+    edits: list[Edit] = []
+    methods = {method_around(store) for store in attribute.stores if is_self(store.value)}
+    in_constructor = [s for s in attribute.stores if getattr(method_around(s), "name", "") == "__init__"]
+    first = in_constructor[:1]
+    if first and parent(parent(first[0])) in methods and len({method_around(s) for s in in_constructor}) == 1:
+        stores = first
+    elif in_constructor == attribute.stores or len(attribute.stores) == 1:
+        stores = attribute.stores
+    else:
+        return None
+    for store in stores:
+        statement = parent(store)
+        is_simple = isinstance(statement, ast.AnnAssign) or (
+            isinstance(statement, ast.Assign) and statement.targets == [store]
+        )
+        if not is_simple or not is_self(store.value) or attribute.name.startswith("__"):
+            return None
+        assert isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value
+        name = quoted(attribute.name, store)
+        edits.append(
+            replace(
+                statement, store.value, f".register_buffer({name}, ", statement.value, ", persistent=False)"
+            )
+        )
+    return fix(*edits)
+
+
+def _set_by_name(project: Project) -> Iterator[Diagnosis]:
+    """`setattr(self, name, tensor)`, where `forward` reads with `getattr`."""
+    for call in project.calls_to("setattr"):
+        method = method_around(call)
+        if (
+            len(call.args) != 3
+            or not is_self(call.args[0])
+            or not method
+            or project.calls.runs_on_replica(call)
+        ):
+            continue
+        cls, values = parent(method), project.infer(call.args[2])
+        if (
+            not isinstance(cls, ast.ClassDef)
+            or not project.classes.is_module(cls)
+            or method.name != "__init__"
+        ):
+            continue
+        if not all(isinstance(v, Tensor) and v.role == "constant" and v.shape != "scalar" for v in values):
+            continue
+        lookups = [
+            found
+            for node in ast.walk(cls)
+            if (found := _lookup(node)) and project.calls.runs_on_replica(found)
+        ]
+        if Flow(project, lookups).must_be_placed:
+            edit = replace(
+                call,
+                call.args[0],
+                ".register_buffer(",
+                call.args[1],
+                ", ",
+                call.args[2],
+                ", persistent=False)",
+            )
+            message = "this plain tensor stays on one device when the module is replicated; the fix makes it a non-persistent buffer"
+            yield Diagnosis(call, message, fix(edit))
+
+
+def _lookup(node: ast.AST) -> ast.Call | None:
+    call = call_of(node) if isinstance(node, ast.Name) and node.id == "getattr" else None
+    return call if call and call.args and is_self(call.args[0]) else None
+
+
+RULE = Rule(
+    name="tensor-attribute",
+    group="replication",
+    title="Register plain tensor attributes as buffers",
+    finds="""A tensor in a plain attribute of a module that `forward` combines with its inputs or weights. One that
+        `forward` moves first, and a CPU tensor with no dimensions, work anywhere and are left alone.""",
+    why="""A replica gets its own parameters and buffers, but shares every other attribute with the original. So
+        this tensor stays on the first GPU, or on the CPU.""",
+    error=DEVICE_MISMATCH,
+    remedy="""The tensor becomes a non-persistent buffer, so checkpoints keep their keys. An attribute that also holds
+        other values is declared `Replicated`, as in [tensor-container](tensor-container.md).""",
+    example=Example(
+        """
+        import torch
+
+        class Taper(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.window = torch.hann_window(8)
+
+            def forward(self, x):
+                return x * self.window
+        """,
+        """
+        import torch
+
+        class Taper(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.register_buffer("window", torch.hann_window(8), persistent=False)
+
+            def forward(self, x):
+                return x * self.window
+        """,
+    ),
+    find=find,
+)

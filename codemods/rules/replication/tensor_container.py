@@ -1,0 +1,61 @@
+from collections.abc import Iterator
+
+from codemods.analysis.project import Project
+from codemods.rules.base import DEVICE_MISMATCH, Diagnosis, Example, Rule
+from codemods.rules.replication.declaring import declare
+from codemods.rules.replication.holdings import is_needed_on_host, with_fault
+
+
+def find(project: Project) -> Iterator[Diagnosis]:
+    for attribute in with_fault(project, "tensors"):
+        message = f"the tensors in `self.{attribute.name}` stay on one device when the module is replicated"
+        if not is_needed_on_host(attribute) and (found := declare(attribute)):
+            yield Diagnosis(attribute.place, f"{message}; the fix makes them non-persistent buffers", found)
+        else:
+            yield Diagnosis(
+                attribute.place, f"{message}; move them where `forward` uses them, with `.to(x.device)`"
+            )
+
+
+RULE = Rule(
+    name="tensor-container",
+    group="replication",
+    title="Register the tensors in lists and dicts as buffers",
+    finds="""Tensors in a plain list, tuple or dict of a module, at any depth and however it is filled, that
+        `forward` combines with its inputs or weights.""",
+    why="""A replica gets its own parameters and buffers, but shares every other attribute with the original. So
+        these tensors stay on the first GPU, or on the CPU.""",
+    error=DEVICE_MISMATCH,
+    remedy="""The class declares the attribute `Replicated`, which registers each tensor as a non-persistent buffer.
+        The attribute stays a real list or dict, so indexing, slicing, reassignment and a hand-written `cuda()`
+        work as before, and checkpoints keep their keys. A method that adds to it in place ends with
+        `ddp.refresh`; call that too if you add tensors from elsewhere.""",
+    example=Example(
+        """
+        import torch
+
+        class Blur(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.kernels = [torch.ones(1, 1, n) / n for n in (3, 5)]
+
+            def forward(self, x):
+                return [torch.conv1d(x, kernel) for kernel in self.kernels]
+        """,
+        """
+        import torch
+        import ddp_support as ddp
+
+        class Blur(torch.nn.Module):
+            kernels = ddp.Replicated()
+
+            def __init__(self):
+                super().__init__()
+                self.kernels = [torch.ones(1, 1, n) / n for n in (3, 5)]
+
+            def forward(self, x):
+                return [torch.conv1d(x, kernel) for kernel in self.kernels]
+        """,
+    ),
+    find=find,
+)

@@ -1,0 +1,70 @@
+import ast
+from collections.abc import Iterator
+
+from codemods.analysis.attributes import Attribute
+from codemods.analysis.project import Project
+from codemods.analysis.syntax import assigned_value
+from codemods.editing.edits import Fix, fix, replace
+from codemods.rules.base import DEVICE_MISMATCH, Diagnosis, Example, Rule
+from codemods.rules.replication.holdings import with_fault
+
+
+def find(project: Project) -> Iterator[Diagnosis]:
+    for attribute in with_fault(project, "trainable"):
+        message = f"`self.{attribute.name}` holds a tensor with gradients that is no parameter, so it stays on one device"
+        if found := _kept_as_parameter(attribute):
+            remedy = "the fix moves the data instead of the Parameter, which is then trained and saved"
+        else:
+            remedy = "make it an `nn.Parameter`, or move it where `forward` uses it, with `.to(x.device)`"
+        yield Diagnosis(attribute.place, f"{message}; {remedy}", found)
+
+
+def _kept_as_parameter(attribute: Attribute) -> Fix | None:
+    """`nn.Parameter(x).cuda()` is a plain tensor again."""
+    match moved := assigned_value(attribute.place):
+        case ast.Call(
+            func=ast.Attribute(attr="cuda" | "to", value=ast.Call(args=[data, *_]) as maker) as method
+        ):
+            if "torch.nn.Parameter" in attribute.project.names(maker.func):
+                given = ", ".join(map(ast.unparse, (*moved.args, *moved.keywords)))
+                return fix(replace(moved, maker), replace(data, data, f".{method.attr}({given})"), safe=False)
+    return None
+
+
+RULE = Rule(
+    name="trainable-tensor",
+    group="replication",
+    title="Keep a moved Parameter a parameter",
+    finds="""A tensor that requires gradients, in a plain attribute or container that `forward` uses: architecture
+        weights with an optimizer of their own, or `nn.Parameter(x).cuda()`, which is a plain tensor again.""",
+    why="It is no parameter, so a replica shares it with the original, and it stays on the first GPU.",
+    error=DEVICE_MISMATCH,
+    remedy="""Such tensors are often kept out of `parameters()` on purpose, and a buffer would cut them off from their
+        optimizer, so they are reported. `self.alpha.to(x.device)` in `forward` keeps the gradient.
+        For `nn.Parameter(x).cuda()` there is an unsafe fix: the parameter is then trained and saved.""",
+    example=Example(
+        """
+        import torch
+
+        class Gain(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.gain = torch.nn.Parameter(torch.ones(4)).cuda()
+
+            def forward(self, x):
+                return x * self.gain
+        """,
+        """
+        import torch
+
+        class Gain(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.gain = torch.nn.Parameter(torch.ones(4).cuda())
+
+            def forward(self, x):
+                return x * self.gain
+        """,
+    ),
+    find=find,
+)

@@ -1,0 +1,143 @@
+import ast
+from collections.abc import Iterator
+
+from codemods.analysis.attributes import Attribute
+from codemods.analysis.classes import method_around
+from codemods.analysis.project import Project
+from codemods.analysis.registry import Registry
+from codemods.analysis.state import may_be_replicated
+from codemods.analysis.syntax import assigned_value, module_of, parent
+from codemods.analysis.values import NONE, Container, Plain, Tensor, Values
+from codemods.editing.edits import Code, Edit, Fix, Imported, fix, replace
+from codemods.rules.base import DEVICE_MISMATCH, Diagnosis, Example, Rule
+from codemods.rules.replication.holdings import with_fault
+
+_BOOKKEEPING = ("parameters", "named_parameters", "state_dict", "train")
+
+
+def find(project: Project) -> Iterator[Diagnosis]:
+    for attribute in with_fault(project, "unregistered"):
+        message = f"what `self.{attribute.name}` holds is not registered, so it is not replicated, trained or saved with the module"
+        if _is_deliberate(attribute):
+            if may_be_replicated(project, attribute.cls):
+                yield Diagnosis(
+                    attribute.place, f"{message}; that looks intended, so wrap the parts and not this module"
+                )
+        elif found := _registered(attribute):
+            yield Diagnosis(attribute.place, f"{message}; after the fix it is trained and saved too", found)
+        else:
+            yield Diagnosis(
+                attribute.place, f"{message}; keep it in an `nn.ModuleList`, `ModuleDict` or `ParameterList`"
+            )
+
+
+def _is_deliberate(attribute: Attribute) -> bool:
+    """A list of one is the usual way to hide a layer. A class that hides layers does their bookkeeping."""
+    values = map(assigned_value, attribute.stores)
+    if any(isinstance(value, ast.List | ast.Tuple) and len(value.elts) == 1 for value in values):
+        return not attribute.mutations
+    return any(getattr(method_around(node), "name", "") in _BOOKKEEPING for node in attribute.accesses)
+
+
+def _registered(attribute: Attribute) -> Fix | None:
+    project, edits = attribute.project, list[Edit]()
+    registry = project.fact(Registry)
+    if any(registry.is_registered(item, attribute.cls) for item in attribute.items - {NONE}):
+        return None  # these would be saved under two names
+    for store in attribute.stores:
+        value, containers = assigned_value(store), project.infer(store) - {NONE}
+        if not containers:
+            continue
+        if value is None or not (kind := _holder(attribute, containers)):
+            return None
+        edits.append(
+            replace(value, *_spelled(project, kind, store), *(() if _is_empty(value) else (value,)), ")")
+        )
+    return fix(*edits, safe=False)
+
+
+def _holder(attribute: Attribute, containers: Values) -> str | None:
+    """The container of torch that can take these items."""
+    project = attribute.project
+    kinds = {value.kind if isinstance(value, Container) else None for value in containers}
+    items = project.containers.item(containers, None) - {NONE}
+    if all(map(project.classes.is_layer, items)):
+        prefix = "Module"
+    elif all(isinstance(item, Tensor) and item.role == "parameter" for item in items):
+        prefix = "Parameter"
+    else:
+        return None
+    if kinds <= {"list", "tuple"}:
+        is_added_to = any(isinstance(parent(node), ast.BinOp) for node in attribute.accesses)
+        return None if is_added_to else f"{prefix}List"
+    return f"{prefix}Dict" if kinds == {"dict"} and _has_string_keys(attribute, containers) else None
+
+
+def _has_string_keys(attribute: Attribute, containers: Values) -> bool:
+    keys: list[ast.expr | None] = []
+    for maker in (value.node for value in containers if isinstance(value, Container)):
+        keys += (
+            maker.keys
+            if isinstance(maker, ast.Dict)
+            else [maker.key]
+            if isinstance(maker, ast.DictComp)
+            else []
+        )
+        uses = map(parent, attribute.project.containers.references(maker))
+        keys += [
+            use.slice for use in uses if isinstance(use, ast.Subscript) and isinstance(use.ctx, ast.Store)
+        ]
+    values = attribute.project.inference.union(key for key in keys if key)
+    return all(
+        isinstance(value, Plain) and value.kind == "string" and "." not in value.text for value in values
+    )
+
+
+def _is_empty(value: ast.expr) -> bool:
+    return ast.unparse(value).rpartition(".")[2] in ("[]", "{}", "list()", "dict()", "OrderedDict()")
+
+
+def _spelled(project: Project, kind: str, near: ast.AST) -> Code:
+    """`nn.ModuleList(` if the file has `nn`."""
+    uses = module_of(near).names.get("nn", [])
+    if uses and all(project.names(use) == {"torch.nn"} for use in uses):
+        return (f"nn.{kind}(",)
+    return (Imported("torch"), f".nn.{kind}(")
+
+
+RULE = Rule(
+    name="unregistered-layer",
+    group="replication",
+    title="Register the layers that are kept in plain containers",
+    finds="Layers or parameters that `forward` uses, in a plain list or dict, and that are registered nowhere.",
+    why="""torch does not know of them: they are not moved, replicated, trained or saved with the module. Once they are
+        registered they are trained and saved, so results change and old checkpoints lack their keys.""",
+    error=DEVICE_MISMATCH,
+    remedy="""The unsafe fix uses `ModuleList`, `ModuleDict`, `ParameterList` or `ParameterDict`. There is none for
+        layers that look hidden on purpose: wrap those themselves, as [unfit-wrap](unfit-wrap.md) does.""",
+    example=Example(
+        """
+        from torch import nn
+
+        class Heads(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.heads = [nn.Linear(4, 1) for _ in range(3)]
+
+            def forward(self, x):
+                return [head(x) for head in self.heads]
+        """,
+        """
+        from torch import nn
+
+        class Heads(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.heads = nn.ModuleList([nn.Linear(4, 1) for _ in range(3)])
+
+            def forward(self, x):
+                return [head(x) for head in self.heads]
+        """,
+    ),
+    find=find,
+)

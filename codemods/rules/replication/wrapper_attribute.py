@@ -1,0 +1,95 @@
+import ast
+from collections.abc import Iterator
+
+from codemods.analysis import torch_api
+from codemods.analysis.classes import is_self
+from codemods.analysis.project import Project
+from codemods.analysis.syntax import is_load, parent, text
+from codemods.analysis.values import Instance, Made, Value
+from codemods.analysis.wrapping import wrapper_uses
+from codemods.editing.edits import fix
+from codemods.rules.base import Diagnosis, Example, Rule
+from codemods.rules.replication.unwrapping import is_handled, unwrapped
+
+_OF_WRAPPERS = torch_api.MODULE_ATTRIBUTES | torch_api.words(
+    """module device_ids output_device dim src_device_obj scatter gather replicate parallel_apply no_sync join
+    require_backward_grad_sync require_forward_param_sync process_group device reducer xpu set_submodule"""
+)
+
+
+def find(project: Project) -> Iterator[Diagnosis]:
+    uses = [(model, parent(model)) for model in project.fact(wrapper_uses) if not is_self(model)]
+    stored = {use.attr for _, use in uses if isinstance(use, ast.Attribute) and not is_load(use)}
+    for model, use in uses:
+        if isinstance(use, ast.Attribute) and is_load(use) and use.attr not in stored:
+            name, what = use.attr, f"has no `{use.attr}`"
+        elif isinstance(use, ast.Subscript) and use.value is model:
+            name, what = "__getitem__", "cannot be indexed"
+        else:
+            continue
+        wrappers = list(filter(project.classes.is_wrapper, project.infer(model)))
+        if any(_has(project, wrapper, name) for wrapper in wrappers) or is_handled(model):
+            continue
+        if any(
+            _may_have(project, value, name)
+            for w in wrappers
+            for value in project.inference.member(w, "module")
+        ):
+            message = f"`{text(model)}` can be a wrapper here, which {what}; the fix asks the model inside"
+            yield Diagnosis(use, message, fix(unwrapped(project, model)))
+
+
+def _has(project: Project, wrapper: Value, name: str) -> bool:
+    is_special = name.startswith("__") and name != "__getitem__"
+    if name in _OF_WRAPPERS or is_special or name.startswith(("register_", "_forward_", "_backward_")):
+        return True
+    if not isinstance(wrapper, Instance):
+        return False
+    classes = project.classes
+    members = classes.members(wrapper.cls, name) or classes.members(wrapper.cls, "__getattr__")
+    return bool(members or classes.stores(classes.mro(wrapper.cls), name))
+
+
+def _may_have(project: Project, model: Value, name: str) -> bool:
+    """A variable that also holds other things, such as a list of models, is not asking the model."""
+    if not isinstance(model, Instance):
+        return name != "__getitem__" or (isinstance(model, Made) and model.name in torch_api.LAYER_CONTAINERS)
+    classes = project.classes
+    is_open = bool(classes.external_bases(model.cls) - {torch_api.MODULE})
+    calls = classes.registrations(
+        classes.mro(model.cls), "register_buffer", "register_parameter", "add_module"
+    )
+    is_set = bool(classes.stores(classes.mro(model.cls), name)) or any(name in text(call) for call in calls)
+    return is_open or is_set or bool(classes.members(model.cls, name))
+
+
+RULE = Rule(
+    name="wrapper-attribute",
+    group="replication",
+    title="Ask the model, not its wrapper, for its own attributes",
+    finds="""A layer, method or attribute of the model that is read from a variable that can hold its wrapper. Code that
+        checks for the wrapper first is left alone.""",
+    why="A wrapper has only the attributes that every module has. So this works on one GPU and fails on several.",
+    error="AttributeError: 'DataParallel' object has no attribute 'fc'",
+    remedy="The fix goes through `.module`, or through `unwrap` where the model is not always wrapped.",
+    example=Example(
+        """
+        import torch
+
+        def build(model):
+            if torch.cuda.device_count() > 1:
+                model = torch.nn.DataParallel(model)
+            return model, torch.optim.SGD(model.head.parameters(), lr=0.1)
+        """,
+        """
+        import torch
+        import ddp_support as ddp
+
+        def build(model):
+            if torch.cuda.device_count() > 1:
+                model = torch.nn.DataParallel(model)
+            return model, torch.optim.SGD(ddp.unwrap(model).head.parameters(), lr=0.1)
+        """,
+    ),
+    find=find,
+)

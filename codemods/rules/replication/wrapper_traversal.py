@@ -1,0 +1,154 @@
+import ast
+from collections.abc import Iterator
+
+from codemods.analysis import scopes
+from codemods.analysis.classes import class_of, is_self, method_around, own_attribute
+from codemods.analysis.project import Project
+from codemods.analysis.syntax import (
+    Def,
+    assigned_value,
+    call_of,
+    call_taking,
+    conditions,
+    function_of,
+    last_name,
+    parent,
+    string,
+    text,
+)
+from codemods.analysis.wrapping import wraps
+from codemods.editing.edits import fix
+from codemods.rules.base import Diagnosis, Example, Rule
+from codemods.rules.replication.unwrapping import is_always_wrapped, is_handled, may_be_wrapped, unwrapped
+
+_ONE_LEVEL = ("children", "named_children")
+_BY_NAME = ("named_modules", "named_parameters", "named_buffers")
+
+
+def find(project: Project) -> Iterator[Diagnosis]:
+    for method in project.attributes(*_ONE_LEVEL, *_BY_NAME):
+        call, model = call_of(method), method.value
+        if call is None or is_self(model) or isinstance(model, ast.Call) or last_name(model) == "module":
+            continue
+        is_misled = (
+            _stops_at_wrapper(project, call) if method.attr in _ONE_LEVEL else _matches_whole_names(call)
+        )
+        if not is_misled or is_handled(model) or project.calls.runs_on_replica(call):
+            continue
+        if may_be_wrapped(project, model) or (
+            not project.fact(wraps) and _is_passed_by_users(project, model, set())
+        ):
+            seen = "only the model itself" if method.attr in _ONE_LEVEL else "names that start with `module.`"
+            message = f"if `{text(model)}` is a wrapper, this sees {seen} and skips its layers in silence; the fix unwraps it first"
+            yield Diagnosis(
+                call, message, fix(unwrapped(project, model), safe=not is_always_wrapped(project, model))
+            )
+
+
+def _loop_variables(call: ast.Call) -> list[ast.Name]:
+    loop = parent(call)
+    is_loop = isinstance(loop, ast.For | ast.comprehension)
+    return [n for n in ast.walk(loop.target) if isinstance(n, ast.Name)] if is_loop else []  # type: ignore[attr-defined]
+
+
+def _stops_at_wrapper(project: Project, call: ast.Call) -> bool:
+    """Whether a walk picks among the children, and does not always go on to theirs."""
+    uses = [use for variable in _loop_variables(call) for use in scopes.uses(variable)]
+    if not uses:
+        outer = call_taking(call)
+        return (
+            outer is not None
+            and last_name(outer.func) in ("list", "enumerate", "next")
+            and may_be_wrapped(project, call.func.value)
+        )  # type: ignore[attr-defined]
+    function = function_of(call)
+    for use in uses:
+        deeper = call_taking(use)
+        recurses = deeper is not None and any(
+            target.node is function for target in project.calls.targets(deeper)
+        )
+        if recurses or last_name(parent(use)) in (*_ONE_LEVEL, *_BY_NAME, "modules", "apply"):
+            picked = [
+                test for test, holds in conditions(use) if holds and any(u in ast.walk(test) for u in uses)
+            ]
+            if all("children" in ast.unparse(test) or "_modules" in ast.unparse(test) for test in picked):
+                return False
+    return any(
+        isinstance(outer, ast.If | ast.IfExp | ast.comprehension)
+        for use in uses
+        if (outer := _tested_by(use))
+    )
+
+
+def _tested_by(use: ast.expr) -> ast.AST | None:
+    node: ast.AST = use
+    while isinstance(outer := parent(node), ast.expr) and not isinstance(outer, ast.IfExp):
+        node = outer
+    return outer if node is getattr(outer, "test", None) or node in getattr(outer, "ifs", ()) else None
+
+
+def _matches_whole_names(call: ast.Call) -> bool:
+    """Whether names are compared from their start, with something other than the wrapper's prefix."""
+    for use in (use for variable in _loop_variables(call)[:1] for use in scopes.uses(variable)):
+        outer, taker = parent(use), call_taking(use)
+        if last_name(outer) == "startswith" and (test := call_of(outer)):
+            patterns = test.args
+        elif taker and last_name(taker.func) in ("fnmatch", "fnmatchcase"):
+            patterns = taker.args[1:]
+        elif isinstance(outer, ast.Compare) and outer.left is use:
+            patterns = outer.comparators if not isinstance(outer.comparators[0], ast.Call) else []
+            patterns = [p for p in patterns if isinstance(p, ast.Constant | ast.List | ast.Tuple | ast.Set)]
+        else:
+            continue
+        spelled = [string(node) or "" for pattern in patterns for node in ast.walk(pattern)]
+        if patterns and not any(word.startswith(("module", "*")) for word in spelled):
+            return True
+    return False
+
+
+def _is_passed_by_users(project: Project, model: ast.AST, seen: set[ast.AST]) -> bool:
+    """Whether a model comes in through a function that nothing in the project calls."""
+    if model in seen:
+        return False
+    seen.add(model)
+    sources: list[ast.AST | None] = []
+    if isinstance(model, ast.arg):
+        function = function_of(model)
+        assert function is not None
+        passed = [node for node in project.calls.passed_to(model)[0] if function_of(node) is not function]
+        if not passed:
+            return isinstance(function, Def) and not any(
+                map(call_taking, project.calls.mentions(function.name))
+            )
+        sources += passed
+    elif isinstance(model, ast.Name):
+        sources += [b if isinstance(b, ast.arg) else assigned_value(b) for b in scopes.bindings(model)]
+    elif (name := own_attribute(model)) and (cls := class_of(method_around(model))):
+        sources += map(assigned_value, project.classes.stores(project.classes.family(cls), name))
+    return any(_is_passed_by_users(project, source, seen) for source in sources if source)
+
+
+RULE = Rule(
+    name="wrapper-traversal",
+    group="replication",
+    title="Unwrap a model before walking its layers",
+    finds="""A walk that picks among a model's `children()`, or matches the start of its layers' names, where the model can be a
+        wrapper or is passed in by a library's users. Walks that always descend are left alone.""",
+    why="""A wrapper has one child, `module`, with no weight of its own. Regularisers, constraints and initialisers that pick
+        layers find none, and are skipped in silence.""",
+    error="AttributeError: 'float' object has no attribute 'data'",
+    remedy="""The walk starts from the model inside, so it picks the same layers as on one GPU. The fix is unsafe where the model is
+        always wrapped, because the walk then finds layers that it never found before.""",
+    example=Example(
+        """
+        def penalty(model):
+            return sum(layer.weight.abs().sum() for layer in model.children() if hasattr(layer, "weight"))
+        """,
+        """
+        import ddp_support as ddp
+        def penalty(model):
+            return sum(layer.weight.abs().sum() for layer in ddp.unwrap(model).children() if hasattr(layer, "weight"))
+        """,
+    ),
+    find=find,
+)
