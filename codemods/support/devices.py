@@ -7,8 +7,14 @@ from typing import Any
 
 import torch
 
+from .effects import same
 from .job import is_distributed, world_size
-from .startup import _choose_gpu
+from .startup import _own_gpu
+
+
+def ranks_without_gpus() -> bool:
+    """Whether torchrun started this job on the CPU, where ranks take the place of GPUs."""
+    return is_distributed() and not torch.cuda.is_available()
 
 
 def device_count(requested: Any = None) -> Any:
@@ -33,9 +39,19 @@ def own_device(device: Any) -> Any:
     return device
 
 
-def set_visible_devices(devices: str) -> None:
-    """Sets CUDA_VISIBLE_DEVICES. Under torchrun each rank takes one, if there are enough to go round."""
-    if is_distributed():
-        _choose_gpu(devices)
-    else:
-        os.environ["CUDA_VISIBLE_DEVICES"] = devices
+def real_gpus(count: Any) -> Any:
+    """A count that came from device_count(), or 0 where the ranks run on the CPU."""
+    return 0 if ranks_without_gpus() else count
+
+
+def visible_devices(devices: Any) -> Any:
+    """The value for CUDA_VISIBLE_DEVICES. Under torchrun each rank takes one, if there are enough."""
+    if not is_distributed():
+        return devices
+    own = _own_gpu(same(devices))
+    return os.environ["CUDA_VISIBLE_DEVICES"] if own is None else own
+
+
+def job_devices(visible: Any) -> Any:
+    """What was read from CUDA_VISIBLE_DEVICES. Under torchrun, a list with one GPU for each rank."""
+    return ",".join(map(str, range(world_size()))) if is_distributed() and visible else visible

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import pickle
 from contextlib import suppress
@@ -11,7 +12,7 @@ import torch
 
 from .job import _alone, _in_lockstep, _job, is_distributed, rank
 from .meeting import _meet, _portable
-from .randomness import _follow_rank_zero, _random_news
+from .randomness import _follow_rank_zero, _random_news, _random_states, _set_random_states
 
 
 def _on_ranks(chosen: bool, action: Callable[[], Any], describe: Callable[[Any], Any]) -> tuple[Any, Any]:
@@ -37,6 +38,8 @@ def _on_ranks(chosen: bool, action: Callable[[], Any], describe: Callable[[Any],
 
 def once(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Calls `function` on rank 0 while the others wait. All get its result, or its exception."""
+    if any(isinstance(value, (io.BytesIO, io.StringIO)) for value in (*args, *kwargs.values())):
+        return function(*args, **kwargs)  # each rank has a buffer of its own to fill
     if not _in_lockstep():
         return function(*args, **kwargs) if rank() == 0 or _job.alone else None
     result, copy = _on_ranks(rank() == 0, lambda: function(*args, **kwargs), lambda result: result)
@@ -56,13 +59,18 @@ def same(value: Any) -> Any:
     return value if rank() == 0 else first
 
 
-def fresh_seed() -> int | None:
-    """A random seed that all ranks share. Without torchrun None, which lets the generator pick one."""
-    if not is_distributed():
-        return None
+def fresh_seed(chosen: Any = None) -> Any:
+    """`chosen`, or in place of None a random seed that all ranks share."""
+    if chosen is not None or not is_distributed():
+        return chosen
     if _in_lockstep():
         return int(same(int.from_bytes(os.urandom(4), "big")))
     return int(torch.randint(2**32, (), device="cpu"))  # in a worker, torch's generator is shared already
+
+
+def same_seed(seed: Any) -> Any:
+    """For a seed taken from the clock or the process: one that all ranks share, also in a loader worker."""
+    return fresh_seed() if is_distributed() and not _in_lockstep() else same(seed)
 
 
 def main_first(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -73,7 +81,11 @@ def main_first(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
     if not _in_lockstep():
         return function(*args, **kwargs)
     my_turn = 0 if rank() == 0 else 1 if os.environ["LOCAL_RANK"] == "0" else 2
-    results = [
-        _on_ranks(turn == my_turn, lambda: function(*args, **kwargs), lambda _: None)[0] for turn in range(3)
-    ]
+    states = _random_states(gpu=False)
+
+    def call() -> Any:
+        _set_random_states(states)  # every rank draws what rank 0 drew
+        return function(*args, **kwargs)
+
+    results = [_on_ranks(turn == my_turn, call, lambda _: None)[0] for turn in range(3)]
     return results[my_turn]

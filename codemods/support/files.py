@@ -10,7 +10,7 @@ import tempfile
 from contextlib import suppress
 from typing import Any, Callable
 
-from .effects import _on_ranks
+from .effects import _on_ranks, once
 from .job import _in_lockstep, _job, is_distributed, rank
 from .meeting import _meet
 
@@ -52,6 +52,12 @@ class _File:
 
 def scratch_path(path: Any) -> Any:
     """`path` on rank 0. On the other ranks a path of the same name that is deleted at exit."""
+    if _in_lockstep():
+        _meet("a log file")  # or a slow rank could find the file where rank 0 found none
+    return _scratch(path)
+
+
+def _scratch(path: Any) -> Any:
     if rank() == 0 or _job.alone or not isinstance(path, (str, os.PathLike)):
         return path
     folder = tempfile.mkdtemp(prefix="ddp-")
@@ -70,7 +76,7 @@ def _open_on_rank_zero(path: Any, real: Callable[[], Any], stand_in: Callable[[]
 
 
 def _scratch_copy(path: Any) -> Any:
-    copy = scratch_path(path)
+    copy = _scratch(path)
     with suppress(OSError, TypeError):
         shutil.copyfile(path, copy)
     return copy
@@ -84,7 +90,7 @@ def open_once(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
     def stand_in() -> Any:
         target = _scratch_copy(file) if "+" in mode and "w" not in mode else os.devnull
         if "+" in mode and "w" in mode:
-            target = scratch_path(file)
+            target = _scratch(file)
         return builtins.open(target, mode.replace("x", "w"), *args, **kwargs)
 
     return _open_on_rank_zero(file, lambda: builtins.open(file, mode, *args, **kwargs), stand_in)
@@ -96,9 +102,7 @@ def open_with(opener: Callable[..., Any], path: Any, /, *args: Any, **kwargs: An
     return _open_on_rank_zero(
         path,
         lambda: opener(path, *args, **kwargs),
-        lambda: opener(
-            _scratch_copy(path) if mode[:1] in ("r", "a") else scratch_path(path), *args, **kwargs
-        ),
+        lambda: opener(_scratch_copy(path) if mode[:1] in ("r", "a") else _scratch(path), *args, **kwargs),
     )
 
 
@@ -116,6 +120,8 @@ def _publish(draft: str) -> None:
 
 def write_atomically(path: Any, write: Callable[[Any], Any]) -> Any:
     """For datasets, which cannot wait for other ranks: `path` appears whole, whichever rank is first."""
+    if _in_lockstep():
+        return once(write, path)
     if not is_distributed() or not isinstance(path, (str, os.PathLike)):
         return write(path)
     draft = _draft_of(path)
@@ -126,7 +132,7 @@ def write_atomically(path: Any, write: Callable[[Any], Any]) -> Any:
 
 def open_atomically(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
     """open() for datasets: a new file appears whole when it is closed, and only rank 0 appends."""
-    if not is_distributed() or "w" not in mode:
+    if not is_distributed() or _in_lockstep() or "w" not in mode:
         return open_once(file, mode, *args, **kwargs)
     draft = _draft_of(file)
     return _DraftFile(builtins.open(draft, mode, *args, **kwargs), file, lambda: _publish(draft))
@@ -139,5 +145,7 @@ class _DraftFile(_File):
 
 def on_any_rank(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """For datasets: makes or removes a path without minding that another rank has just done so."""
+    if _in_lockstep():
+        return once(function, *args, **kwargs)
     with suppress(*((FileExistsError, FileNotFoundError) if is_distributed() else ())):
         return function(*args, **kwargs)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import multiprocessing
 import os
+import signal
 import sys
 import threading
 from contextlib import contextmanager
@@ -63,11 +64,15 @@ def _in_lockstep() -> bool:
         return False
     if isinstance(sys.exc_info()[1], KeyboardInterrupt):  # it hits each rank at another place
         return False
+    signals = (getattr(signal, name, signal.SIGINT) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2"))
+    handlers = [getattr(signal.getsignal(number), "__code__", None) for number in signals]
     frame: Any = sys._getframe()
     while frame is not None:
-        code = frame.f_code
-        loading = code.co_name == "fetch" and frame.f_globals.get("__package__") == "torch.utils.data._utils"
-        if loading or code.co_name in ("__del__", "_run_replica"):
+        code, module = frame.f_code, frame.f_globals.get("__name__")
+        # Progress bars and warnings write at their own pace, perhaps to a stream that is copied to a file.
+        if module in ("torch.utils.data._utils.fetch", "tqdm.std", "warnings") or code in handlers:
+            return False
+        if code.co_name in ("__del__", "_run_replica"):
             return False
         frame = frame.f_back
     return True

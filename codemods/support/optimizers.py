@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
+import warnings
 import weakref
 from typing import Any, ClassVar, Sequence
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from .job import _in_lockstep
+from .job import _in_lockstep, world_size
 from .meeting import _meet, _Sample, _stop
 from .transfers import _copy_from_rank_zero
 
 
 class _Wrapped:
     parameters: ClassVar[weakref.WeakValueDictionary[int, torch.Tensor]] = weakref.WeakValueDictionary()
-    hook: Any = None
 
 
-def _watch_optimizers(parameters: Sequence[torch.Tensor]) -> None:
-    if _Wrapped.hook is None:
-        _Wrapped.hook = register_optimizer_step_pre_hook(_share_outside_gradients)
+def _mark_as_wrapped(parameters: Sequence[torch.Tensor]) -> None:
     _Wrapped.parameters.update({id(p): p for p in parameters if id(p) not in _Wrapped.parameters})
 
 
@@ -31,8 +28,14 @@ def _share_outside_gradients(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         for p in group["params"]:
             if p.grad is not None and not p.grad.is_sparse:
                 (inside if id(p) in _Wrapped.parameters else outside).append(p.grad)
-    if not outside or not _in_lockstep():
+    if not outside or world_size() == 1 or not _in_lockstep():
         return
+    if not _Wrapped.parameters:
+        warnings.warn(
+            "No model has been split between the ranks, so each computes the whole batch. "
+            "Is the wrap switched off by an option?",
+            stacklevel=1,
+        )
     # Clipping by the total norm passes a difference in the outside gradients on to all the others.
     probe = _Sample(inside[-2:], 0, "").read() if inside else None
     sizes, probes = zip(*_meet("an optimizer step", ([grad.numel() for grad in outside], probe)))

@@ -49,10 +49,12 @@ def _random_news(gpu: bool = False) -> dict[str, bytes]:
 
 
 def _follow_rank_zero(news: dict[str, bytes], gpu: bool = False) -> None:
-    states = _Streams.shared
-    states.update(news)
-    if rank() == 0:
-        return
+    _Streams.shared.update(news)
+    if rank() != 0:
+        _set_random_states(_Streams.shared, gpu)
+
+
+def _set_random_states(states: dict[str, bytes], gpu: bool = False) -> None:
     random.setstate(pickle.loads(states["python"]))
     torch.set_rng_state(_state_tensor(states["torch"]))
     if "numpy" in states:

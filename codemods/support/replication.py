@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections import OrderedDict
 from itertools import chain
@@ -14,7 +15,7 @@ from .chunks import _Join, _Packer, _Pick, _refill, _tensors_in, _Unpacker
 from .gradients import _Call, _Reducer
 from .job import _can_communicate, rank, world_size
 from .meeting import _expect_same, _meet, _portable, _stop
-from .optimizers import _watch_optimizers
+from .optimizers import _mark_as_wrapped
 from .randomness import _follow_rank_zero, _own_randomness, _random_news
 from .transfers import _copy_from_rank_zero, _gather_all, _layout_of
 
@@ -80,6 +81,9 @@ class _Model:
 
 
 def _can_split() -> bool:
+    # A thread of the program's own keeps no order with the other ranks. Autograd's threads do.
+    if threading.current_thread() is not threading.main_thread() and torch._C._current_graph_task_id() == -1:
+        return False
     return _can_communicate() and world_size() > 1 and not _Model.running and not torch._C._is_tracing()
 
 
@@ -95,7 +99,7 @@ def _replica_of(module: nn.Module) -> nn.Module:
     call = _models[module].start_call(
         trainable, not sparse and all(type(t) is nn.Parameter for t in trainable)
     )
-    _watch_optimizers(parameters)
+    _mark_as_wrapped(parameters)
 
     def stand_in(tensor: Any, private: bool) -> Any:
         if tensor is None or id(tensor) in call.gated:

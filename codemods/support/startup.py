@@ -11,9 +11,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .job import _JOINED, _Job, _started_by_torchrun, rank
 from .meeting import _meet, _stop
+from .optimizers import _share_outside_gradients
 from .randomness import _follow_rank_zero, _random_news, _Streams
 
 
@@ -45,8 +47,10 @@ def setup(name: str = "__main__") -> None:
     _Job.pid = os.getpid()
     if torch.cuda.is_initialized():
         _stop("CUDA was used before setup(), so this rank cannot choose its GPU. Call setup() earlier.")
-    if not _choose_gpu(os.environ.get("CUDA_VISIBLE_DEVICES")):
+    gpu = _own_gpu(os.environ.get("CUDA_VISIBLE_DEVICES"))
+    if gpu is None:
         _stop("CUDA_VISIBLE_DEVICES lists fewer GPUs than there are ranks. Lower --nproc-per-node.")
+    os.environ["CUDA_VISIBLE_DEVICES"] = gpu
     # The long timeout is for downloads and prompts on rank 0. A rank that strays is noticed at once.
     dist.init_process_group("gloo", timeout=datetime.timedelta(days=1))
     atexit.register(_leave)
@@ -54,6 +58,7 @@ def setup(name: str = "__main__") -> None:
     torch.cuda.manual_seed(seed)
     _Streams.unchosen_seed = seed
     _follow_rank_zero(news)
+    register_optimizer_step_pre_hook(_share_outside_gradients)
     if rank() != 0:
         sys.stdout.flush()
         with open(os.devnull, "w") as nowhere:
@@ -61,17 +66,16 @@ def setup(name: str = "__main__") -> None:
         sys.stderr = _ErrorsOnly(sys.stderr)
 
 
-def _choose_gpu(visible: str | None) -> bool:
-    """Narrows a CUDA_VISIBLE_DEVICES list to this rank's GPU, if the list has one for every rank."""
+def _own_gpu(visible: str | None) -> str | None:
+    """This rank's entry in a CUDA_VISIBLE_DEVICES list, if the list has one for every rank."""
     count = int(os.environ["LOCAL_WORLD_SIZE"])
     if visible is None:
         visible = ",".join(map(str, range(count)))
     elif visible.strip() in ("", "-1"):
         visible = "," * count
     elif len(visible.strip(", ").split(",")) < count:
-        return False
-    os.environ["CUDA_VISIBLE_DEVICES"] = visible.split(",")[int(os.environ["LOCAL_RANK"])].strip()
-    return True
+        return None
+    return visible.split(",")[int(os.environ["LOCAL_RANK"])].strip()
 
 
 def _leave() -> None:

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from .chunks import _concatenate, _refill, _split, _tensors_in
-from .devices import own_device
+from .devices import own_device, ranks_without_gpus
 from .job import _started_by_torchrun, is_distributed, world_size
 from .replication import _apply_replicas, _can_split, _replica_of
 
@@ -36,6 +36,9 @@ class DataParallel(nn.DataParallel):  # type: ignore[type-arg]
     def _use_all_ranks(self) -> None:
         self.device_ids, self.output_device = [0] * world_size(), 0
         self.src_device_obj = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+
+    def cuda(self, device: Any = None) -> Any:
+        return self if ranks_without_gpus() else super().cuda(device)
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         if not is_distributed():
@@ -88,6 +91,11 @@ def parallelize(module: Any, device_ids: Any = None, output_device: Any = None, 
     if _started_by_torchrun() and not torch.distributed.is_initialized():
         raise RuntimeError("This script does not call ddp_support.setup(), so it cannot run under torchrun.")
     return (DataParallel if is_distributed() else nn.DataParallel)(module, device_ids, output_device, dim)
+
+
+def plain_type(kind: type) -> type:
+    """nn.DataParallel in place of its replacement, for code that compares types exactly."""
+    return nn.DataParallel if kind is DataParallel else kind
 
 
 def data_parallel(

@@ -1,0 +1,168 @@
+"""Converts each entry point from DataParallel to DistributedDataParallel, whole or not at all."""
+
+import ast
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from codemods.analysis.project import Project
+from codemods.analysis.source import Module
+from codemods.analysis.syntax import ancestors, call_taking, conditions, last_name, module_of, within
+from codemods.editing.edits import fix
+from codemods.rules.base import Diagnosis, Example, Rule
+from codemods.rules.ddp.changes import Change, Obstacle, is_support_call
+from codemods.rules.ddp.clocks import clock_changes
+from codemods.rules.ddp.conditions import condition_changes
+from codemods.rules.ddp.devices import device_changes
+from codemods.rules.ddp.downloads import download_changes
+from codemods.rules.ddp.entry_points import EntryPoint, entry_points, own_processes
+from codemods.rules.ddp.gpu_count import count_changes
+from codemods.rules.ddp.obstacles import entry_obstacles, module_obstacles
+from codemods.rules.ddp.open_files import open_changes
+from codemods.rules.ddp.reach import is_test
+from codemods.rules.ddp.reporting import inside_reporter, reporting_changes
+from codemods.rules.ddp.seeds import hash_dependent, seed_changes
+from codemods.rules.ddp.startup import setup_edits
+from codemods.rules.ddp.wraps import wrap_changes, wraps
+from codemods.rules.ddp.writes import write_changes
+
+_FINDERS = (
+    count_changes,
+    device_changes,
+    write_changes,
+    open_changes,
+    download_changes,
+    reporting_changes,
+    clock_changes,
+    seed_changes,
+)
+_SILENCED = re.compile(r"#\s*migrate-ddp:\s*ignore(?!\[(?![^\]]*\b(data-parallel|ddp)\b))")
+
+
+@dataclass(frozen=True)
+class _Survey:
+    """What one file needs, whichever script runs it."""
+
+    changes: list[Change]
+    obstacles: list[Obstacle]
+    hash_dependent: list[ast.expr]
+
+
+def _survey(project: Project, module: Module) -> _Survey:
+    changes = [change for finder in _FINDERS for change in finder(project, module)]
+    return _Survey(changes, list(module_obstacles(project, module)), list(hash_dependent(project, module)))
+
+
+def _is_settled(project: Project, node: ast.AST) -> bool:
+    """Whether code is left as it is: on request, or because one rank alone runs it already."""
+    module = module_of(node)
+    if _SILENCED.search(module.line(getattr(node, "lineno", 1))) or inside_reporter(project, node):
+        return True
+    if any(is_support_call(project, call_taking(o)) for o in ancestors(node) if isinstance(o, ast.Lambda)):
+        return True
+    calls = (call for test, _ in conditions(node) for call in within(test, ast.Call))
+    return any(last_name(call.func) == "rank" and is_support_call(project, call) for call in calls)
+
+
+def _find(project: Project) -> Iterator[Diagnosis]:
+    entries = entry_points(project)
+    if not entries:
+        yield from _without_a_script(project)
+    modules = dict.fromkeys(module for entry in entries for module in entry.reach.modules)
+    surveys = {module: _survey(project, module) for module in modules}
+    for entry in entries:
+        yield from _convert(project, entry, [surveys[module] for module in entry.reach.modules])
+
+
+def _convert(project: Project, entry: EntryPoint, surveys: list[_Survey]) -> Iterator[Diagnosis]:
+    def is_due(node: ast.AST) -> bool:
+        return node in entry.reach and not _is_settled(project, node)
+
+    path = entry.script.path
+    obstacles = [*entry_obstacles(project, entry), *(o for survey in surveys for o in survey.obstacles)]
+    obstacles = [obstacle for obstacle in obstacles if is_due(obstacle.node)]
+    for obstacle in obstacles:
+        outcome = "is not safe under torchrun" if entry.is_converted else "keeps DataParallel"
+        yield Diagnosis(obstacle.node, f"{path} {outcome}: {obstacle.reason}. {obstacle.remedy}")
+    if obstacles and not entry.is_converted:
+        return
+    changes = [*project.fact(wrap_changes), *condition_changes(project, entry)]
+    changes += [change for survey in surveys for change in survey.changes]
+    changes = [change for change in dict.fromkeys(changes) if is_due(change.node)]
+    edits = [edit for change in changes for edit in change.edits]
+    if entry.is_converted:
+        whole = fix(*edits)
+        yield from (Diagnosis(change.node, f"Under torchrun, {change.fault}.", whole) for change in changes)
+        return
+    share_hashes = any(is_due(node) for survey in surveys for node in survey.hash_dependent)
+    whole = fix(*setup_edits(project, entry, changes, share_hashes), *edits)
+    for wrap in entry.wraps:
+        message = (
+            f"{path} runs this on DataParallel. The fix lets torchrun start it with one process per GPU."
+        )
+        yield Diagnosis(wrap, message, whole)
+
+
+def _without_a_script(project: Project) -> Iterator[Diagnosis]:
+    found = [wrap for wrap in project.fact(wraps) if not is_test(module_of(wrap))]
+    if found and not any(any(own_processes(project, module)) for module in project.modules):
+        message = (
+            "DataParallel is kept: no script in this project runs it, so nothing can start the ranks. "
+            'Add the script that does, with an `if __name__ == "__main__":` block.'
+        )
+        yield from (Diagnosis(wrap, message) for wrap in found)
+
+
+RULE = Rule(
+    name="data-parallel",
+    group="ddp",
+    title="Convert DataParallel to DistributedDataParallel",
+    finds="""
+        Scripts that run a model through `nn.DataParallel`, a subclass of it or its functional form, directly
+        or in a file that they import. In a script that is converted already, it finds code added since that
+        is not safe on several ranks.
+    """,
+    why="""
+        DataParallel drives every GPU from one Python process and copies the model at each step. Under
+        torchrun each GPU has a process of its own. Each one runs its chunk of the batch and receives the
+        outputs of the others, so the batches, gradients, metrics and checkpoint keys stay the same. Files
+        and output are written once. Plain `python` still uses DataParallel.
+    """,
+    error="",
+    remedy="""
+        The fix calls `setup()` at the start, replaces the wrapper, and passes devices, writes, logs,
+        downloads, timestamps and seeds through `ddp_support.py`. See
+        [the converted program](../converted-program.md).
+
+        A script is converted whole or not at all. Where something in it is not safe, the finding names the
+        line and the edit to make; `# migrate-ddp: ignore[data-parallel]` on that line converts the script
+        regardless. On the line of the wrap, the same comment keeps DataParallel. Notebooks, tests and
+        scripts that start their own process group are left alone.
+    """,
+    example=Example(
+        before="""
+            import os
+
+            import torch
+
+            model = torch.nn.DataParallel(torch.nn.Linear(4, 2).cuda())
+            model(torch.ones(8, 4)).sum().backward()
+            os.mkdir("out")
+            torch.save(model.state_dict(), "out/model.pt")
+        """,
+        after="""
+            import os
+
+            import torch
+            import ddp_support as ddp
+            ddp.setup()
+
+            model = ddp.parallelize(torch.nn.Linear(4, 2).cuda())
+            model(torch.ones(8, 4)).sum().backward()
+            ddp.once(os.mkdir, "out")
+            ddp.save(model.state_dict(), "out/model.pt")
+        """,
+        path="train.py",
+    ),
+    find=_find,
+)

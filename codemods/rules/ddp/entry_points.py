@@ -1,0 +1,77 @@
+"""The scripts that run a model through DataParallel."""
+
+import ast
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from posixpath import basename
+
+from codemods.analysis.project import Project
+from codemods.analysis.source import Module
+from codemods.analysis.syntax import Def, module_of
+from codemods.analysis.torch_api import words
+from codemods.rules.ddp.changes import calls_of
+from codemods.rules.ddp.reach import Graph, Reach, acts, has_main_guard, is_test, unit_of
+from codemods.rules.ddp.wraps import wraps
+
+_CONSOLE_SCRIPT = re.compile(r"""=\s*["']?([\w.]+):(\w+)""")
+_OWN_PROCESSES = words(
+    """torch.distributed.init_process_group torch.nn.parallel.DistributedDataParallel
+    apex.parallel.DistributedDataParallel accelerate.Accelerator deepspeed.initialize horovod.torch.init
+    pytorch_lightning.Trainer lightning.Trainer lightning.pytorch.Trainer lightning.Fabric"""
+)
+_SETUP = words("ddp_support.setup")
+
+
+@dataclass(frozen=True)
+class EntryPoint:
+    script: Module
+    commands: list[Def]
+    """The functions that the package installs as commands."""
+    reach: Reach
+    wraps: list[ast.expr]
+    is_converted: bool
+
+
+def entry_points(project: Project) -> list[EntryPoint]:
+    """Scripts that use DistributedDataParallel or a framework of their own are not among them."""
+    everywhere = project.fact(wraps)
+    if not everywhere:
+        return []
+    found = []
+    for script, commands in _scripts(project, {module_of(wrap) for wrap in everywhere}):
+        reach = Reach(project.fact(Graph), script, commands)
+        reached = [wrap for wrap in everywhere if wrap in reach]
+        if reached and not any(call in reach for m in reach.modules for call in own_processes(project, m)):
+            is_converted = any(calls_of(project, script, _SETUP))
+            found.append(EntryPoint(script, commands, reach, reached, is_converted))
+    return found
+
+
+def own_processes(project: Project, module: Module) -> Iterator[ast.Call]:
+    return calls_of(project, module, _OWN_PROCESSES)
+
+
+def _scripts(project: Project, wrapping: set[Module]) -> Iterator[tuple[Module, list[Def]]]:
+    packaging = (
+        source.text
+        for path, source in project.sources.items()
+        if basename(path) in ("setup.py", "setup.cfg", "pyproject.toml")
+    )
+    installed = [match.groups() for text in packaging for match in _CONSOLE_SCRIPT.finditer(text)]
+    for module in project.modules:
+        if not module.path.endswith(".py") or basename(module.path) == "setup.py" or is_test(module):
+            continue
+        location = "/" + module.path.removesuffix(".py").removesuffix("/__init__")
+        names = [name for dotted, name in installed if location.endswith("/" + dotted.replace(".", "/"))]
+        commands = [node for node in module.tree.body if isinstance(node, Def) and node.name in names]
+        if commands or has_main_guard(module) or _is_flat_script(project, module, module in wrapping):
+            yield module, commands
+
+
+def _is_flat_script(project: Project, module: Module, wraps_itself: bool) -> bool:
+    if basename(module.path) == "__init__.py":
+        return False
+    if module.path not in project.fact(Graph).importers:
+        return acts(module) or (wraps_itself and any(unit_of(w) is module.tree for w in project.fact(wraps)))
+    return wraps_itself and any(isinstance(node, ast.For | ast.While) for node in module.tree.body)

@@ -1,0 +1,101 @@
+"""A rank sees one GPU, so code that counts GPUs must count the ranks instead."""
+
+import ast
+import operator
+from collections.abc import Callable, Iterator
+
+from codemods.analysis.project import Project
+from codemods.analysis.source import Module
+from codemods.analysis.syntax import (
+    ancestors,
+    call_taking,
+    is_constant,
+    last_name,
+    parent,
+    statement_of,
+    targets_of,
+    within,
+)
+from codemods.analysis.torch_api import words
+from codemods.rules.ddp.changes import Change, calls_of, is_handled, passed_through, renamed
+from codemods.rules.ddp.tracing import reads, sources
+from codemods.rules.ddp.wraps import wraps
+
+_COUNT = words("torch.cuda.device_count torch.accelerator.device_count")
+_COMPARISONS: dict[type[ast.cmpop], Callable[[int, int], bool]] = {
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+}
+
+
+def tested_count(test: ast.AST) -> tuple[ast.expr | None, list[bool]]:
+    """What a test such as `n > 1` compares with a number, and its outcomes where that is 0, 1 and many."""
+    match test:
+        case ast.Compare(left=count, ops=[op], comparators=[ast.Constant(value=int(limit))]):
+            if type(op) in _COMPARISONS:
+                return count, [_COMPARISONS[type(op)](n, limit) for n in (0, 1, 2)]
+        case ast.Compare(left=ast.Constant(value=int(limit)), ops=[op], comparators=[count]):
+            if type(op) in _COMPARISONS:
+                return count, [_COMPARISONS[type(op)](limit, n) for n in (0, 1, 2)]
+    return None, []
+
+
+def _asks_for_any(count: ast.expr) -> bool:
+    """Whether a count is only tested for being above zero."""
+    outer = parent(count)
+    if isinstance(outer, ast.BoolOp):
+        return _asks_for_any(outer)
+    tested, outcomes = tested_count(outer)
+    if tested:
+        return outcomes[0] != outcomes[1] == outcomes[2]
+    return getattr(outer, "test", None) is count or isinstance(getattr(outer, "op", None), ast.Not)
+
+
+def comes_from_count(project: Project, node: ast.expr | None, depth: int = 4) -> bool:
+    """Whether a number, or the length of a list, is always that of the visible GPUs."""
+    match node:
+        case ast.Call(func=function) if last_name(function) == "device_count":
+            return True
+        case ast.Call(func=ast.Name(id="len" | "list" | "range" | "tuple"), args=[inner]):
+            return comes_from_count(project, inner, depth)
+        case ast.ListComp(generators=[ast.comprehension(iter=inner, ifs=[])]):
+            return comes_from_count(project, inner, depth)
+        case ast.Name() | ast.Attribute() if depth:
+            return all(comes_from_count(project, source, depth - 1) for source in sources(project, node))
+    return False
+
+
+def count_changes(project: Project, module: Module) -> Iterator[Change]:
+    for call in calls_of(project, module, _COUNT):
+        outer = parent(call)
+        is_last_index = isinstance(outer, ast.BinOp) and isinstance(outer.op, ast.Sub)
+        is_last_index = is_last_index and is_constant(getattr(outer, "right", None), 1)
+        if not (is_last_index or _asks_for_any(call) or _is_ignored(project, call)):
+            yield renamed(call.func, "device_count", "this would count the rank's one GPU")
+            yield from _tests_for_any(project, call)
+
+
+def _is_ignored(project: Project, call: ast.Call) -> bool:
+    """Whether the count only lists a wrapper's devices, which the ranks replace."""
+    takers = (outer for outer in ancestors(call) if isinstance(outer, ast.Call))
+    wrap = next((taker for taker in takers if taker.func in project.fact(wraps)), None)
+    if wrap is None or last_name(wrap.func) == "replicate":
+        return False
+    return not (wrap.args and call in within(wrap.args[0], ast.Call))
+
+
+def _tests_for_any(project: Project, call: ast.Call) -> Iterator[Change]:
+    """Ranks on the CPU are counted too, so `"cuda" if n_gpu > 0 else "cpu"` must not take them for GPUs."""
+    values: list[ast.expr] = [call]
+    for value in values:
+        taker = call_taking(value)
+        whole = taker if taker and last_name(taker.func) in ("min", "int") else value
+        values += [r for target in targets_of(whole) for r in reads(project, target) if r not in values]
+        if _asks_for_any(value) and not is_handled(project, value):
+            choice = next((o for o in ancestors(value) if isinstance(o, ast.IfExp)), statement_of(value))
+            if "cuda" in ast.unparse(choice).replace("cuda.manual_seed", ""):
+                yield passed_through(value, "real_gpus", "this would take ranks on the CPU for GPUs")

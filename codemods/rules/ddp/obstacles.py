@@ -1,0 +1,90 @@
+"""What cannot be converted safely. The entry point then keeps DataParallel."""
+
+import ast
+import re
+from collections.abc import Iterator
+
+from codemods.analysis.project import Project
+from codemods.analysis.source import Module
+from codemods.analysis.state import lost_state, may_be_replicated
+from codemods.analysis.syntax import Def, argument, last_name, module_of, parent, string, text, within
+from codemods.analysis.torch_api import words
+from codemods.analysis.values import Function
+from codemods.rules.ddp.changes import Obstacle, calls_named, calls_of
+from codemods.rules.ddp.entry_points import EntryPoint
+from codemods.rules.ddp.open_files import may_write
+
+_ASK_FOR_RANKS = frozenset(
+    f"torch.distributed.{name}" for name in ("is_initialized", "get_rank", "get_world_size")
+)
+_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
+_SYNC_BATCH_NORM = words("torch.nn.SyncBatchNorm torch.nn.SyncBatchNorm.convert_sync_batchnorm")
+_DATABASES = words("sqlite3.connect shelve.open")
+_MAPPED_FILES = words("numpy.memmap numpy.lib.format.open_memmap")
+_STARTERS = words(
+    """multiprocessing.Process torch.multiprocessing.Process torch.multiprocessing.spawn threading.Thread"""
+)
+
+
+def entry_obstacles(project: Project, entry: EntryPoint) -> Iterator[Obstacle]:
+    for lost in project.fact(lost_state):
+        # What only the next forward() reads was lost under DataParallel in the same way.
+        is_needed = lost.is_read_outside and may_be_replicated(project, lost.cls)
+        if is_needed and lost.store in entry.reach and lost.read in entry.reach:
+            place = f"{module_of(lost.read).path}:{lost.read.lineno}"
+            reason = (
+                f"`{text(lost.store)}` is set on a replica, so {place} would not see the whole batch's value"
+            )
+            yield Obstacle(lost.store, reason, "Return it from `forward`, and read it from the output.")
+    for importer, path in entry.reach.unreadable:
+        stem = path.removesuffix(".py").removesuffix("/__init__").rpartition("/")[2]
+        statements: list[ast.stmt] = [*importer.nodes(ast.Import), *importer.nodes(ast.ImportFrom)]
+        for statement in statements:
+            if stem in re.findall(r"\w+", ast.unparse(statement)):
+                reason = f"it imports {path}, which does not parse, so its side effects are unknown"
+                yield Obstacle(statement, reason, "Port that file to Python 3.")
+    for module in entry.reach.modules:
+        for call in calls_of(project, module, _STARTERS):
+            target = argument(call, 0 if last_name(call.func) == "spawn" else None, "target")
+            started = [v.node for v in project.infer(target) if isinstance(v, Function)] if target else []
+            reached = project.calls.reach(started)
+            if any(wrap in within(body, type(wrap)) for body in reached for wrap in entry.wraps):
+                reason = "the model is wrapped in another process or thread, which is no rank"
+                yield Obstacle(call, reason, "Call the function directly.")
+
+
+def module_obstacles(project: Project, module: Module) -> Iterator[Obstacle]:
+    asking: list[ast.AST] = list(calls_of(project, module, _ASK_FOR_RANKS))
+    if "RANK" in module.text or "WORLD_SIZE" in module.text:
+        names = (node for node in module.nodes(ast.Constant) if node.value in _RANK_VARIABLES)
+        asking += [
+            node for node in names if any(w in ast.unparse(parent(node)) for w in ("environ", "getenv"))
+        ]
+    for node in asking:
+        reason = (
+            "this code would act on the ranks by itself, while each of them already holds the whole batch"
+        )
+        yield Obstacle(node, reason, "Remove it, or use `ddp_support.once` for work that one rank should do.")
+    for call in calls_of(project, module, _SYNC_BATCH_NORM):
+        reason = (
+            "SyncBatchNorm is plain BatchNorm under DataParallel, and would start to share its statistics"
+        )
+        yield Obstacle(call, reason, "Use the plain BatchNorm layers.")
+    stores = [
+        call for call in calls_of(project, module, _DATABASES) if string(argument(call, 0)) != ":memory:"
+    ]
+    for call in calls_of(project, module, _MAPPED_FILES):
+        mode = argument(call, 2 if last_name(call.func) == "memmap" else 1, "mode")
+        stores += [call] if may_write(project, mode) and string(mode) != "c" else []
+    for call in stores:
+        remedy = "Move the writing into a function, and call that through `ddp_support.once`."
+        yield Obstacle(call, "every rank would write to this file", remedy)
+    for call in calls_named(module, "register_forward_hook", "register_forward_pre_hook"):
+        hooks = [v.node for v in project.infer(call.args[0]) if isinstance(v, Function)] if call.args else []
+        if any(map(_collects, hooks)):
+            reason = "this hook collects values from the replicas, and each rank would see only its own chunk"
+            yield Obstacle(call, reason, "Return the values from `forward` instead.")
+
+
+def _collects(hook: Def | ast.Lambda) -> bool:
+    return any(last_name(call.func) in ("append", "extend") for call in within(hook, ast.Call))

@@ -1,0 +1,241 @@
+"""Which code a script can run. It errs towards too much, since code left out would run on every rank."""
+
+import ast
+from collections.abc import Iterator
+from functools import cached_property
+from posixpath import basename, dirname
+
+from codemods.analysis import scopes
+from codemods.analysis.project import Project
+from codemods.analysis.source import Module
+from codemods.analysis.syntax import (
+    Def,
+    ancestors,
+    argument,
+    is_load,
+    is_main_guard,
+    last_name,
+    module_of,
+    parent,
+)
+from codemods.analysis.values import Class, Function, Namespace, Plain
+from codemods.rules.ddp.changes import calls_named
+
+Definition = Def | ast.ClassDef
+_INERT_DECORATORS = (
+    "no_grad",
+    "inference_mode",
+    "dataclass",
+    "contextmanager",
+    "lru_cache",
+    "cache",
+    "script",
+)
+
+
+def unit_of(node: ast.AST) -> ast.AST:
+    """The outermost function or class that holds a node; else its main guard; else its file."""
+    chain = [node, *ancestors(node)]
+    for kind in (lambda outer: isinstance(outer, Definition), is_main_guard):
+        if found := next(filter(kind, reversed(chain)), None):
+            return found
+    return chain[-1]
+
+
+def has_main_guard(module: Module) -> bool:
+    return any(map(is_main_guard, module.tree.body))
+
+
+class Graph:
+    """Who imports and who mentions what. Shared by all the scripts of a project."""
+
+    def __init__(self, project: Project) -> None:
+        self.project = project
+        self._imports: dict[Module, list[str]] = {}
+        self._users: dict[ast.AST, list[ast.AST]] = {}
+        self._reflected: dict[Module, list[Module]] = {}
+        self._dynamic: dict[Module, list[Module]] = {}
+
+    def imports(self, module: Module) -> list[str]:
+        if module not in self._imports:
+            self._imports[module] = self.project.imported_by(module)
+        return self._imports[module]
+
+    @cached_property
+    def importers(self) -> dict[str, list[Module]]:
+        found: dict[str, list[Module]] = {}
+        for module in self.project.modules:
+            for path in self.imports(module):
+                found.setdefault(path, []).append(module)
+        return found
+
+    def dynamic_imports(self, module: Module) -> list[Module]:
+        """What a file can load by a name that it computes, as registries of models and datasets do."""
+        if module not in self._dynamic:
+            calls = calls_named(module, "import_module", "__import__")
+            names = (name for call in calls if (name := argument(call, 0, "name")))
+            values = self.project.inference.union(names)
+            patterns = {value.text if isinstance(value, Plain) else "{}" for value in values}
+            self._dynamic[module] = [found for text in sorted(patterns) for found in self._matching(text)]
+        return self._dynamic[module]
+
+    def _matching(self, pattern: str) -> Iterator[Module]:
+        known = pattern.partition("{}")[0].partition("%")[0]
+        start = "/" + known.lstrip(".").replace(".", "/")
+        for module in self.project.modules:
+            path = "/" + module.path.removesuffix("/__init__.py").removesuffix(".py")
+            if known == pattern:
+                if known and path.endswith(start):
+                    yield module
+            elif module.path.endswith(".py") and (start in path if start != "/" else self._is_plugin(module)):
+                yield module
+
+    def _is_plugin(self, module: Module) -> bool:
+        """Whether a file seems to be there for an import by name: only its own package imports it."""
+        importers = self.importers.get(module.path, ())
+        if any(
+            dirname(other.path) != dirname(module.path) or not dirname(module.path) for other in importers
+        ):
+            return False
+        return not acts(module) and not is_test(module) and bool(module.nodes(ast.ClassDef))
+
+    def reflected(self, module: Module) -> list[Module]:
+        """The files whose definitions this one can look up by name, as in `getattr(models, name)`."""
+        if module not in self._reflected:
+            found = self._reflected[module] = list(self.dynamic_imports(module))
+            evaluates = any(isinstance(c.func, ast.Name) for c in calls_named(module, "eval", "globals"))
+            finds_itself = any(
+                last_name(node.value) == "sys" for node in module.attributes.get("modules", ())
+            )
+            if evaluates or finds_itself or "fire" in module.names or "Fire" in module.names:
+                found.append(module)
+            holders = [node.value for node in module.attributes.get("__dict__", ())]
+            for call in calls_named(module, "getattr", "vars", "getmembers"):
+                holders += call.args[:1]
+            for holder in holders:
+                for value in self.project.infer(holder) if last_name(holder) != "self" else ():
+                    path = self.project.imports.file(value.location) if isinstance(value, Namespace) else None
+                    found += filter(None, [self.project.module(path or "")])
+        return self._reflected[module]
+
+    def exposed(self, module: Module, seen: set[Module]) -> Iterator[ast.AST]:
+        """The definitions that are attributes of a module."""
+        if module in seen:
+            return
+        seen.add(module)
+        yield from (node for node in module.tree.body if isinstance(node, Definition))
+        for statement in module.nodes(ast.ImportFrom):
+            origin = self.project.imports.origin(module.path, statement)
+            path = None if origin is None else self.project.imports.file(origin)
+            if path and (source := self.project.module(path)):
+                if statement.names[0].name == "*":
+                    yield from self.exposed(source, seen)
+                else:
+                    values = self.project.inference.union(statement.names)
+                    yield from (value.node for value in values if isinstance(value, Class | Function))
+
+    def users(self, unit: ast.AST) -> list[ast.AST]:
+        """The units that mention a function or class. A decorator, which may register it, counts."""
+        if unit not in self._users:
+            found: list[ast.AST] = []
+            if isinstance(unit, Definition):
+                names = (last_name(getattr(node, "func", node)) for node in unit.decorator_list)
+                if any(name not in _INERT_DECORATORS for name in names):
+                    found.append(unit_of(parent(unit)))
+                found += map(unit_of, self._mentions(unit))
+            self._users[unit] = list(dict.fromkeys(found))
+        return self._users[unit]
+
+    def _mentions(self, unit: Definition) -> Iterator[ast.AST]:
+        for module in self.project.mentioning(unit.name):
+            names = {unit.name, *(a.asname for a in module.nodes(ast.alias) if a.name == unit.name)}
+            for node in (node for name in names if name for node in module.names.get(name, ())):
+                if is_load(node) and self._can_be(node, unit):
+                    yield node
+            for access in module.attributes.get(unit.name, ()):
+                root: ast.AST = access
+                while isinstance(root, ast.Attribute):
+                    root = root.value
+                if isinstance(root, ast.Name) and self._is_imported(root) and self._can_be(access, unit):
+                    yield access
+
+    def _is_imported(self, name: ast.Name) -> bool:
+        owners = scopes.bindings_by_scope(module_of(name), name.id)
+        return not owners or any(isinstance(node, ast.alias) for group in owners.values() for node in group)
+
+    def _can_be(self, node: ast.Name | ast.Attribute, unit: Definition) -> bool:
+        if isinstance(node, ast.Name) and not self._is_imported(node):
+            return module_of(node) is module_of(unit)
+        return any(
+            getattr(value, "node", unit) is unit and not getattr(value, "name", "").startswith("torch.")
+            for value in self.project.infer(node)
+        )
+
+
+class Reach:
+    """What one script can run, starting from its top level and from `functions`."""
+
+    def __init__(self, graph: Graph, script: Module, functions: list[Def]) -> None:
+        self._graph, self._script, self._functions = graph, script, functions
+        self.modules = [script]
+        self.unreadable: list[tuple[Module, str]] = []
+        """Each import of a file that does not parse, with the file that imports it."""
+        seen = {script}
+        for module in self.modules:
+            paths = graph.imports(module)
+            self.unreadable += [(module, path) for path in paths if path in graph.project.unreadable]
+            for found in (*map(graph.project.module, paths), *graph.dynamic_imports(module)):
+                if found and found not in seen:
+                    seen.add(found)
+                    self.modules.append(found)
+        self._loaded = seen
+        self._known: dict[ast.AST, bool] = {}
+
+    @cached_property
+    def _roots(self) -> set[ast.AST]:
+        roots: set[ast.AST] = {*self._functions, *(module.tree for module in self.modules)}
+        roots.update(node for node in self._script.nodes(ast.If) if is_main_guard(node))
+        seen: set[Module] = set()
+        for module in self.modules:
+            for reflected in self._graph.reflected(module):
+                roots.update(self._graph.exposed(reflected, seen))
+        return roots
+
+    def __contains__(self, node: ast.AST) -> bool:
+        if module_of(node) not in self._loaded:
+            return False
+        unit = unit_of(node)
+        if unit not in self._known:
+            self._known[unit] = self._is_used(unit)
+        return self._known[unit]
+
+    def _is_used(self, unit: ast.AST) -> bool:
+        queue = [unit]
+        for current in queue:
+            if current in self._roots or self._known.get(current):
+                return True
+            users = self._graph.users(current)
+            queue += [user for user in users if user not in queue and module_of(user) in self._loaded]
+        return False
+
+
+def acts(module: Module) -> bool:
+    """Whether a file does work at its top level, beyond defining things and preparing imports."""
+
+    def works(statement: ast.stmt) -> bool:
+        if isinstance(statement, ast.If):
+            return not is_main_guard(statement) and any(map(works, statement.body + statement.orelse))
+        if isinstance(statement, ast.Try):
+            return any(map(works, statement.body))
+        if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):
+            return not ast.unparse(statement.value.func).startswith(("sys.", "warnings.", "matplotlib."))
+        return isinstance(statement, ast.For | ast.While | ast.With)
+
+    return any(map(works, module.tree.body))
+
+
+def is_test(module: Module) -> bool:
+    imported = {alias.name for node in module.nodes(ast.Import) for alias in node.names}
+    imported |= {node.module or "" for node in module.nodes(ast.ImportFrom) if not node.level}
+    in_suite = "tests" in module.path.split("/") and basename(module.path).startswith("test_")
+    return in_suite or bool(imported & {"pytest", "unittest"})

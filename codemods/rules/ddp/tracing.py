@@ -1,0 +1,61 @@
+"""One step along a value's path: from a variable to its reads, or back to what it was given."""
+
+import ast
+
+from codemods.analysis import scopes
+from codemods.analysis.classes import class_of, method_around, own_attribute
+from codemods.analysis.project import Project
+from codemods.analysis.source import Module
+from codemods.analysis.syntax import argument, assigned_value, is_load, last_name, string
+from codemods.rules.ddp.changes import calls_named
+
+
+def _accesses(project: Project, node: ast.Attribute) -> list[ast.Attribute]:
+    """The same attribute elsewhere: of `self` in its classes, of anything else by its name."""
+    if own_attribute(node) and (cls := class_of(method_around(node))):
+        classes = project.classes
+        return [found for owner in classes.family(cls) for found in classes.accesses(owner, node.attr)]
+    return [found for found in project.attributes(node.attr) if not own_attribute(found)]
+
+
+def reads(project: Project, target: ast.AST) -> list[ast.expr]:
+    if isinstance(target, ast.Name | ast.arg):
+        return list(scopes.uses(target))
+    if isinstance(target, ast.Attribute):
+        return [node for node in _accesses(project, target) if is_load(node)]
+    return []
+
+
+def sources(project: Project, node: ast.expr) -> list[ast.expr | None]:
+    """The expressions that a variable or attribute was given. None stands for one that is not written out."""
+    found: list[ast.expr | None] = []
+    if isinstance(node, ast.Attribute):
+        found += [assigned_value(store) for store in _accesses(project, node) if not is_load(store)]
+    for binding in scopes.bindings(node) if isinstance(node, ast.Name) else ():
+        if isinstance(binding, ast.arg):
+            passed, complete = project.calls.passed_to(binding)
+            found += passed if complete else [*passed, None]
+        else:
+            found.append(assigned_value(binding))
+    return found or [None]
+
+
+def setting_name(node: ast.AST) -> str:
+    """`gpu` for `gpu`, `args.gpu` and `config["gpu"]`."""
+    if isinstance(node, ast.Subscript):
+        return string(node.slice) or ""
+    if isinstance(node, ast.Call) and last_name(node.func) in ("get", "getattr"):
+        return string(argument(node, int(isinstance(node.func, ast.Name)))) or ""
+    return last_name(node)
+
+
+def options(module: Module) -> dict[str, ast.Call]:
+    """A file's argparse options, by the attribute that each sets."""
+    if "options" not in module.memo:
+        found = module.memo["options"] = {}
+        for call in calls_named(module, "add_argument"):
+            flags = sorted(filter(None, map(string, call.args)), key=lambda flag: not flag.startswith("--"))
+            if name := string(argument(call, None, "dest")) or next(iter(flags), ""):
+                found[name.lstrip("-").replace("-", "_")] = call
+    known: dict[str, ast.Call] = module.memo["options"]
+    return known

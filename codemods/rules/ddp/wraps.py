@@ -1,0 +1,137 @@
+"""Where a model is split between GPUs, and the edits that split it between ranks."""
+
+import ast
+from collections.abc import Iterator
+
+from codemods.analysis import scopes
+from codemods.analysis.imports import SUPPORT_MODULE
+from codemods.analysis.project import Project
+from codemods.analysis.source import Module
+from codemods.analysis.syntax import (
+    Def,
+    ancestors,
+    argument,
+    call_of,
+    call_taking,
+    function_of,
+    is_load,
+    last_name,
+    module_of,
+    parent,
+    start,
+)
+from codemods.analysis.torch_api import DATA_PARALLEL
+from codemods.analysis.values import Container
+from codemods.editing.edits import replace
+from codemods.rules.ddp.changes import Change, calls_named, is_handled, passed_through, renamed, routed
+
+_FAULT = "this would use one GPU on each rank, and compute the whole batch there"
+_FUNCTIONS = ("data_parallel", "replicate", "parallel_apply")
+_CALLBACK = "__data_parallel_replicate__"
+
+
+def _function_uses(project: Project, name: str) -> Iterator[ast.expr]:
+    paths = (f"torch.nn.parallel.{name}", f"torch.nn.parallel.{name}.{name}", f"{SUPPORT_MODULE}.{name}")
+    return (node for node in project.references_to(*paths) if not isinstance(parent(node), ast.Attribute))
+
+
+def _class_uses(project: Project) -> Iterator[ast.expr]:
+    return project.references_to(DATA_PARALLEL, f"{SUPPORT_MODULE}.DataParallel")
+
+
+def _makes_wrapper(node: ast.expr) -> bool:
+    """Whether DataParallel is named in order to call it or derive from it, and not to test for it."""
+    outer = parent(node)
+    if isinstance(outer, ast.Attribute):
+        return outer.attr in ("__init__", "forward", "scatter", "gather", "replicate", "parallel_apply")
+    if taker := call_taking(node):
+        return last_name(taker.func) in ("map", "partial")
+    if isinstance(outer, ast.Assign | ast.IfExp | ast.Return):
+        return True
+    if isinstance(outer, ast.arguments):
+        return True
+    return bool(call_of(node)) or isinstance(outer, ast.ClassDef)
+
+
+def wraps(project: Project) -> list[ast.expr]:
+    """What names a wrapper or its functional form in order to use it, converted or not."""
+    found = [node for node in _class_uses(project) if _makes_wrapper(node)]
+    found += project.references_to(f"{SUPPORT_MODULE}.parallelize")
+    found += [node for name in _FUNCTIONS[:2] for node in _function_uses(project, name)]
+    in_scripts = (node for node in found if module_of(node).path.endswith(".py"))
+    return sorted(in_scripts, key=lambda node: (module_of(node).path, start(node)))
+
+
+def _is_original(project: Project, node: ast.expr) -> bool:
+    return not any(name.startswith(SUPPORT_MODULE) for name in project.names(node))
+
+
+def wrap_changes(project: Project) -> list[Change]:
+    replaced = {node: name for name in _FUNCTIONS for node in _function_uses(project, name)}
+    found: list[Change] = []
+    for node in _class_uses(project):
+        if _makes_wrapper(node):
+            replaced[node] = "parallelize" if call_of(node) else "DataParallel"
+        else:
+            found += _exact_type_tests(project, node)
+    replaced = {node: helper for node, helper in replaced.items() if _is_original(project, node)}
+    found += [renamed(node, helper, _FAULT) for node, helper in replaced.items()]
+    found += _unused_imports(project, [node for node in replaced if isinstance(node, ast.Name)])
+    for access in project.attributes(_CALLBACK):
+        if call_of(access) and isinstance(function := function_of(access), Def):
+            fault = "synchronised BatchNorm would wait for threads that are now other ranks"
+            found += [routed(call, "link_replicas", fault) for call, _ in project.calls.callers(function)]
+    return found
+
+
+def _exact_type_tests(project: Project, node: ast.expr) -> Iterator[Change]:
+    test = next(outer for outer in ancestors(node) if not isinstance(outer, ast.Tuple | ast.List | ast.Set))
+    for side in [test.left, *test.comparators] if isinstance(test, ast.Compare) else []:
+        is_type = last_name(side) == "__class__" or last_name(getattr(side, "func", side)) == "type"
+        if is_type and not is_handled(project, side):
+            yield passed_through(side, "plain_type", "this test would not recognise the wrapper")
+
+
+def _unused_imports(project: Project, replaced: list[ast.Name]) -> Iterator[Change]:
+    """Drops `from torch.nn import DataParallel` along with its only use."""
+    for node in replaced:
+        module = module_of(node)
+        if any(other is not node and is_load(other) for other in module.names[node.id]):
+            continue
+        borrowers = (other for other in project.mentioning(node.id) if other is not module)
+        if any(module.path in project.imported_by(other) and _borrows(other, node.id) for other in borrowers):
+            continue
+        for alias in scopes.bindings(node):
+            statement = parent(alias)
+            if not isinstance(statement, ast.ImportFrom) or not (statement.module or "").startswith("torch"):
+                continue
+            shares_line = any(_other_replaced(other, alias, replaced) for other in statement.names)
+            if statement.lineno == statement.end_lineno and not shares_line:
+                kept = ", ".join(ast.unparse(other) for other in statement.names if other is not alias)
+                code = [f"from {statement.module} import {kept}"] if kept else []
+                yield Change(node, _FAULT, (replace(statement, *code),))
+
+
+def _other_replaced(other: ast.alias, alias: ast.AST, replaced: list[ast.Name]) -> bool:
+    return other is not alias and any(other in scopes.bindings(node) for node in replaced)
+
+
+def _borrows(module: Module, name: str) -> bool:
+    origins = (
+        node.module or "" for node in module.nodes(ast.ImportFrom) if name in (a.name for a in node.names)
+    )
+    return not any(origin.startswith("torch") for origin in origins)
+
+
+def pickles_wrapper(project: Project) -> bool:
+    """Whether any checkpoint holds a whole wrapper, which must be told about the ranks when it is loaded."""
+    for module in project.modules:
+        for call in calls_named(module, "save") if "torch" in module.text else ():
+            saved = argument(call, 0, "obj")
+            if saved and project.names(call.func) & {"torch.save", f"{SUPPORT_MODULE}.save"}:
+                values = project.infer(saved) if not isinstance(saved, ast.Call) else frozenset()
+                if any(isinstance(value, Container) for value in values):
+                    values = project.containers.leaves(values)
+                if any(map(project.classes.is_wrapper, values)):
+                    return True
+    return False

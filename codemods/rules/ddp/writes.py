@@ -1,0 +1,139 @@
+"""Changes to the disk, which rank 0 makes while the others wait."""
+
+import ast
+import re
+from collections.abc import Iterator
+
+from codemods.analysis.imports import SUPPORT_MODULE
+from codemods.analysis.project import Project
+from codemods.analysis.source import Module
+from codemods.analysis.syntax import Def, argument, arguments, last_name, string, text
+from codemods.analysis.torch_api import words
+from codemods.analysis.values import UNKNOWN, External, Made, Plain
+from codemods.editing.edits import Support, replace
+from codemods.rules.ddp.changes import Change, calls_by_name, renamed, routed
+from codemods.rules.ddp.workers import runs_in_worker
+
+FAULT = "every rank would write this"
+_PATH_FUNCTIONS = words(
+    """os.mkdir os.makedirs os.remove os.unlink os.rmdir os.removedirs os.rename os.renames os.replace
+    os.symlink os.link os.truncate os.mknod shutil.rmtree shutil.move shutil.copytree shutil.make_archive
+    shutil.unpack_archive distutils.dir_util.copy_tree distutils.dir_util.mkpath"""
+)
+_COPIES = words("shutil.copy shutil.copy2 shutil.copyfile")
+_OTHER_FUNCTIONS = words(
+    """os.system subprocess.run subprocess.call subprocess.check_call subprocess.check_output joblib.dump
+    tempfile.mkdtemp torch.onnx.export"""
+)
+_PATH_METHODS = words(
+    """mkdir makedirs mkdir_p makedirs_p rmdir rmdir_p rmtree rmtree_p remove_p unlink touch symlink_to
+    hardlink_to extractall"""
+)
+_METHODS_WITH_A_PATH = words(
+    """to_csv to_json to_pickle to_excel to_parquet to_hdf to_feather to_html to_latex to_netcdf to_filename
+    tofile write_html write_image write_png write_videofile"""
+)
+_ON_THE_PATH = words("write_text write_bytes")
+_CANDIDATES = (
+    {name.rpartition(".")[2] for name in _PATH_FUNCTIONS | _COPIES | _OTHER_FUNCTIONS}
+    | _PATH_METHODS
+    | _METHODS_WITH_A_PATH
+    | _ON_THE_PATH
+)
+_WRITER = re.compile(r"(im|mim|vol)?(save|write)(?!r|lines|d_|_for_|_hyper|_on_)|Write(Image|Transform)")
+_NO_FILES = ("sys.", "tqdm.", "wandb.", "os.write", "mlflow.", f"{SUPPORT_MODULE}.")
+_PATH_SECOND = re.compile(
+    r"torch\.(jit\.)?save|.*\.save_image|joblib\.dump|shutil\.copy.*|nibabel\.save|.*WriteImage"
+)
+_STREAMS = re.compile(rf"open$|io\.|gzip\.|bz2\.|lzma\.|codecs\.|.*\(\)\.open$|{SUPPORT_MODULE}\.open")
+_PICTURE = re.compile(r"(^|_|\b)(im|img|image|pil|pic|fig|grid|canvas|frames?|anim?|gif)(s?\b|_|\d)", re.I)
+
+
+def write_changes(project: Project, module: Module) -> Iterator[Change]:
+    for name, calls in calls_by_name(module).items():
+        if name in _CANDIDATES or _WRITER.match(name):
+            for call in calls:
+                if _writes(project, name, call):
+                    yield _guarded(project, name, call)
+
+
+def _writes(project: Project, name: str, call: ast.Call) -> bool:
+    if isinstance(call.func, ast.Attribute) and _is_common_method(project, name, call):
+        return False
+    names = project.names(call.func)
+    if project.calls.targets(call) or any(known.startswith(_NO_FILES) for known in names):
+        return False
+    if names & (_PATH_FUNCTIONS | _COPIES | _OTHER_FUNCTIONS):
+        return True
+    if any(_is_stream(project, node) for node in arguments(call)[:2]):
+        return False
+    if any("()" not in known for known in names):
+        return bool(_WRITER.match(name)) or name in _PATH_METHODS
+    if not isinstance(call.func, ast.Attribute):
+        return False
+    receiver = call.func.value
+    if name in ("rename", "replace"):
+        return _renames_a_path(project, call, receiver)
+    if name == "write":
+        return any("ElementTree" in known for known in names)
+    if not names and name in project.fact(_method_names) and name not in _PATH_METHODS:
+        return name == "save" and bool(_PICTURE.search(text(receiver)))  # else the project's own method
+    if name in _METHODS_WITH_A_PATH:
+        return bool(call.args) or any(re.search("path|buf|writer|file", w.arg or "") for w in call.keywords)
+    return name in _PATH_METHODS | _ON_THE_PATH or (name.startswith("save") and bool(arguments(call)))
+
+
+def _is_common_method(project: Project, name: str, call: ast.Call) -> bool:
+    """Rules out `items.copy()` and `text.replace(a, b)` without the cost of inference."""
+    if name not in ("copy", "remove", "replace", "run", "call", "dump", "move", "link", "export", "truncate"):
+        return False
+    if name == "replace" and len(call.args) == 1:
+        return False
+    owner = call.func.value if isinstance(call.func, ast.Attribute) else None
+    return not (owner and last_name(owner) in project.fact(_imported_names))
+
+
+def _imported_names(project: Project) -> set[str]:
+    aliases = (alias for module in project.modules for alias in module.nodes(ast.alias))
+    return {"onnx", *(alias.asname or alias.name for alias in aliases)}
+
+
+def _method_names(project: Project) -> set[str]:
+    classes = (cls for module in project.modules for cls in module.nodes(ast.ClassDef))
+    return {node.name for cls in classes for node in cls.body if isinstance(node, Def)}
+
+
+def _renames_a_path(project: Project, call: ast.Call, receiver: ast.expr) -> bool:
+    if len(call.args) != 1 or call.keywords or isinstance(call.args[0], ast.Dict | ast.Starred | ast.Lambda):
+        return False
+    values = project.infer(receiver)
+    if any(
+        isinstance(value, Made | External) and value.name.startswith(("pathlib.", "path."))
+        for value in values
+    ):
+        return True
+    return UNKNOWN in values and bool(re.search(r"path|file|dir|te?mp|ckpt|checkpoint", text(call), re.I))
+
+
+def _is_stream(project: Project, node: ast.expr) -> bool:
+    """Whether an argument is a buffer or an open file. Writes to it are settled where it was opened."""
+    if not isinstance(node, ast.Name | ast.Call) or last_name(getattr(node, "func", node)) == "state_dict":
+        return False
+    values = project.infer(node) - {Plain("none")}
+    return bool(values) and all(isinstance(value, Made) and _STREAMS.match(value.name) for value in values)
+
+
+def _guarded(project: Project, name: str, call: ast.Call) -> Change:
+    names = project.names(call.func)
+    if not runs_in_worker(project, call):
+        return renamed(call.func, "save", FAULT) if names == {"torch.save"} else routed(call, "once", FAULT)
+    if name in _ON_THE_PATH and isinstance(call.func, ast.Attribute):
+        path: ast.expr | None = call.func.value
+    else:
+        path = argument(call, int(any(map(_PATH_SECOND.fullmatch, names))))
+    is_whole_file = name not in _PATH_METHODS and not names & (_PATH_FUNCTIONS | _OTHER_FUNCTIONS)
+    if path is None or not is_whole_file or string(argument(call, None, "mode")) == "a":
+        return routed(call, "once" if is_whole_file else "on_any_rank", FAULT)
+    draft = "draft" if "draft" not in text(call) else "ddp_draft"
+    whole = replace(call, Support("write_atomically"), f"({text(path)}, lambda {draft}: ", call, ")")
+    return Change(call, FAULT, (replace(path, draft), whole))
