@@ -75,6 +75,14 @@ def rewrite(files: Mapping[str, bytes], options: Options, choose: Choose | None 
     )
 
 
+def load() -> None:
+    """Load now what a rewrite loads on first use, for a program that forks for each project."""
+    import codemods.editing.apply  # noqa: F401
+    from codemods.editing.bundle import bundle
+
+    bundle(())
+
+
 def _apply(project: Project, fixes: Iterable[Fix]) -> tuple[dict[str, Source], dict[Fix, str]]:
     from codemods.editing.apply import apply  # loads LibCST, which only a rewrite needs
 

@@ -32,6 +32,10 @@ class Proposal:
     preview: Callable[[], Preview]
 
     @property
+    def rule(self) -> str:
+        return self.findings[0].rule
+
+    @property
     def safe(self) -> bool:
         return all(finding.fix != "unsafe" for finding in self.findings)
 

@@ -5,6 +5,7 @@ import re
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import git
 
@@ -24,13 +25,17 @@ def without_credentials(text: str) -> str:
     return _CREDENTIALS.sub("", text)
 
 
-def run(
+def run(folder: Path, *arguments: str, **options: Any) -> str:
+    return os.fsdecode(run_for_bytes(folder, *arguments, **options))
+
+
+def run_for_bytes(
     folder: Path,
     *arguments: str,
     stdin: bytes = b"",
     env: Mapping[str, str] | None = None,
     hooks: bool = False,
-) -> str:
+) -> bytes:
     # Inherited from a hook or `git rebase --exec`, these would aim commands for a copy at the original.
     for name in ("GIT_DIR", "GIT_COMMON_DIR", "GIT_INDEX_FILE", "GIT_WORK_TREE"):
         os.environ.pop(name, None)
@@ -50,4 +55,4 @@ def run(
         )
     if status:
         raise Refusal(f"git {arguments[0]} failed: {without_credentials(errors).strip()}")
-    return os.fsdecode(output)
+    return bytes(output)

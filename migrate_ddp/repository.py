@@ -1,10 +1,11 @@
 """The user's git repository. Only new objects and the migration's branch are written to it."""
 
+import io
 import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,14 +13,13 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-import git
-
 from migrate_ddp.discovery import Sources, read_limit, source_paths
 from migrate_ddp.errors import Refusal
-from migrate_ddp.git_command import run
+from migrate_ddp.git_command import run, run_for_bytes, without_credentials
 
 _URL = re.compile(r"[a-z][a-z0-9+]*://|[\w.-]+@[\w.-]+:")
 _FILE_MODES = ("100644", "100755")
+_MOST_PATH_ARGUMENTS = 200
 SUBMODULE_MODE = "160000"
 LINK_MODE = "120000"
 
@@ -82,9 +82,22 @@ class Repository:
             cause = "has no commits yet" if revision == "HEAD" else f"has no branch or commit {revision!r}"
             raise Refusal(f"{self.top} {cause}") from error
 
-    def tree(self, commit: str) -> dict[str, TreeEntry]:
-        rows = (row.split("\t", 1) for row in self.listing("ls-tree", "-r", commit))
+    def tree(self, commit: str, paths: Collection[str] = ()) -> dict[str, TreeEntry]:
+        """All of a commit's files, or those of `paths` that it has."""
+        few = paths if len(paths) <= _MOST_PATH_ARGUMENTS else ()
+        rows = (row.split("\t", 1) for row in self.listing("ls-tree", "-r", commit, "--", *few))
         return {path: TreeEntry(*details.split()[::2]) for details, path in rows}
+
+    def blobs(self, shas: Iterable[str]) -> dict[str, bytes]:
+        request = "".join(f"{sha}\n" for sha in set(shas))
+        answer = io.BytesIO(run_for_bytes(self.top, "cat-file", "--batch", stdin=request.encode()))
+        contents = {}
+        for header in answer:
+            sha, *details = header.decode().split()
+            if details == ["missing"]:
+                raise Refusal(f"the object {sha} is missing from {self.top}")
+            contents[sha] = answer.read(int(details[1]) + 1)[:-1]
+        return contents
 
     def sources(self, commit: str) -> Sources:
         """The project's files as committed."""
@@ -95,15 +108,21 @@ class Repository:
         }
         if not entries:
             raise Refusal(f"no file in {self.project} is committed to the repository at {self.top}")
-        reader = git.Git(self.top)
-        try:
-            files = {
-                path: reader.get_object_data(entries[path].sha)[3][: read_limit(path)]
-                for path in source_paths(entries)
-            }
-        finally:
-            reader.clear_cache()
-        return Sources(self.project, files)
+        shas = {path: entries[path].sha for path in source_paths(entries)}
+        contents = self.blobs(shas.values())
+        return Sources(self.project, {path: contents[sha][: read_limit(path)] for path, sha in shas.items()})
+
+    def differences(self, old: str, new: str) -> dict[str, tuple[str | None, str | None]]:
+        """For each of the project's files that differs, its blob on either side."""
+        rows = self.listing("diff-tree", "-r", "--no-renames", f"--relative={self.prefix}", old, new)
+        found = {}
+        for details, path in zip(rows[::2], rows[1::2], strict=True):
+            old_mode, new_mode, old_sha, new_sha, _ = details.removeprefix(":").split()
+            found[path] = (
+                old_sha if old_mode in _FILE_MODES else None,
+                new_sha if new_mode in _FILE_MODES else None,
+            )
+        return found
 
     def changed_files(self, base: str, commit: str) -> list[str]:
         """The project's files that `commit` adds or changes."""
@@ -158,7 +177,7 @@ class Repository:
 
     def commit(self, parent: str, changes: Mapping[str, bytes], message: str) -> str:
         """A commit that belongs to no branch yet, built in an index of its own."""
-        existing = self.tree(parent)
+        existing = self.tree(parent, [self.prefix + name for name in changes])
         rows = []
         for name, content in changes.items():
             path = self.prefix + name
@@ -205,9 +224,6 @@ class Repository:
             env=self._identity,
         )
 
-    def create_branch(self, name: str, commit: str) -> None:
-        self.move_branch(name, "", commit)
-
     def export(self, commit: str, folder: Path) -> None:
         """Check `commit` out as a repository of its own, which borrows this one's objects."""
         folder.mkdir(parents=True)
@@ -244,9 +260,15 @@ def is_url(target: str) -> bool:
     return bool(_URL.match(target)) and not os.path.exists(target)
 
 
+def name_in(url: str) -> str:
+    """The name that `git clone` would choose for the folder."""
+    path = without_credentials(url).rstrip("/").removesuffix("/.git")
+    return re.split("[/:]", path)[-1].removesuffix(".git")
+
+
 def clone(url: str) -> Path:
-    """Clone into the current folder, under the name that `git clone` would choose."""
-    folder = Path(re.split("[/:]", url.rstrip("/").removesuffix("/.git"))[-1].removesuffix(".git")).absolute()
+    """Clone into the current folder."""
+    folder = Path(name_in(url)).absolute()
     if folder.exists():
         raise Refusal(f"{folder} exists already. Name that folder instead of the URL, or move it away.")
     run(Path(), "clone", "--quiet", "--", url, str(folder))

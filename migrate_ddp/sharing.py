@@ -3,20 +3,24 @@
 import json
 import shutil
 import subprocess
+from pathlib import Path
 
 from migrate_ddp import git_command
 from migrate_ddp.errors import Refusal
-from migrate_ddp.report import markdown
-from migrate_ddp.report.model import Report
 from migrate_ddp.repository import Repository
+
+
+def require_gh() -> None:
+    if not shutil.which("gh"):
+        raise Refusal("--pr needs GitHub's command-line tool, gh. --push works without it.")
 
 
 class Sharing:
     """Refuses on creation what is sure to fail, so that nobody waits for a verification to learn of it."""
 
     def __init__(self, repository: Repository, pull_request: bool, url: str | None = None) -> None:
-        if pull_request and not shutil.which("gh"):
-            raise Refusal("--pr needs GitHub's command-line tool, gh. --push works without it.")
+        if pull_request:
+            require_gh()
         self._repository, self._pull_request = repository, pull_request
         self._current = repository.git("branch", "--show-current")
         self._remote = url or self._choose_remote()
@@ -24,26 +28,25 @@ class Sharing:
             url or repository.git("remote", "get-url", "--push", "--", self._remote)
         )
 
-    def share(self, report: Report, rebuilt: bool = False) -> str:
-        """A sentence that says where the branch went."""
-        if not report.branch:
+    def share(self, report_folder: Path, rebuilt: bool = False) -> str:
+        """Share the branch of a stored report, and say where it went."""
+        report = json.loads((report_folder / "report.json").read_bytes())
+        if not (branch := report["branch"]):
             return "There is no branch to push."
         # Git overwrites only a commit that the local branch once had, so nobody else's.
         force = ("--force-with-lease", "--force-if-includes") if rebuilt else ()
         only_this = ("--no-follow-tags", "--recurse-submodules=no")
-        name = f"refs/heads/{report.branch}"
+        name = f"refs/heads/{branch}"
         try:
             # The user's pre-push hook runs: it may upload LFS files, or enforce a policy.
             arguments = ("push", "--quiet", *only_this, *force, "--", self._remote, f"{name}:{name}")
             git_command.run(self._repository.top, *arguments, hooks=True)
         except Refusal as error:
-            raise Refusal(f"the branch {report.branch} was made, but not pushed: {error}") from error
-        pushed = f"Pushed {report.branch} to {self._url}"
-        return (
-            f"{pushed}. Pull request: {self._propose(report, report.branch)}"
-            if self._pull_request
-            else pushed
-        )
+            raise Refusal(f"the branch {branch} was made, but not pushed: {error}") from error
+        if not self._pull_request:
+            return f"Pushed {branch} to {self._url}"
+        summary = (report_folder / "report.md").read_text(encoding="utf-8")
+        return f"Pull request: {self._propose(branch, summary, draft=report['needs_a_hand'])}"
 
     def _choose_remote(self) -> str:
         remotes = self._repository.git("remote").splitlines()
@@ -58,17 +61,17 @@ class Sharing:
         )
         raise Refusal(f"cannot push: {self._repository.top} {cause}")
 
-    def _propose(self, report: Report, branch: str) -> str:
-        body = markdown.render(report)
+    def _propose(self, branch: str, summary: str, draft: bool) -> str:
+        title, _, body = summary.removeprefix("# ").partition("\n\n")
         if opened := json.loads(self._gh("list", f"--head={branch}", "--state=open", "--json=url")):
             url: str = opened[0]["url"]
             # A comment, because the description may have been edited since.
             self._gh("comment", url, "--body-file=-", stdin=body)
             return url
-        options = [f"--head={branch}", f"--title={markdown.title(report)}", "--body-file=-"]
+        options = [f"--head={branch}", f"--title={title}", "--body-file=-"]
         if self._current not in ("", branch):
             options.append(f"--base={self._current}")
-        if report.needs_a_hand:
+        if draft:
             options.append("--draft")
         return self._gh("create", *options, stdin=body).strip().rpartition("\n")[2]
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from migrate_ddp.cli import branch, files, gpus, rules
+from migrate_ddp.cli import batch, branch, files, gpus, review, rules
 from migrate_ddp.errors import Refusal
 
 
@@ -38,6 +38,8 @@ class _Commands(click.Group):
         branch.migrate,
         branch.verify,
         branch.demo,
+        review.review,
+        batch.batch,
         files.check,
         files.diff,
         files.fix,

@@ -1,9 +1,8 @@
 """`check`, `diff` and `fix`, which work on files and never run them."""
 
-import json
 import sys
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -21,7 +20,13 @@ _paths = click.argument("paths", nargs=-1, type=click.Path(path_type=Path))
 
 @click.command()
 @_paths
-@click.option("--format", "form", type=click.Choice(["text", "json"]), default="text", show_default=True)
+@click.option(
+    "--format",
+    "form",
+    type=click.Choice(["text", "json", "sarif", "github"]),
+    default="text",
+    show_default=True,
+)
 @options.rule_choice
 @options.unsafe_fixes
 @options.python
@@ -31,8 +36,11 @@ def check(paths: Sequence[Path], form: str, python: str | None, **overrides: Any
     Each folder named is one project; a file is read along with the project around it.
     """
     from migrate_ddp import analysis
+    from migrate_ddp.report import findings as forms
 
-    chosen = interpreter.choose(python)
+    chosen, start = interpreter.choose(python), Path.cwd()
+    if form in ("sarif", "github"):  # code hosts know files by their paths in the repository
+        start = discovery.work_tree_top(start) or start
     findings: list[Finding] = []
     problems: list[Problem] = []
     files = 0
@@ -40,11 +48,15 @@ def check(paths: Sequence[Path], form: str, python: str | None, **overrides: Any
         for sources in discovery.read_projects(paths or [Path()]):
             update(sources.root.name)
             result = analysis.check(sources, settings.load(sources.root, overrides), chosen)
-            findings += _as_seen_from_here(result.findings, sources.root)
-            problems += _as_seen_from_here(result.problems, sources.root)
+            findings += _as_seen_from(start, result.findings, sources.root)
+            problems += _as_seen_from(start, result.problems, sources.root)
             files += len(sources.named or sources.files)
     if form == "json":
-        click.echo(json.dumps([asdict(finding) for finding in findings], indent=2))
+        click.echo(forms.as_json(findings), nl=False)
+    elif form == "sarif":
+        click.echo(forms.as_sarif(findings, problems, start), nl=False)
+    elif form == "github":
+        click.echo(click.format_filename(forms.as_annotations(findings, problems)), nl=False)
     else:
         _show(findings)
     _conclude(f"Read {count(files, 'file')}: {count(len(findings), 'finding')}.", findings, problems)
@@ -101,8 +113,8 @@ def _conclude_rewrites(
     remaining: list[Finding] = []
     problems: list[Problem] = []
     for sources, result in results:
-        remaining += _as_seen_from_here(result.remaining, sources.root)
-        problems += _as_seen_from_here(result.problems, sources.root)
+        remaining += _as_seen_from(Path.cwd(), result.remaining, sources.root)
+        problems += _as_seen_from(Path.cwd(), result.problems, sources.root)
     fixed = sum(len(step.fixed) for _, result in results for step in result.steps)
     files = sum(len(result.changes) for _, result in results)
     _show(remaining, err=True)
@@ -129,8 +141,7 @@ def _show(items: Sequence[Finding | Problem], err: bool = False) -> None:
         click.echo(click.format_filename(line), err=err)
 
 
-def _as_seen_from_here(items: Sequence[Item], root: Path) -> list[Item]:
-    here = Path.cwd()
+def _as_seen_from(here: Path, items: Sequence[Item], root: Path) -> list[Item]:
     files = (root / item.path for item in items)
     shown = (file.relative_to(here) if file.is_relative_to(here) else file for file in files)
     return [replace(item, path=file.as_posix()) for item, file in zip(items, shown, strict=True)]

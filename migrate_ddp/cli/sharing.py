@@ -1,6 +1,7 @@
 """`--push` and `--pr`."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
@@ -27,4 +28,4 @@ def prepare(
     from migrate_ddp.sharing import Sharing
 
     sharing = Sharing(repository, pr)
-    return lambda report: click.echo(sharing.share(report, rebuilt), err=True)
+    return lambda report: click.echo(sharing.share(Path(report.folder), rebuilt), err=True)

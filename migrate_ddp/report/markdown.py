@@ -1,38 +1,83 @@
-"""The report in Markdown."""
+"""The report in Markdown, as the description of a pull request."""
 
 import re
+from collections.abc import Iterator, Sequence
 
-from migrate_ddp.report.model import Report
-from migrate_ddp.report.outline import Entry, sections
+from migrate_ddp.report import outline
+from migrate_ddp.report.model import Change, Report
+from migrate_ddp.report.outline import Entry
+from migrate_ddp.report.wording import count, some
 
-_MARKUP = re.compile(r"[\\`*_\[\]<>&|~#@$]")
-
-
-def title(report: Report) -> str:
-    if report.launch_commands:
-        return "Train on several GPUs with DistributedDataParallel"
-    return "Make the model safe to run on several GPUs"
+_MARKUP = re.compile(r"[\\`*_\[\]<>&|~$]")
+_MENTION = re.compile(r"[@#](?=\w)")
+_SECTION_LIMIT = 16_000
+"""Characters. GitHub refuses a description of more than 65,536."""
 
 
 def render(report: Report) -> str:
-    blocks = ["# migrate-ddp report\n\n"]
-    for section in sections(report):
-        blocks.append(f"## {_text(section.title)}\n\n")
-        blocks += [_entry(entry) for entry in section.entries]
-        if section.commands:
-            commands = "\n".join(section.commands)
-            fence = _longer_than_any_backticks(commands) + "``"
-            blocks.append(f"{fence}sh\n{commands}\n{fence}\n\n")
-    return "".join(blocks).rstrip() + "\n"
+    blocks = [f"# {_title(report)}", _lead(report)]
+    left = outline.left_by_hand(report)
+    blocks += [f"## {left.title}", *_within_limit([_entry(entry) for entry in left.entries])]
+    if report.branch:
+        verification = outline.verification(report.verification)
+        blocks += [f"## {verification.title}", *_within_limit([_entry(it) for it in verification.entries])]
+    if report.changes:
+        blocks += ["## Changes", *_within_limit([_change(change) for change in report.changes])]
+    if report.launch_commands:
+        commands = "\n".join(report.launch_commands[:50])
+        fence = _longer_than_any_backticks(commands) + "``"
+        advice = "The old commands still work. For one process on each GPU, followed by your usual arguments:"
+        blocks += ["## Launching", advice, f"{fence}sh\n{commands}\n{fence}"]
+    if report.notes:
+        blocks += ["## Notes", *map(_text, report.notes)]
+    return re.sub(r"(?m)^(- .*\n)\n(?=- )", r"\1", "\n\n".join(blocks) + "\n")
+
+
+def _title(report: Report) -> str:
+    if report.launch_commands:
+        return "Train with DistributedDataParallel"
+    return "Make the code safe to run on several GPUs" if report.changes else "migrate-ddp report"
+
+
+def _lead(report: Report) -> str:
+    if not report.branch:
+        return "migrate-ddp found nothing to rewrite."
+    verdict = f"Verification: **{report.verification.verdict}**."
+    if not report.changes:
+        return f"migrate-ddp compared {_code(report.branch)} with {report.base[:12]}. {verdict}"
+    fixed = count(sum(len(change.fixed) for change in report.changes), "finding")
+    files = count(len({path for change in report.changes for path in change.files}), "file")
+    return f"migrate-ddp fixed {fixed} in {files}. {verdict}"
+
+
+def _change(change: Change) -> str:
+    unsafe = sum(finding.fix == "unsafe" for finding in change.fixed)
+    safety = f"**{unsafe} unsafe**, which can change results" if unsafe else "safe"
+    where = some([_code(path) for path in change.files], 3)
+    facts = f"{count(len(change.fixed), 'finding')} of {_code(change.rule)}, {safety}, in {where}"
+    return f"- **{_text(change.title)}** ({change.commit[:12]}): {facts}. {_text(change.why)}"
+
+
+def _within_limit(blocks: Sequence[str]) -> Iterator[str]:
+    size = 0
+    for number, block in enumerate(blocks):
+        if (size := size + len(block) + 2) > _SECTION_LIMIT:
+            yield f"{len(blocks) - number} more are in the HTML report."
+            return
+        yield block
 
 
 def _entry(entry: Entry) -> str:
-    words = [f"- **{entry.label}**" if entry.label else "", _code(entry.subject), _text(entry.text)]
-    return " ".join(filter(None, words)) + "\n\n"
+    label = "- [ ]" if entry.label == "to do" else entry.label and f"- **{entry.label}**"
+    return " ".join(filter(None, [label, _code(entry.subject), _text(entry.text)]))
 
 
 def _text(text: str) -> str:
-    return _MARKUP.sub(r"\\\g<0>", " ".join(text.split()))
+    """Code in backticks stays code. The rest can neither format, link to an issue nor notify anyone."""
+    parts = re.split(r"(?<!`)`([^`]+)`(?!`)", " ".join(text.split()))
+    parts[::2] = [_MENTION.sub(r"\g<0>&#8203;", _MARKUP.sub(r"\\\g<0>", part)) for part in parts[::2]]
+    parts[1::2] = map(_code, parts[1::2])
+    return "".join(parts)
 
 
 def _code(text: str) -> str:

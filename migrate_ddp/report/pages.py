@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
-from migrate_ddp.report import markdown
+from migrate_ddp.report import html, markdown
 from migrate_ddp.report.model import Report
 
 
 def write(report: Report) -> None:
-    Path(report.folder, "report.md").write_text(markdown.render(report), encoding="utf-8", errors="replace")
+    for name, render in (("report.md", markdown.render), ("report.html", html.render)):
+        Path(report.folder, name).write_text(render(report), encoding="utf-8", errors="replace")

@@ -9,25 +9,29 @@ from rich.text import Text
 from migrate_ddp.report.model import Report
 from migrate_ddp.report.outline import Entry, sections
 
-_COLOURS = {"good": "green", "doubtful": "yellow", "bad": "red", "plain": "cyan"}
+COLOURS = {"good": "green", "doubtful": "yellow", "bad": "red", "plain": "cyan"}
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 _MOST_OF_A_KIND = 20
 
 
+def line(*parts: tuple[str, str]) -> Text:
+    """Texts with their styles. None of them can send the terminal a command."""
+    return Text("  ").join(Text(_CONTROL.sub(" ", text), style) for text, style in parts if text)
+
+
 def show(report: Report, console: Console) -> None:
-    def line(*parts: tuple[str, str]) -> None:
-        shown = [(_CONTROL.sub(" ", text), style) for text, style in parts if text]
+    def say(*parts: tuple[str, str]) -> None:
         # The terminal wraps, so that commands and paths can be copied whole.
-        console.print(Text("  ").join(Text(text, style) for text, style in shown), soft_wrap=True)
+        console.print(line(*parts), soft_wrap=True)
 
     for section in sections(report):
         console.print()
-        line((section.title, "bold" if section.tone == "plain" else f"bold {_COLOURS[section.tone]}"))
+        say((section.title, "bold" if section.tone == "plain" else f"bold {COLOURS[section.tone]}"))
         for _, kind in groupby(section.entries, lambda entry: entry.label):
             for entry in _shortened(list(kind)):
-                line((f"  {entry.label}".rstrip(), _COLOURS[entry.tone]), *_body(entry))
+                say((f"  {entry.label}".rstrip(), COLOURS[entry.tone]), *_body(entry))
         for command in section.commands:
-            line((f"    {command}", "bold"))
+            say((f"    {command}", "bold"))
 
 
 def _body(entry: Entry) -> list[tuple[str, str]]:

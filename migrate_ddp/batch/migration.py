@@ -1,0 +1,128 @@
+"""One repository of a batch, from its location to its result."""
+
+import hashlib
+import json
+import shutil
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from migrate_ddp import drafts, interpreter, pipeline, records, settings
+from migrate_ddp.batch import clones, gpus
+from migrate_ddp.batch.pool import Step
+from migrate_ddp.batch.results import Result
+from migrate_ddp.batch.targets import Target
+from migrate_ddp.branches import SpareBranch
+from migrate_ddp.decisions import Decisions
+from migrate_ddp.errors import Refusal
+from migrate_ddp.git_command import without_credentials
+from migrate_ddp.pipeline import Job
+from migrate_ddp.progress import Progress, Update
+from migrate_ddp.report.model import Report
+from migrate_ddp.repository import Repository, is_url
+from migrate_ddp.sharing import Sharing
+
+Tell = Callable[[Step], None]
+
+chosen_interpreter = cache(interpreter.choose)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What holds for every repository of a batch."""
+
+    output: Path
+    dry_run: bool
+    verify: bool
+    push: bool
+    pull_request: bool
+    tool_version: str
+
+    @property
+    def state(self) -> Path:
+        return self.output / ".batch"
+
+    def migrate(self, target: Target, tell: Tell) -> Result:
+        blank = Result(target.name, target.shown)
+        return _guarded(blank, lambda: self._migrate(target, blank, tell))
+
+    def _migrate(self, target: Target, result: Result, tell: Tell) -> Result:
+        url, folder = target.location if is_url(target.location) else None, Path(target.location)
+        if url:
+            tell(Step("Fetching"))
+            folder = clones.up_to_date(url, self.output / "clones" / target.slug)
+        tell(Step("Analysing and rewriting"))
+        job = _job(folder, target.options, _progress(tell))
+        repository, base = job.repository, job.repository.commit_of("HEAD")
+        result = replace(result, project=None if url and self.dry_run else str(repository.project), base=base)
+        if self.dry_run:
+            return result.of_survey(drafts.rewrite(repository, base, job.settings, job.interpreter))
+
+        file, verify = self.state / f"{target.slug}.json", self.verify and target.options.get("verify", True)
+        fingerprint, record = self._fingerprint(job, base, verify), records.read(file)
+        if record.get("fingerprint") == fingerprint and self._still_there(Result(**record["result"]), job):
+            result = replace(Result(**record["result"]), name=target.name, reused=True)
+        else:
+            result = result.of_report(self._afresh(job, verify, tell))
+            result = replace(result, report=f"reports/{target.slug}.html")
+            shutil.copyfile(Path(result.folder or "", "report.html"), self.output / str(result.report))
+            record = {"fingerprint": fingerprint, "result": asdict(result)}
+            records.write(file, record)
+        wish = "pull request" if self.pull_request else "push"
+        if result.branch and (self.push or self.pull_request) and record.get("shared") != wish:
+            tell(Step("Pushing"))
+            result = _guarded(result, lambda: self._shared(result, repository, url))
+            if not result.error:
+                records.write(file, record | {"result": asdict(result), "shared": wish})
+        return result
+
+    def _afresh(self, job: Job, verify: bool, tell: Tell) -> Report:
+        destination = SpareBranch(job.repository, job.settings.branch)
+        draft = drafts.prepare(job.repository, job.settings, job.interpreter, destination)
+        if not (verify and draft.tip) or job.settings.launcher:
+            return pipeline.migrate(job, verify, draft)
+        with gpus.reserved(job.settings.gpus, job.interpreter, self.state, tell):
+            return pipeline.migrate(job, verify, draft)
+
+    def _shared(self, result: Result, repository: Repository, url: str | None) -> Result:
+        sharing = Sharing(repository, self.pull_request, url)
+        return replace(result, shared=sharing.share(Path(result.folder or "")))
+
+    def _fingerprint(self, job: Job, base: str, verify: bool) -> str:
+        facts = [self.tool_version, base, verify, job.interpreter.executable]
+        facts += [asdict(job.settings), Decisions(job.repository).accepted]
+        return hashlib.sha256(json.dumps(facts, default=str, sort_keys=True).encode()).hexdigest()
+
+    def _still_there(self, result: Result, job: Job) -> bool:
+        has_branch = result.branch is None or result.branch in job.repository.branches()
+        return has_branch and (self.output / str(result.report)).exists()
+
+
+def _job(project: Path, options: dict[str, Any], progress: Progress) -> Job:
+    repository = Repository(project)
+    overrides = {name: value for name, value in options.items() if name not in ("python", "verify")}
+    chosen = settings.load(repository.project, overrides)
+    return Job(repository, chosen, chosen_interpreter(options.get("python")), progress)
+
+
+def _guarded(result: Result, work: Callable[[], Result]) -> Result:
+    try:
+        return work()
+    except (Refusal, OSError) as error:
+        cause = str(error)
+    except Exception:
+        cause = f"this is a bug in migrate-ddp\n{traceback.format_exc()}"
+    return replace(result, outcome="failed", error=without_credentials(cause))
+
+
+def _progress(tell: Tell) -> Progress:
+    @contextmanager
+    def progress(step: str) -> Iterator[Update]:
+        tell(Step(step))
+        yield lambda detail: tell(Step(f"{step} ({detail})"))
+
+    return progress

@@ -1,0 +1,128 @@
+"""What became of each repository. The summary's JSON is this data as it stands."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal, get_args
+
+from codemods.results import Finding, Problem, Rewrite
+from migrate_ddp.report.model import Report
+from migrate_ddp.report.outline import Tone
+from migrate_ddp.report.wording import description, place
+
+Outcome = Literal[
+    "failed", "needs a hand", "would be converted", "converted but not verified", "verified", "nothing to do"
+]
+TONES: dict[Outcome, Tone] = {
+    "failed": "bad",
+    "needs a hand": "doubtful",
+    "would be converted": "plain",
+    "converted but not verified": "plain",
+    "verified": "good",
+    "nothing to do": "plain",
+}
+_MOST_REASONS = 3
+
+
+@dataclass(frozen=True)
+class Result:
+    name: str
+    location: str
+    outcome: Outcome = "failed"
+    error: str = ""
+    """Why the tool could not do its job. Empty if it was the verification that failed."""
+    reasons: Sequence[str] = ()
+    """The first few things that keep it from being "verified"."""
+    project: str | None = None
+    base: str | None = None
+    branch: str | None = None
+    verdict: str | None = None
+    gpus: str | None = None
+    fixed: dict[str, int] = field(default_factory=dict)
+    """The number of findings, by rule."""
+    remaining: dict[str, int] = field(default_factory=dict)
+    problems: int = 0
+    launch_commands: Sequence[str] = ()
+    folder: str | None = None
+    """Where the repository stores the report and the logs."""
+    report: str | None = None
+    """A copy of the HTML report, relative to the summary."""
+    shared: str = ""
+    reused: bool = False
+
+    @property
+    def left(self) -> int:
+        return sum(self.remaining.values()) + self.problems
+
+    def of_report(self, report: Report) -> "Result":
+        verification, machine = report.verification, report.verification.machine
+        reasons = [f"{test.name}: {test.effect}" for test in report.failing_tests]
+        doubts = [it for it in verification.evidence if it.verdict != "passed" and report.branch]
+        outcome: Outcome = "verified" if verification.verdict == "passed" else "converted but not verified"
+        if verification.verdict == "failed":
+            outcome = "failed"
+            reasons += [f"{it.name}: {it.summary}" for it in doubts if it.verdict == "failed"]
+        elif report.needs_a_hand:
+            outcome = "needs a hand"
+        elif report.branch:
+            reasons += dict.fromkeys(text for it in doubts for text in it.gaps or [it.summary])
+        else:
+            outcome = "nothing to do"
+        fixed = (finding for change in report.changes for finding in change.fixed)
+        return replace(
+            self._counted(outcome, reasons, fixed, report.remaining, report.problems),
+            branch=report.branch,
+            verdict=verification.verdict if report.branch else None,
+            gpus=f"{machine.gpus} {machine.kind}" if machine else None,
+            launch_commands=report.launch_commands,
+            folder=report.folder,
+        )
+
+    def of_survey(self, rewrite: Rewrite) -> "Result":
+        outcome: Outcome = "would be converted" if rewrite.steps else "nothing to do"
+        if rewrite.remaining or rewrite.problems:
+            outcome = "needs a hand"
+        fixed = (finding for step in rewrite.steps for finding in step.fixed)
+        return self._counted(outcome, [], fixed, rewrite.remaining, rewrite.problems)
+
+    def _counted(
+        self,
+        outcome: Outcome,
+        reasons: Sequence[str],
+        fixed: Iterable[Finding],
+        remaining: Sequence[Finding],
+        problems: Sequence[Problem],
+    ) -> "Result":
+        first_of_each_rule = {finding.rule: finding for finding in reversed(remaining)}
+        items: list[Finding | Problem] = [*sorted(first_of_each_rule.values()), *problems]
+        return replace(
+            self,
+            outcome=outcome,
+            reasons=[*reasons, *(f"{place(item)}: {description(item)}" for item in items)][:_MOST_REASONS],
+            fixed=dict(Counter(finding.rule for finding in fixed)),
+            remaining=dict(Counter(finding.rule for finding in remaining)),
+            problems=len(problems),
+        )
+
+
+@dataclass(frozen=True)
+class Summary:
+    repositories: Sequence[Result]
+    notes: Sequence[str]
+    dry_run: bool
+
+    @property
+    def groups(self) -> dict[Outcome, list[Result]]:
+        """Every outcome that this kind of run can have, the most urgent first."""
+        impossible = ("converted but not verified", "verified") if self.dry_run else ("would be converted",)
+        return {
+            outcome: [result for result in self.repositories if result.outcome == outcome]
+            for outcome in get_args(Outcome)
+            if outcome not in impossible
+        }
+
+    @property
+    def exit_code(self) -> int:
+        if any(result.error for result in self.repositories):
+            return 2
+        return int(any(self.groups.get(it) for it in ("failed", "needs a hand", "would be converted")))
