@@ -49,14 +49,19 @@ def show(summary: Summary, output: Path, console: Console) -> None:
 
     # The most urgent group comes last, where a long summary leaves it in sight.
     for outcome, results in reversed(summary.groups.items()):
+        common = summary.common_reason(outcome)
         if results:
             console.print()
-            say((f"{outcome.capitalize()} ({len(results)})", f"bold {COLOURS[TONES[outcome]]}"))
+            say((f"{outcome.capitalize()} ({len(results)})", f"bold {COLOURS[TONES[outcome]]}"), (common, ""))
         width = max((len(result.name) for result in results), default=0)
         for result in results:
             facts = ", ".join(_facts(result, summary.dry_run))
             say((f"  {result.name:{width if facts else 1}}", "bold"), (facts, ""))
-            details = [*result.error.splitlines(), *result.reasons[:1], result.shared]
+            details = [
+                *result.error.splitlines(),
+                *[it for it in result.reasons if it != common][:1],
+                result.shared,
+            ]
             for detail in filter(None, details):
                 say((f"      {detail}", ""))
             if result.report and outcome != "nothing to do":
@@ -64,7 +69,7 @@ def show(summary: Summary, output: Path, console: Console) -> None:
     console.print()
     for note in summary.notes:
         say((note, ""))
-    say((", ".join(f"{len(results)} {outcome}" for outcome, results in summary.groups.items()), "bold"))
+    say((", ".join(f"{outcome}: {len(results)}" for outcome, results in summary.groups.items()), "bold"))
 
 
 def _facts(result: Result, dry_run: bool) -> list[str]:

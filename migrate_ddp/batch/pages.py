@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from codemods.rules import RULES
-from migrate_ddp.batch.results import TONES, Result, Summary
+from migrate_ddp.batch.results import TONES, Summary
 from migrate_ddp.report import html
 
 VERSION = 1
@@ -32,7 +32,6 @@ def write(summary: Summary, folder: Path) -> None:
         summary=summary,
         tones=TONES | {"converted but not verified": "pending"},
         by_rule=sorted((it for it in totals if it.repositories), key=lambda it: -it.repositories),
-        common={outcome: _common_reason(results) for outcome, results in summary.groups.items()},
     )
     (folder / "summary.json").write_text(as_json(summary))
     (folder / "summary.html").write_text(page, encoding="utf-8", errors="replace")
@@ -41,9 +40,3 @@ def write(summary: Summary, folder: Path) -> None:
 def _total(rule: str, summary: Summary) -> _RuleTotal:
     pairs = [(it.fixed.get(rule, 0), it.remaining.get(rule, 0)) for it in summary.repositories]
     return _RuleTotal(rule, sum(map(any, pairs)), sum(it[0] for it in pairs), sum(it[1] for it in pairs))
-
-
-def _common_reason(results: list[Result]) -> str:
-    """What holds for a whole group is said once."""
-    candidates = results[0].reasons if len(results) > 1 else ()
-    return next((reason for reason in candidates if all(reason in it.reasons for it in results)), "")

@@ -121,6 +121,12 @@ class Summary:
             if outcome not in impossible
         }
 
+    def common_reason(self, outcome: Outcome) -> str:
+        """What holds for a whole group, and so is said once."""
+        results = self.groups[outcome]
+        candidates = results[0].reasons if len(results) > 1 else ()
+        return next((reason for reason in candidates if all(reason in it.reasons for it in results)), "")
+
     @property
     def exit_code(self) -> int:
         if any(result.error for result in self.repositories):

@@ -7,7 +7,7 @@ from difflib import SequenceMatcher
 from functools import cache
 from html import escape
 from importlib.util import decode_source
-from itertools import zip_longest
+from itertools import groupby, zip_longest
 
 from markupsafe import Markup
 from pygments.lexer import Lexer
@@ -21,6 +21,7 @@ _CONTEXT = 3
 _LONGEST_LINE = 400
 _MOST_PAIRS = 400
 _WORD = re.compile(r"\w+|\s+|.")
+_LONG_QUOTES = re.compile("\"{3}|'{3}")
 _CLASSES = {
     Token.Comment: "c",
     Token.Keyword: "k",
@@ -61,6 +62,11 @@ def lines_of(path: str, content: bytes) -> list[str]:
 
 def excerpt(path: str, lines: Sequence[str], number: int) -> Markup:
     return _html(_lexed(path, [line.strip() for line in lines[number - 1 : number]] or [""], 0, 1)[0], set())
+
+
+def learn(path: str, lines: Sequence[str]) -> None:
+    """Lex now what many diffs will show."""
+    _lexed(path, lines, 0, len(lines))
 
 
 def hunks(path: str, old: Sequence[str], new: Sequence[str]) -> Iterator[list[Row]]:
@@ -110,30 +116,43 @@ def _marks(old: str, new: str) -> tuple[set[int], set[int]]:
     if old != new and (matcher := _matcher(old, new)).ratio() > 0.4:
         for tag, *bounds in matcher.get_opcodes():
             for marked, line, ends in zip(marks, (old, new), (bounds[:2], bounds[2:]), strict=True):
-                if tag != "equal":
-                    marked.update(range(*(sum(map(len, _words(line)[:end])) for end in ends)))
+                characters = range(*(sum(map(len, _words(line)[:end])) for end in ends))
+                # A dot that is kept between two new names would only break up the mark.
+                if tag != "equal" or (line[characters.start : characters.stop] == "." and marked):
+                    marked.update(characters)
     return marks
 
 
 @cache
-def lexer(shell: bool) -> Lexer:
+def _lexer(shell: bool) -> Lexer:
     return BashLexer() if shell else PythonLexer()
 
 
 def _lexed(path: str, lines: Sequence[str], start: int, end: int) -> dict[int, Runs]:
     """Only the lines that are shown: lexing whole files would take longer than migrating them."""
-    shown = [line if len(line) <= _LONGEST_LINE else f"{line[:_LONGEST_LINE]}…" for line in lines[start:end]]
-    if not path.endswith((".py", *SHELL_SUFFIXES)):
-        return {number: [(line, "")] for number, line in enumerate(shown, start)}
-    above = "\n".join(lines[:start])
-    open_string = next((quotes for quotes in ('"""', "'''") if above.count(quotes) % 2), "")
-    runs: list[Runs] = [[]]
-    text = "\n".join([open_string, *shown, ""])
-    for _, kind, token in lexer(not path.endswith(".py")).get_tokens_unprocessed(text):
-        first, *others = token.split("\n")
-        runs[-1].append((first, _class_of(kind)))
-        runs += [[(other, _class_of(kind))] for other in others]
-    return dict(enumerate(runs[1:], start))
+    runs, open_string = {}, _still_open("", "\n".join(lines[:start]))
+    for number, line in enumerate(lines[start:end], start):
+        shown = line if len(line) <= _LONGEST_LINE else f"{line[:_LONGEST_LINE]}…"
+        is_code = path.endswith((".py", *SHELL_SUFFIXES))
+        runs[number] = _runs(not path.endswith(".py"), open_string, shown) if is_code else [(shown, "")]
+        open_string = _still_open(open_string, line)
+    return runs
+
+
+def _still_open(quotes: str, text: str) -> str:
+    """The quotes of the string that goes on after `text`."""
+    for found in _LONG_QUOTES.findall(text):
+        quotes = "" if found == quotes else quotes or found
+    return quotes
+
+
+@cache
+def _runs(shell: bool, open_string: str, line: str) -> Runs:
+    """Line by line, because context is shown twice and every repository gets the same helpers."""
+    runs = []
+    for start, kind, token in _lexer(shell).get_tokens_unprocessed(f"{open_string}{line}\n"):
+        runs.append((token[max(0, len(open_string) - start) :].removesuffix("\n"), _class_of(kind)))
+    return [("".join(text for text, _ in group), name) for name, group in groupby(runs, lambda run: run[1])]
 
 
 @cache

@@ -11,6 +11,7 @@ from typing import Any, get_args
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
+from codemods import support
 from codemods.rules import RULES
 from migrate_ddp.report import changes, charts, diffs, outline, wording
 from migrate_ddp.report.model import Effect, Report
@@ -47,7 +48,8 @@ def load() -> None:
     """Compile now what `render` compiles on first use, for a program that forks for each report."""
     for template in _TEMPLATES.glob("*.html"):
         _environment().get_template(template.name)
-    diffs.lexer(False)
+    for file in Path(support.__file__).parent.glob("*.py"):
+        diffs.learn(file.name, diffs.lines_of(file.name, file.read_bytes()))
 
 
 @cache
@@ -75,4 +77,4 @@ def _environment() -> Environment:
 
 def _prose(text: str) -> Markup:
     """Text in which backticks enclose code."""
-    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(text)))
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(text))))
