@@ -1,7 +1,6 @@
 """Runs one rule, and decides which of its diagnoses and fixes stand."""
 
 import ast
-import re
 import traceback
 from dataclasses import replace
 
@@ -11,8 +10,6 @@ from codemods.analysis.syntax import module_of
 from codemods.editing.edits import Fix, source_of
 from codemods.results import Finding, Problem
 from codemods.rules.base import Diagnosis, Rule
-
-_IGNORE = re.compile(r"#\s*migrate-ddp:\s*ignore(?:\[([^\]]*)\])?")
 
 
 def diagnose(rule: Rule, project: Project) -> tuple[dict[Finding, Fix | None], list[Problem]]:
@@ -27,7 +24,7 @@ def diagnose(rule: Rule, project: Project) -> tuple[dict[Finding, Fix | None], l
     for diagnosis in diagnoses:
         source, line, column = _locate(diagnosis)
         fix = diagnosis.fix
-        if _is_silenced(rule, source.line(line)):
+        if rule.is_silenced(source.line(line)):
             blocked.add(fix)
         elif only is None or source.path in only:
             if fix and only is not None and any(source_of(edit).path not in only for edit in fix.edits):
@@ -52,15 +49,6 @@ def _locate(diagnosis: Diagnosis) -> tuple[Source, int, int]:
         return source, *source.position(offset)
     module = module_of(diagnosis.place)
     return module, *module.position(module.span(diagnosis.place)[0])
-
-
-def _is_silenced(rule: Rule, line: str) -> bool:
-    comment = _IGNORE.search(line)
-    if comment is None:
-        return False
-    return comment[1] is None or bool(
-        {rule.name, rule.group} & {name.strip() for name in comment[1].split(",")}
-    )
 
 
 def _blamed_path(error: Exception) -> str:

@@ -7,7 +7,7 @@ from functools import cached_property
 from codemods.analysis import scopes
 from codemods.analysis.classes import own_attribute
 from codemods.analysis.containers import mutation
-from codemods.analysis.flow import Flow, is_moved_back
+from codemods.analysis.flow import Flow, changes_default_device, is_moved_back
 from codemods.analysis.project import Project
 from codemods.analysis.syntax import (
     assigned_value,
@@ -31,6 +31,8 @@ class Attribute:
     name: str
     accesses: list[ast.Attribute]
     """Everywhere, through `self` or from outside."""
+    is_registered: bool
+    """As a buffer or a parameter, by name."""
 
     @cached_property
     def on_replica(self) -> list[ast.Attribute]:
@@ -39,6 +41,11 @@ class Attribute:
             for node in self.accesses
             if self.project.calls.runs_on_replica(node) and not _is_set_up(node)
         ]
+
+    @property
+    def is_used(self) -> bool:
+        """torch itself reads `forward`."""
+        return bool(self.on_replica) or self.name == "forward"
 
     @cached_property
     def stores(self) -> list[ast.Attribute]:
@@ -70,6 +77,8 @@ class Attribute:
         """Whether `forward` always sets it anew."""
         earlier = (node for node in self.on_replica if function_of(node) is function_of(store))
         value = assigned_value(store)
+        if not own_attribute(store):
+            return True  # the module above it looks after its replicas
         if value is None or conditions(store):
             return False
         return all(
@@ -81,7 +90,8 @@ class Attribute:
     @cached_property
     def flow(self) -> Flow:
         tensors = [value for value in self.values | self.items if isinstance(value, Tensor)]
-        return Flow(self.project, self.reads, on_host=bool(tensors) and all(map(_stays_on_host, tensors)))
+        on_host = bool(tensors) and all(map(_stays_on_host, tensors))
+        return Flow(self.project, self.reads, on_host and not self.project.fact(changes_default_device))
 
     @cached_property
     def mutations(self) -> list[ast.Attribute]:
@@ -124,7 +134,7 @@ def all_attributes(project: Project) -> list[Attribute]:
         calls = classes.registrations(family, "register_buffer", "register_parameter")
         registered = {string(call.args[0]) for call in calls if call.args}
         for name in dict.fromkeys(node.attr for node in classes.accesses(cls)):
-            if name in registered or classes.stores(bases, name):
+            if classes.stores(bases, name):
                 continue
             is_own = bool(classes.stores([cls], name))
             if is_own or (
@@ -132,7 +142,7 @@ def all_attributes(project: Project) -> list[Attribute]:
             ):
                 accesses = [node for owner in family for node in classes.accesses(owner, name)]
                 accesses += [node for node in foreign.get(name, ()) if _is_of(project, node.value, family)]
-                found.append(Attribute(project, cls, name, accesses))
+                found.append(Attribute(project, cls, name, accesses, name in registered))
     return found
 
 
@@ -155,11 +165,13 @@ def _is_of(project: Project, owner: ast.expr, family: list[ast.ClassDef]) -> boo
 def inherited(project: Project) -> list[Attribute]:
     """The attributes that are set outside `forward`, to more than plain data, and read inside it."""
     candidates = (
-        attribute for attribute in project.fact(all_attributes) if attribute.on_replica and attribute.stores
+        attribute
+        for attribute in project.fact(all_attributes)
+        if attribute.is_used and attribute.stores and not attribute.is_registered
     )
     return [
         attribute
         for attribute in candidates
         if not all(isinstance(v, Plain) or project.classes.is_layer(v) for v in attribute.values)
-        and attribute.reads
+        and (attribute.reads or attribute.name == "forward")
     ]

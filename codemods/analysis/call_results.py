@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Literal
 
 from codemods.analysis import scopes, torch_api
-from codemods.analysis.syntax import Callable, argument, function_of, returned, string, within
+from codemods.analysis.syntax import Callable, argument, function_of, last_name, returned, string, within
 from codemods.analysis.values import (
     ANYTHING,
     NONE,
@@ -33,7 +33,8 @@ from codemods.analysis.values import (
 if TYPE_CHECKING:
     from codemods.analysis.project import Project
 
-CONTAINER_TYPES: dict[str, Literal["list", "tuple", "dict", "set"]] = {
+CONTAINER_TYPES: dict[str, Literal["list", "tuple", "dict", "set", "record"]] = {
+    "types.SimpleNamespace": "record",
     "list": "list",
     "sorted": "list",
     "tuple": "tuple",
@@ -104,6 +105,12 @@ def _called(project: Project, callee: Value, call: ast.Call) -> Values:
     match callee:
         case External(name):
             return _external(project, name, call)
+        case Made("collections.namedtuple"):
+            return one(Container("record", call))
+        case Class(cls) if "typing.NamedTuple" in project.classes.external_bases(cls) and not within(
+            cls, ast.FunctionDef
+        ):
+            return one(Container("record", call))
         case Class(cls):
             return one(Instance(cls, call))
         case Function(node):
@@ -140,7 +147,8 @@ def _returned(project: Project, callee: Function, call: ast.Call) -> Values:
             passed = (
                 own and isinstance(source, ast.arg) and argument(call, positional.index(source), source.arg)
             )
-            found |= project.infer(passed or source)
+            assert isinstance(result, ast.Name)
+            found |= project.inference.narrowed(result, project.infer(passed or source))
         if not (isinstance(result, ast.Name) and scopes.bindings(result)):
             found |= project.infer(result)
     return found if returned(callee.node) else one(NONE)
@@ -177,8 +185,9 @@ def _external(project: Project, name: str, call: ast.Call) -> Values:
         return listed
     match name:
         case "ddp_support.unwrap":
-            wrappers = frozenset(filter(project.classes.is_wrapper, given()))
-            return (given() - wrappers).union(*(project.inference.member(w, "module") for w in wrappers))
+            return _unwrapped(project, given())
+        case "getattr" if string(argument(call, 1)) == "module" and len(call.args) > 2:
+            return _unwrapped(project, given())
         case "range":
             return one(Stream(one(NUMBER)))
         case "next":
@@ -197,12 +206,30 @@ def _external(project: Project, name: str, call: ast.Call) -> Values:
         case "getattr" if attribute := string(argument(call, 1)):
             found = NOTHING.union(*(project.inference.member(owner, attribute) for owner in given()))
             return found | given(2) if len(call.args) > 2 else found
+        case "getattr" if len(call.args) > 1:
+            return ANYTHING | _registered_by_name(project, given(), given(1))
         case "getattr" | "eval" | "max" | "min" | "abs" | "zip" | "torch.load" | "pickle.load":
             return ANYTHING
     if "()" in name and isinstance(call.func, ast.Attribute) and name.startswith(("torch.nn.", "argparse.")):
         guess = torch_api.guessed_method_result(call.func.attr, call)
         return guess if guess != ANYTHING else one(Made(name, call))
     return one(Made(name, call))
+
+
+def _registered_by_name(project: Project, owners: Values, names: Values) -> Values:
+    """What `getattr` can find among the members that these modules register under computed names."""
+    found = NOTHING
+    for cls in (owner.cls for owner in owners if isinstance(owner, Instance)):
+        for call in project.classes.registrations(project.classes.family(cls), *torch_api.REGISTRATIONS):
+            if len(call.args) > 1 and not string(call.args[0]) and project.infer(call.args[0]) & names:
+                is_buffer = last_name(call.func) == "register_buffer"
+                found |= one(Tensor()) if is_buffer else project.infer(call.args[1])
+    return found
+
+
+def _unwrapped(project: Project, models: Values) -> Values:
+    wrappers = frozenset(filter(project.classes.is_wrapper, models))
+    return (models - wrappers).union(*(project.inference.member(wrapper, "module") for wrapper in wrappers))
 
 
 def _summed(item: Value) -> Value:

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import ast
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from codemods.analysis import scopes, torch_api
 from codemods.analysis.classes import class_of, method_around, own_attribute
-from codemods.analysis.syntax import call_of, is_load, parent, string, targets_of
+from codemods.analysis.syntax import arguments, call_of, is_load, parent, string, targets_of
 from codemods.analysis.values import (
     ANYTHING,
     NOTHING,
+    NUMBER,
     Container,
     External,
     Made,
@@ -53,7 +54,10 @@ class Containers:
         if value not in self._references:
             found = [value]
             for reference in found:
-                for target in targets_of(reference):
+                is_extended = (
+                    isinstance(outer := parent(reference), ast.AugAssign) and outer.target is reference
+                )
+                for target in [reference] if is_extended else targets_of(reference):
                     found += [read for read in self.reads(target) if read not in found]
             self._references[value] = found
         return self._references[value]
@@ -71,6 +75,8 @@ class Containers:
     def contents(self, maker: ast.expr) -> tuple[list[ast.expr], list[ast.expr]]:
         """The expressions that a container is filled with: single items, and collections of items."""
         single, several = _initial_contents(maker)
+        if isinstance(maker, ast.Call) and Container("record", maker) in self._project.infer(maker):
+            single, several = arguments(maker), []
         for reference in self.references(maker):
             match mutation(reference):
                 case ast.Call(func=ast.Attribute(attr=method), args=args, keywords=words):
@@ -124,10 +130,9 @@ class Containers:
             case Stream(items):
                 return items
             case Tensor(role=role):
+                shape: Literal["scalar", "unknown"] = "scalar" if collection.is_vector else "unknown"
                 return one(
-                    replace(
-                        collection, shape="unknown", role="constant" if role == "constant" else "trainable"
-                    )
+                    Tensor(shape, "constant" if role == "constant" else "trainable", collection.on_host)
                 )
             case Plain("none"):
                 return NOTHING
@@ -146,9 +151,12 @@ class Containers:
 
     def subscript(self, node: ast.Subscript) -> Values:
         owners = self._project.infer(node.value)
+        vectors = frozenset(value for value in owners if isinstance(value, Tensor) and value.is_vector)
         if isinstance(node.slice, ast.Slice):
-            tensors = frozenset(value for value in owners if isinstance(value, Tensor))
+            tensors = frozenset(value for value in owners if isinstance(value, Tensor)) - vectors
             return (owners - tensors) | self.item(tensors, None)
+        if vectors and self._project.infer(node.slice) != one(NUMBER):
+            owners = (owners - vectors) | {replace(vector, is_vector=False) for vector in vectors}
         match node.slice:
             case ast.Constant(value=int(index)):
                 return self.item(owners, index)

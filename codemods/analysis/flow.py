@@ -29,10 +29,17 @@ Columns = tuple[int, ...]
 
 _ANY_DEVICE = torch_api.words(
     """copy_ new_tensor expand_as view_as reshape_as resize_as_ resize_ fill_ view reshape expand repeat split
-    pack_padded_sequence is_tensor numel"""
+    is_tensor numel"""
 )
 """They take an argument from any device."""
+_HOST_ONLY = ("pack_padded_sequence", "tensor_split")
+_LOSS = re.compile(r"loss|crit", re.IGNORECASE)
 _ABOUT_DEVICES = re.compile(r"cuda|gpu|device", re.IGNORECASE)
+
+
+def changes_default_device(project: Project) -> bool:
+    """Whether tensors that are made without a device may land on the current GPU."""
+    return any(project.calls_to("torch.set_default_tensor_type", "torch.set_default_device"))
 
 
 def is_device_aware(node: ast.AST) -> bool:
@@ -55,13 +62,14 @@ class Flow:
         self.calls: list[ast.Call] = []
         """Where it, or an item or method of it that torch does not define, is called."""
         self.needs_host = False
-        """NumPy reads it."""
+        """NumPy reads it, or something else that takes only CPU tensors."""
         for start in starts:
             self._follow(start, ())
 
     @property
     def must_be_placed(self) -> bool:
-        return bool(self.meetings or self.returns)
+        """Outputs are gathered from any GPU, but not from the CPU."""
+        return bool(self.meetings or (self.returns and self._on_host))
 
     def _follow(self, node: ast.expr, columns: Columns = ()) -> None:
         if node in self._seen or (self._on_host and self._is_scalar(node)):
@@ -105,6 +113,9 @@ class Flow:
                 for target in targets_of(node):
                     self._bind(target, columns)
 
+    def _is_layer(self, node: ast.expr) -> bool:
+        return any(map(self._project.classes.is_layer, self._project.infer(node)))
+
     def _is_scalar(self, node: ast.expr) -> bool:
         """A CPU tensor with no dimensions mixes with any device."""
         return all(
@@ -137,7 +148,7 @@ class Flow:
             self._follow(member)
         elif name in ("items", "values"):
             self._follow(call, (1, *columns) if name == "items" else columns)
-        elif name == "forward" or self._project.calls.targets(call):
+        elif name == "forward" or self._project.calls.targets(call) or self._is_layer(member):
             self.calls.append(call)
         elif not torch_api.moves(name, call):
             self._combine(call, [] if name in _ANY_DEVICE or name == "get" else arguments(call))
@@ -156,7 +167,7 @@ class Flow:
                 else (1,) * (name == "enumerate")
             )
             self._follow(call, (*added, *columns))
-        elif any(known.startswith("numpy.") for known in external):
+        elif name in _HOST_ONLY or any(known.startswith("numpy.") for known in external):
             self.needs_host = True
         elif (
             name in _ANY_DEVICE
@@ -182,7 +193,10 @@ class Flow:
         ):
             self._combine(call, [*others, *self._siblings(node)])
         elif isinstance(call.func, ast.Attribute) and not external:
-            self._meet(call, others if own_attribute(call.func) else [call.func.value])
+            if not own_attribute(call.func):
+                self._meet(call, [call.func.value])
+            elif not self._on_host or _LOSS.search(name):  # an unknown layer may want lengths on the CPU
+                self._meet(call, others)
 
     def _siblings(self, node: ast.expr) -> list[ast.expr]:
         """What stands beside it in the list that `torch.cat` is given."""

@@ -13,6 +13,7 @@ from codemods.analysis import scopes, torch_api
 from codemods.analysis.call_results import call_result
 from codemods.analysis.classes import class_of, self_name
 from codemods.analysis.imports import SUPPORT_MODULE
+from codemods.analysis.narrowing import is_bare
 from codemods.analysis.source import Module
 from codemods.analysis.syntax import (
     Def,
@@ -102,9 +103,9 @@ class Inference:
             return self._assigned(node)
         match node:
             case ast.Name():
-                return self._name(node)
+                return self.narrowed(node, self._name(node))
             case ast.Attribute():
-                return self._attribute(node)
+                return self.narrowed(node, self._attribute(node))
             case ast.Call():
                 return call_result(self._project, node)
             case ast.Constant(value=str(text)):
@@ -150,6 +151,14 @@ class Inference:
             case ast.arg():
                 return self._parameter(node)
         return ANYTHING
+
+    def narrowed(self, node: ast.Name | ast.Attribute, values: Values) -> Values:
+        """Without the wrappers, where the code has ruled them out."""
+        made = (v for v in values if isinstance(v, Made | Instance) and v.call)
+        wrappers = frozenset(filter(self._project.classes.is_wrapper, made))
+        if not wrappers or not is_bare(node):
+            return values
+        return values - wrappers or NOTHING.union(*(self.member(wrapper, "module") for wrapper in wrappers))
 
     def _name(self, node: ast.Name) -> Values:
         if bindings := scopes.bindings(node):
@@ -293,6 +302,9 @@ class Inference:
                 return self._bound(self._project.classes.members(cls, name), instance=False) or ANYTHING
             case Instance():
                 return self._instance_member(owner, name)
+            case Container("record", ast.Call() as maker):
+                field = argument(maker, None, name)
+                return self.of(field) if field else self._project.containers.item(one(owner), None) | ANYTHING
             case Tensor() if name in ("data", "grad", "T"):
                 return one(
                     replace(
@@ -315,7 +327,7 @@ class Inference:
         found |= self._bound(
             dict.fromkeys(member for cls in possible for member in classes.members(cls, name))
         )
-        for call in classes.registrations(family, "register_buffer", "register_parameter", "add_module"):
+        for call in classes.registrations(family, *torch_api.REGISTRATIONS):
             if len(call.args) > 1 and string(call.args[0]) == name:
                 is_buffer = last_name(call.func) == "register_buffer"
                 found |= one(Tensor()) if is_buffer else self.of(call.args[1])

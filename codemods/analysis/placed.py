@@ -110,6 +110,8 @@ def _call_sources(project: Project, call: ast.Call) -> bool | list[ast.AST]:
     if any(known.startswith("torch.") and "()" not in known for known in external):
         is_made = name in torch_api.FACTORIES or any(map(torch_api.LEGACY_FACTORY.match, external))
         return any(".cuda." in known for known in external) if is_made else [*arguments(call)]
+    if name == "getattr":
+        return any(isinstance(value, Tensor) and _is_registered(value) for value in project.infer(call))
     if name in REARRANGING or any(map(project.classes.is_layer, project.infer(call.func))):
         return [*arguments(call)]
     if targets := project.calls.targets(call):

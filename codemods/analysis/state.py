@@ -3,12 +3,24 @@
 import ast
 from dataclasses import dataclass
 
+from codemods.analysis import torch_api
 from codemods.analysis.attributes import Attribute, all_attributes, is_set_before
 from codemods.analysis.classes import method_around, own_attribute
 from codemods.analysis.flow import is_moved_back
 from codemods.analysis.project import Project
 from codemods.analysis.registry import Registry
-from codemods.analysis.syntax import assigned_value, conditions, function_of, is_load, parent, root_of, within
+from codemods.analysis.syntax import (
+    ancestors,
+    assigned_value,
+    conditions,
+    function_of,
+    is_load,
+    is_main_guard,
+    module_of,
+    parent,
+    root_of,
+    within,
+)
 from codemods.analysis.values import UNKNOWN, Container, Instance, Tensor
 from codemods.analysis.wrapping import wrapped_values, wraps
 
@@ -38,7 +50,9 @@ def lost_state(project: Project) -> list[LostState]:
 
 def _is_lost(attribute: Attribute, store: ast.Attribute) -> bool:
     if isinstance(parent(store), ast.AugAssign):  # in place, for a tensor or a list
-        return not any(isinstance(value, Tensor | Container) for value in attribute.values)
+        return not attribute.is_registered and not any(
+            isinstance(value, Tensor | Container) for value in attribute.values
+        )
     value = assigned_value(store)
     return value is None or not any(map(is_moved_back, within(value, ast.Attribute)))
 
@@ -47,7 +61,12 @@ def _reads_afterwards(attribute: Attribute, read: ast.Attribute, writes: list[as
     if read in attribute.on_replica or is_moved_back(read) or is_set_before(read, attribute.stores):
         return False
     if not own_attribute(read):
-        return True
+        is_demonstration = any(map(is_main_guard, ancestors(read))) and module_of(read) is module_of(
+            attribute.cls
+        )
+        return not is_demonstration or any(
+            module_of(wrap) is module_of(read) for wrap in attribute.project.fact(wraps)
+        )
     method = method_around(read)
     if method is None or method.name in ("__init__", "__repr__", "extra_repr"):
         return False
@@ -76,7 +95,7 @@ def _carried(attribute: Attribute, store: ast.Attribute) -> tuple[ast.Attribute,
 def may_be_replicated(project: Project, cls: ast.ClassDef) -> bool:
     """False if the project has wraps, and none can hold this class. A library's users may wrap anything."""
     if not project.fact(wraps):
-        return True
+        return not any(project.references_to(torch_api.DISTRIBUTED))
     below = project.fact(Registry).below(project.fact(wrapped_values))
     family = project.classes.family(cls)
     return UNKNOWN in below or any(isinstance(value, Instance) and value.cls in family for value in below)

@@ -26,17 +26,19 @@ def words(text: str) -> frozenset[str]:
 
 MODULE = "torch.nn.Module"
 DATA_PARALLEL = "torch.nn.DataParallel"
+DISTRIBUTED = "torch.nn.parallel.DistributedDataParallel"
 VARIABLE = "torch.autograd.Variable"
 WRAPPERS = frozenset(
     {
         DATA_PARALLEL,
-        "torch.nn.parallel.DistributedDataParallel",
+        DISTRIBUTED,
         "ddp_support.parallelize",
         "ddp_support.DataParallel",
     }
 )
 LAYER_CONTAINERS = frozenset(f"torch.nn.{name}" for name in ("Sequential", "ModuleList", "ModuleDict"))
 PARAMETER_CONTAINERS = frozenset({"torch.nn.ParameterList", "torch.nn.ParameterDict"})
+REGISTRATIONS = ("register_buffer", "register_parameter", "add_module")
 MODULE_CONVERSIONS = words("to cuda cpu float double half bfloat16 type train eval apply requires_grad_")
 """Methods of a module that return the module."""
 MODULE_ATTRIBUTES = MODULE_CONVERSIONS | words(
@@ -63,6 +65,7 @@ _NOT_TENSORS = re.compile(
     r"calculate_gain|broadcast_shapes)$"
 )
 _TENSOR_NAMESPACES = {"torch", "torch.nn.functional", "torch.nn.init", "torch.fft", "torch.linalg"}
+_VECTORS = words("arange linspace logspace randperm")
 _SEVERAL = words("split chunk unbind meshgrid sort topk svd qr eig eigh kthvalue mode broadcast_tensors")
 _REDUCTIONS = words("sum mean max min norm std var prod median dot trace dist argmax argmin any all")
 _SAME_SHAPE = words(
@@ -151,9 +154,12 @@ def function_result(name: str, call: ast.Call, first: Values) -> Value | None:
         shape = given.shape if given and len(first) == 1 else "unknown"
         tensor = Tensor(shape, on_host=bool(given and given.on_host))
     elif LEGACY_FACTORY.match(name):
-        tensor = Tensor("sized", on_host=".cuda." not in name)
+        tensor = Tensor("sized", on_host=".cuda." not in name and not keyword(call, "device"))
+        tensor = replace(tensor, is_vector=_is_flat(call, first))
     elif namespace == "torch" and function in FACTORIES:
         tensor = Tensor(_factory_shape(function, call, first), on_host=not keyword(call, "device"))
+        is_flat = _is_flat(call, first) and not (function == "tensor" and first == one(NUMBER))
+        tensor = replace(tensor, is_vector=function in _VECTORS or (is_flat and function != "eye"))
     elif namespace not in _TENSOR_NAMESPACES or _NOT_TENSORS.match(function):
         return None
     elif reduces_loss(function, call):
@@ -167,6 +173,19 @@ def function_result(name: str, call: ast.Call, first: Values) -> Value | None:
         if wants_gradient and not is_constant(wants_gradient, False)
         else tensor
     )
+
+
+def _is_flat(call: ast.Call, first: Values) -> bool:
+    """Whether a factory is given one size, a list of plain numbers, or a tensor's own sizes."""
+    match call.args:
+        case [ast.List(elts=items) | ast.Tuple(elts=items)]:
+            takes_data = "ensor" in ast.unparse(call.func).rpartition(".")[2]
+            return takes_data and all(isinstance(item, ast.Constant | ast.UnaryOp) for item in items)
+        case [ast.Call(func=ast.Attribute(attr="stride" | "size"), args=[]) | ast.Attribute(attr="shape")]:
+            return "ensor" in ast.unparse(call.func).rpartition(".")[2]
+        case [_]:
+            return first == one(NUMBER)
+    return False
 
 
 def _factory_shape(function: str, call: ast.Call, first: Values) -> Literal["scalar", "sized", "unknown"]:
@@ -205,13 +224,21 @@ def method_result(tensor: Tensor, method: str, call: ast.Call, skip: int = 0) ->
     if method in _REDUCTIONS:
         own_arguments = method in ("norm", "dot", "dist")
         whole = len(extra) <= own_arguments and not any(word.arg != "p" for word in call.keywords)
-        return replace(result, shape="scalar" if whole else "unknown")
-    if method in _SAME_SHAPE or (method in _ARITHMETIC and all(isinstance(a, ast.Constant) for a in extra)):
-        return replace(result, shape=tensor.shape)
+        is_only_dimension = tensor.is_vector and len(extra) == 1 and not call.keywords
+        return replace(result, shape="scalar" if whole or is_only_dimension else "unknown")
+    keeps_shape = method.endswith("_") or all(isinstance(arg, ast.Constant) for arg in extra)
+    if method in _SAME_SHAPE or (method in _ARITHMETIC and keeps_shape):
+        return replace(result, shape=tensor.shape, is_vector=tensor.is_vector)
+    if _flattens(method, extra):
+        return replace(result, shape="sized", is_vector=True)
     sized = method in _ADD_A_DIMENSION or (method in ("view", "reshape") and len(extra) > 1)
     return replace(
         result, shape="sized" if sized or method.startswith(("conv", "interpolate")) else "unknown"
     )
+
+
+def _flattens(method: str, extra: list[ast.expr]) -> bool:
+    return method in ("view", "reshape") and [*map(ast.unparse, extra)] == ["-1"]
 
 
 def _names_a_dimension(extra: list[ast.expr], call: ast.Call) -> bool:
@@ -230,7 +257,7 @@ def moves(method: str, call: ast.Call) -> bool:
 
 def guessed_method_result(method: str, call: ast.Call) -> Values:
     """What a method of an unknown object returns, going by names that only arrays have."""
-    if method in _TENSOR_ONLY:
+    if method in _TENSOR_ONLY or (method == "view" and _flattens(method, call.args)):
         return one(method_result(Tensor(), method, call))
     if method in ("sum", "mean", "norm") and not call.args and not call.keywords:
         return frozenset({Tensor("scalar"), Plain("array")})

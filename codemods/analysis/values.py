@@ -27,6 +27,8 @@ class Tensor:
     """A parameter is an nn.Parameter; a trainable is any other tensor known to require a gradient."""
     on_host: bool = False
     """Made on the CPU and not moved since."""
+    is_vector: bool = False
+    """Known to have one dimension, so that its items have none."""
     maker: ast.Call | None = None
     """The call to nn.Parameter, for a parameter that the project makes itself."""
 
@@ -80,9 +82,9 @@ class Function:
 
 @dataclass(frozen=True)
 class Container:
-    """A mutable or literal collection, known by the expression that made it."""
+    """A mutable or literal collection, known by the expression that made it. A record has named fields."""
 
-    kind: Literal["list", "tuple", "dict", "set"]
+    kind: Literal["list", "tuple", "dict", "set", "record"]
     node: ast.expr
 
 

@@ -16,9 +16,9 @@ if TYPE_CHECKING:
 
 
 def wraps(project: Project) -> dict[ast.Call, ast.expr]:
-    """Each call that makes a wrapper, with the expression that it wraps."""
+    """Each call that makes a wrapper which replicates, with the expression that it wraps."""
     calls: list[ast.Call] = []
-    for reference in project.references_to(*torch_api.WRAPPERS):
+    for reference in project.references_to(*torch_api.WRAPPERS - {torch_api.DISTRIBUTED}):
         if call := call_of(reference):
             calls.append(call)
         elif isinstance(cls := parent(reference), ast.ClassDef):

@@ -1,6 +1,7 @@
 """The interface between a rule and the engine."""
 
 import ast
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from inspect import cleandoc
@@ -10,6 +11,7 @@ from codemods.analysis.source import Source
 from codemods.editing.edits import Fix
 from codemods.results import Group
 
+_IGNORE = re.compile(r"#\s*migrate-ddp:\s*ignore(?:\[([^\]]*)\])?")
 DEVICE_MISMATCH = (
     "RuntimeError: Expected all tensors to be on the same device, but found at least two devices, "
     "cuda:0 and cuda:1!"
@@ -49,6 +51,14 @@ class Rule:
     """What the fix does, when it is safe, and what to do when there is none."""
     example: Example
     find: Callable[[Project], Iterable[Diagnosis]]
+
+    def is_silenced(self, line: str) -> bool:
+        comment = _IGNORE.search(line)
+        if comment is None:
+            return False
+        return comment[1] is None or bool(
+            {self.name, self.group} & set(map(str.strip, comment[1].split(",")))
+        )
 
     def page(self) -> str:
         """The rule's documentation, in Markdown."""

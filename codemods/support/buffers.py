@@ -91,7 +91,7 @@ def _substituted(value: Any, swap: Callable[[Any], Any], above: tuple[int, ...] 
     """`value` with `swap` applied to each tensor and layer in it. Only what changes is copied."""
     if isinstance(value, (torch.Tensor, nn.Module)):
         return swap(value)
-    parts, rebuild = _taken_apart(value) if id(value) not in above else ([], None)
+    parts, rebuild = _taken_apart(value) if id(value) not in above else _taken_apart(None)
     swapped = [_substituted(part, swap, (*above, id(value))) for part in parts]
     return rebuild(swapped) if any(new is not old for new, old in zip(swapped, parts)) else value
 
@@ -113,7 +113,7 @@ def _taken_apart(value: Any) -> tuple[list[Any], Any]:
         return twin
 
     def with_attributes(parts: list[Any]) -> Any:
-        twin = object.__new__(type(value))
+        twin = value.__class__.__new__(value.__class__)
         vars(twin).update(zip(vars(value), parts))
         return twin
 
@@ -132,6 +132,8 @@ def _taken_apart(value: Any) -> tuple[list[Any], Any]:
         if any(cell == types.CellType() for cell in closure):  # a variable that is not assigned yet
             return [], None
         return [*(cell.cell_contents for cell in closure), *(value.__defaults__ or ())], closed_over
-    if any(isinstance(part, nn.Module) for part in getattr(value, "__dict__", {}).values()):
-        return list(vars(value).values()), with_attributes  # a proxy that holds a layer
+    if isinstance(value, types.SimpleNamespace) or any(
+        isinstance(part, nn.Module) for part in getattr(value, "__dict__", {}).values()
+    ):
+        return list(vars(value).values()), with_attributes  # also a proxy that holds a layer
     return [], None

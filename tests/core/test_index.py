@@ -54,7 +54,7 @@ def test_a_package_does_not_shadow_the_standard_library():
     assert project.names(node) == {"logging.info"}
 
 
-SCALAR, SIZED = Tensor("scalar", on_host=True), Tensor("sized", on_host=True)
+SCALAR, SIZED = Tensor("scalar", on_host=True), Tensor("sized", on_host=True, is_vector=True)
 
 
 @pytest.mark.parametrize(

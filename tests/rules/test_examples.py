@@ -14,6 +14,9 @@ from tests.helpers import findings, rewritten
 def test_example(rule):
     example = rule.example
     sources = {example.path: example.before}
+    if example.path.endswith(".sh"):  # launch lines change only for a script that is converted
+        script = RULES["data-parallel"].example
+        sources |= rewritten({script.path: script.before}, "data-parallel")
     assert {finding.rule for finding in findings(sources, rule.name)} == {rule.name}
     after = rewritten(sources, rule.name, unsafe_fixes=True)[example.path].decode()
     assert after == cleandoc(example.after or example.before) + "\n"

@@ -4,65 +4,61 @@ from collections.abc import Iterator
 from codemods.analysis import scopes, torch_api
 from codemods.analysis.project import Project
 from codemods.analysis.syntax import call_of, call_taking, is_constant, is_load, last_name, parent, text
-from codemods.analysis.values import NONE, NUMBER, UNKNOWN, External, Made, Plain, Tensor
+from codemods.analysis.values import NONE, NUMBER, UNKNOWN, External, Made, Plain, Tensor, Value
 from codemods.editing.edits import Support, fix, replace
 from codemods.rules.base import Diagnosis, Example, Rule
 
 
 def find(project: Project) -> Iterator[Diagnosis]:
-    for member in project.attributes("data", "numpy", "cpu"):
-        indexed = member if member.attr == "data" else call_of(member)
-        index = parent(indexed) if indexed else None
-        if not isinstance(index, ast.Subscript) or index.value is not indexed:
-            continue
-        if not is_constant(index.slice, 0) or not is_load(index):
-            continue
-        tensor = _without_conversions(member.value)
-        if _is_scalar(project, tensor):
+    for index in _first_items(project):
+        tensor = _without_conversions(index.value)
+        if _is_scalar(project, tensor, is_bare=tensor is index.value):
             message = f"`{text(tensor)}` has no dimensions, so indexing it raises IndexError; the fix reads `.item()`"
             yield Diagnosis(index, message, fix(replace(index, tensor, ".item()")))
-        elif (
-            member.attr != "cpu"
-            and _may_be_scalar(project, tensor)
-            and not _is_used_as_tensor(project, index)
-        ):
+        elif (guarded := _guarded(project, index.value, tensor)) and not _is_used_as_tensor(project, index):
             message = (
                 f"`{text(tensor)}` may be a number or have no dimensions, and then indexing it raises; "
                 "the fix returns such a value as it is, and indexes any other"
             )
-            yield Diagnosis(
-                index,
-                message,
-                fix(
-                    replace(
-                        index,
-                        Support("first_item"),
-                        "(",
-                        member.value if member.attr == "data" else indexed,
-                        ")",
-                    )
-                ),
-            )
+            yield Diagnosis(index, message, fix(replace(index, Support("first_item"), "(", guarded, ")")))
+
+
+def _first_items(project: Project) -> Iterator[ast.Subscript]:
+    """Each `x.data[0]` and its like; and each `x[0]`, in a file from the time of `Variable`."""
+    for module in project.modules:
+        indexed = [n for n in module.nodes(ast.Subscript) if is_constant(n.slice, 0) and is_load(n)]
+        converted = [node for node in indexed if _without_conversions(node.value) is not node.value]
+        is_old = any(last_name(node.value) == "data" for node in converted) or "Variable" in module.names
+        yield from (n for n in indexed if n in converted or (is_old and isinstance(n.value, ast.Name)))
+
+
+def _guarded(project: Project, indexed: ast.expr, tensor: ast.expr) -> ast.expr | None:
+    """What to hand to the guard, if the value can be a scalar. `.numpy()[0]` is mostly a batch's first item."""
+    values = project.infer(tensor)
+    if isinstance(indexed, ast.Attribute) and indexed is not tensor:
+        return indexed.value if any(map(_may_be_scalar, values)) else None
+    is_sometimes_scalar = any(isinstance(value, Tensor) and value.shape == "scalar" for value in values)
+    is_likely = is_sometimes_scalar or (UNKNOWN in values and "loss" in last_name(tensor).lower())
+    return indexed if indexed is not tensor and is_likely else None
 
 
 def _without_conversions(node: ast.expr) -> ast.expr:
-    """`x` for `x.data.cpu()`."""
+    """`x` for `x.data.cpu().numpy()`."""
     match node:
         case (
             ast.Attribute(attr="data", value=inner)
-            | ast.Call(func=ast.Attribute(attr="cpu" | "detach", value=inner))
+            | ast.Call(func=ast.Attribute(attr="cpu" | "detach" | "numpy", value=inner))
         ):
             return _without_conversions(inner)
     return node
 
 
-def _is_scalar(project: Project, node: ast.expr) -> bool:
-    values = project.infer(node) - {NONE}
+def _is_scalar(project: Project, node: ast.expr, is_bare: bool) -> bool:
+    """What has `.data` or `.cpu()` is no NumPy scalar, so that guess is dropped."""
+    values = project.infer(node) - {NONE} - (set() if is_bare else {Plain("array")})
     if values and all(isinstance(value, Tensor) and value.shape == "scalar" for value in values):
         return True
-    if not isinstance(node, ast.Name) or any(
-        isinstance(value, Plain) and value == NUMBER for value in values
-    ):
+    if is_bare or not isinstance(node, ast.Name) or NUMBER in values:
         return False
     bindings = scopes.bindings(node)
     return bool(bindings) and all(
@@ -77,13 +73,10 @@ def _is_backpropagated(binding: ast.Name | ast.arg) -> bool:
     return any(call and not call.args and all(w.arg != "gradient" for w in call.keywords) for call in calls)
 
 
-def _may_be_scalar(project: Project, node: ast.expr) -> bool:
-    return any(
-        (isinstance(value, Tensor) and value.shape != "sized")
-        or value in (UNKNOWN, NUMBER)
-        or (isinstance(value, External | Made) and value.name.startswith("torch.nn."))
-        for value in project.infer(node)
-    )
+def _may_be_scalar(value: Value) -> bool:
+    if isinstance(value, External | Made):
+        return value.name.startswith("torch.nn.")
+    return value in (UNKNOWN, NUMBER) or (isinstance(value, Tensor) and value.shape != "sized")
 
 
 def _is_used_as_tensor(project: Project, node: ast.expr) -> bool:
@@ -113,7 +106,8 @@ RULE = Rule(
     name="scalar-index",
     group="legacy",
     title="Read scalars with .item()",
-    finds="""`.data[0]`, `.numpy()[0]` and `.cpu()[0]` on a value that has, or may have, no dimensions.
+    finds="""`.data[0]` and `.numpy()[0]` on a value that has, or may have, no dimensions, and `[0]` on one
+        that surely has none.
         Assignments, items that are indexed further or used as tensors, batches, and objects with a `data`
         attribute of their own are left alone.""",
     why="Losses and reductions have no dimensions since torch 0.4, so indexing them raises.",

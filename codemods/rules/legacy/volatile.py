@@ -14,8 +14,10 @@ from codemods.analysis.syntax import (
     last_name,
     parent,
     returned,
+    root_of,
     statement_of,
     targets_of,
+    within,
 )
 from codemods.editing.edits import Decorate, Edit, Enclose, Fix, Imported, RemoveArgument, fix
 from codemods.rules.base import Diagnosis, Example, Rule
@@ -85,9 +87,11 @@ def _without_gradients(project: Project, source: ast.Call) -> Fix | None:
     function, no_grad = function_of(source), (Imported("torch"), ".no_grad()")
     if isinstance(function, ast.FunctionDef) and _only_evaluates(project, function, source):
         return fix(Decorate(function, no_grad))
-    if any(_may_be_another_value(call.args[0]) for call in calls):
-        return None
     statements = dict.fromkeys(map(statement_of, calls))
+    if any(_may_be_another_value(call.args[0]) for call in calls) or any(
+        hasattr(s, "body") for s in statements
+    ):
+        return None
     edits: list[Edit] = [Enclose(statement, statement, ("with ", *no_grad, ":")) for statement in statements]
     return fix(*edits, safe=not any(reaches_backward(project, call) for call in calls))
 
@@ -95,15 +99,22 @@ def _without_gradients(project: Project, source: ast.Call) -> Fix | None:
 def _only_evaluates(project: Project, function: ast.FunctionDef, source: ast.Call) -> bool:
     if conditions(source) or project.calls.runs_on_replica(source) or function.name.startswith("__"):
         return False
-    return not runs_backward(project, function) and not any(
-        reaches_backward(project, result) for result in returned(function)
-    )
+    variables = (call for call in within(function, ast.Call) if last_name(call.func) == "Variable")
+    if any(
+        last_name(call.args[0]) == "data" and not keyword(call, "volatile") for call in variables if call.args
+    ):
+        return False  # `Variable(y.data)` is how a volatile result was used for training again
+    stored = [s.value for s in within(function, ast.Assign) if isinstance(s.targets[0], ast.Attribute)]
+    results = [*returned(function), *stored]
+    return not runs_backward(project, function) and not any(reaches_backward(project, r) for r in results)
 
 
 def _may_be_another_value(node: ast.expr) -> bool:
     """Whether a variable is volatile on one path only, as when a function both trains and evaluates."""
-    bindings = scopes.bindings(node) if isinstance(node, ast.Name) else []
-    return len(bindings) > 1 and not all("volatile" in ast.unparse(statement_of(b)) for b in bindings)
+    root = root_of(node)
+    bindings = scopes.bindings(root) if isinstance(root, ast.Name) else []
+    volatile = [b for b in bindings if isinstance(b, ast.Name) and "volatile" in ast.unparse(statement_of(b))]
+    return len(bindings) > 1 and volatile != bindings
 
 
 RULE = Rule(

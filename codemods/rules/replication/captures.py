@@ -14,9 +14,10 @@ from codemods.analysis.syntax import (
     is_load,
     parent,
     root_of,
+    targets_of,
     within,
 )
-from codemods.analysis.values import UNKNOWN, Function, Instance, Made, Tensor, Value
+from codemods.analysis.values import UNKNOWN, Function, Instance, Made, Tensor, Value, one
 
 _HOLD_THEIR_ARGUMENTS = ("functools.partial", "weakref.ref", "weakref.proxy", "types.MethodType")
 
@@ -34,29 +35,51 @@ def _captured(project: Project, value: Value, seen: set[Value]) -> list[ast.Clas
     match value:
         case Instance(cls, None) if project.classes.is_module(cls):
             return [cls]
-        case Function(function, bound):
-            cls = class_of(method_around(function.args))
-            holds_self = bound or not class_of(function)
-            return (
-                [cls]
-                if cls and holds_self and project.classes.is_module(cls) and _uses_weights(project, function)
-                else []
-            )
+        case Function(function, bound) if bound or not class_of(function):
+            owner = _module_around(project, function.args)
+            return [owner] if owner and _uses_weights(project, function, owner) else []
         case Made(name, call) if name in _HOLD_THEIR_ARGUMENTS:
             given = arguments(call)
         case Instance(cls, ast.Call() as call) if not project.classes.is_module(cls):
-            given = arguments(call)
+            given = [node for node in arguments(call) if _is_kept_layer(project, node, call)]
         case _:
             return []
     found = [cls for node in given for held in project.infer(node) for cls in _captured(project, held, seen)]
-    weighty = (node for node in given if own_attribute(root_member(node)) and _has_weights(project, node))
-    return found + [cls for node in weighty if (cls := class_of(method_around(node)))]
+    members = (node for node in given if is_self(root_of(node)) and _has_weights(project, node))
+    return found + [owner for node in members if (owner := _module_around(project, node))]
 
 
-def root_member(node: ast.expr) -> ast.AST | None:
-    """`self.a` for `self.a.b[0]`."""
-    root = root_of(node)
-    return parent(root) if is_self(root) and root is not node else None
+def _module_around(project: Project, node: ast.AST) -> ast.ClassDef | None:
+    cls = class_of(method_around(node))
+    return cls if cls in project.classes.modules else None
+
+
+def _is_kept_layer(project: Project, node: ast.expr, call: ast.Call) -> bool:
+    """Whether a helper object keeps this argument, a module, as it is."""
+    uses = (use for parameter in project.calls.receivers(node, call) for use in scopes.uses(parameter))
+    return any(map(project.classes.is_layer, project.infer(node))) and any(map(targets_of, uses))
+
+
+def lenders(attribute: Attribute) -> set[ast.ClassDef]:
+    """The classes that build an attribute's module, and register the layers or parameters in it themselves."""
+    project, classes = attribute.project, attribute.project.classes
+    registry = project.fact(Registry)
+    items = [
+        i
+        for i in attribute.items
+        if registry.has_weights(i) or (isinstance(i, Tensor) and i.role == "parameter")
+    ]
+    if not items or any(item in registry.below(one(Instance(attribute.cls))) for item in items):
+        return set()
+    builders = (
+        call
+        for method in classes.methods(attribute.cls, "__init__")
+        for call, _ in project.calls.callers(method)
+    )
+    places = [*builders, *attribute.stores]
+    owners = {owner for place in places if (owner := _module_around(project, place))}
+    others = owners.difference(classes.family(attribute.cls))
+    return {owner for owner in others if all(registry.is_registered(item, owner) for item in items)}
 
 
 def _has_weights(project: Project, node: ast.expr) -> bool:
@@ -68,10 +91,8 @@ def _has_weights(project: Project, node: ast.expr) -> bool:
     )
 
 
-def _uses_weights(project: Project, function: Callable) -> bool:
+def _uses_weights(project: Project, function: Callable, cls: ast.ClassDef) -> bool:
     """Whether a function computes with the tensors or layers of the `self` that it was made with."""
-    cls = class_of(method_around(function.args))
-    assert cls is not None
     family = project.classes.family(cls)
     for body in project.calls.reach([function]):
         if not isinstance(body, Callable) or class_of(method_around(body.args)) not in family:

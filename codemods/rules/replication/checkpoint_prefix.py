@@ -37,25 +37,30 @@ def find(project: Project) -> Iterator[Diagnosis]:
     for method in project.attributes("load_state_dict"):
         call = call_of(method)
         state = argument(call, 0, "state_dict") if call else None
-        if (
-            call is None
-            or state is None
-            or (key := _loaded_key(project, state)) is None
-            or is_handled(method.value)
-        ):
+        key = _loaded_key(project, state) if state else None
+        if call is None or state is None or key is None or is_handled(method.value):
             continue
         expected = _forms(project, method.value)
-        for save, saved_key, written in saves:
-            kinds = {form.kind for form in expected}
-            if saved_key == key and any(form.kind in kinds and form not in expected for form in written):
-                message = (
-                    f"{module_of(save).path}:{save.lineno} saves this model with other keys, which differ by a wrapper's "
-                    "`module.` prefix; the fix loads either form"
-                )
-                edit = replace(state, Support("match_prefix"), "(", method.value, ", ", state, ")")
-                strict = argument(call, 1, "strict")
-                yield Diagnosis(call, message, fix(edit, safe=strict is None or is_constant(strict, True)))
-                break
+        kinds = {form.kind for form in expected}
+        matching = {
+            save: forms
+            for save, saved_key, forms in saves
+            if saved_key == key and kinds & {f.kind for f in forms}
+        }
+        if matching and all(_may_differ(forms, expected) for forms in matching.values()):
+            save = next(iter(matching))
+            message = (
+                f"{module_of(save).path}:{save.lineno} can save this model with keys that differ by a wrapper's "
+                "`module.` prefix; the fix loads either form"
+            )
+            edit = replace(state, Support("match_prefix"), "(", method.value, ", ", state, ")")
+            strict = argument(call, 1, "strict")
+            yield Diagnosis(call, message, fix(edit, safe=strict is None or is_constant(strict, True)))
+
+
+def _may_differ(saved: set[_Form], expected: set[_Form]) -> bool:
+    """Where both sides may be wrapped, they are usually wrapped under the same condition."""
+    return any(form.is_wrapped for form in saved) != any(form.is_wrapped for form in expected)
 
 
 def _forms(project: Project, model: ast.expr) -> set[_Form]:
@@ -77,19 +82,16 @@ def _forms(project: Project, model: ast.expr) -> set[_Form]:
 def _saves(project: Project) -> Iterator[tuple[ast.Call, str, set[_Form]]]:
     """Each `state_dict()` that is saved as it is, with the key that it is saved under."""
     for method in project.attributes("state_dict"):
-        if (call := call_of(method)) and not is_handled(method.value):
-            for reference in project.containers.references(call):
-                outer, taker = parent(reference), call_taking(reference)
-                if isinstance(outer, ast.Dict) and reference in outer.values:
-                    key = string(outer.keys[outer.values.index(reference)])
-                else:
-                    key = (
-                        ""
-                        if taker and project.names(taker.func) & {"torch.save", "ddp_support.save"}
-                        else None
-                    )
-                if key is not None:
-                    yield call, key, _forms(project, method.value)
+        if call := call_of(method):
+            keys = (_saved_key(project, reference) for reference in project.containers.references(call))
+            yield from ((call, key, _forms(project, method.value)) for key in keys if key is not None)
+
+
+def _saved_key(project: Project, state: ast.expr) -> str | None:
+    outer, call = parent(state), call_taking(state)
+    if isinstance(outer, ast.Dict) and state in outer.values:
+        return string(outer.keys[outer.values.index(state)])
+    return "" if call and project.names(call.func) & {"torch.save", "ddp_support.save"} else None
 
 
 def _loaded_key(project: Project, state: ast.expr) -> str | None:

@@ -3,17 +3,17 @@ from collections.abc import Iterator
 
 from codemods.analysis import scopes, torch_api
 from codemods.analysis.classes import class_of, is_self, method_around
-from codemods.analysis.flow import Flow, is_device_aware
+from codemods.analysis.flow import Flow, changes_default_device, is_device_aware
 from codemods.analysis.project import Project
-from codemods.analysis.syntax import function_of, is_load, last_name, parent, text, within
+from codemods.analysis.syntax import function_of, inside, is_load, last_name, parent, text, within
 from codemods.analysis.values import Class, Namespace, Tensor
-from codemods.editing.edits import AddArgument, Code, Edit, fix, replace
+from codemods.editing.edits import AddArgument, Edit, fix, quoted, replace
 from codemods.rules.base import Diagnosis, Example, Rule
 from codemods.rules.replication.devices import device_beside, device_of_module
 
 
 def find(project: Project) -> Iterator[Diagnosis]:
-    changes_default = any(project.calls_to("torch.set_default_tensor_type", "torch.set_default_device"))
+    changes_default = project.fact(changes_default_device)
     for call in project.calls.made_on_replica:
         if _makes_host_tensor(project, call) and (
             not changes_default or last_name(call.func) == "from_numpy"
@@ -62,7 +62,8 @@ def _shared_tensors(project: Project) -> Iterator[ast.expr]:
             if n.id in names and not any(map(function_of, scopes.bindings(n)))
         ]
         members = [n for n in within(function, ast.Attribute) if n.attr in names and _is_static(project, n)]
-        for node in filter(is_load, (*variables, *members)):
+        reads: list[ast.Name | ast.Attribute] = [*variables, *members]
+        for node in [read for read in reads if is_load(read)]:
             if function_of(node) is function and all(
                 isinstance(value, Tensor) for value in project.infer(node)
             ):
@@ -81,20 +82,42 @@ def _is_static(project: Project, node: ast.Attribute) -> bool:
 
 def _diagnosis(project: Project, node: ast.expr, problem: str, on_host: bool) -> Iterator[Diagnosis]:
     flow = Flow(project, [node], on_host)
-    if not flow.must_be_placed or is_device_aware(node):
-        return
+    if flow.must_be_placed and not is_device_aware(node):
+        edits = None if flow.needs_host else _moves(project, node, flow)
+        remedy = "the fix puts it there" if edits else "move it with `.to(x.device)`"
+        yield Diagnosis(
+            node,
+            f"{problem}, but a replica needs it on its own GPU; {remedy}",
+            fix(*edits) if edits else None,
+        )
+
+
+def _moves(project: Project, node: ast.expr, flow: Flow) -> list[Edit] | None:
+    device, function = device_beside(project, flow, node), function_of(node)
+    if (
+        not device
+        and function
+        and flow.meetings
+        and not any(inside(meeting, function) for meeting in flow.meetings)
+    ):
+        callers = {call: Flow(project, [call], True) for call, _ in project.calls.callers(function)}
+        is_tensor = all(isinstance(value, Tensor) for value in project.inference.union(callers))
+        moves = [
+            _moves(project, call, further)
+            for call, further in callers.items()
+            if further.meetings and not inside(call, function)
+        ]
+        if is_tensor and moves and None not in moves:
+            return [edit for edits in moves for edit in edits or ()]
     # A result that is only returned works on one GPU as it is, so there it must not move.
-    otherwise: Code = () if flow.meetings else ('"cpu"',) if on_host else (text(node), ".device")
-    device = device_beside(project, flow, node) or device_of_module(project, node, otherwise)
-    message = f"{problem}, but a replica needs it on its own GPU"
-    if device is None or flow.needs_host or isinstance(parent(node), ast.AugAssign):
-        yield Diagnosis(node, f"{message}; move it with `.to(x.device)`")
-        return
-    is_factory = isinstance(node, ast.Call) and last_name(node.func) in torch_api.FACTORIES
-    edit: Edit = replace(node, node, ".to(", *device, ")")
-    if is_factory and isinstance(node, ast.Call):
-        edit = AddArgument(node, ("device=", *device))
-    yield Diagnosis(node, f"{message}; the fix puts it there", fix(edit))
+    device = device or device_of_module(project, node, () if flow.meetings else (quoted("cpu", node),))
+    if device is None or isinstance(parent(node), ast.AugAssign):
+        return None
+    if isinstance(node, ast.Call) and project.names(node.func) & {
+        f"torch.{name}" for name in torch_api.FACTORIES
+    }:
+        return [AddArgument(node, ("device=", *device))]
+    return [replace(node, node, ".to(", *device, ")")]
 
 
 RULE = Rule(

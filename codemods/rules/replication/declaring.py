@@ -7,6 +7,7 @@ from codemods.analysis.attributes import Attribute
 from codemods.analysis.classes import is_self, method_around, self_name
 from codemods.analysis.containers import mutation
 from codemods.analysis.syntax import Def, ancestors, assigned_value, first_statement, parent, start
+from codemods.analysis.values import Container
 from codemods.editing.edits import Edit, Fix, Insert, Support, quoted
 
 DECLARED = "the fix declares it `Replicated`, so that each replica sees its own"
@@ -70,11 +71,12 @@ def is_set_before_init(attribute: Attribute) -> bool:
 def _last_changes(attribute: Attribute, registers_later: bool) -> dict[Def, ast.stmt]:
     """For each method that changes the attribute without assigning it, the statement after which it is done."""
     changes: list[ast.AST] = [node for node in attribute.mutations if is_self(node.value)]
-    for store in attribute.stores:
-        value = assigned_value(store)
-        for binding in scopes.bindings(value) if isinstance(value, ast.Name) else ():
-            uses = scopes.uses(binding) if isinstance(binding, ast.Name) else []
-            changes += [use for use in uses if mutation(use) and start(use) > start(store)]
+    for maker in (value.node for value in attribute.values if isinstance(value, Container)):
+        uses = [use for use in attribute.project.containers.references(maker) if mutation(use)]
+        stores = [store for store in attribute.stores if method_around(store) is method_around(maker)]
+        changes += [
+            u for u in uses if isinstance(u, ast.Name) and any(start(u) > start(store) for store in stores)
+        ]
     last: dict[Def, ast.stmt] = {}
     for node in sorted(changes, key=start):
         if method := method_around(node):

@@ -11,6 +11,7 @@ from codemods.analysis.project import Project
 from codemods.analysis.registry import REGISTERING, Registry
 from codemods.analysis.syntax import (
     ancestors,
+    argument,
     assigned_value,
     call_of,
     is_constant,
@@ -23,6 +24,7 @@ from codemods.analysis.syntax import (
 )
 from codemods.analysis.values import UNKNOWN, Container, External, Tensor, Value
 from codemods.analysis.wrapping import outer_classes
+from codemods.rules.replication.captures import captured_by, lenders
 from codemods.rules.replication.declaring import is_declared
 
 Fault = Literal["unregistered", "trainable", "layer alias", "parameter alias", "tensors", "tensor"]
@@ -35,20 +37,22 @@ def with_fault(project: Project, fault: Fault) -> list[Attribute]:
 
 def _faults(project: Project) -> dict[Attribute, Fault | None]:
     return {
-        attribute: _fault(attribute) for attribute in project.fact(inherited) if not is_declared(attribute)
+        attribute: _fault(attribute)
+        for attribute in project.fact(inherited)
+        if not is_declared(attribute) and attribute.cls not in project.fact(outer_classes)
     }
 
 
 def _fault(attribute: Attribute) -> Fault | None:
     registry = attribute.project.fact(Registry)
-    if attribute.cls in attribute.project.fact(outer_classes):
-        return None
     layers = [item for item in attribute.items if registry.has_weights(item)]
     tensors = [value for value in attribute.values | attribute.items if isinstance(value, Tensor)]
     parameters = [item for item in attribute.items if isinstance(item, Tensor) and item.role == "parameter"]
     loose = [t for t in tensors if t.role != "parameter" and not (t.shape == "scalar" and t.on_host)]
     has_unknown_layers = any(map(_may_be_layer, attribute.items)) and _holds_members(attribute)
     if not (layers or parameters or loose or has_unknown_layers):
+        return None
+    if _is_made_on_replica(attribute) or lenders(attribute) or captured_by(attribute):
         return None
     flow = attribute.flow
     if (layers and flow.calls) or (parameters and flow.must_be_placed):
@@ -66,10 +70,21 @@ def _fault(attribute: Attribute) -> Fault | None:
     return "parameter alias" if own_members(attribute) else "tensors"
 
 
+def _is_made_on_replica(attribute: Attribute) -> bool:
+    """Whether its whole module, or all that it holds, is made while `forward` runs."""
+    classes, calls = attribute.project.classes, attribute.project.calls
+    builders = [
+        call for method in classes.methods(attribute.cls, "__init__") for call, _ in calls.callers(method)
+    ]
+    return any(
+        nodes and all(map(calls.runs_on_replica, nodes)) for nodes in (builders, written_items(attribute))
+    )
+
+
 def is_needed_on_host(attribute: Attribute) -> bool:
     """A buffer follows `cuda()`, which NumPy code that runs after the constructor would not expect."""
     later = (n for n in attribute.accesses if getattr(method_around(n), "name", "") != "__init__")
-    return Flow(attribute.project, filter(is_load, later), on_host=True).needs_host
+    return Flow(attribute.project, [node for node in later if is_load(node)], on_host=True).needs_host
 
 
 def _may_be_layer(value: Value) -> bool:
@@ -121,7 +136,7 @@ def _is_given_gradients(attribute: Attribute) -> bool:
     for method in {method_around(node) or node for node in attribute.accesses}:
         for member in within(method, ast.Attribute):
             call = call_of(member)
-            switch = (call.args or [None])[0] if call else assigned_value(member)
+            switch = argument(call, 0) if call else assigned_value(member)
             is_switch = member.attr == "requires_grad_" or (
                 member.attr == "requires_grad" and switch is not None
             )

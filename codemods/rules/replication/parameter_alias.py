@@ -5,7 +5,7 @@ from codemods.analysis import scopes
 from codemods.analysis.attributes import Attribute
 from codemods.analysis.classes import method_around, own_attribute, self_name
 from codemods.analysis.project import Project
-from codemods.analysis.syntax import assigned_value, conditions, parent
+from codemods.analysis.syntax import assigned_value, conditions, targets_of
 from codemods.analysis.values import Container
 from codemods.editing.edits import Fix, fix, replace
 from codemods.rules.base import DEVICE_MISMATCH, Diagnosis, Example, Rule
@@ -34,13 +34,13 @@ def find(project: Project) -> Iterator[Diagnosis]:
 
 def _flags(attribute: Attribute, node: ast.AST) -> dict[str, bool]:
     """What the branches around a node say of the flags that are set once, such as `self.separable`."""
-    classes, found = attribute.project.classes, {}
+    classes = attribute.project.classes
+    found: dict[str, bool] = {}
     for test, holds in conditions(node):
         names = [own_attribute(test)]
-        for binding in scopes.bindings(test) if isinstance(test, ast.Name) else ():
-            uses = scopes.uses(binding) if isinstance(binding, ast.arg) else []
-            copies = (outer.targets[0] for outer in map(parent, uses) if isinstance(outer, ast.Assign))
-            names += [own_attribute(copy) for copy in copies if len(scopes.bindings(test)) == 1]  # type: ignore[arg-type]
+        match scopes.bindings(test) if isinstance(test, ast.Name) else None:
+            case [ast.arg() as parameter]:
+                names += [own_attribute(copy) for use in scopes.uses(parameter) for copy in targets_of(use)]
         family = classes.family(attribute.cls)
         found |= {name: holds for name in names if name and len(classes.stores(family, name)) == 1}
     return found

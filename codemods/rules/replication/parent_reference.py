@@ -11,7 +11,7 @@ from codemods.analysis.values import Instance, one
 from codemods.analysis.wrapping import outer_classes
 from codemods.editing.edits import Fix, Insert, Support, fix, quoted
 from codemods.rules.base import DEVICE_MISMATCH, Diagnosis, Example, Rule
-from codemods.rules.replication.captures import captured_by
+from codemods.rules.replication.captures import captured_by, lenders
 
 
 def find(project: Project) -> Iterator[Diagnosis]:
@@ -30,7 +30,14 @@ def find(project: Project) -> Iterator[Diagnosis]:
 
 def _references(project: Project) -> Iterator[tuple[ast.ClassDef, str, ast.AST, set[ast.ClassDef]]]:
     for attribute in project.fact(inherited):
-        yield attribute.cls, attribute.name, attribute.place, captured_by(attribute)
+        if owners := captured_by(attribute) | lenders(attribute):
+            parts = project.fact(Registry).below(one(Instance(attribute.cls)))
+            yield (
+                attribute.cls,
+                attribute.name,
+                attribute.place,
+                owners - {p.cls for p in parts if isinstance(p, Instance)},
+            )
     for child in project.classes.modules:
         for name, place, value in _hidden_stores(child):
             reads = filter(is_load, project.classes.accesses(child, name))

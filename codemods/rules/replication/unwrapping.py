@@ -1,20 +1,18 @@
 """What the rules about wrappers share: whether a model is wrapped at some place, and how to get inside."""
 
 import ast
-import re
 
+from codemods.analysis import scopes
 from codemods.analysis.project import Project
-from codemods.analysis.syntax import ancestors, conditions, function_of, last_name, parent, same, within
+from codemods.analysis.syntax import ancestors, function_of, inside, last_name, same, within
 from codemods.analysis.values import NONE
+from codemods.analysis.wrapping import wraps
 from codemods.editing.edits import Replace, Support, replace
-
-_LOOKS_AT_WRAPPER = re.compile(
-    r"isinstance|hasattr|type\(|parallel|gpu|device_count|distributed", re.IGNORECASE
-)
 
 
 def may_be_wrapped(project: Project, model: ast.expr) -> bool:
-    return any(map(project.classes.is_wrapper, project.infer(model)))
+    """A project that uses only DistributedDataParallel is left alone."""
+    return bool(project.fact(wraps)) and any(map(project.classes.is_wrapper, project.infer(model)))
 
 
 def is_always_wrapped(project: Project, model: ast.expr) -> bool:
@@ -24,37 +22,27 @@ def is_always_wrapped(project: Project, model: ast.expr) -> bool:
 
 
 def is_handled(model: ast.expr) -> bool:
-    """Whether the code around a use tells a wrapped model from a bare one already."""
-    if any(_LOOKS_AT_WRAPPER.search(ast.unparse(test)) and not holds for test, holds in conditions(model)):
-        return True
+    """Whether the code around a use asks what the model is, or is ready for it to fail."""
     for outer in ancestors(model):
         if outer is function_of(model):
             break
-        if isinstance(outer, ast.If | ast.IfExp | ast.Try) and _reaches_inside(outer, model):
-            return True
-        if isinstance(outer, ast.If | ast.IfExp | ast.BoolOp) and _asks_first(outer, model):
-            return True
+        if isinstance(outer, ast.Try) and any(inside(model, statement) for statement in outer.body):
+            caught = " ".join(map(ast.unparse, outer.handlers))
+            if any(word in caught for word in ("module", "AttributeError", "load_state_dict")):
+                return True
+        if isinstance(outer, ast.If | ast.IfExp | ast.BoolOp):
+            test = outer if isinstance(outer, ast.BoolOp) else outer.test
+            calls = (
+                call for call in within(test, ast.Call) if last_name(call.func) in ("hasattr", "isinstance")
+            )
+            if any(call.args and same(call.args[0], model) for call in calls):
+                return True
     return False
 
 
-def _reaches_inside(branches: ast.AST, model: ast.expr) -> bool:
-    """Whether another branch than the one with this use goes through `.module`."""
-    own = conditions(model)
-    members = (n for n in within(branches, ast.Attribute) if n.attr == "module" and same(n.value, model))
-    return any(isinstance(branches, ast.Try) or _is_other_branch(conditions(node), own) for node in members)
-
-
-def _is_other_branch(first: list[tuple[ast.expr, bool]], second: list[tuple[ast.expr, bool]]) -> bool:
-    return any((test, not holds) in second for test, holds in first)
-
-
-def _asks_first(branches: ast.If | ast.IfExp | ast.BoolOp, model: ast.expr) -> bool:
-    test = branches if isinstance(branches, ast.BoolOp) else branches.test
-    calls = (call for call in within(test, ast.Call) if last_name(call.func) in ("hasattr", "isinstance"))
-    return any(call.args and same(call.args[0], model) for call in calls)
-
-
 def unwrapped(project: Project, model: ast.expr) -> Replace:
-    if is_always_wrapped(project, model) and isinstance(parent(model), ast.Attribute | ast.Subscript):
+    """`.module` is plainer, but a function may have callers that the project does not show."""
+    is_local = isinstance(model, ast.Name) and all(isinstance(b, ast.Name) for b in scopes.bindings(model))
+    if is_local and is_always_wrapped(project, model):
         return replace(model, model, ".module")
     return replace(model, Support("unwrap"), "(", model, ")")

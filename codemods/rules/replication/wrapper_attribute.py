@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from codemods.analysis import torch_api
 from codemods.analysis.classes import is_self
 from codemods.analysis.project import Project
-from codemods.analysis.syntax import is_load, parent, text
+from codemods.analysis.syntax import conditions, function_of, is_load, module_of, parent, text
 from codemods.analysis.values import Instance, Made, Value
 from codemods.analysis.wrapping import wrapper_uses
 from codemods.editing.edits import fix
@@ -13,7 +13,7 @@ from codemods.rules.replication.unwrapping import is_handled, unwrapped
 
 _OF_WRAPPERS = torch_api.MODULE_ATTRIBUTES | torch_api.words(
     """module device_ids output_device dim src_device_obj scatter gather replicate parallel_apply no_sync join
-    require_backward_grad_sync require_forward_param_sync process_group device reducer xpu set_submodule"""
+    require_backward_grad_sync xpu set_submodule"""
 )
 
 
@@ -28,6 +28,8 @@ def find(project: Project) -> Iterator[Diagnosis]:
         else:
             continue
         wrappers = list(filter(project.classes.is_wrapper, project.infer(model)))
+        if all(_is_for_training(wrapper, model) for wrapper in wrappers):
+            continue
         if any(_has(project, wrapper, name) for wrapper in wrappers) or is_handled(model):
             continue
         if any(
@@ -37,6 +39,19 @@ def find(project: Project) -> Iterator[Diagnosis]:
         ):
             message = f"`{text(model)}` can be a wrapper here, which {what}; the fix asks the model inside"
             yield Diagnosis(use, message, fix(unwrapped(project, model)))
+
+
+def _is_for_training(wrapper: Value, model: ast.expr) -> bool:
+    """Whether another file wraps only under a flag such as `is_train`, and this one is a script that does not train."""
+    wrap, module = getattr(wrapper, "call", None), module_of(model)
+    if (
+        wrap is None
+        or module_of(wrap) is module
+        or function_of(model)
+        or {"backward", "step"} & {*module.attributes}
+    ):
+        return False
+    return any(holds and "train" in ast.unparse(test).lower() for test, holds in conditions(wrap))
 
 
 def _has(project: Project, wrapper: Value, name: str) -> bool:
@@ -56,9 +71,7 @@ def _may_have(project: Project, model: Value, name: str) -> bool:
         return name != "__getitem__" or (isinstance(model, Made) and model.name in torch_api.LAYER_CONTAINERS)
     classes = project.classes
     is_open = bool(classes.external_bases(model.cls) - {torch_api.MODULE})
-    calls = classes.registrations(
-        classes.mro(model.cls), "register_buffer", "register_parameter", "add_module"
-    )
+    calls = classes.registrations(classes.mro(model.cls), *torch_api.REGISTRATIONS)
     is_set = bool(classes.stores(classes.mro(model.cls), name)) or any(name in text(call) for call in calls)
     return is_open or is_set or bool(classes.members(model.cls, name))
 

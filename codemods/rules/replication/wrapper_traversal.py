@@ -1,4 +1,5 @@
 import ast
+import re
 from collections.abc import Iterator
 
 from codemods.analysis import scopes
@@ -11,12 +12,13 @@ from codemods.analysis.syntax import (
     call_taking,
     conditions,
     function_of,
+    inside,
     last_name,
     parent,
     string,
     text,
+    within,
 )
-from codemods.analysis.wrapping import wraps
 from codemods.editing.edits import fix
 from codemods.rules.base import Diagnosis, Example, Rule
 from codemods.rules.replication.unwrapping import is_always_wrapped, is_handled, may_be_wrapped, unwrapped
@@ -30,14 +32,15 @@ def find(project: Project) -> Iterator[Diagnosis]:
         call, model = call_of(method), method.value
         if call is None or is_self(model) or isinstance(model, ast.Call) or last_name(model) == "module":
             continue
-        is_misled = (
-            _stops_at_wrapper(project, call) if method.attr in _ONE_LEVEL else _matches_whole_names(call)
-        )
+        if method.attr in _BY_NAME:
+            is_misled = _matches_whole_names(call)
+        else:
+            is_misled = _stops_at_wrapper(project, call) or (
+                _is_listed(call) and may_be_wrapped(project, model)
+            )
         if not is_misled or is_handled(model) or project.calls.runs_on_replica(call):
             continue
-        if may_be_wrapped(project, model) or (
-            not project.fact(wraps) and _is_passed_by_users(project, model, set())
-        ):
+        if may_be_wrapped(project, model) or _is_passed_by_users(project, model, set()):
             seen = "only the model itself" if method.attr in _ONE_LEVEL else "names that start with `module.`"
             message = f"if `{text(model)}` is a wrapper, this sees {seen} and skips its layers in silence; the fix unwraps it first"
             yield Diagnosis(
@@ -47,44 +50,34 @@ def find(project: Project) -> Iterator[Diagnosis]:
 
 def _loop_variables(call: ast.Call) -> list[ast.Name]:
     loop = parent(call)
-    is_loop = isinstance(loop, ast.For | ast.comprehension)
-    return [n for n in ast.walk(loop.target) if isinstance(n, ast.Name)] if is_loop else []  # type: ignore[attr-defined]
+    return within(loop.target, ast.Name) if isinstance(loop, ast.For | ast.comprehension) else []
+
+
+def _is_listed(call: ast.Call) -> bool:
+    """Whether the children are picked by position."""
+    outer = call_taking(call)
+    return outer is not None and last_name(outer.func) in ("list", "enumerate")
 
 
 def _stops_at_wrapper(project: Project, call: ast.Call) -> bool:
     """Whether a walk picks among the children, and does not always go on to theirs."""
     uses = [use for variable in _loop_variables(call) for use in scopes.uses(variable)]
-    if not uses:
-        outer = call_taking(call)
-        return (
-            outer is not None
-            and last_name(outer.func) in ("list", "enumerate", "next")
-            and may_be_wrapped(project, call.func.value)
-        )  # type: ignore[attr-defined]
-    function = function_of(call)
     for use in uses:
         deeper = call_taking(use)
-        recurses = deeper is not None and any(
-            target.node is function for target in project.calls.targets(deeper)
-        )
+        targets = project.calls.targets(deeper) if deeper else []
+        recurses = any(target.node is function_of(call) for target in targets)
         if recurses or last_name(parent(use)) in (*_ONE_LEVEL, *_BY_NAME, "modules", "apply"):
-            picked = [
-                test for test, holds in conditions(use) if holds and any(u in ast.walk(test) for u in uses)
-            ]
-            if all("children" in ast.unparse(test) or "_modules" in ast.unparse(test) for test in picked):
+            tests = [test for test, holds in conditions(use) if holds and any(inside(u, test) for u in uses)]
+            if all(re.search("children|_modules", text(test)) for test in tests):
                 return False
-    return any(
-        isinstance(outer, ast.If | ast.IfExp | ast.comprehension)
-        for use in uses
-        if (outer := _tested_by(use))
-    )
+    return any(map(_is_tested, uses))
 
 
-def _tested_by(use: ast.expr) -> ast.AST | None:
+def _is_tested(use: ast.expr) -> bool:
     node: ast.AST = use
     while isinstance(outer := parent(node), ast.expr) and not isinstance(outer, ast.IfExp):
         node = outer
-    return outer if node is getattr(outer, "test", None) or node in getattr(outer, "ifs", ()) else None
+    return node is getattr(outer, "test", None) or node in getattr(outer, "ifs", ())
 
 
 def _matches_whole_names(call: ast.Call) -> bool:

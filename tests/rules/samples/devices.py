@@ -1,0 +1,161 @@
+"""Code in `forward` that asks the wrong place for parameters or for a device."""
+
+from argparse import Namespace
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+WINDOW = torch.hann_window(4)
+
+
+def device_of(module):
+    return next(module.parameters()).device
+
+
+def grid(size, device):
+    return torch.arange(size, device=device)
+
+
+def causal_mask(size):
+    return torch.ones(size, size).tril()
+
+
+class CaseNextParameter(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+
+    @property
+    def device(self):
+        return next(iter(self.parameters())).device
+
+    def forward(self, x):
+        return super().forward(x) + torch.ones(4, device=self.device)
+
+
+class CaseParametersInHelper(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Linear(4, 4)
+
+    def forward(self, x):
+        return self.body(x) + torch.ones(4).to(device_of(self.body))
+
+
+class CaseSilentPenalty(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+        self.body[1].weight = self.body[0].weight
+
+    def forward(self, x):
+        return self.body(x) + sum(p.square().sum() for p in self.parameters())
+
+
+class CaseStateDict(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Linear(4, 4)
+
+    def forward(self, x):
+        state = self.body.state_dict(keep_vars=True)
+        return F.linear(x, state["weight"], state["bias"])
+
+
+class CaseLiteralDevice(nn.Module):
+    def forward(self, x):
+        return x + torch.ones(4).cuda(0) * torch.ones(4).to("cuda:0")
+
+
+class CaseGlobalDevice(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cell = nn.GRUCell(4, 4)
+
+    def initial(self, rows):
+        return torch.zeros(rows, 4).to(DEVICE)
+
+    def forward(self, x):
+        return self.cell(x, self.initial(x.size(0)))
+
+
+class CaseSavedDevice(nn.Module):
+    def __init__(self, device="cpu"):
+        super().__init__()
+        self.device = device
+        self.linear = nn.Linear(4, 4)
+
+    def forward(self, x):
+        x = x.to(self.device)
+        return self.linear(x) + grid(4, self.device)
+
+
+class CaseDeviceInSettings(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.args = Namespace(device=DEVICE, gpu=0)
+
+    def forward(self, x):
+        return x * torch.ones(4, device=self.args.device) + torch.ones(4).cuda(self.args.gpu)
+
+
+class CaseDeviceOfWeightSavedEarly(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(4, 4)
+        self.place = self.linear.weight.device
+
+    def forward(self, x):
+        hidden = self.linear(x)
+        noise = torch.full((4,), 0.5, device=self.place)
+        return hidden + noise
+
+
+class CaseMadeOnCpu(nn.Module):
+    def forward(self, x):
+        rows, _ = x.shape
+        padding = torch.zeros(rows, 1)
+        return torch.cat((padding, x), 1)
+
+
+class CaseMadeFromNumpy(nn.Module):
+    def forward(self, x):
+        weights = torch.from_numpy(np.linspace(0, 1, 4)).float()
+        return x * weights + torch.FloatTensor([1, 2, 3, 4])
+
+
+class CaseMadeInHelper(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+
+    def forward(self, x):
+        return x @ (self.weight * causal_mask(4))
+
+
+class CaseAccumulator(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.heads = nn.ModuleList(nn.Linear(4, 2) for _ in range(2))
+
+    def forward(self, x):
+        total = torch.zeros(x.size(0), 2)
+        for head in self.heads:
+            total += head(x)
+        return total
+
+
+class CaseFilledAndReturned(nn.Module):
+    def forward(self, x):
+        result = torch.empty(x.shape)
+        for row in range(len(x)):
+            result[row] = x[row].flip(0)
+        return result
+
+
+class CaseGlobalTensor(nn.Module):
+    TAPER = torch.linspace(0, 1, 4)
+
+    def forward(self, x):
+        return x * WINDOW * self.TAPER
