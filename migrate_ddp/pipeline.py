@@ -17,8 +17,9 @@ from migrate_ddp.report.model import Report, Verification
 from migrate_ddp.report.wording import some
 from migrate_ddp.repository import Repository
 from migrate_ddp.settings import Settings
+from migrate_ddp.verify.checks import verify_branch
 from migrate_ddp.verify.sandbox import Sandbox
-from migrate_ddp.verify.tests import verify_by_tests
+from migrate_ddp.verify.training.command import target_of
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ def migrate(job: Job, verify: bool = True, draft: Draft | None = None) -> Report
             draft = drafts.prepare(repository, job.settings, job.interpreter)
     with _sandbox(job) as sandbox:
         if draft.tip and verify:
-            verification = verify_by_tests(sandbox, draft.base, draft.tip, draft.entry_points)
+            verification = verify_branch(sandbox, draft.base, draft.tip, draft.entry_points)
         else:
             verification = Verification.impossible(
                 "--no-verify was given." if draft.tip else "Nothing changed."
@@ -55,6 +56,7 @@ def migrate(job: Job, verify: bool = True, draft: Draft | None = None) -> Report
             verification=verification,
             notes=_notes(repository, sandbox),
             folder=str(repository.report_folder(draft.branch or job.settings.branch, "migrate")),
+            verify_commands=_verify_commands(job, draft.branch or "", draft.entry_points, verification),
             withheld=draft.withheld,
         )
         store.save(report, sandbox.logs)
@@ -76,7 +78,7 @@ def verify(job: Job, base_name: str | None) -> Report:
     converted = not any(finding.group == "ddp" and finding.fix for finding in left.findings)
     entry_points = original.entry_points if converted else ()
     with _sandbox(job) as sandbox:
-        verification = verify_by_tests(sandbox, base, commit, entry_points)
+        verification = verify_branch(sandbox, base, commit, entry_points)
         report = Report(
             project=str(repository.project),
             base=base,
@@ -89,6 +91,7 @@ def verify(job: Job, base_name: str | None) -> Report:
             verification=verification,
             notes=_notes(repository, sandbox),
             folder=str(repository.report_folder(branch, "verify")),
+            verify_commands=_verify_commands(job, branch, entry_points, verification),
         )
         store.save(report, sandbox.logs)
     return report
@@ -96,28 +99,37 @@ def verify(job: Job, base_name: str | None) -> Report:
 
 @contextmanager
 def _sandbox(job: Job) -> Iterator[Sandbox]:
-    with tempfile.TemporaryDirectory(prefix="migrate-ddp-", ignore_cleanup_errors=True) as scratch:
+    # Another node sees the repository, but not this machine's temporary folder.
+    shared = job.repository.git_folder if job.settings.launcher else None
+    with tempfile.TemporaryDirectory(
+        prefix="migrate-ddp-", dir=shared, ignore_cleanup_errors=True
+    ) as scratch:
         yield Sandbox(job.repository, job.settings, job.interpreter, job.progress, Path(scratch).resolve())
 
 
 def _launch_commands(entry_points: Sequence[str], gpus: int) -> tuple[str, ...]:
-    def target(path: str) -> list[str]:
-        if path.endswith("/__main__.py"):
-            return ["-m", path.removesuffix("/__main__.py").removeprefix("src/").replace("/", ".")]
-        return [f"./{path}" if path.startswith("-") else path]
+    start = ["torchrun", "--nproc-per-node", str(gpus)]
+    return tuple(shlex.join([*start, *target_of(path)]) for path in entry_points)
 
-    return tuple(
-        shlex.join(["torchrun", "--nproc-per-node", str(gpus), *target(path)]) for path in entry_points
-    )
+
+def _verify_commands(
+    job: Job, branch: str, entry_points: Sequence[str], done: Verification
+) -> tuple[str, ...]:
+    start = ["migrate-ddp", "verify", str(job.repository.project)]
+    start += ["--branch", branch] if branch != Settings.branch else []
+    start += ["--gpus", str(job.settings.gpus)] if job.settings.gpus != Settings.gpus else []
+    compared = done.training.script if done.training else ""
+    calls = (shlex.join(target_of(path)) for path in entry_points if path != compared)
+    return tuple(shlex.join([*start, "--run", f"{call} ARGS"]) for call in calls)
 
 
 def _notes(repository: Repository, sandbox: Sandbox) -> tuple[str, ...]:
     notes = []
     if uncommitted := repository.uncommitted():
         notes.append(f"Uncommitted changes were left out: {some(uncommitted)}.")
-    if sandbox.left_out:
+    if sandbox.copy.left_out:
         notes.append(
-            f"The tests ran without {some(sorted(sandbox.left_out))}, which could not be copied or would "
+            f"The runs went without {some(sorted(sandbox.copy.left_out))}, which could not be copied or would "
             f"exceed copy-limit-mb = {sandbox.settings.copy_limit_mb}. The link setting shares large data."
         )
     return tuple(notes)

@@ -91,6 +91,7 @@ class Training:
     steps: tuple[TrainingStep, ...] = ()
     differences: tuple[Difference, ...] = ()
     held_fixed: tuple[str, ...] = ()
+    script: str = ""
 
 
 @dataclass(frozen=True)

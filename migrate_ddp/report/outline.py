@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from codemods.results import Finding, Problem
-from migrate_ddp.report.model import ComparedTest, Report, Verification
+from migrate_ddp.report.model import ComparedTest, Difference, Report, Verification
 from migrate_ddp.report.wording import count, description, place, some
 
 Tone = Literal["good", "doubtful", "bad", "plain"]
@@ -40,6 +40,9 @@ def sections(report: Report) -> list[Section]:
     if report.launch_commands:
         advice = Entry("Start training like this, followed by your usual arguments:")
         found.append(Section("New launch command", (advice,), report.launch_commands))
+    if report.verify_commands:
+        advice = Entry("To show that it trains as before, put your own arguments in place of ARGS:")
+        found.append(Section("Compare the training", (advice,), report.verify_commands))
     if report.notes:
         found.append(Section("Notes", tuple(Entry(note) for note in report.notes)))
     return found
@@ -62,14 +65,35 @@ def verification(result: Verification) -> Section:
         gpus = count(machine.gpus, f"{machine.kind} GPU") + " (emulated on the CPU)" * (
             machine.kind != "real"
         )
-        entries.append(Entry(f"Ran {result.test_command} on {gpus}, with torch {machine.torch}."))
+        commands = [result.training.command_after if result.training else "", result.test_command]
+        what = " and ".join(filter(None, commands)) or "the checks"
+        entries.append(Entry(f"Ran {what} on {gpus}, with torch {machine.torch}."))
     for evidence in result.evidence:
         entries.append(
             Entry(f"{evidence.name}: {evidence.summary}", evidence.verdict, "", tone(evidence.verdict))
         )
+        entries += _details(evidence.name, result)
         entries += [Entry(gap, "not verified", tone="doubtful") for gap in evidence.gaps]
-    entries += [_test(test) for test in result.tests if test.effect in ("fixed", "flaky")]
     return Section(f"Verification: {result.verdict}", tuple(entries), tone=tone(result.verdict))
+
+
+def _details(check: str, result: Verification) -> list[Entry]:
+    if check == "tests":
+        return [_test(test) for test in result.tests if test.effect in ("fixed", "flaky")]
+    if check == "probes":
+        return [
+            Entry(it.summary, it.verdict, f"{it.path}::{it.name}", tone(it.verdict)) for it in result.probes
+        ]
+    if check == "training" and result.training:
+        held = Entry(f"{'; '.join(result.training.held_fixed)}.", "held fixed")
+        return [*map(_difference, result.training.differences), held]
+    return []
+
+
+def _difference(difference: Difference) -> Entry:
+    label = difference.kind + (f", step {difference.step}" if difference.step else "")
+    cause = f" Likely cause: {difference.cause}" if difference.cause else ""
+    return Entry(difference.detail + cause, label, difference.subject, "bad")
 
 
 def _test(test: ComparedTest) -> Entry:

@@ -5,7 +5,7 @@ import shlex
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +21,32 @@ class Exit:
     last_line: str
 
 
+@dataclass(frozen=True)
+class Script:
+    """A run as one file, which a launcher can carry to another node."""
+
+    path: Path
+    launcher: str
+
+    @property
+    def started(self) -> Path:
+        """Appears when the script begins, so that a wait in the scheduler's queue is not held against it."""
+        return self.path.with_suffix(".started")
+
+    def write(self, lines: Iterable[str]) -> None:
+        self.path.write_bytes(os.fsencode("\n".join([f": > {shlex.quote(str(self.started))}", *lines, ""])))
+
+    def run(
+        self,
+        variables: Mapping[str, str],
+        log: Path,
+        timeout: float,
+        every_second: Callable[[], None] = lambda: None,
+    ) -> Exit:
+        command = f"{self.launcher} /bin/sh {shlex.quote(str(self.path))}"
+        return run(command, Path(), variables, log, timeout, every_second, self.started.exists)
+
+
 def run(
     command: str,
     folder: Path,
@@ -28,6 +54,7 @@ def run(
     log: Path,
     timeout: float,
     every_second: Callable[[], None] = lambda: None,
+    has_begun: Callable[[], bool] = lambda: True,
 ) -> Exit:
     """On return, and if this process dies, everything that the command started has been ended."""
     # The supervisor is ours, and must not load what PYTHONPATH holds for the user's interpreter.
@@ -51,6 +78,8 @@ def run(
                 with suppress(subprocess.TimeoutExpired):
                     status = supervisor.wait(1)
                 every_second()
+                if not has_begun():
+                    start = time.monotonic()
         finally:
             supervisor.communicate()
     return Exit(status, time.monotonic() - start, _last_line(log))

@@ -3,9 +3,9 @@
 import json
 import os
 import shlex
-import shutil
 import tempfile
 from collections.abc import Callable, Collection, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -14,13 +14,24 @@ from migrate_ddp import virtual_gpu
 from migrate_ddp.interpreter import Interpreter
 from migrate_ddp.progress import Progress
 from migrate_ddp.report.model import Machine
-from migrate_ddp.repository import LINK_MODE, SUBMODULE_MODE, Repository
+from migrate_ddp.repository import Repository
 from migrate_ddp.settings import Settings
-from migrate_ddp.verify import machine, process, untracked
+from migrate_ddp.verify import machine, process
+from migrate_ddp.verify.copies import Copy
 
 _STARTUP_FOLDER = Path(__file__).with_name("startup")
 # These describe whatever started this tool, and would mislead the project's pytest.
 _NOT_INHERITED = ("PYTEST_CURRENT_TEST", "PYTEST_XDIST_")
+_DEFAULTS = {"MPLBACKEND": "Agg"}
+_OFFLINE = {
+    "WANDB_MODE": "offline",
+    "WANDB_SILENT": "true",
+    "COMET_START_ONLINE": "0",
+    "NEPTUNE_MODE": "offline",
+    "CLEARML_OFFLINE_MODE": "1",
+    "SWANLAB_MODE": "offline",
+    "MLFLOW_TRACKING_URI": "mlruns",
+}
 
 
 @dataclass(frozen=True)
@@ -36,7 +47,7 @@ class Run:
 
 
 class Sandbox:
-    """Every run gets a new copy at the same path, so runs share no files and agree on test names."""
+    """Every run gets a new copy, so runs share no files."""
 
     def __init__(
         self,
@@ -51,22 +62,44 @@ class Sandbox:
         self.interpreter = python
         self.progress = progress
         self.scratch = scratch
-        self.left_out: set[str] = set()
+        self.copy = Copy(repository, settings, scratch)
         self.logs = scratch / "logs"
         self.logs.mkdir()
-        self._top = scratch / "copy" / repository.top.name
-        self._project = self._top / repository.prefix
+        self._created = self.logs.stat().st_ctime
+        self._script = process.Script(scratch / "run.sh", settings.launcher)
         self._records = scratch / "records"
+
+    @property
+    def started(self) -> Path:
+        """A file that was made when the latest run began."""
+        return self._script.started
 
     @cached_property
     def equipment(self) -> machine.Equipment:
-        return machine.probe(self.interpreter, self.scratch)
+        launcher = self.settings.launcher
+        with self.progress(f"Looking at the machine behind {launcher}") if launcher else nullcontext():
+            return machine.probe(self.interpreter, self.scratch, launcher)
 
     @cached_property
     def machine(self) -> Machine:
         gpus, python = self.settings.gpus, str(self.interpreter.executable)
         real = self.equipment.real_gpus >= gpus and virtual_gpu.COUNT_VARIABLE not in os.environ
         return Machine(python, self.equipment.torch, gpus, "real" if real else "virtual")
+
+    def obstacle(self, needs_pytest: bool = False) -> str:
+        """Why nothing can be run, if so."""
+        needs = {"torch": self.equipment.torch, "pytest": self.equipment.has_pytest or not needs_pytest}
+        lacking = " and ".join(name for name, present in needs.items() if not present)
+        advice = "Name the project's interpreter with --python."
+        return self.equipment.error or (
+            lacking and f"{self.interpreter.executable} lacks {lacking}. {advice}"
+        )
+
+    @property
+    def torchrun(self) -> list[str]:
+        """The start of a command that puts one rank on each GPU of this node."""
+        rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+        return ["torchrun", f"--nproc-per-node={self.settings.gpus}", *rendezvous, "--no-python"]
 
     def run(
         self,
@@ -75,15 +108,19 @@ class Sandbox:
         log_name: str,
         watched: Collection[str],
         variables: Mapping[str, str],
-        every_second: Callable[[], None],
+        every_second: Callable[[], None] = lambda: None,
+        guard_other_files: bool = True,
     ) -> Run:
-        self._check_out(commit)
+        """`guard_other_files` also keeps Python code from changing the user's files outside the checkout."""
+        self.copy.renew(commit, self.equipment.can_mount)
         self._records = Path(tempfile.mkdtemp(dir=self.scratch))
-        environment = {**self._environment(watched), **variables}
-        log = self.logs / log_name
-        exit = process.run(command, self._project, environment, log, self.settings.timeout, every_second)
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)}
+        wanted = {**self._environment(inherited, watched, guard_other_files), **variables}
+        self.started.unlink(missing_ok=True)
+        self._script.write(self._lines(command, {n: v for n, v in wanted.items() if inherited.get(n) != v}))
+        exit = self._script.run(inherited, self.logs / log_name, self.settings.timeout, every_second)
         executions = [json.loads(line) for line in self._record("executed")]
-        files = {str(self._project / path): path for path in watched}
+        files = {str(self.copy.project / path): path for path in watched}
         return Run(
             exit,
             frozenset(int(index) for index in self._record("devices")),
@@ -92,15 +129,33 @@ class Sandbox:
             self._shadowed(watched, {file for file, _ in executions}),
         )
 
+    def _lines(self, command: str, variables: Mapping[str, str]) -> list[str]:
+        """Only our own variables are set, so that those of a scheduler stand."""
+        gpus = self.settings.gpus
+        listed = f'"${{CUDA_VISIBLE_DEVICES:-{",".join(map(str, range(gpus)))}}}"'
+        words = ["/bin/sh", "-c", command]
+        if self.equipment.can_mount:
+            python = [self.interpreter.executable, "-I", "-S", machine.READ_ONLY_SCRIPT]
+            folders = [self.scratch, self.repository.top, *sorted(self.copy.linked)]
+            words = [*map(str, (*python, *folders)), "--", *words]
+        return [
+            f"cd {shlex.quote(str(self.copy.project))} || exit",
+            f"export CUDA_VISIBLE_DEVICES=$(echo {listed} | cut -d, -f1-{gpus})"
+            if self.machine.kind == "real"
+            else "unset CUDA_VISIBLE_DEVICES",
+            *(f"export {name}={shlex.quote(value)}" for name, value in variables.items()),
+            f"exec {shlex.join(words)}",
+        ]
+
     def _record(self, name: str) -> list[str]:
         file = self._records / name
         return file.read_text().splitlines() if file.exists() else []
 
     def _shadowed(self, watched: Collection[str], executed: Collection[str]) -> dict[str, str]:
-        elsewhere = [file for file in executed if not Path(file).is_relative_to(self._top)]
+        elsewhere = [file for file in executed if not Path(file).is_relative_to(self.copy.top)]
         shadowed = {}
         for path in watched:
-            file = self._project / path
+            file = self.copy.project / path
             packages = [folder for folder in file.parents if (folder / "__init__.py").exists()]
             if packages and str(file) not in executed:
                 tail = f"/{file.relative_to(packages[-1].parent)}"
@@ -109,67 +164,35 @@ class Sandbox:
                         shadowed[path] = other
         return shadowed
 
-    def _check_out(self, commit: str) -> None:
-        if self._top.exists():
-            # Moved first: whatever a test made undeletable must not be in the next run's way.
-            used = tempfile.mkdtemp(dir=self.scratch)
-            shutil.rmtree(self._top.parent.replace(used), ignore_errors=True)
-        top = self.repository.top
-        self.repository.export(commit, self._top)
-        for name in self._linked:
-            if not os.path.lexists(link := self._top / name):
-                link.parent.mkdir(parents=True, exist_ok=True)
-                link.symlink_to(top / name)
-        extras = {name.rstrip("/") for name in self.repository.listing("ls-files", "--others", "--directory")}
-        for name, entry in self.repository.tree(commit).items():
-            if entry.mode == LINK_MODE and not Path(os.path.realpath(self._top / name)).is_relative_to(
-                self._top
-            ):
-                (self._top / name).unlink()
-                extras.add(name)
-            elif entry.mode == SUBMODULE_MODE:
-                extras.add(name)
-        extras -= set(self._linked)
-        chosen = untracked.within_limit(top, extras, self.settings.copy_limit_mb * 1_000_000)
-        self.left_out |= extras - {name for name in chosen if untracked.copy(top, name, self._top)}
-
-    @cached_property
-    def _linked(self) -> list[str]:
-        paths = (Path(os.path.normpath(self.settings.folder / name)) for name in self.settings.link)
-        top = self.repository.top
-        return [path.relative_to(top).as_posix() for path in paths if top in path.parents and path.exists()]
-
-    def _environment(self, watched: Collection[str]) -> dict[str, str]:
-        variables = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)}
-        real = self.machine.kind == "real"
+    def _environment(
+        self, inherited: Mapping[str, str], watched: Collection[str], guard_other_files: bool
+    ) -> dict[str, str]:
+        variables = {**_DEFAULTS, **inherited, **_OFFLINE}
+        real, project = self.machine.kind == "real", self.copy.project
         # The project comes before any installed copy of it.
-        roots = [_STARTUP_FOLDER, self._project, self._project / "src"]
-        inherited = filter(None, variables.get("PYTHONPATH", "").split(os.pathsep))
+        roots = [_STARTUP_FOLDER, project, project / "src"]
+        python_path = filter(None, variables.get("PYTHONPATH", "").split(os.pathsep))
         if not roots[-1].is_dir() or (roots[-1] / "__init__.py").exists():
             roots.pop()
         programs = [self._shims, self.interpreter.executable.parent, variables.get("PATH", os.defpath)]
-        variables["PYTHONPATH"] = os.pathsep.join(map(str, [*roots, *inherited]))
+        variables["PYTHONPATH"] = os.pathsep.join(map(str, [*roots, *python_path]))
         variables["PATH"] = os.pathsep.join(map(str, programs))
-        variables["PWD"] = str(self._project)
         variables["MIGRATE_DDP_SANDBOX"] = json.dumps(
             {
                 "checkout": str(self.repository.top),
-                "copy": str(self._top),
+                "copy": str(self.copy.top),
                 "scratch": str(self.scratch.parent),
-                "linked": [os.path.realpath(self.repository.top / name) for name in self._linked],
+                "linked": sorted(self.copy.linked),
+                "older_than": self._created if guard_other_files else 0,
                 "watched": sorted({os.path.basename(path) for path in watched}),
                 "records": str(self._records),
                 "real_gpus": real,
             }
         )
-        for name, value in {"MPLBACKEND": "Agg", "WANDB_MODE": "offline"}.items():
-            variables.setdefault(name, value)
-        gpus = self.settings.gpus
         if real:
-            visible = variables.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(gpus)))
-            return {**variables, "CUDA_VISIBLE_DEVICES": ",".join(visible.split(",")[:gpus])}
+            return variables
         variables[virtual_gpu.USAGE_VARIABLE] = str(self._records / "devices")
-        return virtual_gpu.environment(gpus, variables)
+        return virtual_gpu.environment(self.settings.gpus, variables)
 
     @cached_property
     def _shims(self) -> Path:

@@ -25,6 +25,10 @@ def supervise(command: list[str]) -> int:
         pass
     status = child.returncode
     descendants = psutil.Process().children(recursive=True)
+    if status is None:  # srun and its like cancel their job only if they are given the time
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(child.pid, signal.SIGTERM)
+        psutil.wait_procs(descendants, timeout=2)
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(child.pid, signal.SIGKILL)
     while descendants:

@@ -20,24 +20,17 @@ _DEFINES_TESTS = re.compile(
 )
 
 
-def verify_by_tests(sandbox: Sandbox, base: str, commit: str, entry_points: Sequence[str]) -> Verification:
-    settings, python = sandbox.settings, sandbox.interpreter.executable
+def verify_by_tests(
+    sandbox: Sandbox, base: str, commit: str, changed: Sequence[str], entry_points: Sequence[str]
+) -> tuple[Verification, frozenset[str]]:
+    """Also returns the files that ran on several ranks. A project without tests gives no evidence."""
+    settings = sandbox.settings
     command = settings.test or _pytest_command(sandbox.repository.sources(commit).files)
     if not command:
-        return Verification.impossible("The project has no tests. If it has, name their command with --test.")
-    equipment = sandbox.equipment
-    if equipment.error:
-        return Verification.impossible(f"{python} cannot load torch: {equipment.error}")
-    needs = {
-        "torch": equipment.torch,
-        "pytest": equipment.has_pytest or not re.search(r"\bpytest\b", command),
-    }
-    if lacking := " and ".join(name for name, present in needs.items() if not present):
-        return Verification.impossible(
-            f"{python} lacks {lacking}. Name the project's interpreter with --python."
-        )
+        return Verification(()), frozenset()
+    if obstacle := sandbox.obstacle(needs_pytest=bool(re.search(r"\bpytest\b", command))):
+        return Verification.impossible(obstacle), frozenset()
 
-    changed = sandbox.repository.changed_files(base, commit)
     suite = _Suite(sandbox, command, [*changed, *entry_points])
     before, _ = suite.run(base, "before")
     after, run = suite.run(commit, "after")
@@ -45,10 +38,8 @@ def verify_by_tests(sandbox: Sandbox, base: str, commit: str, entry_points: Sequ
     if run.exit.status is not None:
         tests = _with_flaky_marked(tests, suite, base, commit)
     out_of_time = [side for side, it in (("before", before), ("after", after)) if it.exit.status is None]
-    evidence = [verdicts.of_tests(tests, run, changed, out_of_time, settings.timeout)]
-    if entry_points:
-        evidence.append(verdicts.of_entry_points(entry_points, run, evidence[0]))
-    return Verification(tuple(evidence), sandbox.machine, command, tuple(tests))
+    evidence = verdicts.of_tests(tests, run, changed, out_of_time, settings.timeout)
+    return Verification((evidence,), test_command=command, tests=tuple(tests)), run.executed_on_ranks
 
 
 @dataclass(frozen=True)
@@ -64,7 +55,9 @@ class _Suite:
         events.write_bytes(b"")
         variables = {
             "MIGRATE_DDP_TESTS": json.dumps({"events": str(events), "attempt": attempt, "files": files}),
-            "PYTEST_PLUGINS": f"migrate_ddp_recorder,{os.environ.get('PYTEST_PLUGINS', '')}".rstrip(","),
+            "PYTEST_PLUGINS": f"migrate_ddp_watch.recorder,{os.environ.get('PYTEST_PLUGINS', '')}".rstrip(
+                ","
+            ),
         }
         machine = self.sandbox.machine
         step = f"Testing {side} the rewrite on {machine.gpus} {machine.kind} GPUs"
@@ -77,7 +70,9 @@ class _Suite:
                 if started := events.read_bytes().count(b'["started"'):
                     update(f"test {started}")
 
-            run = self.sandbox.run(commit, self.command, log, self.watched, variables, show_count)
+            run = self.sandbox.run(
+                commit, self.command, log, self.watched, variables, show_count, guard_other_files=False
+            )
         return Outcomes.read(events, run.exit), run
 
 

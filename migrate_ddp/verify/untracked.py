@@ -1,10 +1,11 @@
 """What a commit lacks and tests may need: data, built extensions, submodules.
 
-These are copied, since a test could write through a link.
+These are copied, since a run could write through a link. What is too large is linked, if it can be protected.
 """
 
 import os
 import shutil
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -13,6 +14,7 @@ from migrate_ddp.discovery import is_tool_folder
 
 # So that a folder of a million tiny files is turned down quickly.
 _LEAST_BYTES_PER_FILE = 16_000
+_MOST_LINKS = 20_000
 
 
 def within_limit(top: Path, names: Iterable[str], limit: int) -> list[str]:
@@ -29,7 +31,7 @@ def copy(top: Path, name: str, into: Path) -> bool:
     """Copy a file or folder, but never over what is there. Returns whether all of it could be copied."""
     complete = True
     for source in _contents(top / name, top):
-        target = into / source.relative_to(top)
+        target = Path(os.path.normpath(into / source.relative_to(top)))
         if os.path.lexists(target) or target.resolve() != target:
             continue
         try:
@@ -45,6 +47,27 @@ def copy(top: Path, name: str, into: Path) -> bool:
             with suppress(OSError):
                 target.unlink()  # half a file is worse than none
     return complete
+
+
+def mirror(source: Path, target: Path) -> set[str]:
+    """Real folders of links, so that a run can clear them and add to them. Returns where the links lead."""
+    pending, budget, roots = deque([(source, target)]), _MOST_LINKS, {os.path.realpath(source)}
+    target.parent.mkdir(parents=True, exist_ok=True)
+    while pending:
+        source, target = pending.popleft()
+        if os.path.islink(source) and source.exists():
+            roots.add(os.path.realpath(source))
+        can_list = source.is_dir() and os.access(source, os.R_OK | os.X_OK)
+        names = os.listdir(source) if can_list else []
+        if not os.path.lexists(target):
+            if can_list and len(names) < budget:
+                target.mkdir()
+            else:
+                target.symlink_to(source)
+        if target.is_dir() and not target.is_symlink():
+            budget -= len(names)
+            pending += ((source / name, target / name) for name in names if name != ".git")
+    return roots
 
 
 def _size(path: Path, top: Path, limit: int) -> int:

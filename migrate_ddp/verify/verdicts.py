@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import get_args
 
 from migrate_ddp.report.model import ComparedTest, Effect, Evidence, Verdict
-from migrate_ddp.report.wording import count, some
+from migrate_ddp.report.wording import count
 from migrate_ddp.verify.sandbox import Run
 
 
@@ -17,22 +17,12 @@ def of_tests(
     gaps = [f"The run {side} the rewrite was stopped after {timeout} s (--timeout)." for side in out_of_time]
     if unsettled := effects["still failing"] + effects["flaky"] + effects["not compared"]:
         gaps.append(f"{count(unsettled, 'test')} gave no evidence either way.")
-    if not worthless and (untouched := [path for path in changed if path not in run.executed]):
-        gaps.append(f"No test ran {some(untouched)}.")
     verdict: Verdict = "partly verified" if gaps else "passed"
     if worthless:
         verdict = "not verified"
     if effects["broken"]:
         verdict = "failed"
-    return Evidence("tests", verdict, _tally(tests), (*worthless, *gaps))
-
-
-def of_entry_points(entry_points: Sequence[str], run: Run, tests: Evidence) -> Evidence:
-    if idle := [path for path in entry_points if path not in run.executed_on_ranks]:
-        return Evidence("torchrun", "not verified", f"No test started {some(idle)} on several ranks.")
-    verdict: Verdict = "passed" if tests.verdict == "passed" else "not verified"
-    outcome = "" if verdict == "passed" else ", but did not pass in full"
-    return Evidence("torchrun", verdict, f"The tests started {some(entry_points)} on several ranks{outcome}.")
+    return Evidence("tests", verdict, _tally(tests), (*worthless, *gaps), tuple(sorted(run.executed)))
 
 
 def _why_it_proves_nothing(tests: Sequence[ComparedTest], run: Run, changed: Sequence[str]) -> list[str]:

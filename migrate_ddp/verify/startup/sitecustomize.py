@@ -14,9 +14,11 @@ def _start_the_next_sitecustomize() -> None:
         spec.loader.exec_module(module_from_spec(spec))
 
 
-if "MIGRATE_DDP_SANDBOX" in os.environ and "migrate_ddp_sandbox" not in sys.modules:
-    sandbox = import_module("migrate_ddp_sandbox")
+if "MIGRATE_DDP_SANDBOX" in os.environ and "migrate_ddp_watch.sandbox" not in sys.modules:
+    sandbox = import_module("migrate_ddp_watch.sandbox")
     try:
         _start_the_next_sitecustomize()
     finally:
         sandbox.enter()
+    if "MIGRATE_DDP_PROGRAM" in os.environ:
+        import_module("migrate_ddp_watch.training").start()

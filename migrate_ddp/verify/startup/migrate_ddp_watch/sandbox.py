@@ -6,11 +6,14 @@ import atexit
 import errno
 import json
 import os
+import shutil
 import site
 import sys
 from importlib.machinery import ModuleSpec
 from importlib.util import spec_from_file_location
 from typing import Any, Iterable
+
+from .hooks import Function, after_import, wrap
 
 _SANDBOX = json.loads(os.environ["MIGRATE_DDP_SANDBOX"])
 _WATCHED = frozenset(_SANDBOX["watched"])
@@ -39,20 +42,33 @@ _NESTED = [
     )
     if folder.startswith(_SANDBOX["checkout"] + os.sep)
 ]
+_OURS = os.path.dirname(_SANDBOX["records"])
+_NOT_WORK = [_OURS, "/dev", "/proc", "/sys"]
 
 
 def enter() -> None:
     sys.path[:] = [_in_copy(folder) for folder in sys.path]
     sys.meta_path.insert(0, _RedirectingFinder())
     sys.addaudithook(_audit)
+    after_import("torch", _watch_torch)
     if _SANDBOX["real_gpus"]:
         atexit.register(_record_real_devices)
 
 
+def _watch_torch() -> None:
+    if hasattr(sys.modules["torch"], "save"):
+        wrap(sys.modules["torch"], "save", _announce_save)
+
+
+def _announce_save(save: Function, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
+    """torch opens the file in C++, where no audit hook hears of it."""
+    if isinstance(f, (str, os.PathLike)):
+        sys.audit("open", os.fspath(f), "w", os.O_WRONLY | os.O_TRUNC)
+    save(obj, f, *args, **kwargs)
+
+
 def _is_in_checkout(real_path: str) -> bool:
-    return _is_within(real_path, [_SANDBOX["checkout"]]) and not _is_within(
-        real_path, [*_NESTED, _SANDBOX["copy"]]
-    )
+    return _is_within(real_path, [_SANDBOX["checkout"]]) and not _is_within(real_path, [*_NESTED, _OURS])
 
 
 def _in_copy(path: str) -> str:
@@ -93,17 +109,55 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
             _record("executed", json.dumps([os.path.realpath(file), int(ranks) if ranks.isdigit() else 1]))
     elif event == "open":
         if arguments[2] & _WRITING and not isinstance(arguments[0], int):
-            _refuse_if_users(os.path.realpath(os.fsdecode(arguments[0])))
+            path = os.fsdecode(arguments[0])
+            _unshare_if_linked(path, keep_content=not arguments[2] & os.O_TRUNC)
+            _refuse_if_users(os.path.realpath(path), event)
     elif event in _ENTRY_EVENTS:
         for position in _ENTRY_EVENTS[event]:
-            folder, name = os.path.split(os.fsdecode(arguments[position]))
-            if folder or name not in (os.curdir, os.pardir):
-                _refuse_if_users(os.path.normpath(os.path.join(os.path.realpath(folder), name)))
+            _refuse_if_users(_entry(os.fsdecode(arguments[position])), event)
 
 
-def _refuse_if_users(real_path: str) -> None:
-    if _is_in_checkout(real_path) or _is_within(real_path, _SANDBOX["linked"]):
-        raise PermissionError(errno.EACCES, "migrate-ddp does not let tests change your checkout", real_path)
+def _entry(path: str) -> str:
+    """The real path of a folder's entry, which may itself be a link."""
+    folder, name = os.path.split(path)
+    return os.path.normpath(os.path.join(os.path.realpath(folder), name))
+
+
+def _is_users(real_path: str) -> bool:
+    linked = _is_within(real_path, _SANDBOX["linked"])
+    return (linked or _is_in_checkout(real_path)) and not _is_within(real_path, [_OURS])
+
+
+def _unshare_if_linked(path: str, keep_content: bool) -> None:
+    """A large file that was linked instead of copied becomes the run's own before it is written."""
+    if os.path.islink(path) and os.path.isfile(path) and _is_within(_entry(path), [_OURS]):
+        original = os.path.realpath(path)
+        if _is_users(original):
+            os.unlink(path)
+            if keep_content:
+                shutil.copyfile(original, path)
+
+
+def _refuse_if_users(real_path: str, event: str) -> None:
+    if event == "os.mkdir" and os.path.isdir(real_path):
+        return  # it fails by itself, in the way that the program expects
+    if _is_users(real_path) or (_SANDBOX["older_than"] and _holds_earlier_work(real_path)):
+        message = "migrate-ddp does not let a run change your files. Give it a relative path for its output"
+        raise PermissionError(errno.EACCES, message, real_path)
+
+
+def _holds_earlier_work(real_path: str) -> bool:
+    """Whether this is, or contains, a file elsewhere that was there before verification and is no cache."""
+    hidden = os.path.join(os.path.realpath(os.path.expanduser("~")), ".")
+    if (
+        _is_within(real_path, _NOT_WORK)
+        or real_path.startswith(hidden)
+        or real_path.endswith((".pyc", ".lock"))
+    ):
+        return False
+    if os.path.isdir(real_path) and not os.path.islink(real_path):
+        return any(_holds_earlier_work(os.path.join(real_path, name)) for name in os.listdir(real_path))
+    return os.path.isfile(real_path) and os.lstat(real_path).st_ctime < _SANDBOX["older_than"]
 
 
 def _record_real_devices() -> None:

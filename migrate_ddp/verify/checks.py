@@ -1,0 +1,59 @@
+"""Every check of a branch against its base, and what none of them covered."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from codemods.options import SHELL_SUFFIXES
+from migrate_ddp import analysis
+from migrate_ddp.report.model import Evidence, Verification
+from migrate_ddp.report.wording import some
+from migrate_ddp.verify.sandbox import Sandbox
+from migrate_ddp.verify.tests import verify_by_tests
+from migrate_ddp.verify.training.command import Command
+from migrate_ddp.verify.training.comparison import verify_by_training
+from migrate_ddp.verify.training.runs import Runner
+
+_CODE = (".py", ".ipynb", *SHELL_SUFFIXES)
+
+
+def verify_branch(sandbox: Sandbox, base: str, commit: str, entry_points: Sequence[str]) -> Verification:
+    repository, settings = sandbox.repository, sandbox.settings
+    changed = repository.changed_files(base, commit)
+    command = Command.parse(settings.run, repository.sources(base).files) if settings.run else None
+    tested, on_ranks = verify_by_tests(sandbox, base, commit, changed, entry_points)
+    evidence, training = list(tested.evidence), None
+    if command:
+        runner = Runner(sandbox, command, [*changed, command.script])
+        trained, training = verify_by_training(runner, base, commit, lambda: _modernised(sandbox, base))
+        evidence = [trained, *evidence]
+        if training and training.command_after != training.command_before:
+            entry_points = [path for path in entry_points if path != command.script]
+    elif not evidence:
+        advice = "If it has, name their command with --test."
+        evidence.append(Evidence("tests", "not verified", f"The project has no tests. {advice}"))
+    evidence += _unchecked(evidence, changed, entry_points, on_ranks)
+    has_run = any(sandbox.logs.iterdir())
+    return replace(
+        tested, evidence=tuple(evidence), machine=sandbox.machine if has_run else None, training=training
+    )
+
+
+def _modernised(sandbox: Sandbox, base: str) -> str:
+    legacy_only = replace(sandbox.settings, select=("legacy",), ignore=(), unsafe_fixes=False)
+    changes = analysis.rewrite(sandbox.repository.sources(base), legacy_only, sandbox.interpreter).changes
+    return sandbox.repository.commit(base, changes, "Update legacy code\n") if changes else base
+
+
+def _unchecked(
+    evidence: Sequence[Evidence],
+    changed: Sequence[str],
+    entry_points: Sequence[str],
+    on_ranks: frozenset[str],
+) -> Iterator[Evidence]:
+    if all(it.verdict == "not verified" for it in evidence):
+        return
+    if idle := [path for path in entry_points if path not in on_ranks]:
+        yield Evidence("torchrun", "not verified", f"Nothing started {some(idle)} on several ranks.")
+    known = {*idle, *(path for it in evidence for path in it.files)}
+    if untouched := [path for path in changed if path.endswith(_CODE) and path not in known]:
+        yield Evidence("other changes", "not verified", f"Nothing ran {some(untouched)}.")

@@ -1,0 +1,79 @@
+"""Gives an unseeded program the same random numbers in every run.
+
+Only rank 0 gets the original's. Other ranks get their own, as they would in earnest, so that a migration
+which relies on ranks agreeing by luck is found out.
+"""
+
+from __future__ import annotations
+
+import functools
+import linecache
+import os
+import random
+import sys
+import time
+from typing import Any
+
+from ..hooks import Function, after_import, wrap
+from .trace import RANK, REQUEST
+
+SEED = 1_234_567 + 1000 * RANK
+
+
+def install() -> None:
+    random.seed(SEED)
+    for owner in (random, random.Random):
+        wrap(owner, "seed", _seed_python)
+    wrap(os, "urandom", _urandom)
+    for owner, name in ((time, "time"), (time, "time_ns"), (os, "getpid")):
+        setattr(owner, name, _FixedForSeeds(getattr(owner, name), float if name == "time" else int))
+    after_import("numpy.random", _hold_numpy)
+    if not REQUEST["keep_hash_seed"] and os.environ.pop("PYTHONHASHSEED", ""):
+        wrap(os, "execv", _restart)
+
+
+def _restart(execute: Function, *args: Any) -> Any:
+    """A program that restarts itself to give all ranks one hash seed gets the original's."""
+    os.environ["PYTHONHASHSEED"] = "0" if "PYTHONHASHSEED" in os.environ else str(RANK)
+    return execute(*args)
+
+
+def _seed_python(seed: Function, *args: Any, **kwargs: Any) -> Any:
+    given = [value for value in (*args, *kwargs.values()) if not isinstance(value, random.Random)]
+    creator = sys._getframe(2).f_back
+    for_file_names = creator is not None and creator.f_globals.get("__name__") == "tempfile"
+    if all(value is None for value in given) and not for_file_names:
+        return seed(*(value for value in args if value is not None), SEED)
+    return seed(*args, **kwargs)
+
+
+def _is_own(file: str) -> bool:
+    return file.startswith(REQUEST["project"]) or [file] == getattr(sys, "argv", [])[:1]
+
+
+def _urandom(urandom: Function, size: int) -> Any:
+    if _is_own(sys._getframe(2).f_code.co_filename):
+        return (SEED % 256**size).to_bytes(size, "big")
+    return urandom(size)
+
+
+class _FixedForSeeds:
+    """A clock or a process number, which stands still on a line of the project that speaks of a seed."""
+
+    def __init__(self, read: Function, kind: type) -> None:
+        self._read, self._kind = read, kind
+        functools.update_wrapper(self, read)
+
+    def __call__(self) -> Any:
+        frame = sys._getframe().f_back
+        file = frame.f_code.co_filename if frame else ""
+        if frame and _is_own(file) and "seed" in linecache.getline(file, frame.f_lineno).lower():
+            return self._kind(SEED)
+        return self._read()
+
+
+def _hold_numpy() -> None:
+    module: Any = sys.modules["numpy.random"]
+    module.seed(SEED)
+    module.bit_generator.randbits = lambda _bits: SEED
+    wrap(module, "seed", lambda original, seed=None: original(SEED if seed is None else seed))

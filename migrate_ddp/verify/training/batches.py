@@ -1,0 +1,114 @@
+"""Whether the models were given the same data, however it was shared out between ranks."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+from migrate_ddp.verify.training.traces import Event, Trace
+
+Totals = tuple[float, ...]
+"""The number of values in some tensors, the sum of their sizes and the sum of their squares."""
+
+_CLOSE = 1e-4
+
+
+def calls(trace: Trace, step: int, training: bool, model: str = "") -> list[list[Event]]:
+    """For each rank, its calls of a model on the way to `step`, which counts from 1."""
+    return [
+        [
+            call
+            for call in (rank.calls[step - 1] if step <= len(rank.calls) else [])
+            if call["training"] == training and call["inputs"] and model in ("", call["model"])
+        ]
+        for rank in trace.ranks
+    ]
+
+
+def _sum(parts: Iterable[Sequence[float]]) -> Totals:
+    return tuple(map(sum, zip((0, 0, 0), *parts, strict=True)))
+
+
+def readings(ranks: Sequence[Sequence[Event]], side: str = "inputs") -> list[Totals]:
+    """The ranks may hold shards, each the whole, or some calls of either kind."""
+    parts = [[tuple(call[side]) for call in rank if call[side]] for rank in ranks]
+    everything = [part for rank in parts for part in rank]
+    unshared = [
+        part
+        for index, rank in enumerate(parts)
+        for part in rank
+        if all(part not in it for it in parts[:index])
+    ]
+    return [_sum(everything), _sum(parts[0]), _sum(unshared)]
+
+
+def agree(
+    original: Sequence[Sequence[Event]], branch: Sequence[Sequence[Event]], side: str = "inputs"
+) -> bool:
+    expected = readings(original, side)[0]
+    return any(
+        all(math.isclose(a, b, rel_tol=_CLOSE) for a, b in zip(expected, found, strict=True))
+        for found in readings(branch, side)
+    )
+
+
+def samples(ranks: Sequence[Sequence[Event]]) -> int:
+    return sum(call["shape"][0] for rank in ranks for call in rank if call["shape"])
+
+
+def is_sharded(original: Trace, branch: Trace) -> bool:
+    """Whether each rank is handed only a part of a batch, as in the textbook."""
+    sizes = [
+        [call["inputs"][0] for call in trace.first.all("call") if call["inputs"]]
+        for trace in (original, branch)
+    ]
+    return all(sizes) and max(sizes[1]) < max(sizes[0])
+
+
+def sizes(trace: Trace) -> tuple[int, ...]:
+    return tuple({call["shape"][0] for call in trace.first.all("call") if call["shape"] and call["training"]})
+
+
+def misshared(original: Trace, branch: Trace, step: int) -> tuple[str, str] | None:
+    """How a step's data was shared out wrongly, and the likely cause."""
+    expected, found = calls(original, step, True), calls(branch, step, True)
+    if not any(found) or agree(expected, found):
+        return None
+    size, sizes = readings(expected)[0][0], [readings([rank])[0][0] for rank in found]
+    inputs = [[call["inputs"] for call in rank] for rank in found]
+    counts = f"The ranks were given {samples(found)} samples in all, and the original {samples(expected)}."
+    if len(found) > 1 and set(sizes) == {size}:
+        if inputs[0] == inputs[1]:
+            return None
+        return (
+            counts,
+            "The batch size was not divided between the ranks, or their whole batches differ.",
+        )
+    if len(found) > 1 and inputs[0] == inputs[1]:
+        return (
+            "Every rank was given the same samples.",
+            "The sampler ignores the rank, or the data is drawn at random and the ranks have the same seed.",
+        )
+    if size in (reading[0] for reading in readings(found)):
+        return None
+    shapes = [{tuple(call["shape"][1:]) for rank in side for call in rank} for side in (expected, found)]
+    if samples(expected) == samples(found) and shapes[0] != shapes[1]:
+        return (
+            "The samples have other shapes than the original's.",
+            "Each rank pads to its own longest sample.",
+        )
+    return (
+        counts,
+        "DistributedSampler pads or drops samples to even out a last batch, or the batch size changed.",
+    )
+
+
+def evaluated_otherwise(original: Trace, branch: Trace, step: int) -> tuple[str, str] | None:
+    """A model that was evaluated on more or fewer samples on the way to `step`, and by how much."""
+    for model in dict.fromkeys(call["model"] for call in calls(original, step, False)[0]):
+        expected, found = calls(original, step, False, model), calls(branch, step, False, model)
+        if not any(found):  # it may be called through another module now
+            expected, found = calls(original, step, False), calls(branch, step, False)
+        counts = [samples(found), samples(found[:1])]
+        by_size = readings(expected)[0][0] in (reading[0] for reading in readings(found))
+        if not by_size and samples(expected) not in counts:
+            return model, f"It was evaluated on {counts[0]} samples over all ranks, not {samples(expected)}."
+    return None

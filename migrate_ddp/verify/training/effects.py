@@ -1,0 +1,183 @@
+"""Compares what two runs printed, wrote and evaluated."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from migrate_ddp.report.model import Difference, DifferenceKind
+from migrate_ddp.report.wording import count, some
+from migrate_ddp.verify.training import batches, texts
+from migrate_ddp.verify.training.tensors import Tolerance, distance, length
+from migrate_ddp.verify.training.traces import Event, Trace
+
+_ONCE = "Only rank 0 should do this."
+# A tensor this much shorter than its neighbours may be all rounding, like a bias before BatchNorm.
+_NEGLIGIBLE = 1e-3
+
+
+@dataclass
+class Effects:
+    certain: list[Difference] = field(default_factory=list)
+    """What several ranks did, although the original had just one process."""
+    doubtful: list[Difference] = field(default_factory=list)
+    """What the original may not repeat either."""
+    gaps: list[str] = field(default_factory=list)
+
+
+def compare(original: Trace, branch: Trace, precision: float | None) -> Effects:
+    """Figures are compared to the relative `precision`, or not at all if it is None."""
+    effects = Effects()
+    _check_ranks(original, branch, effects)
+    pairs = _check_names(original, branch, effects)
+    printed = "", "".join(original.first.printed), "".join(branch.first.printed)
+    contents = [(name, original.files[name], branch.files[twin]) for name, twin in pairs]
+    for name, expected, found in [printed, *contents]:
+        if expected is not None and found is not None:
+            _check_lines(name, expected, found, effects)
+            if precision is not None:
+                _check_figures(
+                    name, expected, found, precision, batches.is_sharded(original, branch), effects
+                )
+    effects.doubtful += _checkpoints(original, branch, precision)
+    for step in range(1, len(original.first.calls) + 1):
+        if wrong := batches.evaluated_otherwise(original, branch, step):
+            cause = "DistributedSampler pads the set to a multiple of the ranks, or evaluation is skipped."
+            effects.doubtful.append(Difference("batch", step - 1, *wrong, cause))
+            break
+    if outside := sorted(
+        {it["path"] for it in branch.all("save") if branch.relative(it["path"]).startswith("../../")}
+    ):
+        effects.gaps.append(f"The runs shared {some(outside, 2)}, which lies outside their copies.")
+    return effects
+
+
+def _check_ranks(original: Trace, branch: Trace, effects: Effects) -> None:
+    expected = texts.patterns("".join(original.first.printed))
+    for phase, late in enumerate((False, True)):
+        printed = [texts.patterns(rank.printed[phase]) for rank in branch.ranks]
+        total = sum((texts.patterns("".join(rank.printed)) for rank in branch.ranks), Counter())
+        lines = [
+            it for it in expected if sum(it in rank for rank in printed) > 1 and total[it] > expected[it]
+        ]
+        written = Counter(
+            name
+            for rank in branch.ranks
+            for name in {branch.relative(it["path"]) for it in rank.all("write") if it["late"] == late}
+        )
+        files = [name for name, ranks in written.items() if ranks > 1 and name in branch.files]
+        if late:
+            effects.certain += [
+                Difference("output", 0, it, "Several ranks print this line.", _ONCE) for it in lines[:1]
+            ]
+            effects.certain += [
+                Difference("file", 0, it, "Several ranks write it.", _ONCE) for it in files[:3]
+            ]
+        else:
+            effects.gaps += [f'Several ranks print "{it}" before training.' for it in lines[:1]]
+            effects.gaps += [f"Several ranks write {some(files, 3)} before training."] * bool(files)
+    if _share_draws(branch) and not _share_draws(original):
+        detail = "The ranks draw the same random numbers for different samples."
+        cause = "They have the same seed, so their augmentations repeat each other. Add the rank to the seed."
+        effects.certain.append(Difference("batch", 0, "", detail, cause))
+
+
+def _share_draws(trace: Trace) -> bool:
+    fetches = {(event["draws"], event["samples"]) for event in trace.all("fetch")}
+    return len({draws for draws, _ in fetches}) < len(fetches)
+
+
+def _kind_of(name: str) -> str:
+    """A file's name without the times, process numbers and figures in it."""
+    return re.sub(r"[0-9a-f]{8,}|\d+", "#", re.sub(r"(tfevents)\..*", r"\1", name))
+
+
+def _check_names(original: Trace, branch: Trace, effects: Effects) -> list[tuple[str, str]]:
+    """Returns the files that correspond."""
+    kinds: dict[str, tuple[list[str], list[str]]] = {}
+    for side, trace in enumerate((original, branch)):
+        for name in sorted(trace.files):
+            kinds.setdefault(_kind_of(name), ([], []))[side].append(name)
+    pairs: list[tuple[str, str]] = []
+    for kind, (expected, found) in kinds.items():
+        if len(expected) == len(found):
+            pairs += zip(expected, found, strict=True)
+        elif expected:
+            detail = f"The branch wrote {count(len(found), 'such file')}, and the original {len(expected)}."
+            more = "Every rank writes its own, perhaps into a folder that is named after the time."
+            cause = more if len(found) > len(expected) else "It is written under another name, or not at all."
+            effects.doubtful.append(Difference("file", 0, kind, detail, cause))
+    if new := [name for expected, found in kinds.values() if not expected for name in found]:
+        effects.gaps.append(f"Only the branch wrote {some(new, 3)}.")
+    return pairs
+
+
+def _check_lines(name: str, expected: str, found: str, effects: Effects) -> None:
+    before, after = texts.patterns(expected), texts.patterns(found)
+    if doubled := [line for line in before if name and after[line] > before[line]]:
+        detail = f'It has {after[doubled[0]]} lines like "{doubled[0][:100]}", and had {before[doubled[0]]}.'
+        effects.doubtful.append(Difference("file", 0, name, detail, _ONCE))
+    elif lost := [
+        line for line in before if line not in after and texts.metrics(line.replace("#", "1"))[line]
+    ]:
+        effects.gaps.append(f'{name or "The output"} no longer has lines like "{lost[0][:100]}".')
+
+
+def _check_figures(
+    name: str, expected: str, found: str, precision: float, sharded: bool, effects: Effects
+) -> None:
+    after = texts.metrics(texts.labelled(name, found))
+    differing = [
+        (old, new)
+        for line, olds in texts.metrics(texts.labelled(name, expected)).items()
+        if len(olds) == len(after.get(line, ()))
+        for old, new in zip(olds, after.get(line, ()), strict=True)
+        if abs(float(old.text) - float(new.text))
+        > precision * abs(float(old.text)) + 1.01 * (old.last_place if old.last_place < 1 else 0)
+    ]
+    # In the textbook, rank 0 logs the training loss of its own shard.
+    wrong = [(old, new) for old, new in differing if not sharded or old.is_held_out]
+    kind: DifferenceKind = "file" if name else "output"
+    for old, new in wrong[:1]:
+        detail = f'It has "{new.line}" where the original has "{old.line}".'
+        cause = "The figure covers one rank's samples, or is combined wrongly."
+        effects.doubtful.append(Difference(kind, 0, name or old.label, detail, cause))
+    if differing and not wrong:
+        effects.gaps.append(
+            f"The {differing[0][0].label} in {name or 'the output'} is that of one rank's samples."
+        )
+
+
+def _checkpoints(original: Trace, branch: Trace, precision: float | None) -> Iterator[Difference]:
+    def by_kind(trace: Trace) -> dict[tuple[str, int], Event]:
+        return {
+            (_kind_of(event["path"].rpartition("/")[2]), event["step"]): event
+            for event in trace.first.all("save")
+        }
+
+    found = by_kind(branch)
+    for key, event in by_kind(original).items():
+        if key not in found:
+            continue
+        name, old, new = original.relative(event["path"]), event["contents"], found[key]["contents"]
+        if lost := [entry for entry in old if entry not in new]:
+            added = [entry for entry in new if entry not in old]
+            detail = f"It lacks {some(lost, 2)}" + (f", and has {some(added, 2)} instead." if added else ".")
+            cause = (
+                "The wrapper's `module.` prefix was added or dropped, so old and new checkpoints do not mix."
+            )
+            yield Difference("file", event["step"], name, detail, cause if added else "")
+            return
+        tensors = {
+            entry: it for entry, it in old.items() if isinstance(it, dict) and isinstance(new[entry], dict)
+        }
+        for entry, sketch in tensors.items() if precision is not None else ():
+            is_weight = sketch["eps"] and length(sketch) > _NEGLIGIBLE * max(map(length, tensors.values()))
+            if is_weight and distance(sketch, new[entry]) > Tolerance(precision or 0, {}).allows(
+                entry, sketch
+            ):
+                detail = f"Its {entry} holds other values."
+                yield Difference(
+                    "file", event["step"], name, detail, "It is saved from another model or moment."
+                )
+                return

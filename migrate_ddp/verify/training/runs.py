@@ -1,0 +1,113 @@
+"""Starts one watched training run."""
+
+import json
+import os
+import shlex
+import tempfile
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from migrate_ddp.verify.sandbox import Sandbox
+from migrate_ddp.verify.training.command import Command
+from migrate_ddp.verify.training.traces import Rank, Trace
+
+# Stands where `python` would. The hash seed differs between ranks, as it would in earnest.
+_PROGRAM = """\
+export MIGRATE_DDP_PROGRAM="{rank} $$" PYTHONHASHSEED="${{PYTHONHASHSEED:-{rank}}}"
+exec python -u "$@" >> {folder}/output-{rank} 2>&1
+"""
+_TOOLS_OWN = {".git", "__pycache__", "wandb", "mlruns", ".neptune", ".cometml-runs", "swanlog"}
+_STEP_EVENT = b'{"event": "step"'
+_MOST_TEXT_BYTES = 5_000_000
+
+
+@dataclass(frozen=True)
+class Request:
+    """How a run is to be steered. The defaults only seed it at its start."""
+
+    ranks: int = 1
+    patience: float = float("inf")
+    """Seconds without progress after which it counts as hung."""
+    one_device: bool = False
+    nudge: int = 0
+    """By how many units in the last place the weights are moved, to find the noise."""
+    pinned: bool = False
+    """Draws in a replica or a dataset depend only on the step and the chunk, or on the sample."""
+    sharded: bool = False
+    """Pinned, and each rank of the branch holds just its part of a batch."""
+    batch_sizes: tuple[int, ...] = ()
+    without_dropout: bool = False
+    batch_norm_chunks: tuple[list[int], ...] = ()
+
+
+@dataclass(frozen=True)
+class Runner:
+    sandbox: Sandbox
+    command: Command
+    watched: Sequence[str]
+
+    def run(self, commit: str, name: str, title: str, request: Request, like: Trace | None = None) -> Trace:
+        """A DistributedSampler shuffles as the run `like` did."""
+        sandbox = self.sandbox
+        folder = Path(tempfile.mkdtemp(dir=sandbox.scratch))
+        (folder / "orders").write_text(
+            json.dumps([it["indices"] for it in like.all("order")] if like else [])
+        )
+        rank = "$RANK" if request.ranks > 1 else "0"
+        (folder / "program").write_bytes(
+            os.fsencode(_PROGRAM.format(rank=rank, folder=shlex.quote(str(folder))))
+        )
+        start = shlex.join(
+            [*(sandbox.torchrun if request.ranks > 1 else ()), "/bin/sh", str(folder / "program")]
+        )
+        variables = self._variables(folder, request)
+        with sandbox.progress(title) as update:
+
+            def show_step() -> None:
+                if (events := folder / "events-0").exists():
+                    update(f"step {events.read_bytes().count(_STEP_EVENT)}")
+
+            command = self.command.started_by(start)
+            run = sandbox.run(commit, command, f"{name}.log", self.watched, variables, show_step)
+        ranks = tuple(Rank.read(folder, index) for index in range(request.ranks))
+        for index, process in enumerate(ranks):
+            with (sandbox.logs / f"{name}{f'-rank-{index}' * (request.ranks > 1)}.log").open("ab") as log:
+                log.write(process.output + process.stacks.encode())
+        return Trace(ranks, run, str(sandbox.copy.project), self._written())
+
+    def _variables(self, folder: Path, request: Request) -> dict[str, str]:
+        sandbox, settings = self.sandbox, self.sandbox.settings
+        details = {
+            "folder": str(folder),
+            "orders": str(folder / "orders"),
+            "project": str(sandbox.copy.top),
+            "started": str(sandbox.started),
+            "timeout": settings.timeout,
+            "steps": settings.steps,
+            "gpus": settings.gpus,
+            "keep_hash_seed": "PYTHONHASHSEED" in os.environ or "PYTHONHASHSEED=" in self.command.setup,
+        }
+        threads = max(1, min(4, (os.cpu_count() or 1) // settings.gpus))
+        return {
+            "MIGRATE_DDP_TRAINING": json.dumps(details | asdict(request)),
+            "TORCHDYNAMO_DISABLE": "1",
+            # The same on both sides, or sums would be taken in another order.
+            "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads)),
+        }
+
+    def _written(self) -> dict[str, str | None]:
+        copy, files = self.sandbox.copy, {}
+        began = self.sandbox.started.stat().st_ctime_ns if self.sandbox.started.exists() else float("inf")
+        for folder, subfolders, names in os.walk(copy.top.parent):
+            subfolders[:] = set(subfolders) - _TOOLS_OWN
+            for path in (Path(folder, name) for name in names):
+                if not path.is_symlink() and path.is_file() and path.stat().st_ctime_ns >= began:
+                    files[os.path.relpath(path, copy.project)] = _text_of(path)
+        return files
+
+
+def _text_of(path: Path) -> str | None:
+    with path.open("rb") as file:
+        content = file.read(_MOST_TEXT_BYTES + 1)
+    return None if len(content) > _MOST_TEXT_BYTES or b"\0" in content else content.decode(errors="replace")

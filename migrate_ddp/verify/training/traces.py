@@ -1,0 +1,124 @@
+"""What a watched training run left behind."""
+
+import json
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from migrate_ddp.verify.sandbox import Run
+
+Event = dict[str, Any]
+"""A line that `migrate_ddp_watch.training` wrote."""
+
+_ERROR = re.compile(
+    r"^(?:[\w.]*(?:Error|Exception|Interrupt)\b|ddp_support: ).*(?:\n  rank \d.*)*", re.MULTILINE
+)
+_RANK_PREFIX = re.compile(r"^\[rank\d+\]: ?", re.MULTILINE)
+_FRAME = re.compile(r'File "([^"]+)", line (\d+),?(?: in (\S+))?')
+_AFTERMATH = re.compile("another rank failed|Connection (closed|reset)|Broken pipe|killed by signal")
+
+
+@dataclass
+class Rank:
+    """The record of one process. A program that torchrun did not start has just one."""
+
+    events: list[Event]
+    output: bytes
+    stacks: str
+    steps: list[Event] = field(default_factory=list)
+    calls: list[list[Event]] = field(default_factory=lambda: [[]])
+    """The calls of a model before each step, and lastly those after the last."""
+
+    @classmethod
+    def read(cls, folder: Path, index: int) -> "Rank":
+        files = [folder / f"{name}-{index}" for name in ("events", "output", "stacks")]
+        events, output, stacks = (file.read_bytes() if file.exists() else b"" for file in files)
+        rank = cls(list(map(json.loads, events.split(b"\n")[:-1])), output, stacks.decode(errors="replace"))
+        for event in rank.events:
+            if event["event"] == "call":
+                rank.calls[-1].append(event)
+            elif event["event"] == "step":
+                rank.steps.append(event)
+                rank.calls.append([])
+        return rank
+
+    def all(self, kind: str) -> list[Event]:
+        return [event for event in self.events if event["event"] == kind]
+
+    @property
+    def printed(self) -> tuple[str, str]:
+        """Before the first backward pass, and from then on."""
+        cut = next((event["printed"] for event in self.all("start")), len(self.output))
+        return self.output[:cut].decode(errors="replace"), self.output[cut:].decode(errors="replace")
+
+
+@dataclass(frozen=True)
+class Trace:
+    ranks: tuple[Rank, ...]
+    run: Run
+    project: str
+    """Where the copy was."""
+    files: dict[str, str | None]
+    """What the run wrote into its copy, with the content of each text file."""
+
+    @property
+    def first(self) -> Rank:
+        return self.ranks[0]
+
+    def all(self, kind: str) -> list[Event]:
+        return [event for rank in self.ranks for event in rank.all(kind)]
+
+    @property
+    def stalled(self) -> bool:
+        return self.run.exit.status is None or any("Timeout (" in rank.stacks for rank in self.ranks)
+
+    @property
+    def finished(self) -> bool:
+        return self.run.exit.status == 0
+
+    @property
+    def seconds(self) -> float:
+        return self.run.exit.seconds
+
+    def relative(self, path: str) -> str:
+        return os.path.relpath(path, self.project)
+
+    @property
+    def error(self) -> str:
+        """Why the run failed, told by the rank that failed first, and where."""
+        reports = []
+        for index, rank in enumerate(self.ranks):
+            text = _RANK_PREFIX.sub("", rank.output[-50_000:].decode(errors="replace"))
+            if errors := list(_ERROR.finditer(text)):
+                places = self._places(text[: errors[-1].start()].rpartition("Traceback (most")[2])
+                where = [*places[-1:], *([f"rank {index}"] if len(self.ranks) > 1 else [])]
+                message = " ".join(errors[-1][0].replace(f"{self.project}/", "").split())[:400]
+                reports.append(message + (f" ({', '.join(where)})" if where else ""))
+        last_line = self.first.output.decode(errors="replace").strip().rpartition("\n")[2][-300:]
+        ending = f"exit code {self.run.exit.status}: {last_line or self.run.exit.last_line}"
+        error = min(reports, key=lambda report: bool(_AFTERMATH.search(report)), default=ending)
+        return "; ".join([error, *(event["cause"] for event in self.all("stray")[:1])])
+
+    @property
+    def positions(self) -> str:
+        """Where each rank stood when the run was ended."""
+        return "; ".join(f"rank {index} {self._position(rank)}" for index, rank in enumerate(self.ranks))
+
+    def _position(self, rank: Rank) -> str:
+        if rank.all("stopped") or (rank.all("end") and not rank.stacks):
+            return f"had finished after step {len(rank.steps)}"
+        main_thread = re.split(r"(?:Current t|T)hread 0x", rank.stacks)[-1]  # it is listed last
+        place = next(iter(self._places(main_thread)), "outside the project's code")
+        frames = _FRAME.findall(main_thread)
+        inside = f", inside {frames[0][2]}()" if frames and frames[0][2] != "<module>" else ""
+        return f"stood at {place}{inside} in step {len(rank.steps) + 1}"
+
+    def _places(self, text: str) -> list[str]:
+        frames = ((os.path.join(self.project, file), line) for file, line, _ in _FRAME.findall(text))
+        return [
+            f"{self.relative(file)}:{line}"
+            for file, line in frames
+            if file.startswith(self.project) and file.endswith(".py") and not file.endswith("ddp_support.py")
+        ]

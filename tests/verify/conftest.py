@@ -1,0 +1,1 @@
+from tests.app.conftest import plain_environment, project  # noqa: F401
