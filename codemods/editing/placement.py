@@ -2,6 +2,7 @@
 
 import ast
 from collections import Counter
+from functools import cached_property
 from posixpath import basename, commonpath, dirname, join, relpath
 
 from codemods.analysis import scopes
@@ -127,6 +128,22 @@ class Placement:
         )
         return {root for _, name, root in found if imports.file(join(root, *name.split("."))) == path}
 
+    @cached_property
+    def _importers(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for module in self._project.modules:
+            for path in self._project.imported_by(module):
+                found.setdefault(path, []).append(module.path)
+        return found
+
+    def _scripts_above(self, path: str) -> list[str]:
+        """The files that can be started and then import this one, however indirectly."""
+        queue = [path]
+        for imported in queue:
+            queue += [importer for importer in self._importers.get(imported, ()) if importer not in queue]
+        modules = filter(None, map(self._project.module, queue))
+        return [m.path for m in modules if m.path not in self._importers or _has_main_guard(m)]
+
     def _root_is_on_path(self, module: Module, before_line: int, is_relative: bool) -> bool:
         if dirname(module.path) == self._root:
             return True
@@ -135,6 +152,9 @@ class Placement:
             return True
         if isinstance(module, Notebook) or (_has_main_guard(module) and not is_relative):
             return False
+        scripts = self._scripts_above(module.path)
+        if module.path not in scripts and {dirname(path) for path in scripts} == {self._root}:
+            return True
         in_package = self._project.imports.is_package(dirname(module.path))
         roots = self._roots_used_for(module.path)
         return roots == {self._root} if roots else in_package and self._import_root(module.path) == self._root

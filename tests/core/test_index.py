@@ -60,8 +60,8 @@ SCALAR, SIZED = Tensor("scalar", on_host=True), Tensor("sized", on_host=True, is
 @pytest.mark.parametrize(
     ("code", "expected"),
     [
-        ("x = 1\nx = torch.ones(2, 2)\nprobe(x)", {SIZED}),
-        ("x = 1\nif c: x = torch.ones(2, 2)\nprobe(x)", {NUMBER, SIZED}),
+        ("x = 1\nx = torch.ones(2)\nprobe(x)", {SIZED}),
+        ("x = 1\nif c: x = torch.ones(2)\nprobe(x)", {NUMBER, SIZED}),
         ("x = 1\nif c: x = torch.ones(2)\nelse: x = torch.ones(2).sum()\nprobe(x)", {SCALAR, SIZED}),
         ("x = 0\nfor i in c:\n  probe(x)\n  x = x + torch.ones(2).sum()", {NUMBER, SCALAR}),
         ("def f(a, b=1): probe(b)\nf(0, b=torch.ones(2))", {SIZED}),

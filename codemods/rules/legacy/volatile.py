@@ -19,6 +19,7 @@ from codemods.analysis.syntax import (
     targets_of,
     within,
 )
+from codemods.analysis.values import Tensor
 from codemods.editing.edits import Decorate, Edit, Enclose, Fix, Imported, RemoveArgument, fix
 from codemods.rules.base import Diagnosis, Example, Rule
 
@@ -56,41 +57,46 @@ def _calls_that_ask(project: Project, call: ast.Call, flag: ast.expr) -> list[as
     return [caller for caller in asking if caller]
 
 
-def _model_calls(project: Project, source: ast.expr) -> tuple[list[ast.Call], bool]:
-    """The calls that take a value as their input, and whether it leaves its function as well."""
-    queue, calls, escapes = [source], [], False
+def _model_calls(project: Project, source: ast.expr) -> tuple[dict[ast.Call, ast.expr], bool]:
+    """The calls that compute with a value, each with its argument, and whether it leaves its function too."""
+    queue, calls, escapes = [source], {}, False
     for node in queue:
         outer = parent(node)
         if isinstance(outer, ast.Attribute) and (method := call_of(outer)):
             queue += [method] if outer.attr not in torch_api.METADATA | torch_api.READOUTS else []
-        elif (call := call_taking(node)) and call.args[:1] == [node] and last_name(call.func) != "len":
-            calls.append(call)
+        elif (call := call_taking(node)) and not _only_compares(project, call, node):
+            calls[call] = node
         elif isinstance(outer, ast.Tuple | ast.ListComp) and not targets_of(node):
             queue.append(outer)
-        escapes |= isinstance(outer, ast.Return)
-        for target in targets_of(node):
-            for name in target.elts if isinstance(target, ast.Tuple) else [target]:
-                escapes |= not isinstance(name, ast.Name)
-                queue += (
-                    [use for use in scopes.uses(name) if use not in queue]
-                    if isinstance(name, ast.Name)
-                    else []
-                )
+        stored = [n for t in targets_of(node) for n in (t.elts if isinstance(t, ast.Tuple) else [t])]
+        escapes |= isinstance(outer, ast.Return) or not all(isinstance(name, ast.Name) for name in stored)
+        queue += [
+            use
+            for name in stored
+            if isinstance(name, ast.Name)
+            for use in scopes.uses(name)
+            if use not in queue
+        ]
     return calls, escapes
+
+
+def _only_compares(project: Project, call: ast.Call, node: ast.expr) -> bool:
+    """Whether a value is the target of a loss, which has no gradient to record."""
+    name = last_name(call.func).lower()
+    is_loss = "loss" in name or "crit" in name or project.infer(call) == {Tensor("scalar")}
+    return name == "len" or (is_loss and call.args[:1] != [node])
 
 
 def _without_gradients(project: Project, source: ast.Call) -> Fix | None:
     calls, escapes = _model_calls(project, source)
-    calls = [call for call in calls if not is_without_gradients(call)]
+    calls = {call: node for call, node in calls.items() if not is_without_gradients(call)}
     if not calls:
         return None if escapes else fix()
     function, no_grad = function_of(source), (Imported("torch"), ".no_grad()")
     if isinstance(function, ast.FunctionDef) and _only_evaluates(project, function, source):
         return fix(Decorate(function, no_grad))
     statements = dict.fromkeys(map(statement_of, calls))
-    if any(_may_be_another_value(call.args[0]) for call in calls) or any(
-        hasattr(s, "body") for s in statements
-    ):
+    if any(map(_may_be_another_value, calls.values())) or any(hasattr(s, "body") for s in statements):
         return None
     edits: list[Edit] = [Enclose(statement, statement, ("with ", *no_grad, ":")) for statement in statements]
     return fix(*edits, safe=not any(reaches_backward(project, call) for call in calls))

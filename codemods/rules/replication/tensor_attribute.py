@@ -1,11 +1,12 @@
 import ast
 from collections.abc import Iterator
 
+from codemods.analysis import scopes
 from codemods.analysis.attributes import Attribute
 from codemods.analysis.classes import is_self, method_around
 from codemods.analysis.flow import Flow
 from codemods.analysis.project import Project
-from codemods.analysis.syntax import call_of, parent
+from codemods.analysis.syntax import assigned_value, call_of, parent, start, within
 from codemods.analysis.values import NONE, Tensor
 from codemods.editing.edits import Edit, Fix, fix, quoted, replace
 from codemods.rules.base import DEVICE_MISMATCH, Diagnosis, Example, Rule
@@ -30,40 +31,51 @@ def find(project: Project) -> Iterator[Diagnosis]:
 
 
 def _registered(attribute: Attribute) -> Fix | None:
-    """Later assignments go to the buffer by themselves, as long as they are tensors or None."""
-    project = attribute.project
-    values = project.inference.union(n for n in attribute.accesses if isinstance(n.ctx, ast.Store))
-    is_plain = all(
-        value == NONE or (isinstance(value, Tensor) and value.role != "parameter") for value in values
-    )
-    members = (project.classes.members(cls, attribute.name) for cls in project.classes.family(attribute.cls))
-    if not is_plain or any(members) or is_scripted(attribute) or is_set_before_init(attribute):
+    if not _holds_only_tensors(attribute) or is_scripted(attribute) or is_set_before_init(attribute):
         return None
     edits: list[Edit] = []
-    methods = {method_around(store) for store in attribute.stores if is_self(store.value)}
-    in_constructor = [s for s in attribute.stores if getattr(method_around(s), "name", "") == "__init__"]
-    first = in_constructor[:1]
-    if first and parent(parent(first[0])) in methods and len({method_around(s) for s in in_constructor}) == 1:
-        stores = first
-    elif in_constructor == attribute.stores or len(attribute.stores) == 1:
-        stores = attribute.stores
-    else:
-        return None
-    for store in stores:
-        statement = parent(store)
-        is_simple = isinstance(statement, ast.AnnAssign) or (
-            isinstance(statement, ast.Assign) and statement.targets == [store]
-        )
-        if not is_simple or not is_self(store.value) or attribute.name.startswith("__"):
-            return None
-        assert isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value
-        name = quoted(attribute.name, store)
-        edits.append(
-            replace(
-                statement, store.value, f".register_buffer({name}, ", statement.value, ", persistent=False)"
-            )
-        )
-    return fix(*edits)
+    for store in _first_stores(attribute):
+        match statement := parent(store):
+            case ast.Assign(targets=[_], value=value) | ast.AnnAssign(value=ast.expr() as value) if is_self(
+                store.value
+            ):
+                name = quoted(attribute.name, store)
+                edits.append(
+                    replace(
+                        statement, store.value, f".register_buffer({name}, ", value, ", persistent=False)"
+                    )
+                )
+            case _:
+                return None
+    return fix(*edits) if edits else None
+
+
+def _holds_only_tensors(attribute: Attribute) -> bool:
+    """A buffer takes nothing else, and a caller that the project does not show may pass a list or a number."""
+    project = attribute.project
+    stores = [node for node in attribute.accesses if isinstance(node.ctx, ast.Store)]
+    names = (value for value in map(assigned_value, stores) if isinstance(value, ast.Name))
+    is_passed = any(isinstance(binding, ast.arg) for name in names for binding in scopes.bindings(name))
+    is_taken = any(
+        project.classes.members(cls, attribute.name) for cls in project.classes.family(attribute.cls)
+    )
+    values = project.inference.union(stores) - {NONE}
+    is_plain = all(isinstance(value, Tensor) and value.role != "parameter" for value in values)
+    return is_plain and not is_passed and not is_taken and not attribute.name.startswith("__")
+
+
+def _first_stores(attribute: Attribute) -> list[ast.Attribute]:
+    """The assignments that can be the first. Later ones go to the buffer by themselves."""
+    stores = attribute.stores
+    in_constructor = [store for store in stores if getattr(method_around(store), "name", "") == "__init__"]
+    builders = {method_around(store) for store in in_constructor}
+    if len(builders) == 1 and parent(parent(first := in_constructor[0])) in builders:
+        calls = attribute.project.calls
+        earlier = (call for call in within(parent(parent(first)), ast.Call) if start(call) < start(first))
+        reached = calls.reach(target.node for call in earlier for target in calls.targets(call))
+        if not any(method_around(store) in reached for store in stores):
+            return [first]
+    return stores if in_constructor == stores or len(stores) == 1 else []
 
 
 def _set_by_name(project: Project) -> Iterator[Diagnosis]:

@@ -19,6 +19,7 @@ from codemods.analysis.syntax import (
     text,
     within,
 )
+from codemods.analysis.wrapping import wraps
 from codemods.editing.edits import fix
 from codemods.rules.base import Diagnosis, Example, Rule
 from codemods.rules.replication.unwrapping import is_always_wrapped, is_handled, may_be_wrapped, unwrapped
@@ -30,7 +31,7 @@ _BY_NAME = ("named_modules", "named_parameters", "named_buffers")
 def find(project: Project) -> Iterator[Diagnosis]:
     for method in project.attributes(*_ONE_LEVEL, *_BY_NAME):
         call, model = call_of(method), method.value
-        if call is None or is_self(model) or isinstance(model, ast.Call) or last_name(model) == "module":
+        if call is None or is_self(model) or isinstance(model, ast.Call) or _is_inner(model):
             continue
         if method.attr in _BY_NAME:
             is_misled = _matches_whole_names(call)
@@ -46,6 +47,10 @@ def find(project: Project) -> Iterator[Diagnosis]:
             yield Diagnosis(
                 call, message, fix(unwrapped(project, model), safe=not is_always_wrapped(project, model))
             )
+
+
+def _is_inner(model: ast.expr) -> bool:
+    return isinstance(model, ast.Attribute) and model.attr == "module"
 
 
 def _loop_variables(call: ast.Call) -> list[ast.Name]:
@@ -100,25 +105,31 @@ def _matches_whole_names(call: ast.Call) -> bool:
 
 
 def _is_passed_by_users(project: Project, model: ast.AST, seen: set[ast.AST]) -> bool:
-    """Whether a model comes in through a function that nothing in the project calls."""
+    """Whether a model comes in through a function that code outside the project may call."""
     if model in seen:
         return False
     seen.add(model)
     sources: list[ast.AST | None] = []
-    if isinstance(model, ast.arg):
-        function = function_of(model)
-        assert function is not None
+    if isinstance(model, ast.arg) and isinstance(function := function_of(model), Def):
         passed = [node for node in project.calls.passed_to(model)[0] if function_of(node) is not function]
-        if not passed:
-            return isinstance(function, Def) and not any(
-                map(call_taking, project.calls.mentions(function.name))
-            )
+        if _is_open_to_users(project, function, has_callers=bool(passed)):
+            return True
         sources += passed
     elif isinstance(model, ast.Name):
         sources += [b if isinstance(b, ast.arg) else assigned_value(b) for b in scopes.bindings(model)]
     elif (name := own_attribute(model)) and (cls := class_of(method_around(model))):
         sources += map(assigned_value, project.classes.stores(project.classes.family(cls), name))
     return any(_is_passed_by_users(project, source, seen) for source in sources if source)
+
+
+def _is_open_to_users(project: Project, function: Def, has_callers: bool) -> bool:
+    """A module is given parts to build on, and `apply` visits every layer. Neither gets a whole model."""
+    if class_of(function) in project.classes.modules or any(
+        map(call_taking, project.calls.mentions(function.name))
+    ):
+        return False
+    is_public = function.name.endswith("__") or not function.name.startswith("_")
+    return not has_callers or (is_public and not project.fact(wraps))
 
 
 RULE = Rule(
