@@ -230,6 +230,7 @@ class Repository:
         run(folder, "init", "--template=", f"--object-format={'sha1' if len(commit) == 40 else 'sha256'}")
         own = folder / ".git"
         (own / "objects/info/alternates").write_bytes(os.fsencode(self.git_folder / "objects"))
+        run(folder, "config", "core.autocrlf", self.git("config", "--default=false", "core.autocrlf"))
         if (self.git_folder / "shallow").exists():
             shutil.copy(self.git_folder / "shallow", own)
         tags = self.git("for-each-ref", "--format=create %(refname) %(objectname)", "refs/tags")
@@ -239,7 +240,7 @@ class Repository:
         place = {"GIT_DIR": self.git("rev-parse", "--absolute-git-dir"), "GIT_WORK_TREE": str(folder)}
         place["GIT_INDEX_FILE"] = str(own / "index")
         run(folder, "read-tree", "--no-recurse-submodules", commit, env=place)
-        run(folder, "checkout-index", "--all", env=place)
+        run(folder, "checkout-index", "--all", "--index", env=place)
 
     def _commit_tree(self, tree: str, parent: str, message: str) -> str:
         return self.git("commit-tree", tree, "-p", parent, stdin=os.fsencode(message), env=self._identity)

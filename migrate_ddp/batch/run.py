@@ -1,7 +1,6 @@
 """A whole batch: its folder, its workers and its summary."""
 
 import fcntl
-import gc
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -81,9 +80,7 @@ def _prepared_for_forks(targets: Sequence[Target]) -> Iterator[None]:
             migration.chosen_interpreter(python)
     engine.load()
     html.load()
-    gc.freeze()  # or each worker's collector would copy the memory that they share
     try:
         yield
     finally:
-        gc.unfreeze()
         migration.chosen_interpreter.cache_clear()
