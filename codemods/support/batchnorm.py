@@ -10,6 +10,7 @@ from .gradients import _Spread, _sum_over_ranks
 from .job import is_distributed, rank
 from .meeting import _meet
 from .replication import _can_split
+from .wrapper import DataParallel
 
 
 class _RankMaster:
@@ -25,13 +26,32 @@ class _RankMaster:
         return self.layer._compute_mean_std(total[0], total[1], size)
 
 
+def _link(replicas: Sequence[Any]) -> None:
+    if not _can_split():
+        return
+    original = vars(replicas[0])["_ddp_origin"][0]
+    for layer, copy in zip(original.modules(), replicas[0].modules()):
+        if hasattr(layer, "__data_parallel_replicate__"):
+            master = _RankMaster(layer, idle=rank() >= len(replicas))
+            vars(copy).update(_is_parallel=True, _parallel_id=0, _sync_master=master)
+
+
 def link_replicas(run_callbacks: Callable[[Any], Any], replicas: Sequence[Any]) -> None:
     """Connects the synchronised BatchNorm layers of the replicas, which under torchrun are on other ranks."""
+    (_link if is_distributed() else run_callbacks)(replicas)
+
+
+class _Synchronized(DataParallel):
+    def replicate(self, module: Any, device_ids: Any) -> Any:
+        replicas = super().replicate(module, device_ids)
+        _link(replicas)
+        return replicas
+
+
+def synchronized(function: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """DataParallelWithCallback or patch_replication_callback, from a copy that is not in this repository."""
     if not is_distributed():
-        run_callbacks(replicas)
-    elif _can_split():
-        original = vars(replicas[0])["_ddp_origin"][0]
-        for layer, copy in zip(original.modules(), replicas[0].modules()):
-            if hasattr(layer, "__data_parallel_replicate__"):
-                master = _RankMaster(layer, idle=rank() >= len(replicas))
-                vars(copy).update(_is_parallel=True, _parallel_id=0, _sync_master=master)
+        return function(module, *args, **kwargs)
+    wrapper = module if isinstance(module, DataParallel) else DataParallel(module, *args, **kwargs)
+    wrapper.__class__ = _Synchronized
+    return wrapper

@@ -51,6 +51,12 @@ def save(*args: Any, **kwargs: Any) -> None:
     once(torch.save, *args, **kwargs)
 
 
+def barrier() -> None:
+    """Waits until every rank has come this far."""
+    if _in_lockstep():
+        _meet("a barrier")
+
+
 def same(value: Any) -> Any:
     """Rank 0's value, for a clock reading, a listing or a decision on which all ranks must agree."""
     if not _in_lockstep():

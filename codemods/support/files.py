@@ -10,9 +10,8 @@ import tempfile
 from contextlib import suppress
 from typing import Any, Callable
 
-from .effects import _on_ranks, once
+from .effects import _on_ranks, barrier, once
 from .job import _in_lockstep, _job, is_distributed, rank
-from .meeting import _meet
 
 
 class _File:
@@ -52,8 +51,7 @@ class _File:
 
 def scratch_path(path: Any) -> Any:
     """`path` on rank 0. On the other ranks a path of the same name that is deleted at exit."""
-    if _in_lockstep():
-        _meet("a log file")  # or a slow rank could find the file where rank 0 found none
+    barrier()  # or a slow rank could find the file where rank 0 found none
     return _scratch(path)
 
 
@@ -70,9 +68,7 @@ def _open_on_rank_zero(path: Any, real: Callable[[], Any], stand_in: Callable[[]
         return real() if rank() == 0 or _job.alone else stand_in()
     file, _ = _on_ranks(rank() == 0, real, lambda _: None)
     name = os.fspath(path) if isinstance(path, os.PathLike) else path
-    return _File(
-        file if rank() == 0 else stand_in(), name, lambda: _in_lockstep() and _meet("closing a file")
-    )
+    return _File(file if rank() == 0 else stand_in(), name, barrier)
 
 
 def _scratch_copy(path: Any) -> Any:

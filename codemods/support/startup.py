@@ -6,6 +6,7 @@ import atexit
 import datetime
 import os
 import sys
+import time
 import zlib
 from typing import Any
 
@@ -83,6 +84,8 @@ def _leave() -> None:
         _Job.pid = None
         if not _Job.stopped and not hasattr(sys, "last_value"):  # after an error it could wait for ever
             dist.destroy_process_group()
+            # A gloo thread that lets go of its last tensor while Python shuts down aborts the process.
+            time.sleep(0.1)
 
 
 def share_hash_seed(name: str = "__main__") -> None:

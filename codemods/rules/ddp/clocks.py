@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Literal
 
+from codemods.analysis.classes import own_attribute
 from codemods.analysis.project import Project
 from codemods.analysis.source import Module
 from codemods.analysis.syntax import (
@@ -23,7 +24,7 @@ from codemods.analysis.syntax import (
 from codemods.analysis.torch_api import words
 from codemods.rules.ddp.changes import Change, calls_of, is_support_call, passed_through
 from codemods.rules.ddp.seeds import is_seeding
-from codemods.rules.ddp.tracing import reads
+from codemods.rules.ddp.tracing import LOGGING, reads
 
 _STOPWATCHES = words(
     """time.time time.time_ns time.perf_counter time.perf_counter_ns time.monotonic time.process_time
@@ -34,10 +35,6 @@ _STAMPS = words(
     time.strftime time.localtime time.gmtime time.ctime time.asctime uuid.uuid1 uuid.uuid4 os.getpid
     os.urandom secrets.token_hex secrets.token_urlsafe secrets.randbits secrets.randbelow socket.gethostname
     platform.node shortuuid.uuid wandb.util.generate_id coolname.generate_slug pandas.Timestamp.now"""
-)
-_LOGGING = words(
-    """print pprint write writerow debug info warn warning error critical exception log set_description
-    set_postfix add_scalar add_text flush"""
 )
 _ARITHMETIC = words("float round min max abs sum divmod timedelta total_seconds")
 _FORMATTING = words("int str repr hex format join strftime localtime gmtime ctime asctime fromtimestamp")
@@ -60,17 +57,18 @@ def _converts_a_time(call: ast.Call) -> bool:
     )
 
 
-def _follow(project: Project, source: ast.Call, first: _Stage) -> Iterator[Change]:
+def _follow(project: Project, source: ast.Call, first: _Stage) -> list[Change]:
     """Shares a time where it becomes a name or a seed, and a decision that rests on a duration."""
     steps: list[tuple[ast.AST, _Stage]] = [(source, first)]
     escapes = False
+    changes: list[Change] = []
     for node, stage in steps:
         outer, taker = parent(node), call_taking(node)
         following: list[ast.AST] = []
         if taker and is_support_call(project, taker) and last_name(taker.func).startswith("same"):
             continue
         if taker and is_seeding(project, taker) and isinstance(node, ast.expr):
-            yield passed_through(node, "same_seed", "this seed would differ between the ranks")
+            changes.append(passed_through(node, "same_seed", "this seed would differ between the ranks"))
         elif taker:
             name = last_name(taker.func)
             if name in _ARITHMETIC | _FORMATTING and not project.calls.targets(taker):
@@ -79,10 +77,10 @@ def _follow(project: Project, source: ast.Call, first: _Stage) -> Iterator[Chang
             elif isinstance(node, ast.expr) and (parameters := project.calls.receivers(node, taker)):
                 following = [use for parameter in parameters for use in reads(project, parameter)]
             else:
-                escapes |= stage == "stamp" and name not in _LOGGING
+                escapes |= stage == "stamp" and name not in LOGGING
         elif isinstance(outer, ast.Compare):
             if _matters(outer) and not is_support_call(project, call_taking(outer)):
-                yield passed_through(outer, "same", "the ranks' clocks would decide this differently")
+                changes.append(passed_through(outer, "same", "the ranks' clocks would differ on this"))
         elif isinstance(outer, ast.Return) and isinstance(function := function_of(outer), Def):
             following = [call for call, _ in project.calls.callers(function)]
             following = following or list(project.attributes(function.name))
@@ -90,7 +88,9 @@ def _follow(project: Project, source: ast.Call, first: _Stage) -> Iterator[Chang
         elif isinstance(outer, ast.Assign | ast.AnnAssign | ast.AugAssign) and isinstance(node, ast.expr):
             targets = [outer.target] if isinstance(outer, ast.AugAssign) else targets_of(node)
             following = [use for target in targets for use in reads(project, target)]
-            escapes |= stage == "stamp" and not all(_is_local(target) for target in targets)
+            escapes |= stage == "stamp" and not all(_is_in_sight(project, target) for target in targets)
+        elif isinstance(outer, ast.Dict):
+            escapes |= stage == "stamp"
         elif isinstance(outer, ast.expr) and getattr(outer, "test", None) is not node:
             following = [call_of(outer) or outer]
             stage = _stage_after(outer, stage)
@@ -102,12 +102,17 @@ def _follow(project: Project, source: ast.Call, first: _Stage) -> Iterator[Chang
         place = enclosing(source, ast.JoinedStr) or source
         while isinstance(parent(place), ast.FormattedValue):
             place = enclosing(place, ast.JoinedStr) or place
-        yield passed_through(place, "same", "this would differ between the ranks")
+        return [passed_through(place, "same", "this would differ between the ranks")]
+    return changes
 
 
-def _is_local(target: ast.expr) -> bool:
-    """Whether all reads of a variable are in sight. Other files can read an attribute or a constant."""
-    return isinstance(target, ast.Name) and (function_of(target) is not None or not target.id.isupper())
+def _is_in_sight(project: Project, target: ast.expr) -> bool:
+    """Whether `reads` finds every read of a variable. Other files can import a global one."""
+    if name := own_attribute(target):
+        return all(map(own_attribute, project.attributes(name)))
+    if not isinstance(target, ast.Name):
+        return False
+    return function_of(target) is not None or len(project.mentioning(target.id)) == 1
 
 
 def _stage_after(operation: ast.expr, stage: _Stage) -> _Stage:
@@ -124,7 +129,7 @@ def _matters(test: ast.Compare) -> bool:
     statement = statement_of(test)
     if not isinstance(statement, ast.If) or statement.test not in (test, *ancestors(test)):
         return not isinstance(parent(test), ast.IfExp)
-    harmless = _LOGGING | _ARITHMETIC | _FORMATTING | words("time perf_counter monotonic now item len sleep")
+    harmless = LOGGING | _ARITHMETIC | _FORMATTING | words("time perf_counter monotonic now item len sleep")
     if any(last_name(call.func) not in harmless for call in within(statement, ast.Call)):
         return True
     branches = "\n".join(map(ast.unparse, statement.body + statement.orelse))

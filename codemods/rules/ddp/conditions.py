@@ -28,10 +28,10 @@ from codemods.analysis.syntax import (
     within,
 )
 from codemods.editing.edits import AddArgument, Code, Insert, Support, replace
-from codemods.rules.ddp.changes import Change, is_support_call, passed_through
+from codemods.rules.ddp.changes import Change, calls_named, is_support_call, passed_through
 from codemods.rules.ddp.entry_points import EntryPoint
 from codemods.rules.ddp.gpu_count import comes_from_count, tested_count
-from codemods.rules.ddp.tracing import options, setting_name
+from codemods.rules.ddp.tracing import is_only_logged, options, setting_name
 
 _FAULT = "this would be decided as if the job had one GPU"
 _SEVERAL = re.compile(r"parallel|multi_?(gpu|device|card)|mgpu|(^|_)dp($|_)|^multi$", re.I)
@@ -77,6 +77,8 @@ def _switch(part: ast.expr) -> _Switch | None:
         return _Switch("presence", part, outcomes[1]) if outcomes[0] != outcomes[1] else None
     if isinstance(part, ast.Compare):
         compared = string(part.comparators[0]) or ""
+        if isinstance(part.comparators[0], ast.Attribute):  # a member of an enum
+            compared = part.comparators[0].attr.lower()
         equal = isinstance(part.ops[0], ast.Eq)
         if compared.startswith(("cuda", "gpu", "cpu")):
             return _Switch("presence", part, equal != (compared == "cpu"))
@@ -154,7 +156,7 @@ def _needs_gpu(switch: _Switch, uses: list[ast.Call]) -> bool:
 
 
 def _forced(project: Project, switch: _Switch) -> Iterator[Change]:
-    node, outer = switch.node, parent(switch.node)
+    node, on = switch.node, switch.on
     if any(is_support_call(project, call) for call in within(node, ast.Call)) and switch.kind != "presence":
         return
     if switch.kind == "count":
@@ -163,9 +165,12 @@ def _forced(project: Project, switch: _Switch) -> Iterator[Change]:
         return
     helper = "is_distributed" if switch.kind == "flag" else "ranks_without_gpus"
     if f".{helper}()" not in text(_branching(node).test):
-        code: Code = (node, " or " if switch.on else " and not ", Support(helper), "()")
+        if isinstance(negation := parent(node), ast.UnaryOp):
+            node, on = negation, not on
+        code: Code = (node, " or " if on else " and not ", Support(helper), "()")
+        outer = parent(node)
         binds_tighter = isinstance(outer, ast.UnaryOp) or (
-            switch.on and isinstance(outer, ast.BoolOp) and isinstance(outer.op, ast.And)
+            on and isinstance(outer, ast.BoolOp) and isinstance(outer.op, ast.And)
         )
         yield Change(node, _FAULT, (replace(node, *(("(", *code, ")") if binds_tighter else code)),))
 
@@ -247,8 +252,18 @@ def condition_changes(project: Project, entry: EntryPoint) -> Iterator[Change]:
                 yield from _wrap_on_cpu(switch, call, call.func in entry.wraps)
             else:
                 yield from _forced(project, switch)
-        for switch in expecting:
-            yield from _forced(project, switch)
+        for switch in (*expecting, *_around_counts(project, entry)):
+            if not _needs_gpu(switch, uses):
+                yield from _forced(project, switch)
+
+
+def _around_counts(project: Project, entry: EntryPoint) -> Iterator[_Switch]:
+    """Tests such as `device_count() if is_available() else 1`, which must agree with the wrapper."""
+    for module in entry.reach.modules:
+        for call in calls_named(module, "device_count"):
+            tests = conditions(call) if call in entry.reach and not is_only_logged(project, call) else ()
+            for test, outcome in tests:
+                yield from (switch for switch in _switches(test, outcome) if switch.kind == "presence")
 
 
 def _namesakes(entry: EntryPoint, switches: list[_Switch]) -> Iterator[_Switch]:

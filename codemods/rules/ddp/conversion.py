@@ -1,7 +1,6 @@
 """Converts each entry point from DataParallel to DistributedDataParallel, whole or not at all."""
 
 import ast
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -36,7 +35,6 @@ _FINDERS = (
     clock_changes,
     seed_changes,
 )
-_SILENCED = re.compile(r"#\s*migrate-ddp:\s*ignore(?!\[(?![^\]]*\b(data-parallel|ddp)\b))")
 
 
 @dataclass(frozen=True)
@@ -56,7 +54,7 @@ def _survey(project: Project, module: Module) -> _Survey:
 def _is_settled(project: Project, node: ast.AST) -> bool:
     """Whether code is left as it is: on request, or because one rank alone runs it already."""
     module = module_of(node)
-    if _SILENCED.search(module.line(getattr(node, "lineno", 1))) or inside_reporter(project, node):
+    if RULE.is_silenced(module.line(getattr(node, "lineno", 1))) or inside_reporter(project, node):
         return True
     if any(is_support_call(project, call_taking(o)) for o in ancestors(node) if isinstance(o, ast.Lambda)):
         return True

@@ -43,14 +43,14 @@ _TAKE_A_GPU = frozenset(
     )
 ) | {
     "torch.set_default_device",
-    *(f"torch.nn.parallel._functions.{name}.apply" for name in ("Scatter", "Gather")),
+    *(f"torch.nn.parallel.{name}.apply" for name in ("Scatter", "Gather")),
 }
 _TAKE_GPUS_SECOND = frozenset(
     f"torch.nn.parallel.{module}{name}"
     for module in ("", "scatter_gather.")
     for name in ("scatter", "gather")
 )
-_SETTINGS = re.compile(r"arg|opt|cfg|conf|flags|param|setting|^hp|^p$", re.I)
+_SETTINGS = re.compile(r"(^|_)(args?|opts?|options|cfgs?|conf|configs?|flags|h?params|settings|hps?)$", re.I)
 _GPU_NAME = re.compile(r"gpu|device|cuda|^dev$", re.I)
 
 
@@ -142,8 +142,6 @@ class _Search:
     def _variable(self, node: ast.Name | ast.Attribute, is_certain: bool) -> list[ast.expr]:
         name, project = last_name(node), self._project
         is_setting = isinstance(node, ast.Attribute) and bool(_SETTINGS.search(setting_name(node.value)))
-        if is_setting and last_name(getattr(node, "value", node)) in ("p", "param", "parameter"):
-            is_setting = name != "device"
         if isinstance(node, ast.Attribute) and not is_setting and last_name(node.value) != "self":
             return [node] if is_certain and name != "device" else []
         if not is_certain and not _GPU_NAME.search(name):

@@ -8,9 +8,9 @@ from posixpath import basename
 
 from codemods.analysis.project import Project
 from codemods.analysis.source import Module
-from codemods.analysis.syntax import Def, module_of
+from codemods.analysis.syntax import Def, conditions, last_name, module_of
 from codemods.analysis.torch_api import words
-from codemods.rules.ddp.changes import calls_of
+from codemods.rules.ddp.changes import calls_named, calls_of
 from codemods.rules.ddp.reach import Graph, Reach, acts, has_main_guard, is_test, unit_of
 from codemods.rules.ddp.wraps import wraps
 
@@ -41,11 +41,20 @@ def entry_points(project: Project) -> list[EntryPoint]:
     found = []
     for script, commands in _scripts(project, {module_of(wrap) for wrap in everywhere}):
         reach = Reach(project.fact(Graph), script, commands)
-        reached = [wrap for wrap in everywhere if wrap in reach]
+        reached = [wrap for wrap in everywhere if wrap in reach and not _is_for_training(wrap, reach)]
         if reached and not any(call in reach for m in reach.modules for call in own_processes(project, m)):
             is_converted = any(calls_of(project, script, _SETUP))
             found.append(EntryPoint(script, commands, reach, reached, is_converted))
     return found
+
+
+def _is_for_training(wrap: ast.expr, reach: Reach) -> bool:
+    """Whether a wrap stands under `if opt.is_train`, in a script that never trains."""
+    tests = (test for test, holds in conditions(wrap) if holds)
+    parts = (part for test in tests for part in getattr(test, "values", [test]))
+    if not any(re.fullmatch("(is_?)?train(ing)?", last_name(part), re.I) for part in parts):
+        return False
+    return not any(call in reach for module in reach.modules for call in calls_named(module, "backward"))
 
 
 def own_processes(project: Project, module: Module) -> Iterator[ast.Call]:

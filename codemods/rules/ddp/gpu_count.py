@@ -71,7 +71,7 @@ def comes_from_count(project: Project, node: ast.expr | None, depth: int = 4) ->
 
 def count_changes(project: Project, module: Module) -> Iterator[Change]:
     for call in calls_of(project, module, _COUNT):
-        outer = parent(call)
+        outer = parent(call_taking(call) or call)
         is_last_index = isinstance(outer, ast.BinOp) and isinstance(outer.op, ast.Sub)
         is_last_index = is_last_index and is_constant(getattr(outer, "right", None), 1)
         if not (is_last_index or _asks_for_any(call) or _is_ignored(project, call)):

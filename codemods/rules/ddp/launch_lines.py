@@ -21,6 +21,7 @@ _LAUNCH = re.compile(
 _VISIBLE = re.compile(r"""CUDA_VISIBLE_DEVICES=["']?([^\s"';]*)""")
 _EXPORTED = re.compile(rf"^\s*export\s+{_VISIBLE.pattern}", re.MULTILINE)
 _GPU_LIST = re.compile(r"""--(?:gpu|device|cuda)[\w-]*[= ]+["']?(\d+(?:[, ]\d+)+)(?![\w>])""")
+_ONE_GPU = re.compile(r"--(gpus|gpu[_-]ids|devices|device[_-]ids)[= ]+-?\d+(?![\w,])")
 _GPU_COUNT = re.compile(r"--n(?:um)?[_-]?gpus?[= ]+(\d+)")
 # torchrun reads the script's options too, and refuses one that abbreviates two of its own.
 _TORCHRUN_OPTIONS = """nnodes nproc-per-node rdzv-backend rdzv-endpoint rdzv-id rdzv-conf standalone
@@ -76,7 +77,7 @@ def _with_torchrun(
         count = counted[1]
     elif visible and re.fullmatch(r"[\d,-]*", visible[0]):
         count = str(len(visible[0].strip(",").split(",")))
-    if count in ("0", "1"):
+    if count in ("0", "1") or (not listed and _ONE_GPU.search(arguments)):
         return
     is_plain = re.fullmatch(r"python3?", launch["python"])
     launcher = "torchrun" if is_plain else f"{launch['python']} -m torch.distributed.run"

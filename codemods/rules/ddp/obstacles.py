@@ -7,12 +7,24 @@ from collections.abc import Iterator
 from codemods.analysis.project import Project
 from codemods.analysis.source import Module
 from codemods.analysis.state import lost_state, may_be_replicated
-from codemods.analysis.syntax import Def, argument, last_name, module_of, parent, string, text, within
+from codemods.analysis.syntax import (
+    Def,
+    argument,
+    last_name,
+    module_of,
+    parent,
+    statement_of,
+    string,
+    text,
+    within,
+)
 from codemods.analysis.torch_api import words
 from codemods.analysis.values import Function
 from codemods.rules.ddp.changes import Obstacle, calls_named, calls_of
 from codemods.rules.ddp.entry_points import EntryPoint
 from codemods.rules.ddp.open_files import may_write
+from codemods.rules.ddp.tracing import is_only_logged
+from codemods.rules.ddp.wraps import SYNCHRONIZERS, installed_wrappers
 
 _ASK_FOR_RANKS = frozenset(
     f"torch.distributed.{name}" for name in ("is_initialized", "get_rank", "get_world_size")
@@ -36,6 +48,10 @@ def entry_obstacles(project: Project, entry: EntryPoint) -> Iterator[Obstacle]:
                 f"`{text(lost.store)}` is set on a replica, so {place} would not see the whole batch's value"
             )
             yield Obstacle(lost.store, reason, "Return it from `forward`, and read it from the output.")
+    for wrap in entry.wraps:
+        if wrap in project.fact(installed_wrappers) and last_name(wrap) not in SYNCHRONIZERS:
+            reason = f"`{text(wrap)}` comes from another package, and splits batches in its own way"
+            yield Obstacle(wrap, reason, "Subclass nn.DataParallel in this project, and override `scatter`.")
     for importer, path in entry.reach.unreadable:
         stem = path.removesuffix(".py").removesuffix("/__init__").rpartition("/")[2]
         statements: list[ast.stmt] = [*importer.nodes(ast.Import), *importer.nodes(ast.ImportFrom)]
@@ -60,7 +76,7 @@ def module_obstacles(project: Project, module: Module) -> Iterator[Obstacle]:
         asking += [
             node for node in names if any(w in ast.unparse(parent(node)) for w in ("environ", "getenv"))
         ]
-    for node in asking:
+    for node in {statement_of(node): node for node in asking if not is_only_logged(project, node)}.values():
         reason = (
             "this code would act on the ranks by itself, while each of them already holds the whole batch"
         )

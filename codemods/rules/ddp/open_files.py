@@ -6,10 +6,20 @@ from collections.abc import Iterator
 
 from codemods.analysis.project import Project
 from codemods.analysis.source import Module
-from codemods.analysis.syntax import argument, call_of, call_taking, last_name, parent, string, text, within
+from codemods.analysis.syntax import (
+    argument,
+    call_of,
+    call_taking,
+    last_name,
+    parent,
+    statement_of,
+    string,
+    text,
+    within,
+)
 from codemods.analysis.torch_api import words
 from codemods.analysis.values import Plain
-from codemods.editing.edits import AddArgument
+from codemods.editing.edits import AddArgument, Insert, Support
 from codemods.rules.ddp.changes import Change, calls_named, calls_of, deferred, renamed, routed
 from codemods.rules.ddp.workers import runs_in_worker
 from codemods.rules.ddp.writes import FAULT
@@ -49,12 +59,15 @@ def may_write(project: Project, mode: ast.expr | None) -> bool:
 
 def _opened_once(project: Project, call: ast.Call, is_method: bool) -> Change:
     in_worker = runs_in_worker(project, call)
-    if not in_worker and (user := _only_user(call)):
+    user = None if in_worker else _only_user(call)
+    if user and all(last_name(other.func) in _PURE for other in within(user, ast.Call) if other is not user):
         return deferred(user, "once", FAULT)
-    change = renamed(call.func, "open_atomically" if in_worker else "open_once", FAULT)
+    edits = list(renamed(call.func, "open_atomically" if in_worker else "open_once", FAULT).edits)
     if is_method and isinstance(call.func, ast.Attribute):
-        return Change(call, FAULT, (*change.edits, AddArgument(call, (call.func.value,), 0)))
-    return change
+        edits.append(AddArgument(call, (call.func.value,), 0))
+    if user:
+        edits.append(Insert(statement_of(user), (Support("barrier"), "()"), after=True))
+    return Change(call, FAULT, tuple(edits))
 
 
 def _only_user(call: ast.Call) -> ast.Call | None:
@@ -62,7 +75,5 @@ def _only_user(call: ast.Call) -> ast.Call | None:
     user = call_taking(call) or (call_of(parent(call)) if isinstance(parent(call), ast.Attribute) else None)
     if user is None or not isinstance(parent(user), ast.Expr):
         return None
-    if last_name(user.func) not in ("dump", "safe_dump", "print", "write", "writelines", "close"):
-        return None
-    inner = (other for other in within(user, ast.Call) if other is not user)
-    return user if all(last_name(other.func) in _PURE for other in inner) else None
+    writers = ("dump", "safe_dump", "save", "print", "write", "writelines", "close")
+    return user if last_name(user.func) in writers else None

@@ -53,8 +53,8 @@ class Graph:
         self.project = project
         self._imports: dict[Module, list[str]] = {}
         self._users: dict[ast.AST, list[ast.AST]] = {}
-        self._reflected: dict[Module, list[Module]] = {}
-        self._dynamic: dict[Module, list[Module]] = {}
+        self._reflected: dict[Module, list[tuple[ast.AST, Module]]] = {}
+        self._dynamic: dict[Module, list[tuple[ast.AST, Module]]] = {}
 
     def imports(self, module: Module) -> list[str]:
         if module not in self._imports:
@@ -69,14 +69,15 @@ class Graph:
                 found.setdefault(path, []).append(module)
         return found
 
-    def dynamic_imports(self, module: Module) -> list[Module]:
+    def dynamic_imports(self, module: Module) -> list[tuple[ast.AST, Module]]:
         """What a file can load by a name that it computes, as registries of models and datasets do."""
         if module not in self._dynamic:
-            calls = calls_named(module, "import_module", "__import__")
-            names = (name for call in calls if (name := argument(call, 0, "name")))
-            values = self.project.inference.union(names)
-            patterns = {value.text if isinstance(value, Plain) else "{}" for value in values}
-            self._dynamic[module] = [found for text in sorted(patterns) for found in self._matching(text)]
+            found = self._dynamic[module] = []
+            for call in calls_named(module, "import_module", "__import__"):
+                name = argument(call, 0, "name")
+                values = self.project.infer(name) if name else ()
+                patterns = {value.text if isinstance(value, Plain) else "{}" for value in values}
+                found += [(call, loaded) for text in sorted(patterns) for loaded in self._matching(text)]
         return self._dynamic[module]
 
     def _matching(self, pattern: str) -> Iterator[Module]:
@@ -97,25 +98,30 @@ class Graph:
             dirname(other.path) != dirname(module.path) or not dirname(module.path) for other in importers
         ):
             return False
-        return not acts(module) and not is_test(module) and bool(module.nodes(ast.ClassDef))
+        in_package = self.project.imports.is_package(dirname(module.path))
+        is_script = acts(module) or (has_main_guard(module) and not in_package)
+        return not is_script and not is_test(module) and bool(module.nodes(ast.ClassDef))
 
-    def reflected(self, module: Module) -> list[Module]:
-        """The files whose definitions this one can look up by name, as in `getattr(models, name)`."""
+    def reflected(self, module: Module) -> list[tuple[ast.AST, Module]]:
+        """Where a file looks up definitions by name, as in `getattr(models, name)`, and in which file."""
         if module not in self._reflected:
-            found = self._reflected[module] = list(self.dynamic_imports(module))
-            evaluates = any(isinstance(c.func, ast.Name) for c in calls_named(module, "eval", "globals"))
-            finds_itself = any(
-                last_name(node.value) == "sys" for node in module.attributes.get("modules", ())
-            )
-            if evaluates or finds_itself or "fire" in module.names or "Fire" in module.names:
-                found.append(module)
+            own: list[ast.AST] = [
+                c for c in calls_named(module, "eval", "globals") if type(c.func) is ast.Name
+            ]
+            own += calls_named(module, "Fire")
+            own += [node for node in module.attributes.get("modules", ()) if last_name(node.value) == "sys"]
+            found = self._reflected[module] = [
+                *self.dynamic_imports(module),
+                *((node, module) for node in own),
+            ]
             holders = [node.value for node in module.attributes.get("__dict__", ())]
             for call in calls_named(module, "getattr", "vars", "getmembers"):
                 holders += call.args[:1]
             for holder in holders:
                 for value in self.project.infer(holder) if last_name(holder) != "self" else ():
                     path = self.project.imports.file(value.location) if isinstance(value, Namespace) else None
-                    found += filter(None, [self.project.module(path or "")])
+                    if target := self.project.module(path or ""):
+                        found.append((holder, target))
         return self._reflected[module]
 
     def exposed(self, module: Module, seen: set[Module]) -> Iterator[ast.AST]:
@@ -176,30 +182,36 @@ class Reach:
     """What one script can run, starting from its top level and from `functions`."""
 
     def __init__(self, graph: Graph, script: Module, functions: list[Def]) -> None:
-        self._graph, self._script, self._functions = graph, script, functions
-        self.modules = [script]
+        self._graph = graph
+        self.modules: list[Module] = []
         self.unreadable: list[tuple[Module, str]] = []
         """Each import of a file that does not parse, with the file that imports it."""
-        seen = {script}
-        for module in self.modules:
-            paths = graph.imports(module)
-            self.unreadable += [(module, path) for path in paths if path in graph.project.unreadable]
-            for found in (*map(graph.project.module, paths), *graph.dynamic_imports(module)):
-                if found and found not in seen:
-                    seen.add(found)
-                    self.modules.append(found)
-        self._loaded = seen
+        self._loaded: set[Module] = set()
+        self._roots: set[ast.AST] = {*functions, *filter(is_main_guard, script.nodes(ast.If))}
         self._known: dict[ast.AST, bool] = {}
+        self._load(script)
+        exposed: set[Module] = set()
+        while fresh := [
+            target
+            for module in self.modules
+            for lookup, target in graph.reflected(module)
+            if target not in exposed and lookup in self
+        ]:
+            for target in fresh:
+                self._load(target)
+                self._roots.update(graph.exposed(target, exposed))
+            self._known.clear()
 
-    @cached_property
-    def _roots(self) -> set[ast.AST]:
-        roots: set[ast.AST] = {*self._functions, *(module.tree for module in self.modules)}
-        roots.update(node for node in self._script.nodes(ast.If) if is_main_guard(node))
-        seen: set[Module] = set()
-        for module in self.modules:
-            for reflected in self._graph.reflected(module):
-                roots.update(self._graph.exposed(reflected, seen))
-        return roots
+    def _load(self, first: Module) -> None:
+        project, queue = self._graph.project, [first]
+        for module in queue:
+            if module not in self._loaded:
+                self._loaded.add(module)
+                self.modules.append(module)
+                self._roots.add(module.tree)
+                paths = self._graph.imports(module)
+                self.unreadable += [(module, path) for path in paths if path in project.unreadable]
+                queue += filter(None, map(project.module, paths))
 
     def __contains__(self, node: ast.AST) -> bool:
         if module_of(node) not in self._loaded:

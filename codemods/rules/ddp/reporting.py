@@ -103,7 +103,7 @@ def _library_calls(project: Project, module: Module) -> Iterator[Change]:
 def _background_processes(project: Project, module: Module) -> Iterator[Change]:
     """Nobody waits for one that is left to run: rank 0 alone may have found its visdom server missing."""
     fault = "every rank would start this process"
-    for call in calls_of(project, module, words("subprocess.Popen")):
+    for call in calls_of(project, module, words("subprocess.Popen os.popen")):
         statement = statement_of(call)
         if parent(call) is statement and isinstance(statement, ast.Expr):
             yield Change(call, fault, (Enclose(statement, statement, ("if ", Support("rank"), "() == 0:")),))

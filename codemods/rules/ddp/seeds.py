@@ -55,6 +55,8 @@ def _may_be_none(project: Project, seed: ast.expr, depth: int = 3) -> bool:
         return is_constant(seed, None)
     if any(name in ast.unparse(test) for test, _ in conditions(seed)):
         return False
+    if isinstance(seed, ast.Attribute) and any(sources(project, seed)):  # the program picks one in that case
+        return False
     if not isinstance(seed, ast.Name):
         declared = [call for module in project.modules if (call := options(module).get(name))]
         defaults = [argument(call, None, "default") for call in declared]

@@ -44,9 +44,8 @@ def setup_edits(
     early += [statement for statement in _imports(script) if _loads(project, statement, active - {script})]
 
     def code(*name: str) -> Code:
-        helpers = ["share_hash_seed", "setup"] if share_hashes else ["setup"]
-        lines: list[Code] = [(Support(helper), "(", *name, ")\n") for helper in helpers]
-        return sum(lines, ())
+        setup: Code = (Support("setup"), "(", *name, ")")
+        return (Support("share_hash_seed"), "(", *name, ")\n", *setup) if share_hashes else setup
 
     found = [Insert(first, code()) for command in entry.commands if (first := first_statement(command))]
     body = script.tree.body

@@ -6,8 +6,22 @@ from codemods.analysis import scopes
 from codemods.analysis.classes import class_of, method_around, own_attribute
 from codemods.analysis.project import Project
 from codemods.analysis.source import Module
-from codemods.analysis.syntax import argument, assigned_value, is_load, last_name, string
+from codemods.analysis.syntax import (
+    argument,
+    assigned_value,
+    function_of,
+    is_load,
+    last_name,
+    statement_of,
+    string,
+)
+from codemods.analysis.torch_api import words
 from codemods.rules.ddp.changes import calls_named
+
+LOGGING = words(
+    """print pprint write writerow debug info warn warning error critical exception log set_description
+    set_postfix add_scalar add_text flush"""
+)
 
 
 def _accesses(project: Project, node: ast.Attribute) -> list[ast.Attribute]:
@@ -24,6 +38,22 @@ def reads(project: Project, target: ast.AST) -> list[ast.expr]:
     if isinstance(target, ast.Attribute):
         return [node for node in _accesses(project, target) if is_load(node)]
     return []
+
+
+def is_only_logged(project: Project, node: ast.AST) -> bool:
+    """Whether the statement around a node only logs, or sets variables that are only logged."""
+
+    def logs(statement: ast.stmt) -> bool:
+        match statement:
+            case ast.Expr(value=ast.Call(func=function)):
+                return last_name(function) in LOGGING
+        return False
+
+    statement = statement_of(node)
+    if isinstance(statement, ast.Assign) and all(type(target) is ast.Name for target in statement.targets):
+        uses = [use for target in statement.targets for use in reads(project, target)]
+        return bool(function_of(statement)) and all(logs(statement_of(use)) for use in uses)
+    return logs(statement)
 
 
 def sources(project: Project, node: ast.expr) -> list[ast.expr | None]:

@@ -1,6 +1,7 @@
 """Where a model is split between GPUs, and the edits that split it between ranks."""
 
 import ast
+import re
 from collections.abc import Iterator
 
 from codemods.analysis import scopes
@@ -21,12 +22,13 @@ from codemods.analysis.syntax import (
     start,
 )
 from codemods.analysis.torch_api import DATA_PARALLEL
-from codemods.analysis.values import Container
+from codemods.analysis.values import ANYTHING, Container, External
 from codemods.editing.edits import replace
 from codemods.rules.ddp.changes import Change, calls_named, is_handled, passed_through, renamed, routed
 
 _FAULT = "this would use one GPU on each rank, and compute the whole batch there"
 _FUNCTIONS = ("data_parallel", "replicate", "parallel_apply")
+SYNCHRONIZERS = ("DataParallelWithCallback", "patch_replication_callback")
 _CALLBACK = "__data_parallel_replicate__"
 
 
@@ -53,11 +55,34 @@ def _makes_wrapper(node: ast.expr) -> bool:
     return bool(call_of(node)) or isinstance(outer, ast.ClassDef)
 
 
+def installed_wrappers(project: Project) -> list[ast.expr]:
+    """The uses of wrappers from packages other than torch, and of their patch for synchronised BatchNorm."""
+    found: list[ast.expr] = []
+    for module in project.modules:
+        if "DataParallel" not in module.text:
+            continue
+        for name in sorted({*module.names, *module.attributes}):
+            if name in SYNCHRONIZERS or re.fullmatch(r"(?!.*(Distributed|Sharded)).*DataParallel.*", name):
+                uses: list[ast.expr] = [*module.names.get(name, ()), *module.attributes.get(name, ())]
+                called = (node for node in uses if call_of(node) or is_handled(project, node))
+                found += [node for node in called if _is_installed(project, node)]
+    return found
+
+
+def _is_installed(project: Project, node: ast.expr) -> bool:
+    values = project.infer(node)
+    if values == ANYTHING:  # from a folder that users are told to copy in
+        return last_name(node) in SYNCHRONIZERS
+    ours = ("torch.", SUPPORT_MODULE)
+    return all(isinstance(value, External) and not value.name.startswith(ours) for value in values)
+
+
 def wraps(project: Project) -> list[ast.expr]:
     """What names a wrapper or its functional form in order to use it, converted or not."""
     found = [node for node in _class_uses(project) if _makes_wrapper(node)]
     found += project.references_to(f"{SUPPORT_MODULE}.parallelize")
     found += [node for name in _FUNCTIONS[:2] for node in _function_uses(project, name)]
+    found += project.fact(installed_wrappers)
     in_scripts = (node for node in found if module_of(node).path.endswith(".py"))
     return sorted(in_scripts, key=lambda node: (module_of(node).path, start(node)))
 
@@ -77,6 +102,8 @@ def wrap_changes(project: Project) -> list[Change]:
     replaced = {node: helper for node, helper in replaced.items() if _is_original(project, node)}
     found += [renamed(node, helper, _FAULT) for node, helper in replaced.items()]
     found += _unused_imports(project, [node for node in replaced if isinstance(node, ast.Name)])
+    calls = (call_of(node) for node in project.fact(installed_wrappers) if last_name(node) in SYNCHRONIZERS)
+    found += [routed(call, "synchronized", _FAULT) for call in calls if call]
     for access in project.attributes(_CALLBACK):
         if call_of(access) and isinstance(function := function_of(access), Def):
             fault = "synchronised BatchNorm would wait for threads that are now other ranks"

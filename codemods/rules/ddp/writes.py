@@ -23,7 +23,7 @@ _PATH_FUNCTIONS = words(
 _COPIES = words("shutil.copy shutil.copy2 shutil.copyfile")
 _OTHER_FUNCTIONS = words(
     """os.system subprocess.run subprocess.call subprocess.check_call subprocess.check_output joblib.dump
-    tempfile.mkdtemp torch.onnx.export"""
+    tempfile.mkdtemp torch.onnx.export ffmpeg.run"""
 )
 _PATH_METHODS = words(
     """mkdir makedirs mkdir_p makedirs_p rmdir rmdir_p rmtree rmtree_p remove_p unlink touch symlink_to
@@ -71,6 +71,8 @@ def _writes(project: Project, name: str, call: ast.Call) -> bool:
         return bool(_WRITER.match(name)) or name in _PATH_METHODS
     if not isinstance(call.func, ast.Attribute):
         return False
+    if name == "run":
+        return any(known.startswith("ffmpeg.") for known in names)
     receiver = call.func.value
     if name in ("rename", "replace"):
         return _renames_a_path(project, call, receiver)
@@ -87,7 +89,7 @@ def _is_common_method(project: Project, name: str, call: ast.Call) -> bool:
     """Rules out `items.copy()` and `text.replace(a, b)` without the cost of inference."""
     if name not in ("copy", "remove", "replace", "run", "call", "dump", "move", "link", "export", "truncate"):
         return False
-    if name == "replace" and len(call.args) == 1:
+    if (name == "replace" and len(call.args) == 1) or (name == "run" and "ffmpeg" in text(call)):
         return False
     owner = call.func.value if isinstance(call.func, ast.Attribute) else None
     return not (owner and last_name(owner) in project.fact(_imported_names))
