@@ -5,23 +5,35 @@ from dataclasses import replace
 from codemods import engine, rules
 from codemods.options import Options
 from codemods.proposals import Choose
-from codemods.results import Analysis, Rewrite
+from codemods.results import Analysis, Problem, Rewrite
 from migrate_ddp.discovery import Sources
 from migrate_ddp.errors import Refusal
 from migrate_ddp.interpreter import Interpreter
 from migrate_ddp.settings import Settings
 
+_LFS_POINTER = b"version https://git-lfs."
+
 
 def check(sources: Sources, settings: Settings, interpreter: Interpreter) -> Analysis:
     result = engine.check(sources.files, _options(sources, settings, interpreter))
-    return replace(result, problems=sources.problems + result.problems)
+    return replace(result, problems=_problems(sources, result.problems))
 
 
 def rewrite(
     sources: Sources, settings: Settings, interpreter: Interpreter, choose: Choose | None = None
 ) -> Rewrite:
     result = engine.rewrite(sources.files, _options(sources, settings, interpreter), choose)
-    return replace(result, problems=sources.problems + result.problems)
+    return replace(result, problems=_problems(sources, result.problems))
+
+
+def _problems(sources: Sources, found: tuple[Problem, ...]) -> tuple[Problem, ...]:
+    """A pointer to Git LFS does not parse, but that is not the cause."""
+    cause = "skipped: it is stored in Git LFS, and only its pointer was read"
+    named = (
+        Problem(it.path, 0, cause) if sources.files.get(it.path, b"").startswith(_LFS_POINTER) else it
+        for it in found
+    )
+    return (*sources.problems, *named)
 
 
 def _options(sources: Sources, settings: Settings, interpreter: Interpreter) -> Options:

@@ -11,6 +11,9 @@ from codemods.options import MAX_NOTEBOOK_BYTES, MAX_SOURCE_BYTES, SUFFIXES
 from codemods.results import Problem
 from migrate_ddp.errors import Refusal
 
+HOOK_VARIABLES = ("GIT_DIR", "GIT_COMMON_DIR", "GIT_INDEX_FILE", "GIT_WORK_TREE")
+"""Inherited from a hook or `git rebase --exec`, these aim git at the wrong folder."""
+
 _PROJECT_MARKERS = (".git", "pyproject.toml", "setup.py", "setup.cfg")
 _ENVIRONMENT_MARKERS = ("pyvenv.cfg", "conda-meta")
 _TOOL_FOLDERS = frozenset(
@@ -119,7 +122,8 @@ def _listed_by_git(root: Path) -> set[str]:
         return set()
     # Plain git, because importing GitPython takes longer than checking a small project.
     command = ["git", "-c", "core.fsmonitor=false", "ls-files", "-z", "-co", "--exclude-standard"]
-    listing = subprocess.run(command, cwd=root, capture_output=True, env={**os.environ, "LC_ALL": "C"})
+    variables = {name: value for name, value in os.environ.items() if name not in HOOK_VARIABLES}
+    listing = subprocess.run(command, cwd=root, capture_output=True, env=variables | {"LC_ALL": "C"})
     if listing.returncode and b"not a git repository" not in listing.stderr:
         raise Refusal(f"git cannot list the files in {root}: {os.fsdecode(listing.stderr).strip()}")
     return set(os.fsdecode(listing.stdout).split("\0")) - {"", "./"}

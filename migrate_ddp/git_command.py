@@ -9,6 +9,7 @@ from typing import Any
 
 import git
 
+from migrate_ddp.discovery import HOOK_VARIABLES
 from migrate_ddp.errors import Refusal
 
 # A user name with or without a password, which may hold any character, and a query with its tokens.
@@ -36,8 +37,7 @@ def run_for_bytes(
     env: Mapping[str, str] | None = None,
     hooks: bool = False,
 ) -> bytes:
-    # Inherited from a hook or `git rebase --exec`, these would aim commands for a copy at the original.
-    for name in ("GIT_DIR", "GIT_COMMON_DIR", "GIT_INDEX_FILE", "GIT_WORK_TREE"):
+    for name in HOOK_VARIABLES:
         os.environ.pop(name, None)
     configuration = _CONFIGURATION if hooks else [*_CONFIGURATION, f"core.hooksPath={os.devnull}"]
     command = getattr(git.Git(folder)(c=configuration), arguments[0])

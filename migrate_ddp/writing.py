@@ -4,7 +4,7 @@ import os
 import secrets
 import shutil
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from migrate_ddp.errors import Refusal
@@ -46,11 +46,20 @@ def _write_beside(file: Path, content: bytes, spare_files: ExitStack) -> Path:
     spare_files.callback(spare.unlink, missing_ok=True)
     with spare.open("xb") as stream:
         if file.exists():
+            _copy_owner(file, spare)
             shutil.copymode(file, spare)
         stream.write(content)
         stream.flush()
         os.fsync(stream.fileno())
     return spare
+
+
+def _copy_owner(file: Path, spare: Path) -> None:
+    """In a container, `fix` often runs as root on a user's files."""
+    if hasattr(os, "chown"):
+        for owner in (-1, file.stat().st_uid):  # anyone in the group may set the group
+            with suppress(OSError):
+                os.chown(spare, owner, file.stat().st_gid)
 
 
 def _restore(file: Path, staged: Path, backup: Path | None) -> None:

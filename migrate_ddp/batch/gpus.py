@@ -2,12 +2,12 @@
 
 import fcntl
 import os
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from migrate_ddp import scratch
 from migrate_ddp.batch.pool import Step
 from migrate_ddp.interpreter import Interpreter
 from migrate_ddp.verify import machine
@@ -18,8 +18,8 @@ def reserved(
     wanted: int, interpreter: Interpreter, locks: Path, tell: Callable[[Step], None]
 ) -> Iterator[None]:
     """Show this process only GPUs that it has to itself, or none if the machine has too few."""
-    with tempfile.TemporaryDirectory(prefix="migrate-ddp-") as empty:
-        present = machine.probe(interpreter, Path(empty)).real_gpus
+    with scratch.folder() as empty:
+        present = machine.probe(interpreter, empty).real_gpus
     visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(present)))
     names = [name.strip() for name in visible.split(",")[:present]]
     held: list[str] = []

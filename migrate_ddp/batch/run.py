@@ -1,7 +1,6 @@
 """A whole batch: its folder, its workers and its summary."""
 
 import fcntl
-import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
@@ -10,6 +9,7 @@ from pathlib import Path
 from rich.console import Console
 
 from codemods import engine
+from migrate_ddp import scratch
 from migrate_ddp.batch import migration
 from migrate_ddp.batch.display import Display
 from migrate_ddp.batch.migration import Plan
@@ -28,8 +28,8 @@ _LOCK_PATIENCE_SECONDS = 10
 def folder(output: Path, dry_run: bool) -> Iterator[Path]:
     """The folder that a batch has to itself. A dry run needs one only for its clones."""
     if dry_run:
-        with tempfile.TemporaryDirectory(prefix="migrate-ddp-") as scratch:
-            yield Path(scratch)
+        with scratch.folder() as temporary:
+            yield temporary
         return
     output = output.absolute()
     if output.exists() and not (output / ".batch").exists() and any(output.iterdir()):

@@ -15,7 +15,11 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         """Keep exit code 1 for findings: whatever stops the tool itself gives 2."""
         # Being terminated unwinds like Ctrl-C, so that files are restored and temporary folders go.
-        previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        # A signal that is ignored, as under nohup, stays so.
+        endings = [it for it in signal.Signals if it.name in ("SIGTERM", "SIGHUP")]
+        endings = [it for it in endings if signal.getsignal(it) == signal.SIG_DFL]
+        for ending in endings:
+            signal.signal(ending, signal.default_int_handler)
         try:
             return super().invoke(ctx)
         except (click.ClickException, click.exceptions.Exit, BrokenPipeError):
@@ -28,7 +32,8 @@ class _Commands(click.Group):
         except Exception:
             click.echo(f"{traceback.format_exc()}error: this is a bug in migrate-ddp", err=True)
         finally:
-            signal.signal(signal.SIGTERM, previous)
+            for ending in endings:
+                signal.signal(ending, signal.SIG_DFL)
         sys.exit(2)
 
 

@@ -16,8 +16,8 @@ from pygments.lexers.shell import BashLexer
 from pygments.token import Token, _TokenType, is_token_subtype
 
 from codemods.options import SHELL_SUFFIXES
+from migrate_ddp import patch
 
-_CONTEXT = 3
 _LONGEST_LINE = 400
 _MOST_PAIRS = 400
 _WORD = re.compile(r"\w+|\s+|.")
@@ -70,7 +70,7 @@ def learn(path: str, lines: Sequence[str]) -> None:
 
 
 def hunks(path: str, old: Sequence[str], new: Sequence[str]) -> Iterator[list[Row]]:
-    for group in SequenceMatcher(None, old, new).get_grouped_opcodes(_CONTEXT):
+    for group in patch.hunks(old, new):
         before = _lexed(path, old, group[0][1], group[-1][2])
         after = _lexed(path, new, group[0][3], group[-1][4])
         rows = []

@@ -4,6 +4,10 @@ import json
 import os
 import subprocess
 import sys
+import time
+from contextlib import suppress
+
+import psutil
 
 from tests.app.helpers import git, write
 
@@ -89,3 +93,15 @@ def with_remote(project):
 
 def on_branch(project, path, branch="migrate-ddp"):
     return subprocess.check_output(["git", "show", f"{branch}:{path}"], cwd=project, text=True)
+
+
+def is_over(pid):
+    """Waits for a process to end. In a container, nothing may reap it."""
+    with suppress(psutil.NoSuchProcess):
+        process = psutil.Process(pid)
+        for _ in range(600):
+            if process.status() == psutil.STATUS_ZOMBIE:
+                return True
+            time.sleep(0.1)
+        return False
+    return True

@@ -17,7 +17,7 @@ from migrate_ddp import pipeline
 from migrate_ddp.report.model import Evidence, Verification
 from migrate_ddp.verify import machine
 from tests.app.helpers import BROKEN, COMMAND, FIXED, cli, commit, git, report_of, snapshot, write
-from tests.app.lab import UNSAFE, on_branch, program, stand_in_gh, with_remote
+from tests.app.lab import UNSAFE, is_over, on_branch, program, stand_in_gh, with_remote
 
 OUTPUT = Path("migrate-ddp-batch")
 
@@ -129,14 +129,6 @@ def test_a_hang_or_a_crash_costs_only_its_own_repository(monkeypatch):
     assert ("KeyError" in errors["bug"], "was killed" in errors["crash"], errors["fine"]) == (True, True, "")
     assert "stopped after 2 s (--time-limit)" in batch("lab/hang", "--time-limit=2")[1]["hang"]["error"]
     assert not Path("sleeper").exists() or is_over(int(Path("sleeper").read_text()))
-
-
-def is_over(pid):
-    try:
-        process = psutil.Process(pid)
-        return process.status() == psutil.STATUS_ZOMBIE or not psutil.wait_procs([process], timeout=60)[1]
-    except psutil.NoSuchProcess:
-        return True
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])

@@ -1,7 +1,9 @@
 """What `migrate` does to a repository, in the states in which people keep theirs."""
 
 import json
+import os
 import shutil
+import signal
 import subprocess
 import sys
 
@@ -10,6 +12,7 @@ import pytest
 
 from codemods.rules import RULES
 from tests.app.helpers import BROKEN, COMMAND, CORPUS, FIXED, cli, commit, git, report_of, snapshot, write
+from tests.app.lab import TRAINING, is_over
 
 
 def test_one_commit_for_each_rule_says_why(project):
@@ -116,6 +119,38 @@ def test_git_states(project, state):
     assert git(folder, "diff", "--raw", "HEAD", "migrate-ddp").startswith(":100755 100755 ")
 
 
+@pytest.mark.skipif(not shutil.which("git-lfs"), reason="Git LFS is not installed")
+def test_lfs_data_reaches_the_tests_and_a_source_in_lfs_is_named(project):
+    git(commit(project, {}), "lfs", "install", "--local")
+    git(project, "lfs", "track", "*.bin", "large.py")
+    before = snapshot(commit(project, {"loss.py": BROKEN, "large.py": BROKEN, "data.bin": "content"}))
+    _, report = report_of("migrate", project, "--test", "grep content data.bin")
+    assert report["verification"]["tests"][0]["after"] == "passed"
+    assert [(it["path"], "Git LFS" in it["message"]) for it in report["problems"]] == [("large.py", True)]
+    assert snapshot(project) == before
+
+
+def test_only_the_projects_own_committed_files_change(tmp_path, monkeypatch):
+    outside = write(tmp_path / "outside", {"far.py": BROKEN})
+    project = write(tmp_path / "-$HOME ~ 'x'", {"env/pyvenv.cfg": "", "env/lib/a.py": BROKEN})
+    (project / "link.py").symlink_to(outside / "far.py")
+    commit(project / "submodule", {"a.py": BROKEN})
+    commit(project, {".gitignore": "ignored.py", "ignored.py": BROKEN, "loss.py": BROKEN})
+    assert cli("migrate", "--no-verify", "--", project.name).exit_code == 0
+    assert git(project, "diff", "--name-only", "main", "migrate-ddp") == "loss.py"
+    assert cli("fix", "--", project.name).exit_code == 0
+    assert [file.name for file in tmp_path.rglob("*.py") if file.read_text() != BROKEN] == ["loss.py"]
+
+
+@pytest.mark.parametrize("command", [["fix"], ["migrate", "--no-verify"]])
+def test_a_link_in_the_support_files_place_is_not_followed(project, tmp_path, command):
+    (project / "ddp_support.py").symlink_to(write(tmp_path, {"far.py": "precious"}) / "far.py")
+    before = snapshot(commit(project, TRAINING))
+    result = cli(*command, project)
+    assert (result.exit_code, "link" in result.stderr) == (2, True)
+    assert (snapshot(project), git(project, "branch")) == (before, "* main")
+
+
 def test_gits_variables_from_a_hook_do_not_aim_the_copy_at_the_checkout(project, monkeypatch):
     before = snapshot(commit(project, {"loss.py": BROKEN}))
     monkeypatch.setenv("GIT_DIR", str(project / ".git"))
@@ -142,14 +177,18 @@ def test_what_cannot_be_migrated_is_refused(project):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux hands orphans to the supervisor")
-def test_a_killed_run_leaves_no_process_and_no_branch(project, tmp_path, monkeypatch):
-    monkeypatch.setenv("TMPDIR", str(tmp_path))
+@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGHUP])
+def test_a_killed_run_leaves_no_process_copy_or_branch(project, tmp_path, monkeypatch, stop):
+    monkeypatch.setenv("TMPDIR", str(write(tmp_path / "scratch", {".keep": ""})))
     commit(project, {"loss.py": BROKEN})
     subprocess.run(["mkfifo", "started"], check=True)
     test = f"(setsid sleep 100 & echo $! > '{tmp_path}/started'); sleep 100"
     with subprocess.Popen([*COMMAND, "migrate", project, "--test", test]) as tool:
         orphan = psutil.Process(int((tmp_path / "started").read_text()))
-        tool.kill()
-    assert not psutil.wait_procs([orphan], timeout=60)[1]
+        started = psutil.Process(tool.pid).children(recursive=True)
+        tool.send_signal(stop)
+    assert orphan in started
+    assert all(is_over(process.pid) for process in started)
+    assert os.listdir("scratch") == [".keep"]
     assert git(project, "branch") == "* main"
     assert not list(project.rglob("*.lock"))

@@ -1,12 +1,14 @@
 """check, diff, fix, rules, explain and run."""
 
+import os
+import resource
 import subprocess
 import sys
 
 import pytest
 
 from codemods.rules import RULES
-from migrate_ddp import interpreter
+from migrate_ddp import interpreter, patch
 from tests.app.helpers import BROKEN, COMMAND, FIXED, cli, commit, git, report_of, write
 
 
@@ -48,6 +50,45 @@ def test_fix_of_a_named_file_leaves_the_others(project):
     write(project, {"a.py": BROKEN, "b.py": BROKEN})
     assert cli("fix", project / "a.py").exit_code == 0
     assert [(project / name).read_text() for name in ("a.py", "b.py")] == [FIXED, BROKEN]
+
+
+def test_fix_changes_nothing_when_the_disk_takes_no_more(project):
+    files = {"a.py": BROKEN, "b.py": BROKEN + "#" * 5000}
+    done = subprocess.run(
+        [*COMMAND, "fix", write(project, files)],
+        env=os.environ | {"PYTHONDONTWRITEBYTECODE": "1"},
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000)),
+        capture_output=True,
+    )
+    assert (done.returncode, b"No file was changed" in done.stderr) == (2, True)
+    assert {file.name: file.read_text() for file in project.iterdir()} == files
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+def test_fix_keeps_a_files_owner(project):
+    os.chown(file := write(project, {"loss.py": BROKEN}) / "loss.py", 1234, 5678)
+    cli("fix", project)
+    assert (file.read_text(), file.stat().st_uid, file.stat().st_gid) == (FIXED, 1234, 5678)
+
+
+def test_in_a_hook_ignored_files_are_still_left_alone(project, monkeypatch):
+    commit(project, {".gitignore": "old.py", "part/old.py": BROKEN, "part/new.py": FIXED})
+    monkeypatch.setenv("GIT_DIR", str(project / ".git"))
+    assert report_of("check", project / "part") == (0, [])
+
+
+def test_a_patch_keeps_the_blank_line_between_two_edits_of_a_long_file():
+    old = b"".join(b"line %d\n\n" % number for number in range(300))
+    new = old.replace(b"line 150\n", b"first\n").replace(b"line 151\n", b"second\n")
+    assert b"-line 150\n+first\n \n-line 151\n+second\n" in patch.unified({"a": old}, {"a": new})
+
+
+def test_a_patch_applies_under_autocrlf(project):
+    git(commit(project, {"loss.py": BROKEN}), "config", "core.autocrlf", "true")
+    (project / "loss.py").unlink()
+    git(project, "restore", ".")
+    git(project, "apply", stdin=cli("diff", project).stdout_bytes)
+    assert (project / "loss.py").read_bytes() == FIXED.replace("\n", "\r\n").encode()
 
 
 @pytest.mark.parametrize("applied_in", ["", "part"])
