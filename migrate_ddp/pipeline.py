@@ -1,13 +1,11 @@
 """The main job: rewrite, commit, verify, report."""
 
 import shlex
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 
-from migrate_ddp import analysis, drafts
+from migrate_ddp import analysis, drafts, scratch
 from migrate_ddp.drafts import Draft
 from migrate_ddp.errors import Refusal
 from migrate_ddp.interpreter import Interpreter
@@ -101,10 +99,8 @@ def verify(job: Job, base_name: str | None) -> Report:
 def _sandbox(job: Job) -> Iterator[Sandbox]:
     # Another node sees the repository, but not this machine's temporary folder.
     shared = job.repository.git_folder if job.settings.launcher else None
-    with tempfile.TemporaryDirectory(
-        prefix="migrate-ddp-", dir=shared, ignore_cleanup_errors=True
-    ) as scratch:
-        yield Sandbox(job.repository, job.settings, job.interpreter, job.progress, Path(scratch).resolve())
+    with scratch.folder(shared) as folder:
+        yield Sandbox(job.repository, job.settings, job.interpreter, job.progress, folder)
 
 
 def _launch_commands(entry_points: Sequence[str], gpus: int) -> tuple[str, ...]:
@@ -129,7 +125,7 @@ def _notes(repository: Repository, sandbox: Sandbox) -> tuple[str, ...]:
         notes.append(f"Uncommitted changes were left out: {some(uncommitted)}.")
     if sandbox.copy.left_out:
         notes.append(
-            f"The runs went without {some(sorted(sandbox.copy.left_out))}, which could not be copied or would "
-            f"exceed copy-limit-mb = {sandbox.settings.copy_limit_mb}. The link setting shares large data."
+            f"The runs went without {some(sorted(sandbox.copy.left_out))}, which could not be copied or "
+            f"would exceed copy-limit-mb = {sandbox.settings.copy_limit_mb}. The link setting shares large data."
         )
     return tuple(notes)

@@ -5,8 +5,10 @@ from dataclasses import replace
 
 from codemods.options import SHELL_SUFFIXES
 from migrate_ddp import analysis
-from migrate_ddp.report.model import Evidence, Verification
+from migrate_ddp.report.model import Evidence, Probe, Verification
 from migrate_ddp.report.wording import some
+from migrate_ddp.verify.probes.probing import record_calls, verify_by_probes
+from migrate_ddp.verify.probes.targets import find
 from migrate_ddp.verify.sandbox import Sandbox
 from migrate_ddp.verify.tests import verify_by_tests
 from migrate_ddp.verify.training.command import Command
@@ -20,6 +22,9 @@ def verify_branch(sandbox: Sandbox, base: str, commit: str, entry_points: Sequen
     repository, settings = sandbox.repository, sandbox.settings
     changed = repository.changed_files(base, commit)
     command = Command.parse(settings.run, repository.sources(base).files) if settings.run else None
+    targets, defaults = find(repository, base, commit)
+    if targets:
+        record_calls(sandbox, targets)
     tested, on_ranks = verify_by_tests(sandbox, base, commit, changed, entry_points)
     evidence, training = list(tested.evidence), None
     if command:
@@ -31,10 +36,18 @@ def verify_branch(sandbox: Sandbox, base: str, commit: str, entry_points: Sequen
     elif not evidence:
         advice = "If it has, name their command with --test."
         evidence.append(Evidence("tests", "not verified", f"The project has no tests. {advice}"))
+    probes: tuple[Probe, ...] = ()
+    if targets:
+        probed, probes = verify_by_probes(sandbox, base, commit, targets, defaults)
+        evidence.append(probed)
     evidence += _unchecked(evidence, changed, entry_points, on_ranks)
     has_run = any(sandbox.logs.iterdir())
     return replace(
-        tested, evidence=tuple(evidence), machine=sandbox.machine if has_run else None, training=training
+        tested,
+        evidence=tuple(evidence),
+        machine=sandbox.machine if has_run else None,
+        training=training,
+        probes=probes,
     )
 
 

@@ -1,6 +1,8 @@
 """The results of one test run, and what two runs say about each test."""
 
 import json
+import re
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -14,12 +16,21 @@ WHOLE_COMMAND = "the test command"
 _SEVERITY: list[Status] = ["not run", "skipped", "passed", "failed"]
 # Tests failed, collection failed, or there were no tests: each is told by other events.
 _EXPLAINED_EXITS = ("1", "2", "5")
+_LACKS_RANKS = re.compile(
+    r"environment variable \w+ expected|process group has not been initialized"
+    r"|KeyError: '(LOCAL_RANK|RANK|WORLD_SIZE)'"
+)
+_WANTS_RANKS = re.compile(r"torchrun|distributed\.(run|launch)|RANK|WORLD_SIZE|process group|\branks\b")
 
 
 @dataclass(frozen=True)
 class Outcome:
     status: Status
     error: str = ""
+
+    @property
+    def needs_ranks(self) -> bool:
+        return bool((_WANTS_RANKS if self.status == "skipped" else _LACKS_RANKS).search(self.error))
 
 
 @dataclass
@@ -34,6 +45,7 @@ class Outcomes:
     @classmethod
     def read(cls, events: Path, exit: Exit) -> "Outcomes":
         run = cls(exit)
+        running: Counter[str] = Counter()  # on how many ranks
         for event, name, error in map(json.loads, events.read_bytes().split(b"\n")[:-1]):
             if event == "finished":
                 run.pytest_exits.append(name)
@@ -41,18 +53,39 @@ class Outcomes:
                 run.uncollected[name] = Outcome(event.removeprefix("collection "), error)
             elif event in ("collected", "started"):
                 run.tests.setdefault(name, Outcome("not run"))
-                if event == "started":
-                    run.unfinished.add(name)
+                running[name] += event == "started"
             else:
-                run.unfinished.discard(name)
+                running[name] = max(0, running[name] - 1)
                 known = run.tests.get(name, Outcome("not run"))
                 run.tests[name] = max(known, Outcome(event, error), key=lambda it: _SEVERITY.index(it.status))
+        run.unfinished = set(+running)
         if exit.status is not None:
             run.fail_unfinished(f"the process ended during this test, with exit code {exit.status}")
         return run
 
     def fail_unfinished(self, error: str) -> None:
         self.tests.update(dict.fromkeys(self.unfinished, Outcome("failed", error)))
+
+    @property
+    def needing_ranks(self) -> list[str]:
+        """The tests and files that failed or were skipped for want of torchrun."""
+        return [name for name, outcome in {**self.tests, **self.uncollected}.items() if outcome.needs_ranks]
+
+    def with_results_of(self, on_ranks: "Outcomes", names: list[str]) -> "Outcomes":
+        """These results, except that those for `names` come from a run under torchrun."""
+
+        def merged(mine: dict[str, Outcome], theirs: dict[str, Outcome]) -> dict[str, Outcome]:
+            kept = {name: it for name, it in mine.items() if name not in names}
+            return kept | {name: it for name, it in theirs.items() if any(_is_under(name, n) for n in names)}
+
+        return Outcomes(
+            self.exit if on_ranks.exit.status is not None else on_ranks.exit,
+            {name: self.tests[name] for name in names if name in self.tests}
+            | merged(self.tests, on_ranks.tests),
+            merged(self.uncollected, on_ranks.uncollected),
+            self.unfinished | on_ranks.unfinished,
+            self.pytest_exits,
+        )
 
     @property
     def is_pytest(self) -> bool:

@@ -45,6 +45,15 @@ class Run:
     shadowed: Mapping[str, str]
     """Watched files of which a copy from somewhere else ran, and where that copy is."""
 
+    def joined(self, other: "Run") -> "Run":
+        return Run(
+            self.exit if other.exit.status is not None else other.exit,
+            self.devices | other.devices,
+            self.executed | other.executed,
+            self.executed_on_ranks | other.executed_on_ranks,
+            {**self.shadowed, **other.shadowed},
+        )
+
 
 class Sandbox:
     """Every run gets a new copy, so runs share no files."""
@@ -63,6 +72,8 @@ class Sandbox:
         self.progress = progress
         self.scratch = scratch
         self.copy = Copy(repository, settings, scratch)
+        self.variables: dict[str, str] = {}
+        """Set for every run."""
         self.logs = scratch / "logs"
         self.logs.mkdir()
         self._created = self.logs.stat().st_ctime
@@ -115,7 +126,7 @@ class Sandbox:
         self.copy.renew(commit, self.equipment.can_mount)
         self._records = Path(tempfile.mkdtemp(dir=self.scratch))
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)}
-        wanted = {**self._environment(inherited, watched, guard_other_files), **variables}
+        wanted = {**self._environment(inherited, watched, guard_other_files), **self.variables, **variables}
         self.started.unlink(missing_ok=True)
         self._script.write(self._lines(command, {n: v for n, v in wanted.items() if inherited.get(n) != v}))
         exit = self._script.run(inherited, self.logs / log_name, self.settings.timeout, every_second)

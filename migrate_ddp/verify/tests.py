@@ -51,27 +51,44 @@ class _Suite:
     def run(
         self, commit: str, side: str, attempt: int = 0, files: Sequence[str] = ()
     ) -> tuple[Outcomes, Run]:
-        events = self.sandbox.scratch / "test-events"
+        """Whatever turns out to need ranks is run again under torchrun."""
+        outcomes, run = self._run(commit, side, attempt, files, on_ranks=False)
+        if "torchrun" in self.command or run.exit.status is None:
+            return outcomes, run
+        if names := outcomes.needing_ranks:
+            more, other = self._run(commit, side, attempt, names, on_ranks=True)
+            return outcomes.with_results_of(more, names), run.joined(other)
+        if not outcomes.tests and outcomes.of(WHOLE_COMMAND).needs_ranks:
+            return self._run(commit, side, attempt, files, on_ranks=True)
+        return outcomes, run
+
+    def _run(
+        self, commit: str, side: str, attempt: int, only: Sequence[str], on_ranks: bool
+    ) -> tuple[Outcomes, Run]:
+        sandbox, machine = self.sandbox, self.sandbox.machine
+        events = sandbox.scratch / "test-events"
         events.write_bytes(b"")
         variables = {
-            "MIGRATE_DDP_TESTS": json.dumps({"events": str(events), "attempt": attempt, "files": files}),
+            "MIGRATE_DDP_TESTS": json.dumps({"events": str(events), "attempt": attempt, "only": only}),
             "PYTEST_PLUGINS": f"migrate_ddp_watch.recorder,{os.environ.get('PYTEST_PLUGINS', '')}".rstrip(
                 ","
             ),
         }
-        machine = self.sandbox.machine
+        command, log = self.command, f"tests-{side}"
         step = f"Testing {side} the rewrite on {machine.gpus} {machine.kind} GPUs"
-        log = f"tests-{side}.log"
+        if on_ranks:
+            command = shlex.join([*sandbox.torchrun, "/bin/sh", "-c", command])
+            step, log = f"{step} under torchrun", f"{log}-torchrun"
         if attempt:
-            step, log = f"{step}, retry {attempt} of {RETRIES}", f"tests-{side}-retry-{attempt}.log"
-        with self.sandbox.progress(step) as update:
+            step, log = f"{step}, retry {attempt} of {RETRIES}", f"{log}-retry-{attempt}"
+        with sandbox.progress(step) as update:
 
             def show_count() -> None:
                 if started := events.read_bytes().count(b'["started"'):
                     update(f"test {started}")
 
-            run = self.sandbox.run(
-                commit, self.command, log, self.watched, variables, show_count, guard_other_files=False
+            run = sandbox.run(
+                commit, command, f"{log}.log", self.watched, variables, show_count, guard_other_files=False
             )
         return Outcomes.read(events, run.exit), run
 

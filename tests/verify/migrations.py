@@ -75,6 +75,7 @@ SAME_SEED = ("0 + rank", "0")
 NO_DDP = (f"torch.nn.parallel.{DDP}", "torch.nn.DataParallel(net, [rank])")
 AVERAGE = in_loop("for p in model.parameters():", "    dist.all_reduce(p.grad)", "    p.grad /= world")
 BROADCAST = ("for epoch in", "for p in net.parameters():\n    dist.broadcast(p.data, 0)\nfor epoch in")
+SHARED_BUFFERS = ("model.eval()", "for b in net.eval().buffers():\n        dist.broadcast(b, 0)")
 LISTED = (
     (HEAD, f"{HEAD}\n        self.layers = [self.body, self.head]"),
     ("self.head(self.body(inputs))", "self.layers[1](self.layers[0](inputs))"),
@@ -101,7 +102,7 @@ RIGHT = {
     "textbook, noise": Migration((CPU_NOISE, LOOP_NOISE)),
     "textbook, hand-written updates": Migration((BY_HAND, NO_SCHEDULE)),
     "textbook, hand-written average": Migration(
-        (BY_HAND, NO_SCHEDULE), (NO_DDP, BROADCAST, (BACKWARD, in_loop(BACKWARD, AVERAGE)))
+        (BY_HAND, NO_SCHEDULE), (NO_DDP, BROADCAST, SHARED_BUFFERS, (BACKWARD, in_loop(BACKWARD, AVERAGE)))
     ),
     "textbook, summed loss": Migration(
         ((FORWARD, f"{FORWARD} * len(labels) / 10"),), ((BACKWARD, "(loss * world).backward()"),)

@@ -20,5 +20,9 @@ if "MIGRATE_DDP_SANDBOX" in os.environ and "migrate_ddp_watch.sandbox" not in sy
         _start_the_next_sitecustomize()
     finally:
         sandbox.enter()
+    if "MIGRATE_DDP_CALLS" in os.environ:
+        import_module("migrate_ddp_watch.hooks").after_import(
+            "torch", lambda: import_module("migrate_ddp_watch.calls").install()
+        )
     if "MIGRATE_DDP_PROGRAM" in os.environ:
         import_module("migrate_ddp_watch.training").start()

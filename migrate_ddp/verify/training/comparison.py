@@ -156,8 +156,7 @@ class _Comparison:
 
     def _with_noise(self, outcome: _Outcome) -> _Outcome:
         for index, nudge in enumerate(_NUDGES):
-            plain = outcome.steps.size > _PLAINLY_WRONG or not outcome.steps.difference
-            if outcome.certain or not outcome.doubtful or (index and plain):
+            if outcome.certain or not outcome.doubtful or _is_beyond_more_noise(outcome.steps, index):
                 break
             name, title = f"training-noise-{index + 1}", "Measuring the original's own noise"
             repeat = self.runner.run(
@@ -281,6 +280,14 @@ class _Comparison:
             tuple(_held_fixed(outcome)),
             command.script,
         )
+
+
+def _is_beyond_more_noise(compared: steps.Steps, repeats: int) -> bool:
+    if not (repeats and compared.difference):
+        return bool(repeats)
+    # Only a gradient jumps when rounding tips a ReLU over, which the first repeat may have missed.
+    may_jump = compared.difference.kind == "gradient" and repeats < 2 and compared.size < _PLAINLY_WRONG
+    return compared.excess > 50 and not may_jump
 
 
 def _held_fixed(outcome: _Outcome) -> Sequence[str]:

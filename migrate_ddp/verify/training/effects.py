@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from migrate_ddp.report.model import Difference, DifferenceKind
 from migrate_ddp.report.wording import count, some
+from migrate_ddp.verify.tensors import Tolerance, distance, length
 from migrate_ddp.verify.training import batches, texts
-from migrate_ddp.verify.training.tensors import Tolerance, distance, length
 from migrate_ddp.verify.training.traces import Event, Trace
 
 _ONCE = "Only rank 0 should do this."

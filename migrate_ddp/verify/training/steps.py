@@ -7,8 +7,7 @@ from statistics import fmean
 
 from migrate_ddp.report.model import Difference, DifferenceKind, TrainingStep
 from migrate_ddp.report.wording import count, some
-from migrate_ddp.verify.training import batches, causes
-from migrate_ddp.verify.training.tensors import (
+from migrate_ddp.verify.tensors import (
     Sketch,
     Sketches,
     Tolerance,
@@ -21,6 +20,7 @@ from migrate_ddp.verify.training.tensors import (
     renaming,
     rounding,
 )
+from migrate_ddp.verify.training import batches, causes
 from migrate_ddp.verify.training.traces import Event, Trace
 
 _KINDS = ("gradients", "parameters", "buffers")
@@ -34,6 +34,8 @@ class Steps:
     difference: Difference | None = None
     size: float = 0.0
     """How large the difference is, relative to all tensors of its kind."""
+    excess: float = 0.0
+    """How many times it exceeds its tolerance."""
     is_certain: bool = False
     """Neither rounding nor other random numbers could explain the difference."""
     agreeing: int = 0
@@ -239,6 +241,9 @@ class _Comparer:
         self.result.difference = Difference(kind, step, name, f"{subject} {amount}.{others}", cause)
         everything = self.original.first.steps[step - 1]["parameters" if kind == "ranks" else f"{kind}s"]
         apart = math.hypot(*(distance(it, found.get(name)) for name, it in wrong.items()))
+        self.result.excess = ratio(
+            distance(wrong[name], found.get(name)), tolerance.allows(name, wrong[name])
+        )
         self.result.size = ratio(apart, math.hypot(*map(length, everything.values())))
 
     def _ranks_disagree(self, number: int, expected: Event, ranks: list[Event], tolerance: Tolerance) -> bool:

@@ -29,8 +29,8 @@ def pytest_configure(config: Any) -> None:
 class _Steering:
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items: list[Any]) -> None:
-        if _REQUEST["files"]:
-            items[:] = [item for item in items if item.nodeid.partition("::")[0] in _REQUEST["files"]]
+        if chosen := set(_REQUEST["only"]):
+            items[:] = [item for item in items if chosen & {item.nodeid, item.nodeid.partition("::")[0]}]
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: Any) -> None:
@@ -78,6 +78,8 @@ class _Recorder:
 
 def _error(report: Any) -> str:
     """The line that names the cause. A replica's error comes last, after a traceback in the message."""
+    if report.skipped and isinstance(report.longrepr, tuple):
+        return str(report.longrepr[2])[:300]
     if not report.failed:
         return ""
     crash = getattr(report.longrepr, "reprcrash", None)

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from ..hooks import Function, wrap
+from ..sketches import is_readable, precision, tensors_in, totals
 from ..strays import culprit
 from . import randomness, trace
-from .sketches import is_readable, precision, tensors_in, totals
 from .trace import RANK, REQUEST, Progress
 
 _WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)

@@ -9,8 +9,8 @@ from typing import Any, Iterator
 import torch
 
 from ..hooks import Function, wrap
+from ..sketches import is_readable, sketch
 from . import trace
-from .sketches import is_readable, sketch
 
 _MOST_ITEMS = 5000
 

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from ..hooks import Function, wrap
+from ..sketches import precision, signs, sketch, tensors_in
 from . import models, randomness, trace
-from .sketches import precision, signs, sketch, tensors_in
 from .trace import REQUEST, Progress
 
 

@@ -1,0 +1,145 @@
+"""Runs the probes on both commits, and judges each class."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from migrate_ddp import analysis
+from migrate_ddp.report.model import Evidence, Probe, Status, Verdict
+from migrate_ddp.report.wording import some
+from migrate_ddp.verify.probes.targets import Target
+from migrate_ddp.verify.sandbox import Sandbox
+from migrate_ddp.verify.tensors import distance, length
+
+Result = dict[str, Any]
+"""What `migrate_ddp_watch.probes` found out about one class on one side."""
+
+_CLOSE = 1e-4
+
+
+def record_calls(sandbox: Sandbox, targets: Sequence[Target]) -> None:
+    """From now on every run notes how the project builds and calls these classes."""
+    _folder(sandbox).mkdir()
+    names = sorted({name for target in targets for _, name in target.builders})
+    sandbox.variables["MIGRATE_DDP_CALLS"] = json.dumps({"folder": str(_folder(sandbox)), "names": names})
+
+
+def _folder(sandbox: Sandbox) -> Path:
+    return sandbox.scratch / "probes"
+
+
+def verify_by_probes(
+    sandbox: Sandbox, base: str, commit: str, targets: Sequence[Target], defaults: dict[str, Any]
+) -> tuple[Evidence, tuple[Probe, ...]]:
+    if obstacle := sandbox.obstacle() or "A replica needs a second GPU." * (sandbox.settings.gpus < 2):
+        return Evidence("probes", "not verified", obstacle), ()
+    del sandbox.variables["MIGRATE_DDP_CALLS"]
+    before = _run(sandbox, base, "before", targets, defaults, [{}] * len(targets))
+    after = _run(sandbox, commit, "after", targets, defaults, before)
+    probes = tuple(
+        _judged(target, old, new, sandbox, base)
+        for target, old, new in zip(targets, before, after, strict=True)
+    )
+    verdicts = Counter(probe.verdict for probe in probes)
+    verdict: Verdict = "failed" if "failed" in verdicts else "partly verified"
+    if len(verdicts) == 1:
+        verdict = probes[0].verdict
+    tally = ", ".join(f"{number} {name}" for name, number in verdicts.items())
+    files = tuple(sorted({path for result in after for path in result.get("files", ())}))
+    return Evidence("probes", verdict, f"of the changed module classes, {tally}.", files=files), probes
+
+
+def _run(
+    sandbox: Sandbox,
+    commit: str,
+    side: str,
+    targets: Sequence[Target],
+    defaults: dict[str, Any],
+    earlier: Sequence[Result],
+) -> list[Result]:
+    request, answers = _folder(sandbox) / f"{side}.json", _folder(sandbox) / f"{side}.jsonl"
+    orders = [
+        asdict(target) | {"changed": target.changed[side], "recipe": result.get("recipe")}
+        for target, result in zip(targets, earlier, strict=True)
+    ]
+    request.write_text(json.dumps({"targets": orders, "defaults": defaults, "answers": str(answers)}))
+    answers.touch()
+    with sandbox.progress(f"Probing the changed modules {side} the rewrite"):
+        variables = {"MIGRATE_DDP_PROBES": str(request), "TORCHDYNAMO_DISABLE": "1"}
+        run = sandbox.run(commit, "python -m migrate_ddp_watch.probes", f"probes-{side}.log", (), variables)
+    found = {result["index"]: result for result in map(json.loads, answers.read_bytes().split(b"\n")[:-1])}
+    ending = "ran out of time" if run.exit.status is None else f"ended early: {run.exit.last_line}"
+    return [found.get(index, {"unbuilt": f"The probes {ending}"}) for index in range(len(targets))]
+
+
+def _judged(target: Target, before: Result, after: Result, sandbox: Sandbox, base: str) -> Probe:
+    def probe(verdict: Verdict, summary: str) -> Probe:
+        source = after.get("built_from", "")
+        return Probe(target.name, target.path, verdict, summary, _status(before), _status(after), source)
+
+    if "unbuilt" in after:
+        return probe("not verified", after["unbuilt"])
+    if after["error"]:
+        return probe("failed", f"It no longer runs on one device: {after['error']}")
+    doubts = (
+        [f"The original did not run, even on one device. {before['unbuilt']}"] if "unbuilt" in before else []
+    )
+    if change := "" if doubts else _change_on_one_device(before, after):
+        if not _has_unsafe_fix(target, sandbox, base):
+            return probe("failed", change)
+        doubts.append(f"{change} An unsafe fix may do that.")
+    if error := after["replica_error"]:
+        if _status(before) == "passed":
+            return probe("failed", f"It worked on a replica before, and now fails: {error}")
+        return probe(
+            "partly verified" if target.only_legacy else "failed", f"It still fails on a replica: {error}"
+        )
+    same = "" if doubts else ", with the same outputs, gradients and checkpoint keys on one device"
+    summary = f"It works on a replica{same}."
+    if before.get("replica_error"):
+        summary += f" Before: {before['replica_error']}"
+    if after["outputs"] is None:
+        doubts.append("Its outputs change from call to call, and were not compared.")
+        summary = summary.replace("outputs, gradients and ", "")
+    if after["missed"]:
+        doubts.append(f"The probe did not reach line {some([str(line) for line in after['missed']])}.")
+    source = f"Built from {after['built_from']}."
+    return probe("partly verified" if doubts else "passed", " ".join([summary, *doubts, source]))
+
+
+def _status(result: Result) -> Status:
+    return (
+        "not run"
+        if "unbuilt" in result
+        else "failed"
+        if result["error"] or result["replica_error"]
+        else "passed"
+    )
+
+
+def _change_on_one_device(before: Result, after: Result) -> str:
+    for what, title in (("keys", "checkpoint keys"), ("parameters", "parameters()")):
+        if before[what] != after[what]:
+            lost = [name for name in before[what] if name not in after[what]]
+            added = [name for name in after[what] if name not in before[what]]
+            news = [f"{verb} {some(names, 3)}" for verb, names in (("lose", lost), ("gain", added)) if names]
+            return f"Its {title} {' and '.join(news) or 'come in another order'}."
+    old, new = before["outputs"], after["outputs"]
+    if old is None or new is None:
+        return ""
+    largest = max(map(length, old.values()), default=0)
+    for name in {**old, **new}:
+        if distance(old.get(name), new.get(name)) > _CLOSE * (length(old.get(name)) + largest / 100):
+            return f"On one device {name} has changed."
+    return ""
+
+
+def _has_unsafe_fix(target: Target, sandbox: Sandbox, base: str) -> bool:
+    findings = analysis.check(
+        sandbox.repository.sources(base), sandbox.settings, sandbox.interpreter
+    ).findings
+    first, last = target.lines
+    return any(it.fix == "unsafe" and it.path == target.path and first <= it.line <= last for it in findings)

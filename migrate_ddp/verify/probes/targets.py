@@ -1,0 +1,119 @@
+"""Which module classes a branch changes, and what the source says about how to build them."""
+
+import ast
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from codemods import engine
+from codemods.analysis.project import Project
+from codemods.analysis.syntax import module_of, parent
+from codemods.options import Options
+from codemods.rules import RULES
+from migrate_ddp.repository import Repository
+
+_MOST_CALLS = 5
+
+Span = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Target:
+    path: str
+    name: str
+    lines: Span
+    """Of the class in the original."""
+    changed: dict[str, list[Span]]
+    """The statements in its methods that only one side has, "before" and "after"."""
+    only_legacy: bool
+    builders: list[tuple[str, str]]
+    """The class and its subclasses, each by its file and name."""
+    calls: list[dict[str, Any]]
+    """The literal arguments with which the project builds those, by position or name."""
+
+
+def find(repository: Repository, base: str, commit: str) -> tuple[list[Target], dict[str, Any]]:
+    """Also returns the literal defaults that the project gives to options, by their name."""
+    changed = [path for path in repository.changed_files(base, commit) if path.endswith(".py")]
+    options = Options(folder_name=repository.project.name)
+    old, new = (engine.index(repository.sources(it).files, options)[0] for it in (base, commit))
+    targets = []
+    for after in new.classes.modules:
+        path = module_of(after).path
+        before = _top_level_class(old, path, after.name) if path in changed else None
+        if before is None or not isinstance(parent(after), ast.Module) or ast.dump(before) == ast.dump(after):
+            continue
+        groups = _groups_that_changed(repository, base, commit, path, after)
+        if groups != {"ddp"}:  # that conversion leaves replicas as they were
+            builders = [after, *new.classes.descendants(after)[:_MOST_CALLS]]
+            target = Target(
+                path,
+                after.name,
+                (before.lineno, before.end_lineno or 0),
+                {"before": _only_in(before, after), "after": _only_in(after, before)},
+                groups - {"ddp"} == {"legacy"},
+                [(module_of(it).path, it.name) for it in builders],
+                [call for it in builders for call in _calls(new, it.name)],
+            )
+            targets.append(target)
+    return targets, dict(_option_defaults(new)) if targets else {}
+
+
+def _top_level_class(project: Project, path: str, name: str) -> ast.ClassDef | None:
+    body = module.tree.body if (module := project.module(path)) else []
+    return next((it for it in reversed(body) if isinstance(it, ast.ClassDef) and it.name == name), None)
+
+
+def _groups_that_changed(
+    repository: Repository, base: str, commit: str, path: str, cls: ast.ClassDef
+) -> set[str]:
+    """The groups of the rules behind the class's new lines. A person's commit has the group ""."""
+    lines = f"-L{cls.lineno},{cls.end_lineno}"
+    blame = repository.git(
+        "blame", "-sl", "--no-ignore-revs-file", lines, f"{base}..{commit}", "--", repository.prefix + path
+    )
+    authors = {row.split()[0] for row in blame.split("\n") if not row.startswith("^")}
+    trailer = "--format=%(trailers:key=Migrate-DDP-Rule,valueonly)"
+    rules = (repository.git("log", "-1", "--no-show-signature", trailer, it).strip() for it in authors)
+    return {RULES[name].group if name in RULES else "" for name in rules}
+
+
+def _only_in(cls: ast.ClassDef, other: ast.ClassDef) -> list[Span]:
+    known = {text for text, _ in _statements(other)}
+    return [span for text, span in _statements(cls) if text not in known]
+
+
+def _statements(cls: ast.ClassDef) -> Iterator[tuple[str, Span]]:
+    """A block counts by its head alone."""
+    for method in (it for it in cls.body if isinstance(it, ast.FunctionDef)):
+        for node in (node for top in method.body for node in ast.walk(top) if isinstance(node, ast.stmt)):
+            body = getattr(node, "body", None)
+            end = max(node.lineno, body[0].lineno - 1) if body else node.end_lineno or node.lineno
+            if not (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)):
+                yield f"{method.name}: {ast.unparse(node).splitlines()[0]}", (node.lineno, end)
+
+
+def _literals(pairs: list[tuple[Any, ast.expr]]) -> Iterator[tuple[str, str]]:
+    for key, node in pairs:
+        with contextlib.suppress(ValueError, TypeError):
+            yield str(key), repr(ast.literal_eval(node))
+
+
+def _calls(project: Project, name: str) -> list[dict[str, Any]]:
+    found = []
+    for module in project.mentioning(name):
+        for call in module.nodes(ast.Call):
+            if getattr(call.func, "id", None) == name or getattr(call.func, "attr", None) == name:
+                pairs = [*enumerate(call.args), *((it.arg, it.value) for it in call.keywords if it.arg)]
+                if (arguments := dict(_literals(pairs))) and arguments not in found:
+                    found.append(arguments)
+    return [{"class": name, "arguments": arguments} for arguments in found[:_MOST_CALLS]]
+
+
+def _option_defaults(project: Project) -> Iterator[tuple[str, str]]:
+    for attribute in project.attributes("add_argument"):
+        if isinstance(call := parent(attribute), ast.Call):
+            flags = [str(it.value) for it in call.args if isinstance(it, ast.Constant)]
+            name = max(flags, key=len, default="").lstrip("-").replace("-", "_")
+            yield from _literals([(name, it.value) for it in call.keywords if it.arg == "default"])

@@ -1,0 +1,1 @@
+"""Probes module classes, in the copy of one commit."""
