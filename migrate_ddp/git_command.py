@@ -19,7 +19,7 @@ _CREDENTIALS = re.compile(
 # Nothing that would leave a file or a daemon behind for a temporary index.
 _CONFIGURATION = ["core.fsmonitor=false", "core.splitIndex=false"]
 # Without optional locks, `git status` does not rewrite the user's index.
-_VARIABLES = {"GIT_OPTIONAL_LOCKS": "0", "GIT_TERMINAL_PROMPT": "0", "GIT_LITERAL_PATHSPECS": "1"}
+_VARIABLES = {"GIT_OPTIONAL_LOCKS": "0", "GIT_LITERAL_PATHSPECS": "1"}
 
 
 def without_credentials(text: str) -> str:
@@ -35,11 +35,13 @@ def run_for_bytes(
     *arguments: str,
     stdin: bytes = b"",
     env: Mapping[str, str] | None = None,
-    hooks: bool = False,
+    as_the_user: bool = False,
 ) -> bytes:
+    """`as_the_user` lets hooks run, and lets git ask for a password if there is a terminal."""
     for name in HOOK_VARIABLES:
         os.environ.pop(name, None)
-    configuration = _CONFIGURATION if hooks else [*_CONFIGURATION, f"core.hooksPath={os.devnull}"]
+    configuration = _CONFIGURATION if as_the_user else [*_CONFIGURATION, f"core.hooksPath={os.devnull}"]
+    variables = _VARIABLES if as_the_user else {**_VARIABLES, "GIT_TERMINAL_PROMPT": "0"}
     command = getattr(git.Git(folder)(c=configuration), arguments[0])
     with tempfile.TemporaryFile() as stream:
         stream.write(stdin)
@@ -47,7 +49,7 @@ def run_for_bytes(
         status, output, errors = command(
             *arguments[1:],
             istream=stream,
-            env={**_VARIABLES, **(env or {})},
+            env={**variables, **(env or {})},
             with_extended_output=True,
             with_exceptions=False,
             stdout_as_string=False,

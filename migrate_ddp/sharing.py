@@ -38,9 +38,9 @@ class Sharing:
         only_this = ("--no-follow-tags", "--recurse-submodules=no")
         name = f"refs/heads/{branch}"
         try:
-            # The user's pre-push hook runs: it may upload LFS files, or enforce a policy.
+            # The user's pre-push hook may upload LFS files, or enforce a policy.
             arguments = ("push", "--quiet", *only_this, *force, "--", self._remote, f"{name}:{name}")
-            git_command.run(self._repository.top, *arguments, hooks=True)
+            git_command.run(self._repository.top, *arguments, as_the_user=True)
         except Refusal as error:
             raise Refusal(f"the branch {branch} was made, but not pushed: {error}") from error
         if not self._pull_request:

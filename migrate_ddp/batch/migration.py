@@ -3,6 +3,7 @@
 import gc
 import hashlib
 import json
+import os
 import shutil
 import traceback
 from collections.abc import Callable, Iterator
@@ -29,6 +30,9 @@ from migrate_ddp.sharing import Sharing
 
 Tell = Callable[[Step], None]
 
+# A window that asks for a password would hold a worker until its time limit.
+_NO_DIALOGS = {"GIT_ASKPASS": "", "SSH_ASKPASS_REQUIRE": "never", "GCM_INTERACTIVE": "never"}
+
 chosen_interpreter = cache(interpreter.choose)
 
 
@@ -49,6 +53,7 @@ class Plan:
 
     def migrate(self, target: Target, tell: Tell) -> Result:
         gc.disable()  # most workers end within a second, which frees the syntax trees at no cost
+        os.environ.update(_NO_DIALOGS)
         blank = Result(target.name, target.shown)
         return _guarded(blank, lambda: self._migrate(target, blank, tell))
 

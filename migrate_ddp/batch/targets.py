@@ -12,7 +12,7 @@ from typing import Any
 from migrate_ddp import settings
 from migrate_ddp.discovery import is_tool_folder, work_tree_top
 from migrate_ddp.errors import Refusal
-from migrate_ddp.git_command import without_credentials
+from migrate_ddp.git_command import run, without_credentials
 from migrate_ddp.repository import is_url, name_in
 
 _MAX_LIST_BYTES = 1_000_000
@@ -113,7 +113,7 @@ class Targets:
         children = (it for it in sorted(folder.iterdir()) if os.path.isdir(it) and _may_hold_projects(it))
         below = {child: self._repositories(child, depth + 1) for child in children}
         found = [repository for repositories in below.values() for repository in repositories]
-        if depth == 0 and work_tree_top(folder) and any(folder.glob("*.py")):
+        if depth == 0 and found and work_tree_top(folder) and ".py\0" in run(folder, "ls-files", "-z"):
             return []  # a project in a repository's subfolder, whatever it has vendored
         if found:
             self.passed_over += [child for child, repositories in below.items() if not repositories]

@@ -211,6 +211,8 @@ def server(tmp_path, monkeypatch):
 def test_in_a_terminal_no_password_is_asked_for_or_shown(project, server, tmp_path, monkeypatch):
     git(with_remote(commit(tmp_path / "good", {"loss.py": BROKEN})), "update-server-info")
     program(tmp_path, monkeypatch, "ssh", "#!/bin/sh\nread password < /dev/tty\nexit 255\n")
+    program(tmp_path, monkeypatch, "dialog", "#!/bin/sh\nexec sleep 200\n")
+    monkeypatch.setenv("GIT_ASKPASS", "dialog")
     urls = [f"http://user:hunter2@{server}/good.git", f"http://user:hunter3@{server}/wrong.git"]
     urls += [f"http://{server}/asks.git", f"http://hunter4@{server}/token.git", "git@127.0.0.1:by-ssh.git"]
     shown, status = pexpect.run(

@@ -6,7 +6,7 @@ import pytest
 
 from migrate_ddp.batch.targets import Targets
 from migrate_ddp.errors import Refusal
-from tests.app.helpers import write
+from tests.app.helpers import commit, write
 
 
 @pytest.fixture(autouse=True)
@@ -23,6 +23,12 @@ def names(*arguments, files=(), **options):
 def test_a_folder_stands_for_the_repositories_in_it(tmp_path):
     assert names("lab", "lab/one/") == ["a, #3", "four", "group/one", "lab/one", "two words"]
     assert Targets(["lab"], [], {}).passed_over == [tmp_path / "lab/notes"]
+
+
+def test_a_subfolder_with_tracked_code_is_a_project_whatever_it_vendors(project):
+    commit(project, {"paper/src/train.py": "", "clones/README": ""})
+    write(project, {"paper/vendored/.git": "", "clones/a/.git": "", "clones/scratch.py": ""})
+    assert names(str(project / "paper"), str(project / "clones")) == ["paper", "a"]
 
 
 def test_a_list_as_people_type_it(tmp_path):
@@ -62,6 +68,13 @@ def test_an_entry_beats_the_command_line_which_beats_the_defaults(tmp_path):
     python = str(tmp_path / "lab/envs/old")
     assert first.options == {"gpus": 8, "test": "make test", "python": python, "unsafe_fixes": True}
     assert (second.options["gpus"], second.shown) == (4, "https://example.invalid/two.git")
+
+
+@pytest.mark.parametrize(("language", "name"), [("text", "list.txt"), ("toml", "lab.toml")])
+def test_the_manuals_examples_are_read(tmp_path, language, name):
+    manual = (Path(__file__).parents[2] / "docs/batch.md").read_text()
+    write(tmp_path, {name: manual.partition(f"```{language}\n")[2].partition("```")[0]})
+    assert names(name) == ["segmentation", "detector"]
 
 
 @pytest.mark.parametrize(
