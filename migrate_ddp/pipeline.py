@@ -56,6 +56,7 @@ def migrate(job: Job, verify: bool = True, draft: Draft | None = None) -> Report
             folder=str(repository.report_folder(draft.branch or job.settings.branch, "migrate")),
             verify_commands=_verify_commands(job, draft.branch or "", draft.entry_points, verification),
             withheld=draft.withheld,
+            checked_out=bool(draft.branch and repository.checkouts_of(draft.branch)),
         )
         store.save(report, sandbox.logs)
     return report
@@ -126,6 +127,6 @@ def _notes(repository: Repository, sandbox: Sandbox) -> tuple[str, ...]:
     if sandbox.copy.left_out:
         notes.append(
             f"The runs went without {some(sorted(sandbox.copy.left_out))}, which could not be copied or "
-            f"would exceed copy-limit-mb = {sandbox.settings.copy_limit_mb}. The link setting shares large data."
+            f"would exceed copy-limit-mb = {sandbox.settings.copy_limit_mb}. The link setting shares them."
         )
     return tuple(notes)

@@ -1,5 +1,4 @@
 import torch
-from fewshot.metrics import mean_error
 from fewshot.model import FewShot
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -18,7 +17,8 @@ for epoch in range(3):
         examples, answers, queries, targets = (part.cuda() for part in batch)
         predictions = model(examples, answers, queries)
         optimizer.zero_grad()
-        nn.functional.mse_loss(predictions, targets).backward()
+        loss = nn.functional.mse_loss(predictions, targets)
+        loss.backward()
         optimizer.step()
-    print(f"epoch {epoch} error {mean_error(predictions, targets):.6f}")
+    print(f"epoch {epoch} loss {loss.item():.6f}")
 torch.save(model.state_dict(), "fewshot.pt")

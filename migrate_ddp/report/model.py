@@ -92,6 +92,8 @@ class Training:
     differences: tuple[Difference, ...] = ()
     held_fixed: tuple[str, ...] = ()
     script: str = ""
+    original_error: str = ""
+    """How the original crashes on several GPUs, if that is why it is not the reference."""
 
 
 @dataclass(frozen=True)
@@ -159,6 +161,8 @@ class Report:
     """For each converted script that was not compared, the command that would compare it."""
     withheld: tuple[Change, ...] = ()
     """Fixes that were not applied, each as a commit beside the branch."""
+    checked_out: bool = False
+    """Whether the branch is the one in a work tree."""
 
     @property
     def failing_tests(self) -> tuple[ComparedTest, ...]:

@@ -86,7 +86,8 @@ def _details(check: str, result: Verification) -> list[Entry]:
         ]
     if check == "training" and result.training:
         held = Entry(f"{'; '.join(result.training.held_fixed)}.", "held fixed")
-        return [*map(_difference, result.training.differences), held]
+        crash = [Entry(error, "the original crashes")] if (error := result.training.original_error) else []
+        return [*crash, *map(_difference, result.training.differences), held]
     return []
 
 
@@ -108,7 +109,8 @@ def _branch(report: Report, branch: str) -> Section:
     entries = [
         Entry(f"{change.title} ({some(change.files, 3)})", change.commit[:7]) for change in report.changes
     ]
-    entries.append(Entry(f"Your checkout was not touched. In {report.project}:"))
+    untouched = "" if report.checked_out else "Your checkout was not touched. "
+    entries.append(Entry(f"{untouched}In {report.project}:"))
     name = shlex.quote(branch)
     commands = (f"git diff {report.base[:12]} {name} --", f"git switch {name}")
     return Section(f"Branch {branch}", tuple(entries), commands)

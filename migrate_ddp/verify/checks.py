@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from codemods.options import SHELL_SUFFIXES
-from migrate_ddp import analysis
-from migrate_ddp.report.model import Evidence, Probe, Verification
+from migrate_ddp.report.model import Evidence, Probe, Training, Verification
 from migrate_ddp.report.wording import some
+from migrate_ddp.verify.history import rules_behind
 from migrate_ddp.verify.probes.probing import record_calls, verify_by_probes
 from migrate_ddp.verify.probes.targets import find
 from migrate_ddp.verify.sandbox import Sandbox
@@ -29,8 +29,8 @@ def verify_branch(sandbox: Sandbox, base: str, commit: str, entry_points: Sequen
     evidence, training = list(tested.evidence), None
     if command:
         runner = Runner(sandbox, command, [*changed, command.script])
-        trained, training = verify_by_training(runner, base, commit, lambda: _modernised(sandbox, base))
-        evidence = [trained, *evidence]
+        trained, training = verify_by_training(runner, base, commit)
+        evidence = [_with_intended_changes(trained, training, sandbox, base, commit), *evidence]
         if training and training.command_after != training.command_before:
             entry_points = [path for path in entry_points if path != command.script]
     elif not evidence:
@@ -51,10 +51,20 @@ def verify_branch(sandbox: Sandbox, base: str, commit: str, entry_points: Sequen
     )
 
 
-def _modernised(sandbox: Sandbox, base: str) -> str:
-    legacy_only = replace(sandbox.settings, select=("legacy",), ignore=(), unsafe_fixes=False)
-    changes = analysis.rewrite(sandbox.repository.sources(base), legacy_only, sandbox.interpreter).changes
-    return sandbox.repository.commit(base, changes, "Update legacy code\n") if changes else base
+def _with_intended_changes(
+    trained: Evidence, training: Training | None, sandbox: Sandbox, base: str, commit: str
+) -> Evidence:
+    """The fix of a silent fault changes what several GPUs compute, which is its purpose."""
+    rules = rules_behind(sandbox.repository, base, commit)
+    fixes = {made: rule.name for made, rule in rules.items() if rule.group == "replication"}
+    kinds = {it.kind for it in training.differences} if training and not training.original_error else set()
+    if not fixes or kinds.isdisjoint({"gradient", "parameter", "buffer"}):
+        return trained
+    advice = (
+        f" If {some(list(dict.fromkeys(fixes.values())))} fixed a silent fault, that is intended: verify "
+        f"with --base {list(fixes)[-1][:12]} to compare the rest."
+    )
+    return replace(trained, summary=trained.summary + advice * (list(fixes)[-1] != commit))
 
 
 def _unchecked(

@@ -97,8 +97,10 @@ class Sandbox:
         real = self.equipment.real_gpus >= gpus and virtual_gpu.COUNT_VARIABLE not in os.environ
         return Machine(python, self.equipment.torch, gpus, "real" if real else "virtual")
 
-    def obstacle(self, needs_pytest: bool = False) -> str:
+    def obstacle(self, needs_pytest: bool = False, least_gpus: int = 2) -> str:
         """Why nothing can be run, if so."""
+        if self.settings.gpus < least_gpus:
+            return f"This needs --gpus {least_gpus} or more."
         needs = {"torch": self.equipment.torch, "pytest": self.equipment.has_pytest or not needs_pytest}
         lacking = " and ".join(name for name, present in needs.items() if not present)
         advice = "Name the project's interpreter with --python."

@@ -28,7 +28,7 @@ def verify_by_tests(
     command = settings.test or _pytest_command(sandbox.repository.sources(commit).files)
     if not command:
         return Verification(()), frozenset()
-    if obstacle := sandbox.obstacle(needs_pytest=bool(re.search(r"\bpytest\b", command))):
+    if obstacle := sandbox.obstacle(needs_pytest=bool(re.search(r"\bpytest\b", command)), least_gpus=1):
         return Verification.impossible(obstacle), frozenset()
 
     suite = _Suite(sandbox, command, [*changed, *entry_points])

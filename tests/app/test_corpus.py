@@ -27,6 +27,8 @@ def test_the_demo(project):
         "Verification: passed",
         "torchrun --nproc-per-node 2 train.py",
         "+++ b/train.py",
+        "matches the original on one virtual GPU over 6 steps",
+        "Smoother.filters[0] is on cuda:0",
     ):
         assert text in result.stdout
     report = json.loads((project / ".git/migrate-ddp/migrate-ddp/migrate/report.json").read_text())
@@ -34,6 +36,5 @@ def test_the_demo(project):
         "test_smoother_on_two_gpus",
         "test_learner_on_two_gpus",
         "test_mean_error",
-        "test_torchrun_trains_like_data_parallel",
     ]
     assert "DistributedDataParallel" in git(project, "log", "--patch", "HEAD..migrate-ddp")

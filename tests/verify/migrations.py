@@ -81,6 +81,28 @@ LISTED = (
     ("self.head(self.body(inputs))", "self.layers[1](self.layers[0](inputs))"),
 )
 
+SCRIPTED = ("optimizer = ", "torch.jit.script(Net())\noptimizer = ")
+PROMPT = (
+    "os.mkdir(",
+    "assert os.popen('stty size').read() and not __import__('sys').stdin.read()\nos.mkdir(",
+)
+ACCUMULATED = (
+    ("        optimizer.zero_grad()\n", ""),
+    (
+        STEP,
+        in_loop("criterion(model(inputs * 1.1), labels).backward()", STEP, "optimizer.zero_grad()"),
+    ),
+)
+CONVOLUTIONS = (
+    ("8, 2, 24", "8, 2, 80"),
+    ("randn(size, 6,", "randn(size, 3, 16, 16,"),
+    (
+        "nn.Linear(6, 16), nn.BatchNorm1d(16), nn.ReLU()",
+        "*[it for width in (3, 16, 16) for it in (nn.Conv2d(width, 16, 3), nn.BatchNorm2d(16), nn.ReLU())], "
+        "nn.AdaptiveMaxPool2d(1), nn.Flatten()",
+    ),
+)
+
 RIGHT = {
     **{
         f"{maker}, {precision}{', dropout' * dropout}": Migration(
@@ -104,6 +126,15 @@ RIGHT = {
     "textbook, hand-written average": Migration(
         (BY_HAND, NO_SCHEDULE), (NO_DDP, BROADCAST, SHARED_BUFFERS, (BACKWARD, in_loop(BACKWARD, AVERAGE)))
     ),
+    "tool, original crashes on two GPUs": Migration((*LISTED, ADAM), by_tool=True),
+    "tool, original crashes and has dropout": Migration((*LISTED, DROPOUT), by_tool=True),
+    "tool, TorchScript and a prompt": Migration((SCRIPTED, PROMPT), by_tool=True),
+    "textbook, mixed precision": Migration(
+        ((FORWARD, f'with torch.autocast("cuda"):\n            {FORWARD}'),)
+    ),
+    "textbook, closure": Migration(((STEP, "optimizer.step(lambda: loss)"),)),
+    "textbook, accumulation": Migration(ACCUMULATED),
+    "textbook, convolutions over many steps": Migration((*CONVOLUTIONS, ADAM, *ACCUMULATED)),
     "textbook, summed loss": Migration(
         ((FORWARD, f"{FORWARD} * len(labels) / 10"),), ((BACKWARD, "(loss * world).backward()"),)
     ),

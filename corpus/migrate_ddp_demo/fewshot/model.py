@@ -10,7 +10,7 @@ class Smoother(nn.Module):
 
     def __init__(self, widths=(3, 5)):
         super().__init__()
-        self.filters = [torch.ones(1, 1, width) / width for width in widths]
+        self.filters = [torch.ones(1, 1, width).cuda() / width for width in widths]
 
     def forward(self, signals):
         signals = signals.unsqueeze(1)

@@ -9,10 +9,8 @@ def tasks():
 
 
 def test_smoother_on_two_gpus():
-    smoother, signals = Smoother(), torch.randn(4, 8)
-    expected = smoother(signals)
-    actual = nn.DataParallel(smoother.cuda())(signals.cuda())
-    torch.testing.assert_close(actual.cpu(), expected, rtol=1e-2, atol=1e-2)
+    smoother, signals = Smoother().cuda(), torch.randn(4, 8).cuda()
+    torch.testing.assert_close(nn.DataParallel(smoother)(signals), smoother(signals))
 
 
 def test_learner_on_two_gpus():

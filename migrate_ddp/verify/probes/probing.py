@@ -34,7 +34,7 @@ def _folder(sandbox: Sandbox) -> Path:
 def verify_by_probes(
     sandbox: Sandbox, base: str, commit: str, targets: Sequence[Target], defaults: dict[str, Any]
 ) -> tuple[Evidence, tuple[Probe, ...]]:
-    if obstacle := sandbox.obstacle() or "A replica needs a second GPU." * (sandbox.settings.gpus < 2):
+    if obstacle := sandbox.obstacle():
         return Evidence("probes", "not verified", obstacle), ()
     del sandbox.variables["MIGRATE_DDP_CALLS"]
     before = _run(sandbox, base, "before", targets, defaults, [{}] * len(targets))

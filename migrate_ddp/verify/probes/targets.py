@@ -10,8 +10,8 @@ from codemods import engine
 from codemods.analysis.project import Project
 from codemods.analysis.syntax import module_of, parent
 from codemods.options import Options
-from codemods.rules import RULES
 from migrate_ddp.repository import Repository
+from migrate_ddp.verify.history import rules_behind
 
 _MOST_CALLS = 5
 
@@ -74,9 +74,8 @@ def _groups_that_changed(
         "blame", "-sl", "--no-ignore-revs-file", lines, f"{base}..{commit}", "--", repository.prefix + path
     )
     authors = {row.split()[0] for row in blame.split("\n") if not row.startswith("^")}
-    trailer = "--format=%(trailers:key=Migrate-DDP-Rule,valueonly)"
-    rules = (repository.git("log", "-1", "--no-show-signature", trailer, it).strip() for it in authors)
-    return {RULES[name].group if name in RULES else "" for name in rules}
+    rules = rules_behind(repository, base, commit)
+    return {rules[it].group if it in rules else "" for it in authors}
 
 
 def _only_in(cls: ast.ClassDef, other: ast.ClassDef) -> list[Span]:

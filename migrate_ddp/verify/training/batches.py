@@ -3,10 +3,14 @@
 import math
 from collections.abc import Iterable, Sequence
 
+from migrate_ddp.verify.tensors import rounding
 from migrate_ddp.verify.training.traces import Event, Trace
 
 Totals = tuple[float, ...]
 """The number of values in some tensors, the sum of their sizes and the sum of their squares."""
+
+Calls = Sequence[Sequence[Event]]
+"""The calls of a model on each rank."""
 
 _CLOSE = 1e-4
 
@@ -27,7 +31,7 @@ def _sum(parts: Iterable[Sequence[float]]) -> Totals:
     return tuple(map(sum, zip((0, 0, 0), *parts, strict=True)))
 
 
-def readings(ranks: Sequence[Sequence[Event]], side: str = "inputs") -> list[Totals]:
+def readings(ranks: Calls, side: str = "inputs") -> list[Totals]:
     """The ranks may hold shards, each the whole, or some calls of either kind."""
     parts = [[tuple(call[side]) for call in rank if call[side]] for rank in ranks]
     everything = [part for rank in parts for part in rank]
@@ -40,27 +44,26 @@ def readings(ranks: Sequence[Sequence[Event]], side: str = "inputs") -> list[Tot
     return [_sum(everything), _sum(parts[0]), _sum(unshared)]
 
 
-def agree(
-    original: Sequence[Sequence[Event]], branch: Sequence[Sequence[Event]], side: str = "inputs"
-) -> bool:
+def agree(original: Calls, branch: Calls, side: str = "inputs", precision: float = _CLOSE) -> bool:
     expected = readings(original, side)[0]
-    return any(
-        all(math.isclose(a, b, rel_tol=_CLOSE) for a, b in zip(expected, found, strict=True))
+    return not all(map(math.isfinite, expected)) or any(
+        all(math.isclose(a, b, rel_tol=precision) for a, b in zip(expected, found, strict=True))
         for found in readings(branch, side)
     )
 
 
-def samples(ranks: Sequence[Sequence[Event]]) -> int:
+def samples(ranks: Calls) -> int:
     return sum(call["shape"][0] for rank in ranks for call in rank if call["shape"])
 
 
 def is_sharded(original: Trace, branch: Trace) -> bool:
     """Whether each rank is handed only a part of a batch, as in the textbook."""
-    sizes = [
-        [call["inputs"][0] for call in trace.first.all("call") if call["inputs"]]
-        for trace in (original, branch)
+    first = [
+        next((it for it in trace.first.all("call") if it["inputs"]), None) for trace in (original, branch)
     ]
-    return all(sizes) and max(sizes[1]) < max(sizes[0])
+    trained = [calls(trace, 1, training=True)[0] for trace in (original, branch)]
+    old, new = (it[-1] for it in trained) if all(trained) else first
+    return bool(old and new and new["inputs"][0] < old["inputs"][0])
 
 
 def sizes(trace: Trace) -> tuple[int, ...]:
@@ -70,6 +73,8 @@ def sizes(trace: Trace) -> tuple[int, ...]:
 def misshared(original: Trace, branch: Trace, step: int) -> tuple[str, str] | None:
     """How a step's data was shared out wrongly, and the likely cause."""
     expected, found = calls(original, step, True), calls(branch, step, True)
+    if any(expected) and not any(found) and any(calls(branch, step, False)):
+        return "The model was called in eval mode.", "model.train() is not called, or not on every rank."
     if not any(found) or agree(expected, found):
         return None
     size, sizes = readings(expected)[0][0], [readings([rank])[0][0] for rank in found]
@@ -101,9 +106,13 @@ def misshared(original: Trace, branch: Trace, step: int) -> tuple[str, str] | No
     )
 
 
+def _evaluated(trace: Trace, step: int) -> list[str]:
+    return list(dict.fromkeys(call["model"] for call in calls(trace, step, False)[0]))
+
+
 def evaluated_otherwise(original: Trace, branch: Trace, step: int) -> tuple[str, str] | None:
     """A model that was evaluated on more or fewer samples on the way to `step`, and by how much."""
-    for model in dict.fromkeys(call["model"] for call in calls(original, step, False)[0]):
+    for model in _evaluated(original, step):
         expected, found = calls(original, step, False, model), calls(branch, step, False, model)
         if not any(found):  # it may be called through another module now
             expected, found = calls(original, step, False), calls(branch, step, False)
@@ -112,3 +121,15 @@ def evaluated_otherwise(original: Trace, branch: Trace, step: int) -> tuple[str,
         if not by_size and samples(expected) not in counts:
             return model, f"It was evaluated on {counts[0]} samples over all ranks, not {samples(expected)}."
     return None
+
+
+def answered_otherwise(original: Trace, branch: Trace, step: int, precision: float) -> str:
+    """A model whose outputs in evaluation differ, on the way to `step`."""
+    for model in _evaluated(original, step):
+        expected, found = calls(original, step, False, model), calls(branch, step, False, model)
+        allowed = max(10 * precision, *(rounding(call["eps"]) for call in expected[0]))
+        # Outputs can only be added up if there are as many: a loss per replica or per rank is one number.
+        comparable = readings(expected, "outputs")[0][0] in (it[0] for it in readings(found, "outputs"))
+        if comparable and not agree(expected, found, "outputs", allowed):
+            return model
+    return ""

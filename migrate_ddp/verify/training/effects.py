@@ -1,19 +1,14 @@
 """Compares what two runs printed, wrote and evaluated."""
 
-import re
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from migrate_ddp.report.model import Difference, DifferenceKind
 from migrate_ddp.report.wording import count, some
-from migrate_ddp.verify.tensors import Tolerance, distance, length
-from migrate_ddp.verify.training import batches, texts
-from migrate_ddp.verify.training.traces import Event, Trace
+from migrate_ddp.verify.training import batches, checkpoints, texts
+from migrate_ddp.verify.training.traces import Trace
 
 _ONCE = "Only rank 0 should do this."
-# A tensor this much shorter than its neighbours may be all rounding, like a bias before BatchNorm.
-_NEGLIGIBLE = 1e-3
 
 
 @dataclass
@@ -22,6 +17,8 @@ class Effects:
     """What several ranks did, although the original had just one process."""
     doubtful: list[Difference] = field(default_factory=list)
     """What the original may not repeat either."""
+    figures: list[Difference] = field(default_factory=list)
+    """Losses, accuracies and the like in the output or in a file."""
     gaps: list[str] = field(default_factory=list)
 
 
@@ -39,17 +36,25 @@ def compare(original: Trace, branch: Trace, precision: float | None) -> Effects:
                 _check_figures(
                     name, expected, found, precision, batches.is_sharded(original, branch), effects
                 )
-    effects.doubtful += _checkpoints(original, branch, precision)
-    for step in range(1, len(original.first.calls) + 1):
-        if wrong := batches.evaluated_otherwise(original, branch, step):
-            cause = "DistributedSampler pads the set to a multiple of the ranks, or evaluation is skipped."
-            effects.doubtful.append(Difference("batch", step - 1, *wrong, cause))
-            break
-    if outside := sorted(
-        {it["path"] for it in branch.all("save") if branch.relative(it["path"]).startswith("../../")}
-    ):
+    effects.doubtful += checkpoints.differences(original, branch, precision)
+    _check_evaluation(original, branch, precision, effects)
+    if outside := sorted({it["path"] for it in branch.all("save") if not it["path"].startswith(branch.root)}):
         effects.gaps.append(f"The runs shared {some(outside, 2)}, which lies outside their copies.")
     return effects
+
+
+def _check_evaluation(original: Trace, branch: Trace, precision: float | None, effects: Effects) -> None:
+    for step in range(len(original.first.calls)):
+        if wrong := batches.evaluated_otherwise(original, branch, step + 1):
+            cause = "DistributedSampler pads the set to a multiple of the ranks, or evaluation is skipped."
+            effects.doubtful.append(Difference("batch", step, *wrong, cause))
+            return
+        if precision and (model := batches.answered_otherwise(original, branch, step + 1, precision)):
+            cause = "It is evaluated in another mode, on other data, or with other weights or buffers."
+            effects.doubtful.append(
+                Difference("output", step, model, "Its outputs in evaluation differ.", cause)
+            )
+            return
 
 
 def _check_ranks(original: Trace, branch: Trace, effects: Effects) -> None:
@@ -87,17 +92,12 @@ def _share_draws(trace: Trace) -> bool:
     return len({draws for draws, _ in fetches}) < len(fetches)
 
 
-def _kind_of(name: str) -> str:
-    """A file's name without the times, process numbers and figures in it."""
-    return re.sub(r"[0-9a-f]{8,}|\d+", "#", re.sub(r"(tfevents)\..*", r"\1", name))
-
-
 def _check_names(original: Trace, branch: Trace, effects: Effects) -> list[tuple[str, str]]:
     """Returns the files that correspond."""
     kinds: dict[str, tuple[list[str], list[str]]] = {}
     for side, trace in enumerate((original, branch)):
         for name in sorted(trace.files):
-            kinds.setdefault(_kind_of(name), ([], []))[side].append(name)
+            kinds.setdefault(texts.kind_of_file(name), ([], []))[side].append(name)
     pairs: list[tuple[str, str]] = []
     for kind, (expected, found) in kinds.items():
         if len(expected) == len(found):
@@ -141,43 +141,8 @@ def _check_figures(
     for old, new in wrong[:1]:
         detail = f'It has "{new.line}" where the original has "{old.line}".'
         cause = "The figure covers one rank's samples, or is combined wrongly."
-        effects.doubtful.append(Difference(kind, 0, name or old.label, detail, cause))
+        effects.figures.append(Difference(kind, 0, name or old.label, detail, cause))
     if differing and not wrong:
         effects.gaps.append(
             f"The {differing[0][0].label} in {name or 'the output'} is that of one rank's samples."
         )
-
-
-def _checkpoints(original: Trace, branch: Trace, precision: float | None) -> Iterator[Difference]:
-    def by_kind(trace: Trace) -> dict[tuple[str, int], Event]:
-        return {
-            (_kind_of(event["path"].rpartition("/")[2]), event["step"]): event
-            for event in trace.first.all("save")
-        }
-
-    found = by_kind(branch)
-    for key, event in by_kind(original).items():
-        if key not in found:
-            continue
-        name, old, new = original.relative(event["path"]), event["contents"], found[key]["contents"]
-        if lost := [entry for entry in old if entry not in new]:
-            added = [entry for entry in new if entry not in old]
-            detail = f"It lacks {some(lost, 2)}" + (f", and has {some(added, 2)} instead." if added else ".")
-            cause = (
-                "The wrapper's `module.` prefix was added or dropped, so old and new checkpoints do not mix."
-            )
-            yield Difference("file", event["step"], name, detail, cause if added else "")
-            return
-        tensors = {
-            entry: it for entry, it in old.items() if isinstance(it, dict) and isinstance(new[entry], dict)
-        }
-        for entry, sketch in tensors.items() if precision is not None else ():
-            is_weight = sketch["eps"] and length(sketch) > _NEGLIGIBLE * max(map(length, tensors.values()))
-            if is_weight and distance(sketch, new[entry]) > Tolerance(precision or 0, {}).allows(
-                entry, sketch
-            ):
-                detail = f"Its {entry} holds other values."
-                yield Difference(
-                    "file", event["step"], name, detail, "It is saved from another model or moment."
-                )
-                return

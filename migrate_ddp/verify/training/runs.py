@@ -1,11 +1,12 @@
 """Starts one watched training run."""
 
+import itertools
 import json
 import os
 import shlex
 import tempfile
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from migrate_ddp.verify.sandbox import Sandbox
@@ -46,10 +47,13 @@ class Runner:
     sandbox: Sandbox
     command: Command
     watched: Sequence[str]
+    numbers: Iterator[int] = field(default_factory=lambda: itertools.count(1))
+    """Put the logs in the order of the runs."""
 
     def run(self, commit: str, name: str, title: str, request: Request, like: Trace | None = None) -> Trace:
         """A DistributedSampler shuffles as the run `like` did."""
         sandbox = self.sandbox
+        name = f"training-{next(self.numbers)}-{name}"
         folder = Path(tempfile.mkdtemp(dir=sandbox.scratch))
         (folder / "orders").write_text(
             json.dumps([it["indices"] for it in like.all("order")] if like else [])
@@ -74,7 +78,7 @@ class Runner:
         for index, process in enumerate(ranks):
             with (sandbox.logs / f"{name}{f'-rank-{index}' * (request.ranks > 1)}.log").open("ab") as log:
                 log.write(process.output + process.stacks.encode())
-        return Trace(ranks, run, str(sandbox.copy.project), self._written())
+        return Trace(ranks, run, str(sandbox.copy.project), str(sandbox.scratch), self._written())
 
     def _variables(self, folder: Path, request: Request) -> dict[str, str]:
         sandbox, settings = self.sandbox, self.sandbox.settings

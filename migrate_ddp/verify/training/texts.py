@@ -45,10 +45,15 @@ def pattern(line: str) -> str:
 
 
 def patterns(text: str) -> Counter[str]:
-    """How often each line occurs, whatever its numbers. Progress bars are redrawn at will, so count once."""
+    """How often each line occurs, whatever its numbers. Progress bars, which redraw at will, are left out."""
     lines = _cleaned(text).split("\n")
     found = Counter(pattern(line) for line in lines if "\r" not in line)
     return Counter({line: times for line, times in found.items() if re.search(r"\w|#", line)})
+
+
+def kind_of_file(name: str) -> str:
+    """A file's name without the times, process numbers and figures in it."""
+    return re.sub(r"[0-9a-f]{8,}|\d+", "#", re.sub(r"(tfevents)\..*", r"\1", name))
 
 
 def labelled(name: str, text: str) -> str:

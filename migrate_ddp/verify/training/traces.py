@@ -49,8 +49,8 @@ class Rank:
 
     @property
     def printed(self) -> tuple[str, str]:
-        """Before the first backward pass, and from then on."""
-        cut = next((event["printed"] for event in self.all("start")), len(self.output))
+        """Before the first call of a model, and from then on."""
+        cut = next((event["printed"] for event in self.all("at work")), len(self.output))
         return self.output[:cut].decode(errors="replace"), self.output[cut:].decode(errors="replace")
 
 
@@ -59,7 +59,9 @@ class Trace:
     ranks: tuple[Rank, ...]
     run: Run
     project: str
-    """Where the copy was."""
+    """Where the project's copy was."""
+    root: str
+    """Holds all that was the run's own."""
     files: dict[str, str | None]
     """What the run wrote into its copy, with the content of each text file."""
 
@@ -69,6 +71,10 @@ class Trace:
 
     def all(self, kind: str) -> list[Event]:
         return [event for rank in self.ranks for event in rank.all(kind)]
+
+    @property
+    def draws_in_model(self) -> bool:
+        return any(event["place"] == "model" for event in self.all("draws"))
 
     @property
     def stalled(self) -> bool:

@@ -20,6 +20,7 @@ def wrap(owner: Any, name: str, wrapper: Function) -> None:
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         return wrapper(original, *args, **kwargs)
 
+    vars(wrapped)["__prepare_scriptable__"] = lambda: original  # what TorchScript compiles instead
     setattr(owner, name, wrapped)
 
 

@@ -51,6 +51,7 @@ def enter() -> None:
     sys.meta_path.insert(0, _RedirectingFinder())
     sys.addaudithook(_audit)
     after_import("torch", _watch_torch)
+    after_import("wandb", _keep_wandb_offline)
     if _SANDBOX["real_gpus"]:
         atexit.register(_record_real_devices)
 
@@ -58,6 +59,18 @@ def enter() -> None:
 def _watch_torch() -> None:
     if hasattr(sys.modules["torch"], "save"):
         wrap(sys.modules["torch"], "save", _announce_save)
+
+
+def _keep_wandb_offline() -> None:
+    """A script's own choice of mode would beat the environment's."""
+
+    def start(initialise: Function, *args: Any, **kwargs: Any) -> Any:
+        return initialise(
+            *args, **{**kwargs, "mode": "disabled" if kwargs.get("mode") == "disabled" else "offline"}
+        )
+
+    if hasattr(sys.modules["wandb"], "init"):
+        wrap(sys.modules["wandb"], "init", start)
 
 
 def _announce_save(save: Function, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:

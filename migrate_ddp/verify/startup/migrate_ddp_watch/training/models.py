@@ -120,8 +120,7 @@ def _call_replica(call: Function, replica: nn.Module, args: Any, kwargs: Any) ->
 
 
 def _call_model(call: Function, model: nn.Module, args: Any, kwargs: Any) -> Any:
-    Progress.began = True
-    trace.expect_progress()
+    trace.note_work()
     for action in before_call:
         action(model)
     batch = next(tensors_in((args, kwargs)), None)

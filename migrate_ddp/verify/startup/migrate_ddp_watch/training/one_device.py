@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from typing import Any
 
 import torch
@@ -13,6 +14,13 @@ from . import trace
 from .trace import REQUEST
 
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
+
+
+class _Thread(threading.local):
+    normalising = False
+
+
+_thread = _Thread()
 
 
 def install() -> None:
@@ -57,9 +65,16 @@ def _batch_norm(
     """Where the branch normalised each GPU's chunk by itself, as DataParallel would, do so here too."""
 
     def run(chunk: Tensor, mean: Tensor | None, variance: Tensor | None) -> Any:
-        return normalise(chunk, mean, variance, weight, bias, training, *args, **kwargs)
+        outer, _thread.normalising = (
+            _thread.normalising,
+            True,
+        )  # under a mode, torch calls this function again
+        try:
+            return normalise(chunk, mean, variance, weight, bias, training, *args, **kwargs)
+        finally:
+            _thread.normalising = outer
 
-    if not training or torch._C._is_tracing():
+    if not training or _thread.normalising or torch._C._is_tracing():
         return run(input, running_mean, running_var)
     trace.fact("batch norm", shape=list(input.shape))
     if [-(-len(input) // REQUEST["gpus"]), *input.shape[1:]] not in REQUEST["batch_norm_chunks"]:

@@ -11,6 +11,8 @@ from contextlib import contextmanager
 from typing import Any, Iterator
 
 import torch
+from torch.jit._builtins import _register_builtin
+from torch.utils._device import _device_constructors
 
 from ..hooks import Function, wrap
 from .entropy import SEED
@@ -28,13 +30,20 @@ _turn = threading.Lock()
 
 
 def install() -> None:
-    torch.manual_seed(SEED)
+    torch.default_generator.manual_seed(SEED)
+    vars(torch.cuda.random)["_lazy_call"](_seed_gpus)
     for owner in (torch, torch.random):
         wrap(owner, "seed", lambda _: torch.manual_seed(SEED).initial_seed())
+    _device_constructors()  # it remembers the functions that it finds now, and must find torch's own
     for name in ("rand", "randn", "rand_like", "randn_like"):
         _watch_noise(name)
     if REQUEST["pinned"]:
         wrap(threading.Condition, "wait", _wait_out_of_turn)
+
+
+def _seed_gpus() -> None:
+    for index, generator in enumerate(torch.cuda.default_generators):
+        generator.manual_seed(SEED ^ index)
 
 
 def _states(gpu: bool) -> dict[str, Any]:
@@ -131,6 +140,7 @@ def _watch_noise(name: str) -> None:
         return result
 
     wrap(torch, name, draw)
+    _register_builtin(getattr(torch, name), f"aten::{name}")
 
 
 @contextmanager

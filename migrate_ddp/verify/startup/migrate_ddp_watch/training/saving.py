@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
 import os
 from typing import Any, Iterator
 
@@ -37,4 +36,4 @@ def _contents(value: Any, path: str) -> Iterator[tuple[str, Any]]:
     elif is_readable(value):
         yield path, sketch(value)
     else:
-        yield path, float(value) if isinstance(value, numbers.Real) else None
+        yield path, None

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import faulthandler
+import fcntl
 import gc
 import io
 import json
 import os
 import signal
+import struct
 import sys
+import termios
 import time
 from contextlib import suppress
 from typing import Any, NoReturn
@@ -22,6 +25,7 @@ _APPEND = os.O_WRONLY | os.O_APPEND | os.O_CREAT
 class Progress:
     steps = 0
     began = False  # whether the program is past building its data and its model
+    at_work = False  # whether it has called a model
 
 
 def _path(name: str, rank: int = RANK) -> str:
@@ -43,7 +47,19 @@ def start() -> None:
     if in_program():
         # torchrun ends the other ranks in this way, once one has given up waiting.
         faulthandler.register(signal.SIGTERM, _STACKS, chain=True)
+        with suppress(OSError):
+            _offer_terminal()
     sys.addaudithook(_note_writing)
+
+
+def _offer_terminal() -> None:
+    """Some scripts ask `stty` for its size as they start. A prompt there gets end-of-file."""
+    if os.path.samestat(os.fstat(0), os.stat(os.devnull)):
+        keyboard, terminal = os.openpty()
+        fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 120, 0, 0))
+        os.write(keyboard, b"\x04" * 1000)
+        os.set_inheritable(keyboard, True)
+        os.dup2(terminal, 0)
 
 
 def write(event: str, **fields: Any) -> None:
@@ -57,8 +73,12 @@ def fact(event: str, **fields: Any) -> None:
         write(event, **fields)
 
 
-def printed_so_far() -> int:
-    return os.path.getsize(_path("output"))
+def note_work() -> None:
+    Progress.began = True
+    if not Progress.at_work:
+        Progress.at_work = True
+        write("at work", printed=os.path.getsize(_path("output")))
+    expect_progress()
 
 
 def expect_progress() -> None:
@@ -83,4 +103,4 @@ def stop() -> NoReturn:
 
 def _note_writing(event: str, arguments: tuple[Any, ...]) -> None:
     if event == "open" and arguments[2] & os.O_TRUNC and not isinstance(arguments[0], int):
-        fact("write", path=os.path.abspath(os.fsdecode(arguments[0])), late=Progress.steps > 0)
+        fact("write", path=os.path.abspath(os.fsdecode(arguments[0])), late=Progress.at_work)

@@ -82,11 +82,11 @@ def _nudge(parameters: Iterable[Tensor]) -> None:
 def _differentiate(run: Function, outputs: Any, args: Any, kwargs: Any) -> Any:
     _notice_hand_written_step()
     _stop_if_done()
-    trace.expect_progress()
+    trace.note_work()
     if not _Run.has_started:
         _Run.has_started = True
         parameters = {name: sketch(tensor) for name, tensor in models.named_tensors()[0].items()}
-        trace.write("start", parameters=parameters, printed=trace.printed_so_far())
+        trace.write("start", parameters=parameters)
     _Run.in_backward = True
     try:
         return run(outputs, *args, **kwargs)

@@ -1,0 +1,98 @@
+"""All the differences between a run of the original and one of the branch."""
+
+from dataclasses import dataclass, field
+
+from migrate_ddp.report.model import Difference
+from migrate_ddp.report.wording import count, some
+from migrate_ddp.verify.training import effects
+from migrate_ddp.verify.training.runs import Request
+from migrate_ddp.verify.training.steps import Steps, compare
+from migrate_ddp.verify.training.traces import Trace
+
+# Beyond this a prediction may tip over, and an accuracy with it.
+_HARMLESS_DRIFT = 1e-4
+
+
+@dataclass
+class Outcome:
+    original: Trace
+    branch: Trace
+    request: Request
+    """How the original was run."""
+    repeats: list[Trace]
+    """More runs of the original, each nudged as rounding might."""
+    timeout: int
+    steps: Steps = field(init=False)
+    certain: list[Difference] = field(init=False, default_factory=list)
+    doubtful: list[Difference] = field(init=False, default_factory=list)
+    """Differences that noise or other random numbers might yet explain."""
+    gaps: list[str] = field(init=False, default_factory=list)
+
+    def __post_init__(self) -> None:
+        original = self.original
+        self.steps = compare(original, self.branch, self.repeats, on_one_device=not original.all("split"))
+        self.gaps += self.steps.gaps.values()
+        if self.steps.difference:
+            (self.certain if self.steps.is_certain else self.doubtful).append(self.steps.difference)
+        if not self.branch.finished:
+            self._judge_ending()
+        elif original.finished:
+            self._judge_effects()
+        if not original.finished:
+            ending = "ran out of time (--timeout)" if original.stalled else f"failed: {original.error}"
+            self.gaps.append(f"After step {len(original.first.steps)} the original {ending}.")
+
+    @property
+    def is_unalignable(self) -> bool:
+        """One GPU draws a model's noise for a whole batch, where several draw it for a chunk each."""
+        whole = not self.original.all("split") and self.original.draws_in_model
+        return whole and bool(self.doubtful) and not self.certain
+
+    @property
+    def differences(self) -> tuple[Difference, ...]:
+        found = self.certain + ([] if self.is_unalignable else self.doubtful)
+        return tuple(sorted(found, key=lambda it: it.step or float("inf")))
+
+    def _judge_ending(self) -> None:
+        original, branch = self.original, self.branch
+        done = min(len(rank.steps) for rank in branch.ranks)
+        if not original.finished and done >= len(original.first.steps):
+            return
+        if not branch.stalled:
+            self.certain.append(Difference("crash", done + 1, "", f"The branch failed: {branch.error}"))
+        elif original.seconds < self.timeout / 2:
+            cause = "A rank waits in a collective that another never joins: look at what only some ranks run."
+            self.certain.append(Difference("hang", done + 1, "", f"It was ended: {branch.positions}.", cause))
+        else:
+            self.gaps.append(f"The branch ran out of time (--timeout) after step {done}.")
+
+    def _judge_effects(self) -> None:
+        found = effects.compare(self.original, self.branch, self._precision)
+        self.certain += found.certain
+        if self.steps.difference:
+            return
+        made, expected = [len(rank.steps) for rank in self.branch.ranks], len(self.original.first.steps)
+        if set(made) != {expected} and not self.steps.drowned_at:
+            counts = " and ".join(map(str, dict.fromkeys(made)))
+            detail = f"The original made {count(expected, 'step')}, and the branch {counts}."
+            cause = "The loader has another length, or a stopping decision differs."
+            self.doubtful.append(Difference("steps", min(*made, expected) + 1, "", detail, cause))
+            return
+        if self.steps.drowned_at and not self.steps.agreeing:
+            return
+        own = [effects.compare(self.original, repeat, self._precision) for repeat in self.repeats]
+        unsteady = {(it.kind, it.subject) for other in own for it in (*other.doubtful, *other.figures)}
+        if self.steps.drift > _HARMLESS_DRIFT:
+            unsteady |= {(it.kind, it.subject) for it in found.figures}
+        candidates = [*found.doubtful, *found.figures]
+        self.doubtful += [it for it in candidates if (it.kind, it.subject) not in unsteady]
+        if skipped := [it.subject for it in candidates if it not in self.doubtful]:
+            self.gaps.append(f"Noise or chance changes {some(skipped, 3)} too much for a comparison.")
+        self.gaps += found.gaps
+
+    @property
+    def _precision(self) -> float | None:
+        """How closely outputs, logs and checkpoints must agree, if they can be compared at all."""
+        if self.steps.drowned_at or self.steps.gaps.keys() & {"buffers", "unused"}:
+            return None
+        return max(1e-4, 10 * self.steps.drift, self.steps.tolerance)

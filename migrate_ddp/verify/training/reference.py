@@ -1,0 +1,91 @@
+"""What a branch is compared with: the original on several GPUs, or the closest thing to it that runs."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import chain
+
+from migrate_ddp import analysis
+from migrate_ddp.report.wording import count, some
+from migrate_ddp.verify.training.runs import Request, Runner
+from migrate_ddp.verify.training.traces import Trace
+
+_REPAIRS = {
+    "the original with its legacy fixes": ("legacy",),
+    "the original with its legacy and replication fixes": ("legacy", "replication"),
+}
+_USAGE_ERROR = 2
+
+
+@dataclass(frozen=True)
+class Reference:
+    commit: str
+    name: str
+    request: Request
+    trace: Trace
+    original_error: str = ""
+    """Why the original on several GPUs could not serve."""
+    is_repaired: bool = False
+
+    @property
+    def on_one_device(self) -> bool:
+        return not self.trace.all("split")
+
+
+def find(runner: Runner, base: str, branch: str) -> Reference:
+    """If none runs to its end, the one that gets furthest."""
+    tried: list[Reference] = []
+    for candidate in _candidates(runner, base, branch):
+        if tried:
+            candidate = replace(candidate, original_error=tried[0].trace.error)
+        if candidate.trace.stalled or candidate.trace.run.exit.status in (0, _USAGE_ERROR):
+            return candidate
+        tried.append(candidate)
+    return max(tried, key=lambda candidate: len(candidate.trace.first.steps))
+
+
+def on_several_gpus_once_repaired(runner: Runner, base: str, branch: str) -> Reference | None:
+    repairs = list(_repairs(runner, base, branch))
+    found = _on_several_gpus(runner, *repairs[-1]) if repairs else None
+    return found if found and found.trace.finished and not found.on_one_device else None
+
+
+def _on_several_gpus(runner: Runner, name: str, commit: str) -> Reference:
+    machine = runner.sandbox.machine
+    title = f"{name} on {count(machine.gpus, f'{machine.kind} GPU')}"
+    trace = runner.run(commit, "before", f"Training {title}", Request())
+    return Reference(commit, title, Request(), trace, is_repaired=name in _REPAIRS)
+
+
+def _candidates(runner: Runner, base: str, branch: str) -> Iterator[Reference]:
+    for name, commit in chain([("the original", base)], _repairs(runner, base, branch)):
+        yield (several := _on_several_gpus(runner, name, commit))
+        if not several.on_one_device:
+            title, request = f"{name} on one {runner.sandbox.machine.kind} GPU", Request(one_device=True)
+            trace = runner.run(commit, "before-one-gpu", f"Training {title}", request)
+            yield replace(several, name=title, request=request, trace=trace)
+
+
+def _repairs(runner: Runner, base: str, branch: str) -> Iterator[tuple[str, str]]:
+    """Those that are neither the original nor the branch."""
+    sandbox, repository = runner.sandbox, runner.sandbox.repository
+    trees = {repository.git("rev-parse", f"{commit}^{{tree}}") for commit in (base, branch)}
+    for name, groups in _REPAIRS.items():
+        settings = replace(sandbox.settings, select=groups, unsafe_fixes=False)
+        if changes := analysis.rewrite(repository.sources(base), settings, sandbox.interpreter).changes:
+            commit = repository.commit(base, changes, "Repair the original\n")
+            if (tree := repository.git("rev-parse", f"{commit}^{{tree}}")) not in trees:
+                trees.add(tree)
+                yield name, commit
+
+
+def why_useless(runner: Runner, reference: Reference) -> str:
+    """Empty if the reference trained, or is a script that only evaluates a model and did so."""
+    trace, left_out = reference.trace, sorted(runner.sandbox.copy.left_out)
+    if trace.first.steps or (trace.finished and trace.all("call")):
+        return ""
+    if trace.stalled:
+        return f"The original made no step in {runner.sandbox.settings.timeout} s (--timeout)."
+    if trace.finished:
+        return f"{runner.command.script} ended without calling a model or changing a parameter."
+    without = f" It ran without {some(left_out)}." if left_out else ""
+    return f"The original failed before its first step: {trace.error}.{without}"

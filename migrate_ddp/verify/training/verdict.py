@@ -1,0 +1,71 @@
+"""How much a comparison proves."""
+
+from collections.abc import Iterator
+
+from migrate_ddp.report.model import Evidence, Training
+from migrate_ddp.report.wording import count
+from migrate_ddp.verify.training.command import Command
+from migrate_ddp.verify.training.outcome import Outcome
+from migrate_ddp.verify.training.reference import Reference
+
+
+def evidence(outcome: Outcome, reference: Reference) -> Evidence:
+    steps, run = outcome.steps, outcome.branch.run
+    files = tuple(sorted(run.executed))
+    if differences := outcome.differences:
+        at = f" at step {differences[0].step}" if differences[0].step else ""
+        return Evidence("training", "failed", f"The branch departs{at} from {reference.name}.", files=files)
+    gaps = (*_limits(outcome, reference), *outcome.gaps)
+    only_evaluates = not outcome.original.first.steps and outcome.branch.finished
+    if run.shadowed or outcome.is_unalignable or not (steps.agreeing or only_evaluates):
+        return Evidence("training", "not verified", f"Nothing could be compared with {reference.name}.", gaps)
+    if only_evaluates:
+        summary = f"The script trains nothing. Its model's outputs match {reference.name}."
+    else:
+        closeness = f"to within {steps.drift:.1g}" if steps.drift else "exactly"
+        summary = f"The branch matches {reference.name} over {count(steps.agreeing, 'step')}."
+        summary += f" The gradients agree {closeness}."
+    return Evidence("training", "partly verified" if gaps else "passed", summary, gaps, files)
+
+
+def _limits(outcome: Outcome, reference: Reference) -> Iterator[str]:
+    if reference.is_repaired:
+        yield "The original does not run at all, so the fixes that make it run were on both sides."
+    if len(outcome.branch.ranks) == 1:
+        yield "The script was not converted, so the branch ran without torchrun."
+    if reference.on_one_device and not reference.request.one_device:
+        yield "The original never split a batch between GPUs. It may need an argument for that."
+    if outcome.is_unalignable:
+        yield "The model draws random numbers, which differ between one GPU and several."
+    if outcome.request.without_dropout:
+        yield "Dropout was switched off on both sides, since one GPU draws other masks than several."
+    if step := outcome.steps.drowned_at:
+        yield f"From step {step} on the original differs as much from itself, by rounding or by chance."
+    for path, other in outcome.branch.run.shadowed.items():
+        yield f"The run used {other} instead of the branch's {path}."
+
+
+def training(outcome: Outcome, reference: Reference, command: Command) -> Training:
+    ranks = len(outcome.branch.ranks)
+    return Training(
+        command_before=command.started_by("python"),
+        command_after=command.started_by(f"torchrun --nproc-per-node {ranks}" if ranks > 1 else "python"),
+        reference=reference.name,
+        steps=tuple(outcome.steps.curve),
+        differences=outcome.differences,
+        held_fixed=tuple(_held_fixed(outcome)),
+        script=command.script,
+        original_error=reference.original_error,
+    )
+
+
+def _held_fixed(outcome: Outcome) -> Iterator[str]:
+    yield "the seeds that the script leaves open"
+    if outcome.branch.all("sampler"):
+        yield "the order of DistributedSampler, set to the original's"
+    if outcome.request.pinned:
+        yield "the random numbers of each sample and each replica"
+    if outcome.request.sharded and outcome.original.all("noise"):
+        yield "the noise that the loop draws for a batch"
+    if outcome.original.all("chunked"):
+        yield "BatchNorm, which the one GPU applied to each chunk of a batch as several would"

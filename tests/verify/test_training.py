@@ -1,0 +1,95 @@
+"""A representative part of every_migration.py, and what surrounds a comparison."""
+
+import pytest
+
+from migrate_ddp.verify.training import comparison
+from tests.app.helpers import cli, git, reasons, report_of, snapshot, with_branch, write
+from tests.verify.checking import assert_caught, assert_no_alarm, verified
+from tests.verify.migrations import ADAM, DROPOUT, RIGHT, UNSEEDED, WRONG, Migration
+
+USES_FILES = """\
+assert open("config.txt").read() == open("../shared/labels").read() == "mine"
+os.system("echo spoilt > weights/big.pt; rm -r '$CHECKOUT'/checkpoints")
+torch.save(0, "weights/big.pt")
+"""
+
+
+def test_a_run_sees_the_users_files_and_leaves_them_whole(project, tmp_path, monkeypatch):
+    monkeypatch.setenv("CHECKOUT", str(project))
+    uses_files = (
+        "train_set, val_set =",
+        USES_FILES.replace("'$CHECKOUT'", '\\"$CHECKOUT\\"') + "train_set, val_set =",
+    )
+    Migration((*UNSEEDED, DROPOUT, ADAM, uses_files), by_tool=True).commit_to(project)
+    write(project, {"checkpoints/last.pt": "mine", "log.txt": "mine\n", "config.txt": "mine"})
+    write(
+        project,
+        {"weights/big.pt": bytes(2_000_000), "pyproject.toml": "[tool.migrate-ddp]\ncopy-limit-mb = 1"},
+    )
+    write(tmp_path, {"shared/labels": "mine"})
+    before = snapshot(project)
+    status, report = report_of("verify", project, "--run", "python train.py", "--steps", "4")
+    assert_no_alarm(status, report)
+    assert len(report["verification"]["training"]["steps"]) == 4
+    assert snapshot(project) == before
+
+
+def test_the_textbook_with_its_own_random_numbers_raises_no_alarm(project):
+    status, report = verified(RIGHT["textbook, unseeded and augmented"], project)
+    assert_no_alarm(status, report)
+    assert "each sample and each replica" in " ".join(report["verification"]["training"]["held_fixed"])
+
+
+def test_a_gradient_that_adam_hides_is_caught(project):
+    migration = WRONG["gradient off by 2 under Adam"]
+    status, report = verified(migration, project)
+    assert_caught(migration, status, report)
+    first = report["verification"]["training"]["steps"][0]
+    assert first["gradient_difference"] == pytest.approx(1)
+    assert first["tolerance"] < 1e-3
+
+
+def test_a_hang_is_ended_and_placed(project, monkeypatch):
+    monkeypatch.setattr(comparison, "patience", lambda original: 1.5 * original.seconds)
+    status, report = verified(WRONG["hang"], project)
+    assert_caught(WRONG["hang"], status, report)
+    assert "inside all_reduce() in step 4; rank 1 stood at train.py:" in str(report)
+
+
+@pytest.mark.parametrize(
+    ("script", "reason"),
+    [
+        ("raise ValueError('no data')", "failed before its first step: ValueError: no data (train.py:1)"),
+        ("print('nothing to do')", "ended without calling a model"),
+        ("import time; time.sleep(100)", "made no step in 2 s"),
+    ],
+)
+def test_an_original_that_does_not_train_is_no_pass(project, script, reason):
+    with_branch(project, {"train.py": script}, {"train.py": f"{script}\n"})
+    status, report = report_of("verify", project, "--run", "train.py", "--timeout", "2")
+    assert (status, report["verdict"]) == (2, "not verified")
+    assert reason in reasons(report)
+
+
+def test_earlier_work_outside_the_checkout_is_kept(project, tmp_path):
+    write(tmp_path, {"runs/first/model.pt": "mine"})
+    script = "import shutil, sys; shutil.rmtree(sys.argv[1])"
+    with_branch(project, {"train.py": script}, {"train.py": f"{script}\n"})
+    _, report = report_of("verify", project, "--run", f"train.py {tmp_path}/runs")
+    assert "does not let a run change your files" in reasons(report)
+    assert (tmp_path / "runs/first/model.pt").read_text() == "mine"
+
+
+@pytest.mark.parametrize("command", ["absent.py", "torchrun train.py", "bash train.sh", "-m absent", "'"])
+def test_a_command_that_names_no_script_is_refused(project, command):
+    with_branch(project, {"train.py": "", "train.sh": ""}, {"train.py": "\n"})
+    result = cli("verify", project, "--run", command)
+    assert result.exit_code == 2
+    assert "train.py" in result.stderr
+
+
+def test_without_a_command_the_report_offers_one(project):
+    git(Migration().commit_to(project), "branch", "-D", "migrate-ddp")
+    _, report = report_of("migrate", project)
+    assert report["verdict"] == "not verified"
+    assert report["verify_commands"] == [f"migrate-ddp verify '{project}' --run 'train.py ARGS'"]
