@@ -1,6 +1,7 @@
 """Runs one rule, and decides which of its diagnoses and fixes stand."""
 
 import ast
+import sys
 import traceback
 from dataclasses import replace
 
@@ -11,8 +12,12 @@ from codemods.editing.edits import Fix, source_of
 from codemods.results import Finding, Problem
 from codemods.rules.base import Diagnosis, Rule
 
+_FRAMES = 4000
+"""Inference is bounded in depth, but takes some ten frames for each level."""
+
 
 def diagnose(rule: Rule, project: Project) -> tuple[dict[Finding, Fix | None], list[Problem]]:
+    sys.setrecursionlimit(max(sys.getrecursionlimit(), _FRAMES))
     try:
         diagnoses = list(rule.find(project))
     except Exception as error:  # one rule's bug must not cost the user the other rules

@@ -30,7 +30,7 @@ class Attribute:
     """The first class in its hierarchy that sets it."""
     name: str
     accesses: list[ast.Attribute]
-    """Everywhere, through `self` or from outside."""
+    """Through `self`, and from outside where it is set or is read on a replica."""
     is_registered: bool
     """As a buffer or a parameter, by name."""
 
@@ -41,6 +41,14 @@ class Attribute:
             for node in self.accesses
             if self.project.calls.runs_on_replica(node) and not _is_set_up(node)
         ]
+
+    @cached_property
+    def all_accesses(self) -> list[ast.Attribute]:
+        """With every read from outside, which is costly to find."""
+        family = self.project.classes.family(self.cls)
+        others = (node for node in self.project.attributes(self.name) if last_name(node.value) != "self")
+        own = (node for node in others if _classes_of(self.project, node.value).intersection(family))
+        return list(dict.fromkeys((*self.accesses, *own)))
 
     @property
     def is_used(self) -> bool:
@@ -134,32 +142,39 @@ def all_attributes(project: Project) -> list[Attribute]:
         calls = classes.registrations(family, "register_buffer", "register_parameter")
         registered = {string(call.args[0]) for call in calls if call.args}
         for name in dict.fromkeys(node.attr for node in classes.accesses(cls)):
-            if classes.stores(bases, name):
-                continue
+            others = [node for owner in family for node in foreign.get((owner, name), ())]
             is_own = bool(classes.stores([cls], name))
-            if is_own or (
-                name in foreign and not classes.stores(family, name) and not classes.members(cls, name)
-            ):
-                accesses = [node for owner in family for node in classes.accesses(owner, name)]
-                accesses += [node for node in foreign.get(name, ()) if _is_of(project, node.value, family)]
-                found.append(Attribute(project, cls, name, accesses, name in registered))
+            is_lent = bool(others) and not classes.stores(family, name) and not classes.members(cls, name)
+            if (is_own or is_lent) and not classes.stores(bases, name):
+                own = [node for owner in family for node in classes.accesses(owner, name)]
+                found.append(
+                    Attribute(project, cls, name, [*own, *dict.fromkeys(others)], name in registered)
+                )
     return found
 
 
-def _foreign_accesses(project: Project) -> dict[str, list[ast.Attribute]]:
-    """By name, the `other.name` that may be an attribute which some module reads or sets through `self`."""
+def _foreign_accesses(project: Project) -> dict[tuple[ast.ClassDef, str], list[ast.Attribute]]:
+    """By class and name, each `other.name` that is set anywhere or read on a replica."""
     classes = project.classes
     names = {node.attr for cls in classes.modules for node in classes.accesses(cls)} - {"weight", "bias"}
-    found: dict[str, list[ast.Attribute]] = {}
-    for module in project.modules:
-        for name in names.intersection(module.attributes):
-            if others := [node for node in module.attributes[name] if last_name(node.value) != "self"]:
-                found.setdefault(name, []).extend(others)
+    stores = (
+        node
+        for module in project.modules
+        for name in sorted(names.intersection(module.attributes))
+        for node in module.attributes[name]
+        if not is_load(node)
+    )
+    reads = (node for function in project.calls.on_replica for node in within(function, ast.Attribute))
+    found: dict[tuple[ast.ClassDef, str], list[ast.Attribute]] = {}
+    for node in dict.fromkeys((*stores, *reads)):
+        if node.attr in names and last_name(node.value) != "self":
+            for cls in _classes_of(project, node.value):
+                found.setdefault((cls, node.attr), []).append(node)
     return found
 
 
-def _is_of(project: Project, owner: ast.expr, family: list[ast.ClassDef]) -> bool:
-    return any(isinstance(value, Instance) and value.cls in family for value in project.infer(owner))
+def _classes_of(project: Project, owner: ast.expr) -> set[ast.ClassDef]:
+    return {value.cls for value in project.infer(owner) if isinstance(value, Instance)}
 
 
 def inherited(project: Project) -> list[Attribute]:

@@ -79,6 +79,9 @@ class Calls:
                 found += [(call, target.bound) for target in targets if target.node is function]
         return self._callers[function]
 
+    def knows_callers(self, function: Callable) -> bool:
+        return function in self._callers
+
     def _candidates(self, function: Callable) -> list[ast.Call]:
         if isinstance(function, ast.Lambda):
             return []

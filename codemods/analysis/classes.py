@@ -47,6 +47,7 @@ class Classes:
     def __init__(self, project: Project) -> None:
         self._project = project
         self._lineages: dict[ast.ClassDef, tuple[list[ast.ClassDef], set[str]]] = {}
+        self._families: dict[ast.ClassDef, list[ast.ClassDef]] = {}
         self._descendants: dict[ast.ClassDef, list[ast.ClassDef]] = {}
 
     def _lineage(self, cls: ast.ClassDef) -> tuple[list[ast.ClassDef], set[str]]:
@@ -80,7 +81,10 @@ class Classes:
 
     def family(self, cls: ast.ClassDef) -> list[ast.ClassDef]:
         """Every class whose methods can share a `self` with the methods of this one."""
-        return list(dict.fromkeys(base for node in (cls, *self.descendants(cls)) for base in self.mro(node)))
+        if cls not in self._families:
+            heirs = (cls, *self.descendants(cls))
+            self._families[cls] = list(dict.fromkeys(base for node in heirs for base in self.mro(node)))
+        return self._families[cls]
 
     def is_module(self, cls: ast.ClassDef) -> bool:
         """Whether a class is an nn.Module."""

@@ -53,6 +53,10 @@ if TYPE_CHECKING:
     from codemods.analysis.project import Project
 
 _MAX_DEPTH = 48
+_MAX_FRESH_STARTS = 2
+_MAX_STEPS = 3000
+_MAX_VALUES = 48
+_MAX_HEIRS = 48
 _MAX_NAME = 120
 
 
@@ -63,26 +67,36 @@ class Inference:
         self._provisional: dict[ast.AST, Values] = {}
         self._open: set[ast.AST] = set()
         self._cuts = 0
+        self._fresh_starts = 0
+        self._steps = 0
 
     def of(self, node: ast.AST) -> Values:
         """What an expression holds, or what a binding or assignment target is given."""
         if (found := self._known.get(node)) is not None:
             return found
-        if node in self._open or node in self._provisional or len(self._open) > _MAX_DEPTH:
+        is_too_far = len(self._open) > _MAX_DEPTH or self._steps > _MAX_STEPS
+        if node in self._open or node in self._provisional or is_too_far:
             self._cuts += 1
             return self._provisional.get(node, NOTHING if node in self._open else ANYTHING)
         cuts = self._cuts
         self._open.add(node)
+        self._steps += 1
         try:
             found = self._infer(node)
         finally:
             self._open.discard(node)
-        if self._open and self._cuts != cuts:
+        if len(found) > _MAX_VALUES:
+            found = ANYTHING | frozenset(filter(self._project.classes.is_wrapper, found))
+        if self._steps > _MAX_STEPS:
+            found |= ANYTHING  # kept as it is, so that the next question does not get lost the same way
+        elif self._open and self._cuts != cuts:
             # Cut short by a cycle or the depth limit: good enough for this question, but not for the next.
             self._provisional[node] = found
             return found
         if not self._open:
             self._provisional.clear()
+            if not self._fresh_starts:
+                self._steps = 0
         found = self._known[node] = found or ANYTHING
         return found
 
@@ -90,10 +104,14 @@ class Inference:
         """Infer as if no other question were open, for an answer that will be kept."""
         saved = self._open, self._provisional, self._cuts
         self._open, self._provisional = set(), {}
+        self._fresh_starts += 1
         try:
             return self.of(node)
         finally:
+            self._fresh_starts -= 1
             self._open, self._provisional, self._cuts = saved
+            if not self._open and not self._fresh_starts:
+                self._steps = 0
 
     def union(self, nodes: Iterable[ast.AST]) -> Values:
         return NOTHING.union(*map(self.of, nodes))
@@ -199,6 +217,9 @@ class Inference:
                 return one(Instance(cls))
             if decorated(function, "classmethod") and parameter in scopes.parameters(function)[:1]:
                 return one(Class(cls))
+        if self._fresh_starts >= _MAX_FRESH_STARTS and not self._project.calls.knows_callers(function):
+            self._cuts += 1  # finding callers needs the callers' callers, and so on through the project
+            return ANYTHING
         passed, complete = self._project.calls.passed_to(parameter)
         values = self.union(passed)
         if (
@@ -321,6 +342,8 @@ class Inference:
 
     def _instance_member(self, owner: Instance, name: str) -> Values:
         classes = self._project.classes
+        if not owner.call and len(classes.descendants(owner.cls)) > _MAX_HEIRS:
+            return ANYTHING | self._bound(classes.members(owner.cls, name))
         possible = [owner.cls] if owner.call else [owner.cls, *classes.descendants(owner.cls)]
         family = classes.mro(owner.cls) if owner.call else classes.family(owner.cls)
         found = self.union(classes.lasting_stores(family, name))

@@ -38,9 +38,11 @@ def is_placed(project: Project, node: ast.AST, seen: set[ast.AST] | None = None)
     sources = _sources(project, node)
     if isinstance(sources, bool):
         return sources
-    return any(is_placed(project, source, seen) for source in sources) and not all(
-        isinstance(value, Plain) for value in project.infer(node)
-    )
+    if not any(is_placed(project, source, seen) for source in sources):
+        return False
+    # `enumerate` hands out numbers beside the tensors.
+    is_unpacked = isinstance(parent(node), ast.Tuple) and isinstance(getattr(node, "ctx", None), ast.Store)
+    return not is_unpacked or not all(isinstance(value, Plain) for value in project.infer(node))
 
 
 def _sources(project: Project, node: ast.AST) -> bool | list[ast.AST]:

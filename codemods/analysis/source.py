@@ -7,11 +7,14 @@ import tokenize
 import warnings
 from bisect import bisect_right
 from collections import defaultdict
-from functools import cached_property
+from collections.abc import Callable
+from functools import cache, cached_property
+from operator import attrgetter
 from typing import Any, TypeVar
 
 Node = TypeVar("Node", bound=ast.AST)
 
+start: Callable[[Any], tuple[int, int]] = attrgetter("lineno", "col_offset")
 _LINE_END = re.compile(r"\r\n?|\n")
 ASYNC_ARGUMENT = re.compile(r"\basync(?=\s*=[^=])")
 MASKED_ASYNC = "asyn_"
@@ -84,7 +87,7 @@ class Module(Source):
         """Every node of exactly this type, in source order."""
         found: list[Any] = self._by_type[kind]
         if kind not in self._sorted and "lineno" in kind._attributes:
-            found.sort(key=lambda node: (node.lineno, node.col_offset))
+            found.sort(key=start)
             self._sorted.add(kind)
         return found
 
@@ -112,24 +115,29 @@ class Module(Source):
         )
 
 
-_CHILD_FIELDS: dict[type[ast.AST], list[str]] = {ast.Constant: []}
+@cache
+def _child_fields(kind: type[ast.AST]) -> tuple[str, ...]:
+    return tuple(field for field in kind._fields if field not in _LEAVES)
 
 
 def _link(tree: ast.AST) -> dict[type[ast.AST], list[ast.AST]]:
     """Give each node its `parent` and group the nodes by type. This is the hottest loop of `check`."""
     by_type: dict[type[ast.AST], list[ast.AST]] = defaultdict(list)
     queue: list[Any] = [tree]
-    visit = queue.append
+    visit, node_type = queue.append, ast.AST
     for node in queue:
         kind = type(node)
         by_type[kind].append(node)
-        fields = _CHILD_FIELDS.get(kind)
-        if fields is None:
-            fields = _CHILD_FIELDS[kind] = [field for field in kind._fields if field not in _LEAVES]
-        for field in fields:
+        if kind is ast.Name or kind is ast.Constant:
+            continue
+        for field in _child_fields(kind):
             value = getattr(node, field)
-            for child in value if type(value) is list else (value,):
-                if isinstance(child, ast.AST):
-                    child.parent = node  # type: ignore[attr-defined]
-                    visit(child)
+            if type(value) is list:
+                for child in value:
+                    if isinstance(child, node_type):
+                        child.parent = node  # type: ignore[attr-defined]
+                        visit(child)
+            elif isinstance(value, node_type):
+                value.parent = node  # type: ignore[attr-defined]
+                visit(value)
     return by_type

@@ -40,7 +40,9 @@ def lost_state(project: Project) -> list[LostState]:
         writes = [n for n in attribute.on_replica if isinstance(n.ctx, ast.Store) and _is_lost(attribute, n)]
         if not writes:
             continue
-        outside = (n for n in attribute.accesses if is_load(n) and _reads_afterwards(attribute, n, writes))
+        outside = (
+            n for n in attribute.all_accesses if is_load(n) and _reads_afterwards(attribute, n, writes)
+        )
         if read := next(outside, None):
             found.append(LostState(attribute.cls, writes[0], read, True))
         elif carried := next(filter(None, (_carried(attribute, write) for write in writes)), None):

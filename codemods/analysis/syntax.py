@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any, TypeVar, cast
 
 from codemods.analysis.source import Module
+from codemods.analysis.source import start as start
 
 Node = TypeVar("Node", bound=ast.AST)
 Def = ast.FunctionDef | ast.AsyncFunctionDef
@@ -15,7 +16,8 @@ Loop = ast.For | ast.AsyncFor | ast.While
 
 
 def parent(node: Any) -> ast.AST:
-    return cast(ast.AST, node.parent)
+    outer: ast.AST = node.parent
+    return outer
 
 
 def ancestors(node: Any) -> Iterator[ast.AST]:
@@ -24,9 +26,10 @@ def ancestors(node: Any) -> Iterator[ast.AST]:
 
 
 def module_of(node: Any) -> Module:
-    while node.parent is not None:
-        node = node.parent
-    return cast(Module, node.module)
+    while (outer := node.parent) is not None:
+        node = outer
+    module: Module = node.module
+    return module
 
 
 def enclosing(node: ast.AST, kind: type[Node]) -> Node | None:
@@ -55,10 +58,6 @@ def block_of(statement: ast.stmt) -> list[ast.stmt]:
 
 def inside(node: ast.AST, outer: ast.AST) -> bool:
     return node is outer or outer in ancestors(node)
-
-
-def start(node: Any) -> tuple[int, int]:
-    return node.lineno, node.col_offset
 
 
 def text(node: ast.AST) -> str:

@@ -10,7 +10,8 @@ from codemods.analysis.imports import SUPPORT_MODULE, folders_above
 from codemods.analysis.notebook import Notebook
 from codemods.analysis.project import SUPPORT_FILE, Project
 from codemods.analysis.source import Module
-from codemods.analysis.syntax import is_main_guard, parent
+from codemods.analysis.syntax import is_main_guard, module_of, parent
+from codemods.analysis.wrapping import wraps
 from codemods.editing.edits import Code, Imported
 
 _NOT_THE_LIBRARY = ("test", "tests", "docs", "doc", "example", "examples", "scripts", "tools", "benchmarks")
@@ -52,7 +53,9 @@ class Placement:
             )
             if has_no_scripts or (self._is_installed(package) and not self._is_flat()):
                 return package
-        return commonpath([self._import_root(path) for path in users])
+        models = {module_of(node).path for node in (*project.classes.modules, *project.fact(wraps))}
+        core = [path for path in users if path in models and not _is_auxiliary(path)]
+        return commonpath([self._import_root(path) for path in core or users])
 
     def _is_installed(self, package: str) -> bool:
         files = (
@@ -147,7 +150,9 @@ class Placement:
     def _root_is_on_path(self, module: Module, before_line: int, is_relative: bool) -> bool:
         if dirname(module.path) == self._root:
             return True
-        earlier = (entry for entry in self._absolute_imports(module) if entry[0].lineno < before_line)
+        # A later import shows the same, unless the file changes sys.path in between.
+        last_line = before_line if "sys.path" in module.text else len(module.line_starts)
+        earlier = (entry for entry in self._absolute_imports(module) if entry[0].lineno < last_line)
         if any(root == self._root and parent(node) is module.tree for node, _, root in earlier):
             return True
         if isinstance(module, Notebook) or (_has_main_guard(module) and not is_relative):

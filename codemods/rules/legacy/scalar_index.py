@@ -3,7 +3,16 @@ from collections.abc import Iterator
 
 from codemods.analysis import scopes, torch_api
 from codemods.analysis.project import Project
-from codemods.analysis.syntax import call_of, call_taking, is_constant, is_load, last_name, parent, text
+from codemods.analysis.syntax import (
+    call_of,
+    call_taking,
+    is_constant,
+    is_load,
+    last_name,
+    parent,
+    statement_of,
+    text,
+)
 from codemods.analysis.values import NONE, NUMBER, UNKNOWN, External, Made, Plain, Tensor, Value
 from codemods.editing.edits import Support, fix, replace
 from codemods.rules.base import Diagnosis, Example, Rule
@@ -29,7 +38,13 @@ def _first_items(project: Project) -> Iterator[ast.Subscript]:
         indexed = [n for n in module.nodes(ast.Subscript) if is_constant(n.slice, 0) and is_load(n)]
         converted = [node for node in indexed if _without_conversions(node.value) is not node.value]
         is_old = any(last_name(node.value) == "data" for node in converted) or "Variable" in module.names
-        yield from (n for n in indexed if n in converted or (is_old and isinstance(n.value, ast.Name)))
+        yield from (n for n in indexed if n in converted or (is_old and _is_result(n.value)))
+
+
+def _is_result(node: ast.expr) -> bool:
+    """Whether a variable holds the result of a call, as `loss` and `top1, top5` do."""
+    statements = map(statement_of, scopes.bindings(node)) if isinstance(node, ast.Name) else ()
+    return any(isinstance(s, ast.Assign) and isinstance(s.value, ast.Call) for s in statements)
 
 
 def _guarded(project: Project, indexed: ast.expr, tensor: ast.expr) -> ast.expr | None:

@@ -83,7 +83,7 @@ def _is_made_on_replica(attribute: Attribute) -> bool:
 
 def is_needed_on_host(attribute: Attribute) -> bool:
     """A buffer follows `cuda()`, which NumPy code that runs after the constructor would not expect."""
-    later = (n for n in attribute.accesses if getattr(method_around(n), "name", "") != "__init__")
+    later = (n for n in attribute.all_accesses if getattr(method_around(n), "name", "") != "__init__")
     return Flow(attribute.project, [node for node in later if is_load(node)], on_host=True).needs_host
 
 
@@ -133,7 +133,7 @@ def _is_given_gradients(attribute: Attribute) -> bool:
     """Whether `requires_grad` is switched on after the tensor was made."""
     values = [value for store in attribute.stores if (value := assigned_value(store))]
     spellings = {text(node) for node in (*attribute.stores, *values, *written_items(attribute))}
-    for method in {method_around(node) or node for node in attribute.accesses}:
+    for method in {method_around(node) or node for node in attribute.all_accesses}:
         for member in within(method, ast.Attribute):
             call = call_of(member)
             switch = argument(call, 0) if call else assigned_value(member)

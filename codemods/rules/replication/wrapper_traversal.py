@@ -95,7 +95,7 @@ def _matches_whole_names(call: ast.Call) -> bool:
             patterns = taker.args[1:]
         elif isinstance(outer, ast.Compare) and outer.left is use:
             patterns = outer.comparators if not isinstance(outer.comparators[0], ast.Call) else []
-            patterns = [p for p in patterns if isinstance(p, ast.Constant | ast.List | ast.Tuple | ast.Set)]
+            patterns = [p for p in patterns if string(p) or isinstance(p, ast.List | ast.Tuple | ast.Set)]
         else:
             continue
         spelled = [string(node) or "" for pattern in patterns for node in ast.walk(pattern)]
