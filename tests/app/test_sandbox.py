@@ -3,9 +3,12 @@
 import subprocess
 import sys
 import sysconfig
+from dataclasses import replace
 
 import pytest
 
+from migrate_ddp import interpreter
+from migrate_ddp.verify import machine
 from tests.app.helpers import (
     TWO_DEVICES,
     commit,
@@ -129,6 +132,8 @@ def test_absolute_paths_are_read_only(harm):
 
 def test_tests_get_untracked_files_and_cannot_change_them(project, tmp_path, monkeypatch):
     monkeypatch.setenv("CHECKOUT", str(project))
+    probe = machine.probe
+    monkeypatch.setattr(machine, "probe", lambda *arguments: replace(probe(*arguments), can_mount=False))
     outside = write(tmp_path / "outside", {"set": "original"})
     (project / "far").symlink_to(outside)
     (project / "alias").symlink_to(project / "aliased")
@@ -148,5 +153,41 @@ def test_tests_get_untracked_files_and_cannot_change_them(project, tmp_path, mon
     results = [(test["before"], test["after"]) for test in report["verification"]["tests"]]
     assert results == [("passed", "passed")] * 12
     assert (snapshot(project), (outside / "set").read_text()) == (before, "original")
-    assert "The tests ran without huge," in report["notes"][-1]
+    assert "The runs went without huge," in report["notes"][-1]
     assert git(project, "worktree", "list").count("\n") == 0
+
+
+USES_LARGE_FILES = """
+import os, shutil, subprocess
+from pathlib import Path
+
+def test_can_read():
+    assert Path("huge/deep/set").read_bytes()[:8] == b"original"
+
+def test_other_programs_cannot_write():
+    for target in ("huge/deep/set", "$CHECKOUT/loose", "$CHECKOUT/new"):
+        assert subprocess.run(f'echo spoilt > "{target}"', shell=True).returncode
+
+def test_python_writes_to_a_copy():
+    with open("huge/log", "a") as log:
+        log.write(" and more")
+    assert Path("huge/log").read_text() == "original and more"
+
+def test_can_remove():
+    shutil.rmtree("huge")
+"""
+
+
+def test_large_data_is_linked_where_the_kernel_protects_it(project, tmp_path, monkeypatch):
+    if not machine.probe(interpreter.choose(None), tmp_path).can_mount:
+        pytest.skip("this system has no mount namespaces")
+    monkeypatch.setenv("CHECKOUT", str(project))
+    base = {"test_it.py": USES_LARGE_FILES, "pyproject.toml": "[tool.migrate-ddp]\ncopy-limit-mb = 1"}
+    with_branch(project, base, {"a.py": ""})
+    write(project, {"huge/deep/set": b"original" * 250_000, "huge/log": "original", "loose": "original"})
+    before = snapshot(project)
+    _, report = report_of("verify", project)
+    assert [(test["before"], test["after"]) for test in report["verification"]["tests"]] == [
+        ("passed",) * 2
+    ] * 4
+    assert (snapshot(project), report["notes"]) == (before, [])

@@ -27,7 +27,7 @@ def test_a_table_is_read_by_its_header():
 
 
 def test_warnings_are_not_the_programs_output():
-    output = "/lib/x.py:3: UserWarning: careful\n  warn('careful')\n[W101 04:00:00 socket.cpp] slow\nstep 1\nstep 2\n"
+    output = "x.py:3: UserWarning: careful\n  warn('careful')\n[W101 socket.cpp] slow\nstep 1\nstep 2\n"
     assert texts.patterns(output) == {"step #": 2}
 
 

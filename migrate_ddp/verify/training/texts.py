@@ -81,7 +81,7 @@ def _metrics_in(line: str) -> Iterator[Metric]:
     for number in _NUMBER.finditer(line):
         lead, end = line[end : number.start()], number.end()
         if lead.strip() != "(":  # as in "Loss 0.5 (0.6)"
-            label = " ".join(re.findall(r"[A-Za-z][\w@/-]*", lead)[-3:])
+            label = " ".join(re.findall(r"[A-Za-z][\w@/-]*", re.split("[|,;]", lead)[-1])[-3:])
         is_metric = _METRIC.search(" ".join(label.split()[-2:])) and not _TIMING.search(label)
         if is_metric and not _UNIT.match(line, end):
             exponent = min(int(number[2] or 0), 300) - len(number[1] or "")
