@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections import Counter
 from contextlib import nullcontext
-from typing import Any, Callable
+from typing import Any, Callable, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -33,6 +33,10 @@ class _Thread(threading.local):
 thread = _Thread()
 
 
+class _Census:
+    last: ClassVar[set[int]] = set()
+
+
 def install() -> None:
     for name in ("__init__", "__setstate__"):  # a replica passes through neither
         wrap(nn.Module, name, _remember)
@@ -55,10 +59,11 @@ def _children(module: nn.Module) -> list[tuple[str, nn.Module]]:
     return [(name, child) for name, child in children if isinstance(child, nn.Module)]
 
 
-def named_tensors(collect: bool = True) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+def named_tensors() -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """The parameters and the saved buffers of every model, under names that no wrapper changes."""
-    if collect:
-        gc.collect()  # or a model that was dropped would count in one run and not in the next
+    if (census := set(_modules)) != _Census.last:
+        gc.collect()  # or a model that was replaced would count in one run and not in the next
+        _Census.last = census.intersection(_modules)
     alive = [module for module in list(_modules.values()) if not isinstance(module, _WRAPPERS)]
     inner = {id(child) for module in alive for _, child in _children(module)}
     parameters: dict[str, Tensor] = {}

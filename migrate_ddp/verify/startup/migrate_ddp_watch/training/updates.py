@@ -109,7 +109,7 @@ def _backward(backward: Function, tensors: Any, *args: Any, **kwargs: Any) -> An
     if _Run.step.optimizer is not None:  # it was given a closure
         _Run.step.gradients = _gradients_of(_Run.step.optimizer)
     else:
-        parameters = models.named_tensors(collect=False)[0].values()
+        parameters = models.named_tensors()[0].values()
         _expect_hand_written_step([(p, p.grad) for p in parameters if p.is_leaf])
     return None
 
