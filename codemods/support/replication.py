@@ -183,8 +183,13 @@ def _apply_replicas(replicas: Sequence[nn.Module], inputs: Sequence[Any], kwargs
 
     shapes = [[tuple(tensor.shape) for tensor in _tensors_in(chunk)] for chunk in chunks]
     outline = packed.skeleton, [_layout_of(t) for t in mine], [t.requires_grad for t in mine]
-    reports = _meet("a forward pass", (shapes, error and _portable(error), _random_news(gpu), *outline))
-    all_shapes, errors, news, skeletons, layouts, tracked = zip(*reports)
+    hooked = any(p._backward_hooks for p in parameters)  # perhaps on rank 0 alone, by a tracker
+    reports = _meet(
+        "a forward pass", (shapes, error and _portable(error), _random_news(gpu), hooked, *outline)
+    )
+    all_shapes, errors, news, all_hooked, skeletons, layouts, tracked = zip(*reports)
+    if any(all_hooked):
+        call.backward.reducer = None
     if any(other != shapes for other in all_shapes):
         _stop(f"the ranks held different batches, of shapes {list(all_shapes)}.")
     _follow_rank_zero(news[0], gpu)

@@ -7,6 +7,7 @@ import datetime
 import os
 import sys
 import time
+import traceback
 import zlib
 from typing import Any
 
@@ -81,6 +82,9 @@ def _own_gpu(visible: str | None) -> str | None:
 
 def _leave() -> None:
     if _Job.pid == os.getpid():
+        if rank() != 0 and hasattr(sys, "last_value") and not isinstance(sys.stderr, _ErrorsOnly):
+            # The program sent stderr to a file, which only rank 0 writes.
+            traceback.print_last(file=sys.__stderr__)
         _Job.pid = None
         if not _Job.stopped and not hasattr(sys, "last_value"):  # after an error it could wait for ever
             dist.destroy_process_group()

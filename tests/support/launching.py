@@ -31,12 +31,13 @@ def torchrun(ranks):
 def start(arguments, folder, gpus=0, **variables):
     env = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONDONTWRITEBYTECODE": "1", "GLOO_SOCKET_IFNAME": "lo"}
     env.pop("PYTHONHASHSEED", None)
+    env.update(variables)
     env = environment(gpus, env) if gpus else {**env, "CUDA_VISIBLE_DEVICES": ""}
+    if "CUDA_VISIBLE_DEVICES" in variables:
+        env["CUDA_VISIBLE_DEVICES"] = variables["CUDA_VISIBLE_DEVICES"]
     pipe = subprocess.PIPE
     command = [sys.executable, *map(str, arguments)]
-    return subprocess.Popen(
-        command, cwd=folder, env={**env, **variables}, text=True, stdin=pipe, stdout=pipe, stderr=pipe
-    )
+    return subprocess.Popen(command, cwd=folder, env=env, text=True, stdin=pipe, stdout=pipe, stderr=pipe)
 
 
 def finish(process, typed="", check=True):

@@ -66,6 +66,18 @@ def test_parameters_stay_bitwise_equal_when_kernels_are_noisy(jobs):
     assert first == second
 
 
+def test_hooks_that_a_tracker_adds_on_rank_zero_do_no_harm(jobs):
+    assert shared_report(jobs / "hooks_on_one_rank")
+
+
+def test_a_signal_handler_saves_without_waiting_and_a_download_draws_alike(jobs):
+    assert shared_report(jobs / "signal_handler_and_random_download")[0] == 1
+
+
+def test_ranks_that_split_nothing_say_so(jobs):
+    assert text(jobs / "no_model_is_wrapped", "stderr").count("UserWarning: No model has been split") == 1
+
+
 def test_ddp_reduces_during_backward_with_few_collectives(jobs):
     events, collectives, backend, names = reports(jobs / "traffic")[0]
     assert events == ["last layer's gradient", "first layer's backward"]
@@ -84,6 +96,7 @@ def test_ddp_reduces_during_backward_with_few_collectives(jobs):
         ("different_paths_under_a_bare_except", "rank 1: a forward pass at job_cases.py:"),
         ("one_rank_finishes_early", "another rank failed or finished"),
         ("one_rank_raises", "KeyError: 'missing key'"),
+        ("one_rank_raises_into_a_log_file", "KeyError: 'missing key'"),
         ("one_rank_exits_with_a_message", "out of patience"),
         ("layer_outside_the_model", "the model cannot be split"),
         ("loss_reads_a_stored_tensor", "without passing through its outputs"),

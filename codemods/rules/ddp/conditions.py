@@ -3,8 +3,6 @@
 import ast
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Literal
 
 from codemods.analysis.project import Project
 from codemods.analysis.syntax import (
@@ -30,71 +28,12 @@ from codemods.analysis.syntax import (
 from codemods.editing.edits import AddArgument, Code, Insert, Support, replace
 from codemods.rules.ddp.changes import Change, calls_named, is_support_call, passed_through
 from codemods.rules.ddp.entry_points import EntryPoint
-from codemods.rules.ddp.gpu_count import comes_from_count, tested_count
-from codemods.rules.ddp.tracing import is_only_logged, options, setting_name
+from codemods.rules.ddp.gpu_count import comes_from_count
+from codemods.rules.ddp.switches import SEVERAL, Switch, parts, switch_of, switches
+from codemods.rules.ddp.tracing import is_only_logged, options
 
 _FAULT = "this would be decided as if the job had one GPU"
-_SEVERAL = re.compile(r"parallel|multi_?(gpu|device|card)|mgpu|(^|_)dp($|_)|^multi$", re.I)
-_ONLY_ONE = re.compile(r"single_?(gpu|device)|(no|disable)_?(data_?parallel|parallel|multi_?gpu|dp$)", re.I)
-_GPUS = re.compile(r"gpu|cuda|device", re.I)
-_NO_GPU = re.compile(r"cpu|(no|disable)_?(cuda|gpu)", re.I)
 _NEEDS_GPU = re.compile(r"\bcuda\b(?!\.(device_count|is_available|manual_seed|empty_cache))|\.to\([^)]*gpu")
-
-
-@dataclass(frozen=True)
-class _Switch:
-    """One part of a condition that is about the hardware."""
-
-    kind: Literal["count", "flag", "presence"]
-    node: ast.expr
-    """The count that is compared with 1, or the whole part."""
-    on: bool
-    """The part's outcome on several GPUs."""
-
-    @property
-    def name(self) -> str:
-        node = self.node
-        if isinstance(node, ast.Call) and last_name(node.func) == "len" and node.args:
-            node = node.args[0]
-        return setting_name(node)
-
-
-def _parts(test: ast.expr, outcome: bool) -> Iterator[tuple[ast.expr, bool]]:
-    if isinstance(test, ast.BoolOp):
-        for value in test.values:
-            yield from _parts(value, outcome)
-    elif isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
-        yield from _parts(test.operand, not outcome)
-    else:
-        yield test, outcome
-
-
-def _switch(part: ast.expr) -> _Switch | None:
-    count, outcomes = tested_count(part)
-    if isinstance(part, ast.Compare) and count and _GPUS.search(text(count)):
-        if outcomes[1] != outcomes[2]:
-            return _Switch("count", count, outcomes[2])
-        return _Switch("presence", part, outcomes[1]) if outcomes[0] != outcomes[1] else None
-    if isinstance(part, ast.Compare):
-        compared = string(part.comparators[0]) or ""
-        if isinstance(part.comparators[0], ast.Attribute):  # a member of an enum
-            compared = part.comparators[0].attr.lower()
-        equal = isinstance(part.ops[0], ast.Eq)
-        if compared.startswith(("cuda", "gpu", "cpu")):
-            return _Switch("presence", part, equal != (compared == "cpu"))
-        return _Switch("presence", part, True) if string(part.left) == "cuda" else None
-    name = setting_name(part)
-    if _ONLY_ONE.search(name) or _SEVERAL.search(name):
-        return _Switch("flag", part, not _ONLY_ONE.search(name))
-    if _NO_GPU.search(name):
-        return _Switch("presence", part, False)
-    return _Switch("presence", part, True) if re.search("cuda|gpu", text(part), re.I) else None
-
-
-def _switches(test: ast.expr, outcome: bool | None = None) -> list[_Switch]:
-    """The parts of a test that are about the hardware; with `outcome`, those by which GPUs lead to it."""
-    found = ((_switch(part), wanted) for part, wanted in _parts(test, bool(outcome)))
-    return [switch for switch, wanted in found if switch and (outcome is None or switch.on == wanted)]
 
 
 def _guards(node: ast.AST) -> list[tuple[ast.expr, bool]]:
@@ -122,7 +61,7 @@ def _uses(project: Project, wrap: ast.expr) -> list[ast.Call]:
     for call in list(found):
         function = function_of(call)
         if isinstance(function, Def) and len(function.body) <= 12 and function.name != "__init__":
-            is_about_it = returned(function) or _SEVERAL.search(function.name)
+            is_about_it = returned(function) or SEVERAL.search(function.name)
             found += [caller for caller, _ in project.calls.callers(function) if is_about_it]
     return found
 
@@ -131,15 +70,15 @@ def _branching(test: ast.expr) -> ast.If | ast.IfExp:
     return next(outer for outer in ancestors(test) if isinstance(outer, ast.If | ast.IfExp))
 
 
-def _branch(switch: _Switch, taken: bool = True) -> list[ast.AST]:
+def _branch(switch: Switch, taken: bool = True) -> list[ast.AST]:
     """The code that GPUs lead to, or with `taken=False` the code that they lead past."""
     choice = _branching(switch.node)
-    wanted = next(want for part, want in _parts(choice.test, True) if inside(switch.node, part))
+    wanted = next(want for part, want in parts(choice.test, True) if inside(switch.node, part))
     branch = choice.body if (wanted == switch.on) == taken else choice.orelse
     return list(branch) if isinstance(branch, list) else [branch]
 
 
-def _needs_gpu(switch: _Switch, uses: list[ast.Call]) -> bool:
+def _needs_gpu(switch: Switch, uses: list[ast.Call]) -> bool:
     """Whether the branch would fail on the CPU. The wrapper's own `cuda()` does not."""
     wrapped = ""
     for node in _branch(switch):
@@ -155,7 +94,7 @@ def _needs_gpu(switch: _Switch, uses: list[ast.Call]) -> bool:
     return False
 
 
-def _forced(project: Project, switch: _Switch) -> Iterator[Change]:
+def _forced(project: Project, switch: Switch) -> Iterator[Change]:
     node, on = switch.node, switch.on
     if any(is_support_call(project, call) for call in within(node, ast.Call)) and switch.kind != "presence":
         return
@@ -175,14 +114,14 @@ def _forced(project: Project, switch: _Switch) -> Iterator[Change]:
         yield Change(node, _FAULT, (replace(node, *(("(", *code, ")") if binds_tighter else code)),))
 
 
-def _wrap_on_cpu(switch: _Switch, call: ast.Call, is_plain: bool) -> Iterator[Change]:
+def _wrap_on_cpu(project: Project, switch: Switch, call: ast.Call, is_plain: bool) -> Iterator[Change]:
     """Repeats `model = DataParallel(model)` after a branch that needs a GPU."""
     choice, statement, module = _branching(switch.node), statement_of(call), argument(call, 0, "module")
     if not (isinstance(choice, ast.If) and isinstance(statement, ast.Assign) and module):
         return
     target, following = statement.targets[0], block_of(choice)[block_of(choice).index(choice) + 1 :]
     tests = [test for test, _ in conditions(call) if inside(test, choice)]
-    if not all(_switch(part) for test in tests for part, _ in _parts(test, True)):
+    if not all(switch_of(project, part) for test in tests for part, _ in parts(test, True)):
         return
     if text(choice).startswith("elif") or (following and "ranks_without_gpus" in text(following[0])):
         return
@@ -196,7 +135,7 @@ def _wrap_on_cpu(switch: _Switch, call: ast.Call, is_plain: bool) -> Iterator[Ch
         yield Change(call, _FAULT, (Insert(choice, code, after=True),))
 
 
-def _switched_on_by_default(entry: EntryPoint, switch: _Switch) -> list[Change] | None:
+def _switched_on_by_default(entry: EntryPoint, switch: Switch) -> list[Change] | None:
     """For a flag such as `--parallel`, one edit to its option in place of one to every test of it."""
     declared = (options(module).get(switch.name) for module in entry.reach.modules)
     calls = [call for call in declared if call and call in entry.reach]
@@ -221,7 +160,7 @@ def condition_changes(project: Project, entry: EntryPoint) -> Iterator[Change]:
         (switch, call)
         for call in uses
         for test, outcome in _guards(call)
-        for switch in _switches(test, outcome)
+        for switch in switches(project, test, outcome)
         if not is_support_call(project, switch.node)
         and not any(inside(other, node) for node in _branch(switch, taken=False) for other in uses)
     ]
@@ -232,13 +171,13 @@ def condition_changes(project: Project, entry: EntryPoint) -> Iterator[Change]:
         for module in entry.reach.modules
         for access in module.attributes.get("module", ())
         for test, outcome in conditions(access)
-        for switch in _switches(test, outcome)
+        for switch in switches(project, test, outcome)
         if access in entry.reach and not is_support_call(project, switch.node)
     ]
     several = [switch for switch, _ in guarding if switch.kind != "presence"]
     if several:
         several += [switch for switch in unwrapping if switch.kind != "presence"]
-        for switch in dict.fromkeys([*several, *_namesakes(entry, several)]):
+        for switch in dict.fromkeys([*several, *_namesakes(project, entry, several)]):
             changes = _switched_on_by_default(entry, switch)
             yield from _forced(project, switch) if changes is None else changes
 
@@ -249,7 +188,7 @@ def condition_changes(project: Project, entry: EntryPoint) -> Iterator[Change]:
     if present and not by_hand and not any(_needs_gpu(switch, uses) for switch in expecting):
         for switch, call in present:
             if _needs_gpu(switch, uses):
-                yield from _wrap_on_cpu(switch, call, call.func in entry.wraps)
+                yield from _wrap_on_cpu(project, switch, call, call.func in entry.wraps)
             else:
                 yield from _forced(project, switch)
         for switch in (*expecting, *_around_counts(project, entry)):
@@ -257,21 +196,23 @@ def condition_changes(project: Project, entry: EntryPoint) -> Iterator[Change]:
                 yield from _forced(project, switch)
 
 
-def _around_counts(project: Project, entry: EntryPoint) -> Iterator[_Switch]:
+def _around_counts(project: Project, entry: EntryPoint) -> Iterator[Switch]:
     """Tests such as `device_count() if is_available() else 1`, which must agree with the wrapper."""
     for module in entry.reach.modules:
         for call in calls_named(module, "device_count"):
             tests = conditions(call) if call in entry.reach and not is_only_logged(project, call) else ()
             for test, outcome in tests:
-                yield from (switch for switch in _switches(test, outcome) if switch.kind == "presence")
+                yield from (
+                    switch for switch in switches(project, test, outcome) if switch.kind == "presence"
+                )
 
 
-def _namesakes(entry: EntryPoint, switches: list[_Switch]) -> Iterator[_Switch]:
+def _namesakes(project: Project, entry: EntryPoint, known: list[Switch]) -> Iterator[Switch]:
     """The other tests of the same flags and counts, such as `if args.n_gpu > 1: loss = loss.mean()`."""
-    wanted = {(switch.kind, switch.name) for switch in switches if switch.name}
+    wanted = {(switch.kind, switch.name) for switch in known if switch.name}
     for module in entry.reach.modules:
         if names := [name for _, name in wanted if name in module.text]:
             choices: list[ast.If | ast.IfExp] = [*module.nodes(ast.If), *module.nodes(ast.IfExp)]
             for test in (choice.test for choice in choices):
                 if any(name in text(test) for name in names) and test in entry.reach:
-                    yield from (s for s in _switches(test) if (s.kind, s.name) in wanted)
+                    yield from (s for s in switches(project, test) if (s.kind, s.name) in wanted)

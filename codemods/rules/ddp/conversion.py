@@ -12,6 +12,7 @@ from codemods.rules.base import Diagnosis, Example, Rule
 from codemods.rules.ddp.changes import Change, Obstacle, is_support_call
 from codemods.rules.ddp.clocks import clock_changes
 from codemods.rules.ddp.conditions import condition_changes
+from codemods.rules.ddp.decisions import decision_changes
 from codemods.rules.ddp.devices import device_changes
 from codemods.rules.ddp.downloads import download_changes
 from codemods.rules.ddp.entry_points import EntryPoint, entry_points, own_processes
@@ -22,7 +23,7 @@ from codemods.rules.ddp.reach import is_test
 from codemods.rules.ddp.reporting import inside_reporter, reporting_changes
 from codemods.rules.ddp.seeds import hash_dependent, seed_changes
 from codemods.rules.ddp.startup import setup_edits
-from codemods.rules.ddp.wraps import wrap_changes, wraps
+from codemods.rules.ddp.wraps import is_foreign, wrap_changes, wraps
 from codemods.rules.ddp.writes import write_changes
 
 _FINDERS = (
@@ -33,6 +34,7 @@ _FINDERS = (
     download_changes,
     reporting_changes,
     clock_changes,
+    decision_changes,
     seed_changes,
 )
 
@@ -94,7 +96,7 @@ def _convert(project: Project, entry: EntryPoint, surveys: list[_Survey]) -> Ite
         return
     share_hashes = any(is_due(node) for survey in surveys for node in survey.hash_dependent)
     whole = fix(*setup_edits(project, entry, changes, share_hashes), *edits)
-    for wrap in entry.wraps:
+    for wrap in (wrap for wrap in entry.wraps if not is_foreign(project, wrap)):
         message = (
             f"{path} runs this on DataParallel. The fix lets torchrun start it with one process per GPU."
         )

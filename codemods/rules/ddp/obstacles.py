@@ -24,7 +24,7 @@ from codemods.rules.ddp.changes import Obstacle, calls_named, calls_of
 from codemods.rules.ddp.entry_points import EntryPoint
 from codemods.rules.ddp.open_files import may_write
 from codemods.rules.ddp.tracing import is_only_logged
-from codemods.rules.ddp.wraps import SYNCHRONIZERS, installed_wrappers
+from codemods.rules.ddp.wraps import is_foreign
 
 _ASK_FOR_RANKS = frozenset(
     f"torch.distributed.{name}" for name in ("is_initialized", "get_rank", "get_world_size")
@@ -32,6 +32,7 @@ _ASK_FOR_RANKS = frozenset(
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 _SYNC_BATCH_NORM = words("torch.nn.SyncBatchNorm torch.nn.SyncBatchNorm.convert_sync_batchnorm")
 _DATABASES = words("sqlite3.connect shelve.open")
+_RUN_MANAGERS = words("hydra.main sacred.observers.FileStorageObserver sacred.observers.MongoObserver")
 _MAPPED_FILES = words("numpy.memmap numpy.lib.format.open_memmap")
 _STARTERS = words(
     """multiprocessing.Process torch.multiprocessing.Process torch.multiprocessing.spawn threading.Thread"""
@@ -49,7 +50,7 @@ def entry_obstacles(project: Project, entry: EntryPoint) -> Iterator[Obstacle]:
             )
             yield Obstacle(lost.store, reason, "Return it from `forward`, and read it from the output.")
     for wrap in entry.wraps:
-        if wrap in project.fact(installed_wrappers) and last_name(wrap) not in SYNCHRONIZERS:
+        if is_foreign(project, wrap):
             reason = f"`{text(wrap)}` comes from another package, and splits batches in its own way"
             yield Obstacle(wrap, reason, "Subclass nn.DataParallel in this project, and override `scatter`.")
     for importer, path in entry.reach.unreadable:
@@ -95,6 +96,9 @@ def module_obstacles(project: Project, module: Module) -> Iterator[Obstacle]:
     for call in stores:
         remedy = "Move the writing into a function, and call that through `ddp_support.once`."
         yield Obstacle(call, "every rank would write to this file", remedy)
+    for call in calls_of(project, module, _RUN_MANAGERS):
+        reason = "this would make a run folder and a log for each rank"
+        yield Obstacle(call, reason, "Give it a fixed folder, and turn its logging off on the other ranks.")
     for call in calls_named(module, "register_forward_hook", "register_forward_pre_hook"):
         hooks = [v.node for v in project.infer(call.args[0]) if isinstance(v, Function)] if call.args else []
         if any(map(_collects, hooks)):

@@ -58,6 +58,9 @@ def reporting_changes(project: Project, module: Module) -> Iterator[Change]:
     yield from (
         routed(call, "once", "every rank would ask this") for call in calls_of(project, module, _PROMPTS)
     )
+    for call in calls_named(module, "add_graph"):  # tracing ends with an ordinary call of the model
+        if not project.calls.targets(call):
+            yield routed(call, "once", "rank 0 would call the model alone, and wait for the others")
     yield from _library_calls(project, module)
     yield from _background_processes(project, module)
 

@@ -84,6 +84,8 @@ def _order_shows(project: Project, made: ast.expr) -> bool:
             if not all(isinstance(target, ast.Name | ast.Attribute) for target in targets):
                 return True
             following = [use for target in targets for use in reads(project, target)]
+            if not following:  # so another file reads it
+                return True
         elif taker and last_name(taker.func) in _KEEP_A_SET:
             following = [taker]
         elif taker:

@@ -69,6 +69,11 @@ def installed_wrappers(project: Project) -> list[ast.expr]:
     return found
 
 
+def is_foreign(project: Project, wrap: ast.expr) -> bool:
+    """Whether a wrapper is from another package, with no counterpart in the support file."""
+    return wrap in project.fact(installed_wrappers) and last_name(wrap) not in SYNCHRONIZERS
+
+
 def _is_installed(project: Project, node: ast.expr) -> bool:
     values = project.infer(node)
     if values == ANYTHING:  # from a folder that users are told to copy in

@@ -7,11 +7,21 @@ from collections.abc import Iterator
 from codemods.analysis.imports import SUPPORT_MODULE
 from codemods.analysis.project import Project
 from codemods.analysis.source import Module
-from codemods.analysis.syntax import Def, argument, arguments, last_name, string, text
+from codemods.analysis.syntax import (
+    Def,
+    argument,
+    arguments,
+    call_of,
+    is_load,
+    last_name,
+    parent,
+    string,
+    text,
+)
 from codemods.analysis.torch_api import words
 from codemods.analysis.values import UNKNOWN, External, Made, Plain
-from codemods.editing.edits import Support, replace
-from codemods.rules.ddp.changes import Change, calls_by_name, renamed, routed
+from codemods.editing.edits import Code, Support, replace
+from codemods.rules.ddp.changes import Change, calls_by_name, is_handled, renamed, routed
 from codemods.rules.ddp.workers import runs_in_worker
 
 FAULT = "every rank would write this"
@@ -49,12 +59,27 @@ _STREAMS = re.compile(rf"open$|io\.|gzip\.|bz2\.|lzma\.|codecs\.|.*\(\)\.open$|{
 _PICTURE = re.compile(r"(^|_|\b)(im|img|image|pil|pic|fig|grid|canvas|frames?|anim?|gif)(s?\b|_|\d)", re.I)
 
 
+_PICTURE_FILE = re.compile(r"\.(png|jpe?g|gif|bmp|tiff?)\b")
+
+
 def write_changes(project: Project, module: Module) -> Iterator[Change]:
+    yield from _handed_on(project, module)
     for name, calls in calls_by_name(module).items():
         if name in _CANDIDATES or _WRITER.match(name):
             for call in calls:
                 if _writes(project, name, call):
                     yield _guarded(project, name, call)
+
+
+def _handed_on(project: Project, module: Module) -> Iterator[Change]:
+    """Writers that are named here and called elsewhere, as in `map(os.remove, old)`."""
+    writers = {"torch.save", *_PATH_FUNCTIONS, *_COPIES}
+    for name in sorted({writer.rpartition(".")[2] for writer in writers} & module.attributes.keys()):
+        for node in module.attributes[name]:
+            is_value = is_load(node) and not call_of(node) and not isinstance(parent(node), ast.Attribute)
+            if is_value and project.names(node) & writers and not is_handled(project, node):
+                code: Code = ("lambda *args, **kwargs: ", Support("once"), "(", node, ", *args, **kwargs)")
+                yield Change(node, FAULT, (replace(node, *([Support("save")] if name == "save" else code)),))
 
 
 def _writes(project: Project, name: str, call: ast.Call) -> bool:
@@ -79,7 +104,9 @@ def _writes(project: Project, name: str, call: ast.Call) -> bool:
     if name == "write":
         return any("ElementTree" in known for known in names)
     if not names and name in project.fact(_method_names) and name not in _PATH_METHODS:
-        return name == "save" and bool(_PICTURE.search(text(receiver)))  # else the project's own method
+        return name == "save" and bool(
+            _PICTURE.search(text(receiver)) or _PICTURE_FILE.search(text(call))
+        )  # else the project's own method
     if name in _METHODS_WITH_A_PATH:
         return bool(call.args) or any(re.search("path|buf|writer|file", w.arg or "") for w in call.keywords)
     return name in _PATH_METHODS | _ON_THE_PATH or (name.startswith("save") and bool(arguments(call)))

@@ -1,6 +1,7 @@
 """Whole two-rank jobs, one per case. They are forked from one process, so that torch is imported once."""
 
 import csv
+import gc
 import gzip
 import json
 import logging
@@ -167,6 +168,36 @@ def traffic():
 
 
 @case
+def hooks_on_one_rank():
+    module = nn.Linear(4, 2)
+    if rank() == 0:
+        module.weight.register_hook(lambda grad: None)
+    report(steps(module=module).module.weight.tolist())
+
+
+@case
+def signal_handler_and_random_download():
+    signal.signal(signal.SIGUSR1, lambda *_: effects.save(1, "preempted.pt"))
+    if rank() == 0:
+        signal.raise_signal(signal.SIGUSR1)
+    drawn = effects.main_first(lambda: [random.random(), np.random.rand(), torch.rand(()).item()])
+    report([torch.load("preempted.pt"), drawn, torch.rand(()).item()])
+
+
+@case
+def no_model_is_wrapped():
+    model = nn.Linear(4, 2)
+    model(torch.ones(4)).sum().backward()
+    torch.optim.SGD(model.parameters(), lr=0.1).step()
+
+
+@case
+def one_rank_raises_into_a_log_file():
+    sys.stderr = files.open_once("errors.log", "w")
+    one_rank_raises()
+
+
+@case
 def different_batches():
     steps(lambda model, x, step: x + 0.01 * rank() * (step == 3))
 
@@ -263,6 +294,7 @@ def fork_rank(name, index, port):
 
 
 def main():
+    gc.freeze()  # or each child spends a second on collecting torch as it exits
     for name, function in CASES.items():
         os.mkdir(name)
         port, children = free_port(), []

@@ -1,0 +1,55 @@
+"""Decisions that rest on a metric. GPU kernels may round it differently on each rank, so rank 0 decides."""
+
+import ast
+import re
+from collections.abc import Iterator
+
+from codemods.analysis.project import Project
+from codemods.analysis.source import Module
+from codemods.analysis.syntax import argument, function_of, inside, last_name, statement_of, text
+from codemods.rules.ddp.changes import Change, calls_named, is_handled, passed_through
+
+_FAULT = "ranks whose kernels round differently could decide this differently"
+_METRIC = re.compile(r"best|loss|acc(?!um)|metric|score|(?<![a-z])val(?!ue)", re.I)
+_COUNTER = re.compile(
+    r"(epoch|step|iter\w*|count\w*|patience|idx|freq|interval|every)s?\b|len\(|num_|size", re.I
+)
+_CONSEQUENCE = re.compile(r"save|checkpoint|stop|patience|is_?best|improve|\blr\b|exit\(", re.I)
+_PLATEAU = "torch.optim.lr_scheduler.ReduceLROnPlateau"
+
+
+def decision_changes(project: Project, module: Module) -> Iterator[Change]:
+    for test in module.nodes(ast.Compare):
+        is_ranking = isinstance(test.ops[0], ast.Lt | ast.LtE | ast.Gt | ast.GtE)
+        if is_ranking and _is_decision(test) and not is_handled(project, test):
+            yield passed_through(test, "same", _FAULT)
+    for call in calls_named(module, "step"):
+        metric = argument(call, 0, "metrics")
+        if metric and not is_handled(project, metric):
+            names = project.names(call.func)
+            if f"{_PLATEAU}().step" in names or (not names and _is_metric(metric)):
+                yield passed_through(metric, "same", _FAULT)
+
+
+def _is_metric(node: ast.expr) -> bool:
+    written = text(node)
+    return bool(_METRIC.search(written)) and not _COUNTER.search(written)
+
+
+def _is_decision(test: ast.Compare) -> bool:
+    if isinstance(test.comparators[0], ast.Constant) and type(test.comparators[0].value) is int:
+        return False
+    if not _is_metric(test) or getattr(function_of(test), "name", "") == "forward":
+        return False
+    match statement_of(test):
+        case ast.While(test=whole):
+            return inside(test, whole)
+        case ast.If(test=whole, body=body) as choice if inside(test, whole):
+            code = ast.unparse(choice)
+            counts_or_leaves = isinstance(body[-1], ast.Break) or ("best" in text(test) and "+= 1" in code)
+            return bool(_CONSEQUENCE.search(code)) or counts_or_leaves
+        case ast.Assign(targets=[target]):
+            return bool(_CONSEQUENCE.search(last_name(target)) or "better" in last_name(target))
+        case ast.Return():
+            return bool(re.search("better|best|improve|stop", getattr(function_of(test), "name", "")))
+    return False

@@ -1,0 +1,167 @@
+"""What the conversion makes of single lines, and the look-alikes that it leaves."""
+
+from inspect import cleandoc
+
+import pytest
+
+from tests.helpers import rewritten
+
+IMPORTS = """\
+import argparse, datetime, io, json, logging, os, random, shutil, subprocess, sys, time, uuid
+from pathlib import Path
+import cv2, h5py, imageio, joblib, mlflow, numpy as np, pandas as pd, torchmetrics, torchvision, visdom, wandb
+import matplotlib.pyplot as plt
+import torch
+from PIL import Image
+from torch import nn
+"""
+WRAP = "model = nn.DataParallel(net)"
+
+
+def converted(code):
+    """The script after its imports and set-up."""
+    text = rewritten({"train.py": (IMPORTS + code + "\n").encode()}, "ddp")["train.py"].decode()
+    return text.partition("ddp.setup()\n")[2].strip()
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("plt.savefig(path)", "ddp.once(plt.savefig, path)"),
+        ("frame.to_csv(path, index=False)", "ddp.once(frame.to_csv, path, index=False)"),
+        ("Image.fromarray(x).save(path)", "ddp.once(Image.fromarray(x).save, path)"),
+        ("cv2.imwrite(path, x)", "ddp.once(cv2.imwrite, path, x)"),
+        ("joblib.dump(x, path)", "ddp.once(joblib.dump, x, path)"),
+        ("net.save_pretrained(path)", "ddp.once(net.save_pretrained, path)"),
+        ("torch.jit.save(net, path)", "ddp.once(torch.jit.save, net, path)"),
+        ("(out / 'a').touch()", "ddp.once((out / 'a').touch)"),
+        ("subprocess.run(command, check=True)", "ddp.once(subprocess.run, command, check=True)"),
+        ("subprocess.Popen(command)", "if ddp.rank() == 0:\n    subprocess.Popen(command)"),
+        ("f = open(path, mode=mode)", "f = ddp.open_once(path, mode=mode)"),
+        ("f = h5py.File(path, 'a')", "f = ddp.open_with(h5py.File, path, 'a')"),
+        ("json.dump(step(), open(p, 'w'))", "json.dump(step(), ddp.open_once(p, 'w'))\nddp.barrier()"),
+        ("logging.basicConfig(filename=path)", "logging.basicConfig(filename=ddp.scratch_path(path))"),
+        ("run = wandb.init(project='a')", "run = ddp.start_run(wandb.init, project='a')"),
+        ("vis = visdom.Visdom()", "vis = ddp.main_only(visdom.Visdom)"),
+        ("mlflow.log_metric('a', 1)", "ddp.once(mlflow.log_metric, 'a', 1)"),
+        ("m = torchmetrics.SumMetric()", "m = torchmetrics.SumMetric(sync_on_compute=False)"),
+        (
+            "d = torchvision.datasets.MNIST(root, download=True)",
+            "d = ddp.main_first(torchvision.datasets.MNIST, root, download=True)",
+        ),
+        ("use('run%d' % time.time())", "use('run%d' % ddp.same(time.time()))"),
+        ("use(f'run-{uuid.uuid4().hex}')", "use(ddp.same(f'run-{uuid.uuid4().hex}'))"),
+        ("torch.manual_seed(int(time.time()))", "torch.manual_seed(ddp.same_seed(int(time.time())))"),
+        ("rng = np.random.default_rng()", "rng = np.random.default_rng(ddp.fresh_seed())"),
+        (
+            "t = time.time()\nif time.time() - t > 60:\n    checkpoint()",
+            "t = time.time()\nif ddp.same(time.time() - t > 60):\n    checkpoint()",
+        ),
+        ("x.to('cuda:%d' % gpu)", "x.to(ddp.own_device('cuda:%d' % gpu))"),
+        (
+            "list(map(os.remove, old))",
+            "list(map(lambda *args, **kwargs: ddp.once(os.remove, *args, **kwargs), old))",
+        ),
+        ("board.add_graph(model, x)", "ddp.once(board.add_graph, model, x)"),
+        ("if val_loss < best:\n    save_model()", "if ddp.same(val_loss < best):\n    save_model()"),
+        ("is_best = acc > best_acc", "is_best = ddp.same(acc > best_acc)"),
+        ("scheduler.step(val_loss)", "scheduler.step(ddp.same(val_loss))"),
+        ("x.cuda(args.gpu)", "x.cuda(ddp.own_device(args.gpu))"),
+        ("d = torch.device('cuda', 1)", "d = torch.device('cuda', ddp.own_device(1))"),
+        ("device = cfg.device\nx.to(device)", "device = ddp.own_device(cfg.device)\nx.to(device)"),
+        (
+            "torch.load(p, map_location={'cuda:0': 'cuda:1'})",
+            "torch.load(p, map_location={'cuda:0': ddp.own_device('cuda:1')})",
+        ),
+        (
+            "os.environ.update(CUDA_VISIBLE_DEVICES=ids)",
+            "os.environ.update(CUDA_VISIBLE_DEVICES=ddp.visible_devices(ids))",
+        ),
+        (
+            "n = torch.cuda.device_count()\ndevice = 'cuda' if n else 'cpu'",
+            "n = ddp.device_count()\ndevice = 'cuda' if ddp.real_gpus(n) else 'cpu'",
+        ),
+    ],
+)
+def test_edits(before, after):
+    assert converted(f"{WRAP}\n{before}") == f"model = ddp.parallelize(net)\n{after}"
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "text = open(path).read() + open(path, 'rb').read().decode() + Path(p).open().read()",
+        "x = Image.open(path), h5py.File(path, 'r'), open(os.devnull, 'w')",
+        "items.remove(3); name.replace('a', 'b'); frame.rename(columns=names); items.copy()",
+        "print(frame.to_csv(), json.dumps(x)); sys.stdout.write('a'); ctx.save_for_backward(x)",
+        "buffer = io.BytesIO()\ntorch.save(x, buffer)",
+        "t = time.time()\nprint(time.time() - t, datetime.datetime.now(), time.strftime('%H'))",
+        "t = time.time()\nif time.time() - t > 60:\n    print('slow')",
+        "x.to('cuda:0').to(y.device).to(torch.half).cuda(non_blocking=True).cuda(y.get_device())",
+        "device = 'cuda' if torch.cuda.device_count() > 0 else 'cpu'",
+        "torch.load(path, map_location='cpu')",
+        "random.seed(3); np.random.default_rng(4)",
+        "d = torchvision.datasets.MNIST(root, download=False)",
+        "scheduler.step(epoch)\nif score > best_score:\n    best_box = box\nmask = scores > limit",
+        "def unused():\n    os.mkdir('a')",
+        "os.mkdir(own_folder)  # migrate-ddp: ignore[data-parallel]",
+        "class Store:\n    def save(self, path):\n        pass\nStore().save(path)",
+        "inner = model.module if isinstance(model, nn.DataParallel) else model",
+    ],
+)
+def test_look_alikes_stay(code):
+    assert converted(f"{WRAP}\n{code}") == f"model = ddp.parallelize(net)\n{code}"
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("torch.cuda.device_count() > 1", "ddp.device_count() > 1"),
+        ("len(cfg.gpus) >= 2", "ddp.device_count(len(cfg.gpus)) >= 2"),
+        ("cfg['data_parallel']", "cfg['data_parallel'] or ddp.is_distributed()"),
+        ("not cfg.single_gpu", "not cfg.single_gpu or ddp.is_distributed()"),
+        ("device.type == 'cuda'", "device.type == 'cuda' or ddp.ranks_without_gpus()"),
+        ("ok and cfg.multi_gpu", "ok and (cfg.multi_gpu or ddp.is_distributed())"),
+        ("arch == 'vgg'", "arch == 'vgg'"),
+        ("not isinstance(net, nn.DataParallel)", "not isinstance(net, nn.DataParallel)"),
+    ],
+)
+def test_a_wrap_under_a_condition_is_active_on_several_ranks(before, after):
+    assert (
+        converted(f"if {before}:\n    {WRAP}\nfit()")
+        == f"if {after}:\n    model = ddp.parallelize(net)\nfit()"
+    )
+
+
+def test_code_that_depends_on_the_wrap_follows_it():
+    code = """
+        if cfg.n_gpu > 1:
+            model = nn.DataParallel(model)
+        if cfg.n_gpu > 1:
+            loss = loss.mean()
+        keep(model.module if cfg.parallel else model)
+    """
+    result = converted(cleandoc(code))
+    assert result.count("if ddp.device_count(cfg.n_gpu) > 1:") == 2
+    assert "model.module if cfg.parallel or ddp.is_distributed() else model" in result
+
+
+def test_no_wrap_on_the_cpu_where_unwrapping_needs_a_gpu():
+    code = (
+        "if use_cuda:\n    net = nn.DataParallel(net)\nif use_cuda:\n    keep(net.module.cpu())\n    x.cuda()"
+    )
+    assert "ranks_without_gpus" not in converted(code)
+
+
+@pytest.mark.parametrize(
+    ("code", "is_shared"),
+    [
+        ("classes = list(set(names))", True),
+        ("seen = {a for a in names}\nfor name in seen:\n    use(name)", True),
+        ("classes = sorted(set(names))", False),
+        ("seen = set()\nseen.add(a)\nuse(a in seen, len(seen))", False),
+    ],
+)
+def test_hash_seeds_are_shared_where_the_order_of_a_set_shows(code, is_shared):
+    files = rewritten({"train.py": f"{IMPORTS}{WRAP}\n{code}\nfit()\n".encode()}, "ddp")
+    assert (b"ddp.share_hash_seed()" in files["train.py"]) == is_shared

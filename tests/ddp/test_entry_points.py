@@ -1,0 +1,168 @@
+"""Which scripts are converted, where they set up, and what keeps one from being converted."""
+
+import json
+
+import pytest
+
+from tests.helpers import as_files, findings, rewritten
+
+SCRIPT = """\
+import torch
+from torch import nn
+
+
+def main():
+    model = nn.DataParallel(nn.Linear(2, 2))
+    {line}
+    torch.save(model.state_dict(), "model.pt")
+
+
+if __name__ == "__main__":
+    main()
+"""
+FACTORY = "import torch\ndef wrap(net):\n    return torch.nn.DataParallel(net)\n"
+
+
+def script(line="pass"):
+    return SCRIPT.format(line=line)
+
+
+def is_unchanged(sources):
+    return rewritten(sources, "ddp") == as_files(sources)
+
+
+def test_a_quiet_script_sets_up_in_its_main_block():
+    result = rewritten({"train.py": script()}, "ddp")["train.py"].decode()
+    assert 'if __name__ == "__main__":\n    ddp.setup()\n    main()' in result
+
+
+@pytest.mark.parametrize("line", ["print('hello')", "GPU = torch.cuda.is_available()", "X = torch.rand(2)"])
+def test_setup_comes_before_an_import_that_acts(line):
+    sources = {"train.py": "import torch\nimport outer\n" + script(), "outer.py": "import inner"}
+    result = rewritten({**sources, "inner.py": f"import torch\n{line}"}, "ddp")["train.py"].decode()
+    assert "ddp.setup(__name__)\nimport outer" in result
+
+
+def test_an_installed_command_sets_up_in_its_function():
+    sources = {
+        "pyproject.toml": '[project]\n[project.scripts]\nfit = "lab.cli:main"',
+        "lab/__init__.py": "",
+        "lab/cli.py": script().partition("if __name__")[0],
+    }
+    assert b"def main():\n    ddp.setup()\n" in rewritten(sources, "ddp")["lab/cli.py"]
+
+
+def test_only_scripts_that_reach_a_wrap_are_converted():
+    sources = {
+        "shared.py": FACTORY + "def store(x):\n    torch.save(x, 'x.pt')",
+        "train.py": "from shared import store, wrap\nstore(wrap(net))",
+        "prepare.py": "import os\nfrom shared import store\nos.mkdir('data')\nstore(1)",
+    }
+    result = rewritten(sources, "ddp")
+    assert b"ddp.setup()" in result["train.py"]
+    assert b"ddp.save(" in result["shared.py"]
+    assert result["prepare.py"] == as_files(sources)["prepare.py"]
+
+
+@pytest.mark.parametrize(
+    "sources",
+    [
+        {"train.py": script("torch.distributed.init_process_group('nccl')")},
+        {"train.py": script().replace("nn.DataParallel", "nn.parallel.DistributedDataParallel")},
+        {"train.py": script().replace("nn.DataParallel", "nn.Sequential")},
+        {"tests/test_fit.py": "import pytest\n" + script()},
+        {
+            "fit.ipynb": json.dumps(
+                {"cells": [{"cell_type": "code", "source": [script()], "outputs": []}], "nbformat": 4}
+            )
+        },
+    ],
+    ids=["own process group", "DDP", "no wrap", "test", "notebook"],
+)
+def test_left_alone(sources):
+    assert is_unchanged(sources)
+    assert not findings(sources, "ddp")
+
+
+@pytest.mark.parametrize(
+    ("line", "reason"),
+    [
+        ("model = nn.SyncBatchNorm.convert_sync_batchnorm(model)", "SyncBatchNorm"),
+        ("scale = 2 if torch.distributed.is_initialized() else 1; use(scale)", "act on the ranks"),
+        ("import sqlite3; sqlite3.connect('runs.db')", "every rank would write"),
+        ("model.module.register_forward_hook(lambda m, i, out: seen.append(out))", "only its own chunk"),
+        ("from mmcv.parallel import MMDataParallel; MMDataParallel(model)", "another package"),
+    ],
+)
+def test_an_obstacle_keeps_the_whole_script_and_says_why(line, reason):
+    sources = {"train.py": script(line)}
+    assert is_unchanged(sources)
+    (finding,) = findings(sources, "ddp")
+    assert (finding.line, finding.fix) == (7, None)
+    assert "train.py keeps DataParallel" in finding.message
+    assert reason in finding.message
+    silenced = {"train.py": script(f"{line}  # migrate-ddp: ignore[data-parallel]")}
+    assert b"ddp.setup()" in rewritten(silenced, "ddp")["train.py"]
+
+
+def test_state_that_a_replica_loses_is_an_obstacle():
+    source = """
+        import torch
+
+        class Net(torch.nn.Linear):
+            def forward(self, x):
+                self.penalty = super().forward(x).abs().mean()
+                return super().forward(x)
+
+        model = torch.nn.DataParallel(Net(2, 2))
+        (model(torch.ones(4, 2)).sum() + model.module.penalty).backward()
+    """
+    assert is_unchanged({"train.py": source})
+    (finding,) = findings({"train.py": source}, "ddp")
+    assert (finding.line, finding.fix) == (5, None)
+
+
+def test_a_blocked_script_is_still_reported_after_its_shared_wrap_is_converted():
+    sources = {
+        "shared.py": FACTORY,
+        "train.py": "from shared import wrap\nfit(wrap(net))",
+        "sweep.py": "import sqlite3\nfrom shared import wrap\nfit(wrap(net), sqlite3.connect('a.db'))",
+    }
+    result = rewritten(sources, "ddp")
+    assert b"ddp.parallelize" in result["shared.py"]
+    assert result["sweep.py"] == as_files(sources)["sweep.py"]
+    assert [(finding.path, finding.fix) for finding in findings(result, "ddp")] == [("sweep.py", None)]
+
+
+def test_a_wrap_that_no_script_runs_is_reported():
+    (finding,) = findings({"lab/wrapping.py": FACTORY}, "ddp")
+    assert "no script" in finding.message
+
+
+def test_an_ignore_comment_on_the_wrap_keeps_data_parallel():
+    assert is_unchanged({"train.py": script().replace("2))", "2))  # migrate-ddp: ignore")})
+
+
+def test_a_write_added_after_the_conversion_is_found():
+    files = rewritten({"train.py": script()}, "ddp")
+    files["train.py"] = files["train.py"].replace(b"pass", b"open('log', 'a').write('x')")
+    assert [finding.message for finding in findings(files, "ddp")] == [
+        "Under torchrun, every rank would write this."
+    ]
+    assert b"ddp.once(lambda: open('log', 'a').write('x'))" in rewritten(files, "ddp")["train.py"]
+
+
+def test_synchronised_batchnorm_that_is_not_in_the_repository():
+    source = "from sync_batchnorm import DataParallelWithCallback\nfit(DataParallelWithCallback(net, [0, 1]))"
+    result = rewritten({"train.py": source}, "ddp")["train.py"]
+    assert b"ddp.synchronized(DataParallelWithCallback, net, [0, 1])" in result
+
+
+def test_line_ends_and_tabs_stay():
+    clean = script("if wanted:\n        import subprocess; subprocess.Popen(x)")
+    expected = rewritten({"train.py": clean.encode()}, "ddp")["train.py"]
+
+    def as_saved(text):
+        return b"\xef\xbb\xbf" + text.replace(b"    ", b"\t").replace(b"\n", b"\r\n")
+
+    assert rewritten({"train.py": as_saved(clean.encode())}, "ddp")["train.py"] == as_saved(expected)
