@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Literal
 
 from codemods.analysis import scopes, torch_api
+from codemods.analysis.classes import class_of, method_around
 from codemods.analysis.syntax import Callable, argument, function_of, last_name, returned, string, within
 from codemods.analysis.values import (
     ANYTHING,
@@ -73,6 +74,13 @@ def _method(project: Project, owner: Value, method: str, call: ast.Call) -> Valu
         if owner.kind == "string" and method == "format":
             return one(Plain("string", owner.text.partition("{")[0] + "{}"))
         return NOTHING if owner == NONE else one(Plain("array")) if owner.kind == "array" else ANYTHING
+    if (
+        isinstance(owner, Made)
+        and owner.name == "super"
+        and method in (*torch_api.MODULE_CONVERSIONS, "_apply")
+    ):
+        cls = class_of(method_around(call))
+        return one(Instance(cls)) if cls and project.classes.is_module(cls) else None
     is_layer = project.classes.is_layer(owner)
     if is_layer and method in torch_api.MODULE_CONVERSIONS:
         return one(owner)

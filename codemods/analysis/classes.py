@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Collection
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -92,10 +93,10 @@ class Classes:
         return any(torch_api.is_layer(base) or base.endswith(_OTHER_MODULE_BASES) for base in bases)
 
     @cached_property
-    def modules(self) -> list[ast.ClassDef]:
+    def modules(self) -> Collection[ast.ClassDef]:
         """The nn.Module classes of the project, with the mixins that they are built from."""
         found = (node for module in self._project.modules for node in module.nodes(ast.ClassDef))
-        return list(dict.fromkeys(base for node in found if self.is_module(node) for base in self.mro(node)))
+        return dict.fromkeys(base for node in found if self.is_module(node) for base in self.mro(node)).keys()
 
     def is_layer(self, value: Value) -> bool:
         """Whether a value is an nn.Module object."""

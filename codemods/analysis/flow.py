@@ -32,6 +32,7 @@ _ANY_DEVICE = torch_api.words(
     is_tensor numel"""
 )
 """They take an argument from any device."""
+_OPTIONS = torch_api.words("groups stride padding dilation dim eps size scale_factor kernel_size")
 _HOST_ONLY = ("pack_padded_sequence", "tensor_split")
 _LOSS = re.compile(r"loss|crit", re.IGNORECASE)
 _ABOUT_DEVICES = re.compile(r"cuda|gpu|device", re.IGNORECASE)
@@ -157,6 +158,8 @@ class Flow:
         project, name = self._project, last_name(call.func)
         callees, external = project.infer(call.func), project.names(call.func)
         others = [other for other in arguments(call) if other is not node and other is not parent(node)]
+        if _is_option(node, call):
+            return
         if receivers := project.calls.receivers(node, call):
             for parameter in receivers:
                 self._read(scopes.uses(parameter), columns)
@@ -232,6 +235,12 @@ class Flow:
         else:
             for call, _ in self._project.calls.callers(function):
                 self._follow(call, columns)
+
+
+def _is_option(node: ast.expr, call: ast.Call) -> bool:
+    """Whether an argument is a size or the like, which torch reads as a number."""
+    is_late = last_name(call.func).startswith("conv") and node in call.args[3:]
+    return is_late or getattr(parent(node), "arg", "") in _OPTIONS
 
 
 def is_moved_back(read: ast.expr) -> bool:

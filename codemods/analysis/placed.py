@@ -3,7 +3,7 @@
 import ast
 
 from codemods.analysis import scopes, torch_api
-from codemods.analysis.classes import is_self, own_attribute
+from codemods.analysis.classes import class_of, is_self, own_attribute
 from codemods.analysis.project import Project
 from codemods.analysis.syntax import (
     Def,
@@ -79,7 +79,8 @@ def _is_registered(tensor: Tensor) -> bool:
 
 def _parameter_sources(project: Project, parameter: ast.arg) -> bool | list[ast.AST]:
     function, default = function_of(parameter), scopes.default_of(parameter)
-    if not (isinstance(function, Def) and function.name in ("forward", "__call__")):
+    is_entry = isinstance(function, Def) and function.name in ("forward", "__call__")
+    if function is None or not is_entry or class_of(function) not in project.classes.modules:
         return [*project.calls.passed_to(parameter)[0]]
     is_option = default is not None and not is_constant(default, None)
     is_number = parameter.annotation is not None and last_name(parameter.annotation) in (

@@ -116,7 +116,7 @@ class Module(Source):
 
 
 @cache
-def _child_fields(kind: type[ast.AST]) -> tuple[str, ...]:
+def _child_fields(kind: Any) -> tuple[str, ...]:
     return tuple(field for field in kind._fields if field not in _LEAVES)
 
 
@@ -126,7 +126,7 @@ def _link(tree: ast.AST) -> dict[type[ast.AST], list[ast.AST]]:
     queue: list[Any] = [tree]
     visit, node_type = queue.append, ast.AST
     for node in queue:
-        kind = type(node)
+        kind: Any = type(node)
         by_type[kind].append(node)
         if kind is ast.Name or kind is ast.Constant:
             continue

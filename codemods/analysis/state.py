@@ -52,9 +52,8 @@ def lost_state(project: Project) -> list[LostState]:
 
 def _is_lost(attribute: Attribute, store: ast.Attribute) -> bool:
     if isinstance(parent(store), ast.AugAssign):  # in place, for a tensor or a list
-        return not attribute.is_registered and not any(
-            isinstance(value, Tensor | Container) for value in attribute.values
-        )
+        is_plain = bool(attribute.stores) and not attribute.is_registered
+        return is_plain and not any(isinstance(value, Tensor | Container) for value in attribute.values)
     value = assigned_value(store)
     return value is None or not any(map(is_moved_back, within(value, ast.Attribute)))
 

@@ -34,7 +34,7 @@ class Replicated:
         paths = {id(member): path for path, member in members if "[" not in path}
 
         def link(member: Any) -> Any:
-            if id(member) not in paths and type(member) is torch.Tensor and not member.requires_grad:
+            if id(member) not in paths and _is_loose(member):
                 paths[id(member)] = f"{self.name}[{len(state[self.links])}]"
                 module.register_buffer(paths[id(member)], member, persistent=False)
             if id(member) in paths:
@@ -51,7 +51,7 @@ class Replicated:
             raise AttributeError(self.name)  # it may be a parameter or a layer, which nn.Module then finds
         # Moving a module replaces only its buffers. A replica has its own of everything.
         on_replica, links = state.get("_is_replica"), state.get(self.links, ())
-        followed = (link for link in links if on_replica or type(link[1]) is torch.Tensor)
+        followed = (link for link in links if on_replica or _is_loose(link[1]))
         now = {id(old): _member_at(module, path) for path, old in followed}
         if any(id(new) != old for old, new in now.items()):
             state[self.name] = _substituted(state[self.name], lambda old: now.get(id(old), old))
@@ -81,6 +81,11 @@ def link_children(module: nn.Module, name: str) -> None:
         for layer in replicas.values():
             if name in vars(layer):
                 vars(layer)[name] = _substituted(vars(layer)[name], own)
+
+
+def _is_loose(member: Any) -> bool:
+    """A tensor that is trained must stay the object that its optimizer knows."""
+    return type(member) is torch.Tensor and not member.requires_grad
 
 
 def _member_at(module: nn.Module, path: str) -> Any:

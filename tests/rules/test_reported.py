@@ -42,6 +42,14 @@ CASES = {
         module("self.layers = []; self.layers.append(nn.Linear(4, 4))", "return self.layers[0](x)"),
         ("unregistered-layer", "unsafe"),
     ),
+    "unregistered, from a factory that also makes a registered layer": (
+        module(
+            "self.stem = self.block(); self.rest = [self.block() for _ in range(2)]",
+            "return self.rest[0](self.stem(x))",
+            "def block(self): return nn.Linear(4, 4)",
+        ),
+        ("unregistered-layer", "unsafe"),
+    ),
     "unregistered dict": (
         module("self.layers = {'a': nn.Linear(4, 4)}", "return self.layers['a'](x)"),
         ("unregistered-layer", "unsafe"),
@@ -119,8 +127,7 @@ def test_unsafe_fixes_register_the_weights(case):
         exec(code, scope)
         return list(scope["Model"]().parameters())
 
-    assert not parameters(source)
-    assert parameters(rewritten(source, unsafe_fixes=True)["model.py"])
+    assert len(parameters(rewritten(source, unsafe_fixes=True)["model.py"])) > len(parameters(source))
 
 
 LOOK_ALIKES = {

@@ -18,8 +18,17 @@ REMEDY = """The class declares the attribute `Replicated`. It stays a real list,
 
 def is_declared(attribute: Attribute) -> bool:
     project = attribute.project
-    values = (_declared_value(member) for member in project.classes.members(attribute.cls, attribute.name))
+    members = (member for cls in _homes(attribute) for member in project.classes.members(cls, attribute.name))
+    values = filter(None, map(_declared_value, members))
     return any(isinstance(v, ast.Call) and "ddp_support.Replicated" in project.names(v.func) for v in values)
+
+
+def _homes(attribute: Attribute) -> list[ast.ClassDef]:
+    """The classes to declare it in. nn.Module's own `forward` would hide that of a mixin."""
+    classes = attribute.project.classes
+    if classes.is_module(attribute.cls) or attribute.name != "forward":
+        return [attribute.cls]
+    return list(filter(classes.is_module, classes.descendants(attribute.cls)))
 
 
 def _declared_value(member: scopes.Binding) -> ast.expr | None:
@@ -36,17 +45,16 @@ def is_scripted(attribute: Attribute) -> bool:
 def declare(attribute: Attribute, registers_later: bool = False) -> Fix | None:
     """`registers_later` says that what it holds may be registered only after it is assigned."""
     classes, name = attribute.project.classes, attribute.name
-    first = first_statement(attribute.cls)
     members = [member for cls in classes.family(attribute.cls) for member in classes.members(cls, name)]
     is_taken = any(not isinstance(parent(m), ast.AnnAssign) or _declared_value(m) for m in members)
-    if first is None or is_taken or is_scripted(attribute) or name.startswith("__"):
-        return None
-    if not classes.is_module(attribute.cls) and not classes.descendants(attribute.cls):
+    if is_taken or is_scripted(attribute) or name.startswith("__"):
         return None
     if any(node in attribute.on_replica for node in attribute.mutations) or is_set_before_init(attribute):
         return None
     edits: list[Edit] = [
         Insert(first, (f"{name} = ", Support("Replicated"), "()" + "\n" * isinstance(first, Def)))
+        for first in map(first_statement, _homes(attribute))
+        if first
     ]
     for method, last in _last_changes(attribute, registers_later).items():
         code = (Support("refresh"), f"({self_name(method)}, {quoted(name, method)})")

@@ -1,16 +1,16 @@
 """Sorts the attributes that a replica inherits by what is wrong with them. Each has at most one fault."""
 
 import ast
+import re
 from typing import Literal
 
 from codemods.analysis import scopes
 from codemods.analysis.attributes import Attribute, inherited
-from codemods.analysis.classes import is_self, method_around
+from codemods.analysis.classes import method_around
 from codemods.analysis.flow import Flow
 from codemods.analysis.project import Project
-from codemods.analysis.registry import REGISTERING, Registry
+from codemods.analysis.registry import Registry
 from codemods.analysis.syntax import (
-    ancestors,
     argument,
     assigned_value,
     call_of,
@@ -18,17 +18,17 @@ from codemods.analysis.syntax import (
     is_load,
     last_name,
     parent,
-    root_of,
     text,
     within,
 )
-from codemods.analysis.values import UNKNOWN, Container, External, Tensor, Value
+from codemods.analysis.values import NONE, UNKNOWN, Container, External, Tensor, Value
 from codemods.analysis.wrapping import outer_classes
 from codemods.rules.replication.captures import captured_by, lenders
 from codemods.rules.replication.declaring import is_declared
+from codemods.rules.replication.membership import holds_members, holds_only_members, written_items
 
 Fault = Literal["unregistered", "trainable", "layer alias", "parameter alias", "tensors", "tensor"]
-_REGISTERS = (*REGISTERING, "ModuleList", "ModuleDict", "Sequential", "ParameterList", "ParameterDict")
+_MATRIX_OPERATION = re.compile(r"matmul|b?mm|spmm|einsum|linear|conv(_transpose)?\dd")
 
 
 def with_fault(project: Project, fault: Fault) -> list[Attribute]:
@@ -49,14 +49,17 @@ def _fault(attribute: Attribute) -> Fault | None:
     tensors = [value for value in attribute.values | attribute.items if isinstance(value, Tensor)]
     parameters = [item for item in attribute.items if isinstance(item, Tensor) and item.role == "parameter"]
     loose = [t for t in tensors if t.role != "parameter" and not (t.shape == "scalar" and t.on_host)]
-    has_unknown_layers = any(map(_may_be_layer, attribute.items)) and _holds_members(attribute)
+    has_unknown_layers = any(map(_may_be_layer, attribute.items)) and holds_members(attribute)
     if not (layers or parameters or loose or has_unknown_layers):
-        return None
+        return "tensors" if _is_multiplied(attribute) else None
+    if any(map(attribute.project.classes.is_wrapper, layers)):
+        return None  # a module that holds wrappers is not replicated itself
     if _is_made_on_replica(attribute) or lenders(attribute) or captured_by(attribute):
         return None
     flow = attribute.flow
     if (layers and flow.calls) or (parameters and flow.must_be_placed):
-        if not all(registry.is_registered(item, attribute.cls) for item in (*layers, *parameters)):
+        is_registered = all(registry.is_registered(item, attribute.cls) for item in (*layers, *parameters))
+        if not is_registered or not holds_members(attribute):
             return "unregistered"
         return "layer alias" if layers else "parameter alias"
     if has_unknown_layers and flow.calls:
@@ -67,7 +70,7 @@ def _fault(attribute: Attribute) -> Fault | None:
         return "trainable"
     if not any(isinstance(value, Container) for value in attribute.values):
         return "tensor"
-    return "parameter alias" if own_members(attribute) else "tensors"
+    return "parameter alias" if holds_only_members(attribute) else "tensors"
 
 
 def _is_made_on_replica(attribute: Attribute) -> bool:
@@ -84,49 +87,29 @@ def _is_made_on_replica(attribute: Attribute) -> bool:
 def is_needed_on_host(attribute: Attribute) -> bool:
     """A buffer follows `cuda()`, which NumPy code that runs after the constructor would not expect."""
     later = (n for n in attribute.all_accesses if getattr(method_around(n), "name", "") != "__init__")
-    return Flow(attribute.project, [node for node in later if is_load(node)], on_host=True).needs_host
+    is_moved = any(
+        isinstance(value, Tensor) and not value.on_host for value in attribute.values | attribute.items
+    )
+    return (
+        not is_moved and Flow(attribute.project, [node for node in later if is_load(node)], True).needs_host
+    )
 
 
 def _may_be_layer(value: Value) -> bool:
     return value == UNKNOWN or (isinstance(value, External) and "()." in value.name)
 
 
-def written_items(attribute: Attribute) -> list[ast.expr]:
-    """The expressions that its containers are filled with, one item or several at a time."""
-    contents = attribute.project.containers.contents
-    makers = [value.node for value in attribute.values if isinstance(value, Container)]
-    nodes = (node for maker in makers for group in contents(maker) for node in group)
-    return [assigned_value(node) or node if isinstance(node, ast.Subscript) else node for node in nodes]
-
-
-def own_members(attribute: Attribute) -> bool:
-    """Whether all that it holds is taken from `self`, and so was registered before."""
-    items = written_items(attribute)
-    return bool(items) and all(_is_member(item) for item in items)
-
-
-def _is_member(node: ast.expr) -> bool:
-    if isinstance(node, ast.Call):
-        is_lookup = last_name(node.func) == "getattr" and bool(node.args) and is_self(root_of(node.args[0]))
-        return is_lookup or (
-            last_name(node.func).endswith(("parameters", "children", "modules")) and is_self(root_of(node))
-        )
-    return is_self(root_of(node))
-
-
-def _holds_members(attribute: Attribute) -> bool:
-    """For items that cannot be inferred: whether they come from `self`, or are registered somewhere."""
-    items = written_items(attribute)
-    if any(map(_is_member, items)):
-        return True
-    mentions: list[ast.expr] = [*attribute.accesses]
-    for item in items:
-        bindings = scopes.bindings(item) if isinstance(item, ast.Name) else []
-        mentions += [
-            use for binding in bindings if isinstance(binding, ast.Name) for use in scopes.uses(binding)
-        ]
-    calls = (outer for node in mentions for outer in ancestors(node) if isinstance(outer, ast.Call))
-    return any(last_name(call.func) in _REGISTERS for call in calls)
+def _is_multiplied(attribute: Attribute) -> bool:
+    """For what a caller outside the project passes in: whether `forward` uses it as only a tensor can be."""
+    values = [value for value in map(assigned_value, attribute.stores) if isinstance(value, ast.Name)]
+    if attribute.values - {NONE} != {UNKNOWN} or len(values) < len(attribute.stores):
+        return False
+    return any(
+        _MATRIX_OPERATION.fullmatch(last_name(node.func))
+        if isinstance(node, ast.Call)
+        else isinstance(getattr(node, "op", None), ast.MatMult)
+        for node in attribute.flow.meetings
+    )
 
 
 def _is_given_gradients(attribute: Attribute) -> bool:

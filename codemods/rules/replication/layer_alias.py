@@ -3,12 +3,13 @@ from collections.abc import Iterator
 from codemods.analysis.project import Project
 from codemods.rules.base import DEVICE_MISMATCH, Diagnosis, Example, Rule
 from codemods.rules.replication.declaring import DECLARED, REMEDY, declare
-from codemods.rules.replication.holdings import own_members, with_fault
+from codemods.rules.replication.holdings import with_fault
+from codemods.rules.replication.membership import holds_only_members
 
 
 def find(project: Project) -> Iterator[Diagnosis]:
     for attribute in with_fault(project, "layer alias"):
-        found = declare(attribute, registers_later=not own_members(attribute))
+        found = declare(attribute, registers_later=not holds_only_members(attribute))
         message = f"through `self.{attribute.name}` a replica calls the original's layers, which are on the first GPU"
         remedy = DECLARED if found else "call them through the attribute that registers them"
         yield Diagnosis(attribute.place, f"{message}; {remedy}", found)

@@ -10,7 +10,8 @@ from codemods.analysis.values import Container
 from codemods.editing.edits import Fix, fix, replace
 from codemods.rules.base import DEVICE_MISMATCH, Diagnosis, Example, Rule
 from codemods.rules.replication.declaring import DECLARED, REMEDY, declare
-from codemods.rules.replication.holdings import own_members, with_fault
+from codemods.rules.replication.holdings import with_fault
+from codemods.rules.replication.membership import holds_only_members
 
 _MAX_REBUILT_ITEMS = 4
 _MAX_REBUILT_USES = 3
@@ -26,7 +27,7 @@ def find(project: Project) -> Iterator[Diagnosis]:
         message = f"`self.{attribute.name}` points at the original's tensors, which a replica cannot use"
         if len(stores) == 1 and (found := _rebuilt(attribute, stores[0], reads)):
             yield Diagnosis(stores[0], f"{message}; the fix builds it where it is used", found)
-        elif found := declare(attribute, registers_later=not own_members(attribute)):
+        elif found := declare(attribute, registers_later=not holds_only_members(attribute)):
             yield Diagnosis(stores[0], f"{message}; {DECLARED}", found)
         else:
             yield Diagnosis(attribute.place, f"{message}; build it in `forward`")

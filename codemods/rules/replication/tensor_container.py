@@ -8,12 +8,15 @@ from codemods.rules.replication.holdings import is_needed_on_host, with_fault
 
 def find(project: Project) -> Iterator[Diagnosis]:
     for attribute in with_fault(project, "tensors"):
-        message = f"the tensors in `self.{attribute.name}` stay on one device when the module is replicated"
+        message = f"what `self.{attribute.name}` holds stays on one device when the module is replicated"
         if not is_needed_on_host(attribute) and (found := declare(attribute)):
-            yield Diagnosis(attribute.place, f"{message}; the fix makes them non-persistent buffers", found)
+            yield Diagnosis(
+                attribute.place, f"{message}; the fix makes its tensors non-persistent buffers", found
+            )
         else:
             yield Diagnosis(
-                attribute.place, f"{message}; move them where `forward` uses them, with `.to(x.device)`"
+                attribute.place,
+                f"{message}; move its tensors where `forward` uses them, with `.to(x.device)`",
             )
 
 

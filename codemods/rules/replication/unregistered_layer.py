@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from codemods.analysis.attributes import Attribute
 from codemods.analysis.classes import method_around
 from codemods.analysis.project import Project
-from codemods.analysis.registry import Registry
 from codemods.analysis.state import may_be_replicated
 from codemods.analysis.syntax import assigned_value, module_of, parent
 from codemods.analysis.values import NONE, Container, Plain, Tensor, Values
 from codemods.editing.edits import Code, Edit, Fix, Imported, fix, replace
 from codemods.rules.base import DEVICE_MISMATCH, Diagnosis, Example, Rule
 from codemods.rules.replication.holdings import with_fault
+from codemods.rules.replication.membership import holds_members
 
 _BOOKKEEPING = ("parameters", "named_parameters", "state_dict", "train")
 
@@ -41,8 +41,7 @@ def _is_deliberate(attribute: Attribute) -> bool:
 
 def _registered(attribute: Attribute) -> Fix | None:
     project, edits = attribute.project, list[Edit]()
-    registry = project.fact(Registry)
-    if any(registry.is_registered(item, attribute.cls) for item in attribute.items - {NONE}):
+    if holds_members(attribute):
         return None  # these would be saved under two names
     for store in attribute.stores:
         value, containers = assigned_value(store), project.infer(store) - {NONE}
