@@ -259,6 +259,11 @@ def guessed_method_result(method: str, call: ast.Call) -> Values:
     """What a method of an unknown object returns, going by names that only arrays have."""
     if method in _TENSOR_ONLY or (method == "view" and _flattens(method, call.args)):
         return one(method_result(Tensor(), method, call))
+    match call.func:
+        case ast.Attribute(attr="float", value=ast.Call(func=ast.Attribute(attr=earlier), args=extra)) if (
+            _flattens(earlier, extra)
+        ):
+            return one(Tensor("sized", is_vector=True))
     if method in ("sum", "mean", "norm") and not call.args and not call.keywords:
         return frozenset({Tensor("scalar"), Plain("array")})
     return one(NUMBER if method in ("item", "numel") or (method == "size" and call.args) else UNKNOWN)

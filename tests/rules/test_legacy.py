@@ -53,8 +53,8 @@ FAILING = {
     "accuracy": (
         [
             "def accuracy(hits):",
-            "    return [hits[:1].view(-1).float().sum(0).mul_(100.0 / len(hits))]",
-            "(top,) = accuracy(torch.ones(2, 2))",
+            "    return [hits[:1].reshape(-1).float().sum(0).mul_(50.0)]",
+            "(top,) = accuracy(eval('torch.ones(2, 2)'))",
             "result = top[0] + Variable(torch.zeros(2)).sum().data[0]",
         ],
         "top.item()",

@@ -18,6 +18,7 @@ from codemods.analysis.syntax import (
     within,
 )
 from codemods.analysis.values import UNKNOWN, Function, Instance, Made, Tensor, Value, one
+from codemods.rules.replication.membership import holds_members
 
 _HOLD_THEIR_ARGUMENTS = ("functools.partial", "weakref.ref", "weakref.proxy", "types.MethodType")
 
@@ -69,7 +70,11 @@ def lenders(attribute: Attribute) -> set[ast.ClassDef]:
         for i in attribute.items
         if registry.has_weights(i) or (isinstance(i, Tensor) and i.role == "parameter")
     ]
-    if not items or any(item in registry.below(one(Instance(attribute.cls))) for item in items):
+    if (
+        not items
+        or holds_members(attribute)
+        or any(item in registry.below(one(Instance(attribute.cls))) for item in items)
+    ):
         return set()
     builders = (
         call

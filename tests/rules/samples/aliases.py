@@ -324,3 +324,12 @@ class CaseBorrowedSibling(nn.Module):
 
     def forward(self, x):
         return self.borrower(self.shared(x))
+
+
+class CaseCachedDictInChild(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.learner = CaseCachedParameterDict()
+
+    def forward(self, x):
+        return self.learner(x)
