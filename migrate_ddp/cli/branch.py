@@ -28,7 +28,7 @@ def setting_options(command: options.Command) -> options.Command:
             "--gpus",
             type=click.IntRange(1, MAX_GPUS),
             metavar="N",
-            help=f"GPUs to test on: real if there are enough, else virtual.  [default: {default.gpus}]",
+            help=f"GPUs to verify on: real if there are enough, else virtual.  [default: {default.gpus}]",
         ),
         click.option(
             "--test", metavar="CMD", help="The shell command that runs the tests.  [default: pytest]"

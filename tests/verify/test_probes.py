@@ -3,8 +3,10 @@
 from tests.app.helpers import report_of, with_branch
 
 BEFORE = """
-import torch
+import os, torch
 from torch import nn
+
+os.environ["CUDA_VISIBLE_DEVICES"] = "0"
 
 class Mended(nn.Module):
     def __init__(self, width, opt):
@@ -58,6 +60,17 @@ class NeedsAFile(nn.Module):
         super().__init__()
         open("absent")  # 8
 
+class Holder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = nn.DataParallel(nn.Linear(5, 2))
+    def forward(self, x):
+        return self.net(x)  # 9
+
+class Gathering(nn.Module):
+    def forward(self, x):
+        return x  # 0
+
 class Untouched(nn.Module):
     pass
 
@@ -74,6 +87,8 @@ EDITS = {
     "torch.relu(x)  # 6": "x.relu()",
     "1  # 7": "2",
     '"absent")  # 8': '"absent", "rb")',
+    "  # 9": " + 0",
+    "x  # 0": "x * torch.distributed.get_world_size()",
 }
 EXPECTED = {
     "Mended": ("passed", "failed", "passed", "Mended.table['first'].weight is on cuda:0"),
@@ -84,6 +99,8 @@ EXPECTED = {
     "Abstract": ("passed", "passed", "passed", "a call in the project"),
     "Unreached": ("partly verified", "passed", "passed", "did not reach line"),
     "NeedsAFile": ("not verified", "not run", "not run", "FileNotFoundError"),
+    "Holder": ("passed", "passed", "passed", "DataParallel that it holds"),
+    "Gathering": ("not verified", "passed", "failed", "needs several ranks"),
 }
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from migrate_ddp import analysis
 from migrate_ddp.report.model import Evidence, Probe, Status, Verdict
 from migrate_ddp.report.wording import some
+from migrate_ddp.verify.outcomes import Outcome
 from migrate_ddp.verify.probes.targets import Target
 from migrate_ddp.verify.sandbox import Sandbox
 from migrate_ddp.verify.tensors import distance, length
@@ -76,38 +77,44 @@ def _run(
 
 
 def _judged(target: Target, before: Result, after: Result, sandbox: Sandbox, base: str) -> Probe:
-    def probe(verdict: Verdict, summary: str) -> Probe:
-        source = after.get("built_from", "")
-        return Probe(target.name, target.path, verdict, summary, _status(before), _status(after), source)
+    verdict, summary = _verdict(target, before, after, sandbox, base)
+    source = after.get("built_from", "")
+    return Probe(target.name, target.path, verdict, summary, _status(before), _status(after), source)
 
+
+def _verdict(
+    target: Target, before: Result, after: Result, sandbox: Sandbox, base: str
+) -> tuple[Verdict, str]:
     if "unbuilt" in after:
-        return probe("not verified", after["unbuilt"])
+        return "not verified", after["unbuilt"]
+    if Outcome("failed", after["error"]).needs_ranks:
+        return "not verified", f"It now needs several ranks: {after['error']}"
     if after["error"]:
-        return probe("failed", f"It no longer runs on one device: {after['error']}")
-    doubts = (
-        [f"The original did not run, even on one device. {before['unbuilt']}"] if "unbuilt" in before else []
-    )
-    if change := "" if doubts else _change_on_one_device(before, after):
+        return "failed", f"It no longer runs on one device: {after['error']}"
+    doubts = []
+    if "unbuilt" in before:
+        doubts.append(f"The original could not be run for comparison. {before['unbuilt']}")
+    elif change := _change_on_one_device(before, after):
         if not _has_unsafe_fix(target, sandbox, base):
-            return probe("failed", change)
+            return "failed", change
         doubts.append(f"{change} An unsafe fix may do that.")
+    elif None in (before["outputs"], after["outputs"]):
+        doubts.append("Its outputs change from call to call, and were not compared.")
     if error := after["replica_error"]:
         if _status(before) == "passed":
-            return probe("failed", f"It worked on a replica before, and now fails: {error}")
-        return probe(
-            "partly verified" if target.only_legacy else "failed", f"It still fails on a replica: {error}"
-        )
+            return "failed", f"It worked on a replica before, and now fails: {error}"
+        # One that only ever ran on the CPU may just have been given the wrong guesses for a GPU.
+        is_real = after["recipe"]["device"] != ["cpu"] or "and the replica on" in error
+        verdict: Verdict = "failed" if is_real and not target.only_legacy else "partly verified"
+        return verdict, f"It still fails on a replica: {error}"
+    where = "with the DataParallel that it holds" if after["holds_wrapper"] else "on a replica"
     same = "" if doubts else ", with the same outputs, gradients and checkpoint keys on one device"
-    summary = f"It works on a replica{same}."
-    if before.get("replica_error"):
-        summary += f" Before: {before['replica_error']}"
-    if after["outputs"] is None:
-        doubts.append("Its outputs change from call to call, and were not compared.")
-        summary = summary.replace("outputs, gradients and ", "")
+    sentences = [f"It works {where}{same}.", f"Built from {after['built_from']}.", *doubts]
     if after["missed"]:
-        doubts.append(f"The probe did not reach line {some([str(line) for line in after['missed']])}.")
-    source = f"Built from {after['built_from']}."
-    return probe("partly verified" if doubts else "passed", " ".join([summary, *doubts, source]))
+        sentences.append(f"The probe did not reach line {some([str(line) for line in after['missed']])}.")
+    if before.get("replica_error"):
+        sentences.append(f"Before: {before['replica_error']}")
+    return "partly verified" if doubts or after["missed"] else "passed", " ".join(sentences)
 
 
 def _status(result: Result) -> Status:

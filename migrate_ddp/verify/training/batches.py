@@ -12,6 +12,10 @@ Totals = tuple[float, ...]
 Calls = Sequence[Sequence[Event]]
 """The calls of a model on each rank."""
 
+SAME_ON_EVERY_RANK = (
+    "Every rank was given the same samples.",
+    "The sampler ignores the rank, or the data is drawn at random and the ranks have the same seed.",
+)
 _CLOSE = 1e-4
 
 
@@ -88,10 +92,7 @@ def misshared(original: Trace, branch: Trace, step: int) -> tuple[str, str] | No
             "The batch size was not divided between the ranks, or their whole batches differ.",
         )
     if len(found) > 1 and inputs[0] == inputs[1]:
-        return (
-            "Every rank was given the same samples.",
-            "The sampler ignores the rank, or the data is drawn at random and the ranks have the same seed.",
-        )
+        return SAME_ON_EVERY_RANK
     if size in (reading[0] for reading in readings(found)):
         return None
     shapes = [{tuple(call["shape"][1:]) for rank in side for call in rank} for side in (expected, found)]

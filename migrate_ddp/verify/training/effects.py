@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from migrate_ddp.report.model import Difference, DifferenceKind
 from migrate_ddp.report.wording import count, some
-from migrate_ddp.verify.training import batches, checkpoints, texts
+from migrate_ddp.verify.training import batches, texts
 from migrate_ddp.verify.training.traces import Trace
 
 _ONCE = "Only rank 0 should do this."
@@ -36,7 +36,6 @@ def compare(original: Trace, branch: Trace, precision: float | None) -> Effects:
                 _check_figures(
                     name, expected, found, precision, batches.is_sharded(original, branch), effects
                 )
-    effects.doubtful += checkpoints.differences(original, branch, precision)
     _check_evaluation(original, branch, precision, effects)
     if outside := sorted({it["path"] for it in branch.all("save") if not it["path"].startswith(branch.root)}):
         effects.gaps.append(f"The runs shared {some(outside, 2)}, which lies outside their copies.")

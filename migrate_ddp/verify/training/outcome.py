@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from migrate_ddp.report.model import Difference
 from migrate_ddp.report.wording import count, some
-from migrate_ddp.verify.training import effects
+from migrate_ddp.verify.training import checkpoints, effects
 from migrate_ddp.verify.training.runs import Request
 from migrate_ddp.verify.training.steps import Steps, compare
 from migrate_ddp.verify.training.traces import Trace
@@ -84,7 +84,8 @@ class Outcome:
         unsteady = {(it.kind, it.subject) for other in own for it in (*other.doubtful, *other.figures)}
         if self.steps.drift > _HARMLESS_DRIFT:
             unsteady |= {(it.kind, it.subject) for it in found.figures}
-        candidates = [*found.doubtful, *found.figures]
+        saved = checkpoints.differences(self.original, self.branch, self.repeats, self._precision)
+        candidates = [*found.doubtful, *saved, *found.figures]
         self.doubtful += [it for it in candidates if (it.kind, it.subject) not in unsteady]
         if skipped := [it.subject for it in candidates if it not in self.doubtful]:
             self.gaps.append(f"Noise or chance changes {some(skipped, 3)} too much for a comparison.")

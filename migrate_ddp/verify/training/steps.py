@@ -90,6 +90,7 @@ class _Comparer:
     noise: dict[str, float] = field(default_factory=dict)
     """The largest relative tolerance so far, for each kind."""
     exempt: set[str] = field(default_factory=set)
+    """Parameters whose values say nothing about the branch."""
 
     def step(self, number: int) -> None:
         expected = self.original.first.steps[number - 1]
@@ -108,10 +109,12 @@ class _Comparer:
                 _figure(tolerances["gradients"].relative),
             )
         )
-        if self.result.difference or self.result.drowned_at:
+        if self.result.difference or self._ranks_disagree(number, expected, ranks, tolerances["parameters"]):
+            return
+        if self.result.drowned_at:
             return
         same_loss = self._same_loss(number, expected["loss"], losses, tolerances["gradients"].relative)
-        self._check(number, expected, ranks, gradients, tolerances, same_loss)
+        self._check(number, expected, ranks[0], gradients, tolerances, same_loss)
         if self.result.difference:
             return
         if apart > _TOO_FAR:
@@ -147,9 +150,13 @@ class _Comparer:
         for kind in _KINDS:
             # Weights inherit the gradients' rounding only in so far as they have moved.
             share = self._movement(expected) if kind == "parameters" else 1
-            found = Tolerance.measured(expected[kind], (it[kind] for it in repeats), floor * share)
+            compared = self._steady(expected[kind]) if kind == "parameters" else expected[kind]
+            found = Tolerance.measured(compared, (it[kind] for it in repeats), floor * share)
             self.noise[kind] = max(self.noise.get(kind, 0), found.relative)
             tolerances[kind] = Tolerance(self.noise[kind], found.own)
+            if kind == "gradients":
+                # A gradient that is all rounding, like that of a bias before BatchNorm, sends Adam anywhere.
+                self.exempt.update(name for name, it in compared.items() if 0 < length(it) < found.own[name])
         return tolerances
 
     def _movement(self, expected: Event) -> float:
@@ -167,15 +174,13 @@ class _Comparer:
         self,
         number: int,
         expected: Event,
-        ranks: list[Event],
+        first: Event,
         gradients: Sketches,
         tolerances: dict[str, Tolerance],
         same_loss: bool,
     ) -> None:
-        first = ranks[0]
         self._exempt_unused(expected, first)
-        if self._ranks_disagree(number, expected, ranks, tolerances["parameters"]):
-            return
+        weights = self._steady(expected["parameters"])
         if number == 1 and self._starts_differ():
             return
         wrong = self._beyond(expected["gradients"], gradients, tolerances["gradients"])
@@ -184,7 +189,7 @@ class _Comparer:
         }
         if wrong:
             self._blame_gradients(number, expected, gradients, wrong, tolerances["gradients"], same_loss)
-        elif wrong := self._beyond(expected["parameters"], first["parameters"], tolerances["parameters"]):
+        elif wrong := self._beyond(weights, first["parameters"], tolerances["parameters"]):
             cause = causes.of_update(next(iter(wrong)), expected, first)
             self._blame("parameter", number, wrong, first["parameters"], tolerances["parameters"], cause)
         elif wrong := self._beyond(expected["buffers"], first["buffers"], tolerances["buffers"]):
@@ -197,33 +202,20 @@ class _Comparer:
             self._gap("lost", f"The branch has nothing to compare with {some(lost, 3)}.")
 
     def _exempt_unused(self, expected: Event, found: Event) -> None:
-        if self.on_one_device:
-            unused = [
-                name
-                for name, it in expected["gradients"].items()
-                if it is None and found["gradients"].get(name)
-            ]
-            moved = [
-                name
-                for name in unused
-                if not length(found["gradients"][name])
-                and distance(expected["parameters"][name], found["parameters"][name])
-            ]
-            if moved:
-                self.exempt.update(moved)
-                self._gap(
-                    "unused", f"{some(moved, 2)} went unused, and only several GPUs apply weight decay then."
-                )
+        for name, gradient in expected["gradients"].items() if self.on_one_device else ():
+            zeroed = gradient is None and (other := found["gradients"].get(name)) and not length(other)
+            if zeroed and distance(expected["parameters"][name], found["parameters"][name]):
+                self.exempt.add(name)
+                self._gap("unused", f"{name} went unused, and only several GPUs apply weight decay then.")
 
     def _beyond(self, expected: Sketches, found: Sketches, tolerance: Tolerance) -> dict[str, Sketch]:
         """The tensors that differ, the one with the largest difference first."""
         apart = {name: distance(it, found[name]) for name, it in expected.items() if name in found}
         names = [name for name in apart if apart[name] > tolerance.allows(name, expected[name])]
-        return {
-            name: expected[name]
-            for name in sorted(names, key=lambda it: -apart[it])
-            if name not in self.exempt
-        }
+        return {name: expected[name] for name in sorted(names, key=lambda it: -apart[it])}
+
+    def _steady(self, parameters: Sketches) -> Sketches:
+        return {name: it for name, it in parameters.items() if name not in self.exempt}
 
     def _blame(
         self,
@@ -286,7 +278,7 @@ class _Comparer:
             self.result.difference = Difference(
                 "batch", step, name, f"{misshared[0]} {consequence}", misshared[1]
             )
-            self.result.is_certain = misshared[0].startswith("Every rank")
+            self.result.is_certain = misshared == batches.SAME_ON_EVERY_RANK
         elif not batches.agree(batches.calls(original, step, True), batches.calls(branch, step, True)):
             detail = f"The batch holds other values than the original's. {consequence}"
             self.result.difference = Difference("batch", step, name, detail, causes.of_batches(branch))

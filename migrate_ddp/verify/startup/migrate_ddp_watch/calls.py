@@ -27,6 +27,7 @@ def install() -> None:
         super(torch.nn.Module, cls).__init_subclass__(**options)
         if cls.__name__ in _REQUEST["names"]:
             wrap(cls, "__init__", _note_building)
+            cls.__init__.__signature__ = inspect.signature(cls.__init__)  # for getfullargspec
 
     torch.nn.Module.__init_subclass__ = classmethod(watch_subclass)  # type: ignore[method-assign,assignment]
     wrap(torch.nn.Module, "__call__", _note_call)

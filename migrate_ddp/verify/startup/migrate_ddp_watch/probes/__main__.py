@@ -50,6 +50,7 @@ def _probe(target: dict[str, Any], request: dict[str, Any], outputs: list[Guess]
 def main() -> None:
     with open(os.environ["MIGRATE_DDP_PROBES"], encoding="ascii") as file:
         request = json.load(file)
+    torch.cuda.init()  # before a file that is imported can hide the second GPU
     torch.backends.cudnn.allow_tf32 = False
     outputs: list[Guess] = []  # what one class returns may be what the next one takes
     for index, target in enumerate(request["targets"]):

@@ -61,6 +61,7 @@ def for_argument(name: str, module: nn.Module | None, known: list[Guess]) -> lis
     if module is None:
         return [*likely, *plain, *others, ["tensor", [SIZE], "float"], ["tensor", [SIZE, SIZE], "float"]]
     groups = [["list", [tensor] * count] for tensor in tensors[:3] for count in (2, 4)]
+    groups += [["list", [group]] for group in groups]
     return [*likely, *tensors, *known, *_INTEGERS, *groups, *plain, *others]
 
 

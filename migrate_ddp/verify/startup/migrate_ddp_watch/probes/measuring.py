@@ -69,14 +69,16 @@ def measure(trial: Trial) -> dict[str, Any]:
             is_repeatable = not _mismatch(outputs, _on_device(trial, trial.device)[1])
     except FAILURES as error:
         return {"error": describe(error), "replica_error": ""}
+    holds_wrapper = trial.device != "cpu" and any(isinstance(it, nn.DataParallel) for it in module.modules())
     try:
         with time_limit(120):
-            replica_error = _replica_error(trial, is_repeatable)
+            replica_error = "" if holds_wrapper else _replica_error(trial, is_repeatable)
     except FAILURES as error:
         replica_error = describe(error)
     return {
         "error": "",
         "replica_error": replica_error,
+        "holds_wrapper": holds_wrapper,
         "outputs": outputs if is_repeatable else None,
         "keys": list(module.state_dict()),
         "parameters": [name for name, _ in nn.Module.named_parameters(module)],
