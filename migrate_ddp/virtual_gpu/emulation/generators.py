@@ -63,7 +63,8 @@ _lock = threading.RLock()
 
 def install() -> None:
     _defaults.extend(_new_gpu_generator(index) for index in range(devices.process.gpus))
-    _seed_all()
+    for generator in _defaults:
+        generator.seed()
     replace(torch, Generator=_GeneratorType("Generator", (CpuGenerator,), {"__module__": "torch"}))
     replace(torch.cuda, default_generators=tuple(_defaults))
     # The originals would initialise CUDA or defer their work. The other functions there run unchanged.

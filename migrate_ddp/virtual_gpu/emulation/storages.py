@@ -88,4 +88,10 @@ def _cuda(storage: Any, device: Any = None, non_blocking: bool = False) -> Any:
 def _reduce_for_other_process(storage: Any) -> Any:
     device = _tag(storage)
     rebuild, arguments = reduce_storage(storage)
-    return rebuild, arguments, {TAG: device}
+    return (rebuild, arguments) if device == CPU else (_rebuild_on_gpu, (rebuild, arguments), {TAG: device})
+
+
+def _rebuild_on_gpu(rebuild: Function, arguments: Any) -> Any:
+    """In torch 2.4, tensors do not see the Python object that `rebuild` returns, and would miss its tag."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        return torch.empty(0, dtype=torch.uint8).set_(rebuild(*arguments)).untyped_storage()

@@ -140,7 +140,7 @@ def test_cuda_as_default_tensor_type():
 
 
 def test_export_with_fake_tensors():
-    exported = torch.export.export(nn.ReLU(), (torch.ones(2),))
+    exported = torch.export.export(nn.ReLU(), (torch.ones(2),), strict=False)
     assert exported.module()(torch.tensor([-1.0, 1.0])).tolist() == [0, 1]
 
 

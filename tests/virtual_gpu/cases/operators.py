@@ -24,8 +24,9 @@ def misplaced_results(operator, sample):
     inputs = [tensor for tensor in inputs if tensor.requires_grad]
     if outputs and inputs:
         grads = torch.autograd.grad(outputs, inputs, list(map(torch.ones_like, outputs)), allow_unused=True)
-        pairs = zip(grads, inputs, strict=True)
-        wrong += [grad.device for grad, tensor in pairs if grad is not None and grad.device != tensor.device]
+        for position, grad in enumerate(grads):
+            if grad is not None and grad.device != inputs[position].device:
+                wrong.append(grad.device)
     return wrong
 
 

@@ -1,6 +1,7 @@
 """Each device draws from a generator of its own."""
 
 import copy
+import operator
 
 import pytest
 import torch
@@ -37,7 +38,7 @@ def test_a_draw_advances_only_its_own_device(name):
     torch.manual_seed(1)
     before = states()
     second = DRAWS[name]("cuda:1").tolist()
-    assert [now != then for now, then in zip(states(), before, strict=True)] == [False, False, True]
+    assert list(map(operator.ne, states(), before)) == [False, False, True]
     assert DRAWS[name]("cuda:0").tolist() == second
     assert DRAWS[name]("cpu").tolist() != second
     assert DRAWS[name]("cuda:1").tolist() != second

@@ -16,6 +16,9 @@ def spawned(rank, shared):
 
 
 if __name__ == "__main__":
+    # Until a program seeds them, the GPUs draw different numbers.
+    assert len({generator.initial_seed() for generator in torch.cuda.default_generators}) == 4
+
     for setting, count in (("", 0), ("-1", 0), ("2,7,1", 1), ("1,1", 0), ("0,1,2,3,4", 4), ("3,1", 2)):
         os.environ["CUDA_VISIBLE_DEVICES"] = setting
         torch.manual_seed(0)
