@@ -21,6 +21,10 @@ def test_only_metrics_are_taken_from_a_line(line, figures):
     assert [it.text for found in texts.metrics(line).values() for it in found] == figures
 
 
+def test_lines_are_paired_whatever_the_units_of_their_timings():
+    assert list(texts.metrics("Step: 5s486ms Loss: 1.6\nStep: 80ms Loss: 2.2")) == ["Loss"]
+
+
 def test_a_table_is_read_by_its_header():
     found = texts.metrics(texts.labelled("log.csv", "epoch,seconds,val_loss\r\n1,3.5,0.25\r\n"))
     assert [(it.text, it.is_held_out) for line in found.values() for it in line] == [("0.25", True)]

@@ -113,26 +113,26 @@ def _check_names(original: Trace, branch: Trace, effects: Effects) -> list[tuple
 
 def _check_lines(name: str, expected: str, found: str, effects: Effects) -> None:
     before, after = texts.patterns(expected), texts.patterns(found)
-    if doubled := [line for line in before if name and after[line] > before[line]]:
+    doubled = [line for line in before if after[line] > before[line]]
+    if name and doubled and after.total() > before.total():
         detail = f'It has {after[doubled[0]]} lines like "{doubled[0][:100]}", and had {before[doubled[0]]}.'
         effects.doubtful.append(Difference("file", 0, name, detail, _ONCE))
-    elif lost := [
-        line for line in before if line not in after and texts.metrics(line.replace("#", "1"))[line]
-    ]:
-        effects.gaps.append(f'{name or "The output"} no longer has lines like "{lost[0][:100]}".')
 
 
 def _check_figures(
     name: str, expected: str, found: str, precision: float, sharded: bool, effects: Effects
 ) -> None:
-    after = texts.metrics(texts.labelled(name, found))
+    before, after = (texts.metrics(texts.labelled(name, text)) for text in (expected, found))
+    unmatched = [labels for labels in before if len(before[labels]) != len(after.get(labels, ()))]
+    effects.gaps += [
+        f'The lines with "{it}" in {name or "the output"} cannot be paired.' for it in unmatched[:1]
+    ]
     differing = [
         (old, new)
-        for line, olds in texts.metrics(texts.labelled(name, expected)).items()
-        if len(olds) == len(after.get(line, ()))
-        for old, new in zip(olds, after.get(line, ()), strict=True)
-        if abs(float(old.text) - float(new.text))
-        > precision * abs(float(old.text)) + 1.01 * (old.last_place if old.last_place < 1 else 0)
+        for labels in before
+        if labels not in unmatched
+        for old, new in zip(before[labels], after[labels], strict=True)
+        if not old.is_close_to(new, precision)
     ]
     # In the textbook, rank 0 logs the training loss of its own shard.
     wrong = [(old, new) for old, new in differing if not sharded or old.is_held_out]

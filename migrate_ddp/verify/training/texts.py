@@ -29,6 +29,11 @@ class Metric:
     last_place: float
     line: str
 
+    def is_close_to(self, other: "Metric", precision: float) -> bool:
+        """Rounding may have gone the other way, unless the figure is a count."""
+        allowed = precision * abs(float(self.text)) + (1.01 * self.last_place if self.last_place < 1 else 0)
+        return abs(float(self.text) - float(other.text)) <= allowed
+
     @property
     def is_held_out(self) -> bool:
         """Whether it speaks of validation, and not of the training batches."""
@@ -68,21 +73,22 @@ def labelled(name: str, text: str) -> str:
 
 
 def metrics(text: str) -> dict[str, list[Metric]]:
-    """The losses, accuracies and the like in a text, by the pattern of their line."""
+    """The losses, accuracies and the like in a text, by the labels on their line."""
     found: dict[str, list[Metric]] = {}
     for line in _cleaned(text).split("\n"):
-        if "\r" not in line:
-            found.setdefault(pattern(line), []).extend(_metrics_in(line))
+        if "\r" not in line and (figures := list(_metrics_in(line))):
+            found.setdefault(", ".join(dict.fromkeys(it.label for it in figures)), []).extend(figures)
     return found
 
 
 def _metrics_in(line: str) -> Iterator[Metric]:
     end, label = 0, ""
     for number in _NUMBER.finditer(line):
-        lead, end = line[end : number.start()], number.end()
+        lead = line[end : number.start()]
+        lead, end = re.sub(r"^\w*", "", lead) if end else lead, number.end()  # without the last number's unit
         if lead.strip() != "(":  # as in "Loss 0.5 (0.6)"
             label = " ".join(re.findall(r"[A-Za-z][\w@/-]*", re.split("[|,;]", lead)[-1])[-3:])
         is_metric = _METRIC.search(" ".join(label.split()[-2:])) and not _TIMING.search(label)
         if is_metric and not _UNIT.match(line, end):
             exponent = min(int(number[2] or 0), 300) - len(number[1] or "")
-            yield Metric(label, number[0], 10.0**exponent, line.strip()[:200])
+            yield Metric(label, number[0], 10.0**exponent, " ".join(line.split())[:200])
