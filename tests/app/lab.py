@@ -105,3 +105,11 @@ def is_over(pid):
             time.sleep(0.1)
         return False
     return True
+
+
+def wait_for(file, process):
+    """The text that a process, or one that it starts, writes to a file."""
+    while not (file.exists() and file.read_text()):
+        assert process.poll() is None, f"it ended without writing {file}"
+        time.sleep(0.05)
+    return file.read_text()

@@ -17,7 +17,7 @@ from migrate_ddp import pipeline
 from migrate_ddp.report.model import Evidence, Verification
 from migrate_ddp.verify import machine
 from tests.app.helpers import BROKEN, COMMAND, FIXED, cli, commit, git, report_of, snapshot, write
-from tests.app.lab import UNSAFE, is_over, on_branch, program, stand_in_gh, with_remote
+from tests.app.lab import UNSAFE, is_over, on_branch, program, stand_in_gh, wait_for, with_remote
 
 OUTPUT = Path("migrate-ddp-batch")
 
@@ -135,8 +135,7 @@ def test_a_hang_or_a_crash_costs_only_its_own_repository(monkeypatch):
 def test_after_a_stop_nothing_is_left_running_and_a_rerun_goes_on(tmp_path, monkeypatch, stop):
     repositories = lab("a", "b", "c")
     monkeypatch.setenv("TMPDIR", str(write(tmp_path / "scratch", {".keep": ""})))
-    os.mkfifo("started")
-    wait = f"test ! -p '{tmp_path}/started' || {{ echo $$ > '{tmp_path}/started'; sleep 100; }}"
+    wait = f"test -e '{tmp_path}/started' || {{ echo $$ > '{tmp_path}/started'; sleep 100; }}"
     entries = [
         "path = 'lab/a'\nverify = false",
         f'path = "lab/b"\ntest = "{wait}"',
@@ -144,10 +143,9 @@ def test_after_a_stop_nothing_is_left_running_and_a_rerun_goes_on(tmp_path, monk
     ]
     write(tmp_path, {"lab.toml": "".join(f"[[repository]]\n{entry}\n" for entry in entries)})
     with subprocess.Popen([*COMMAND, "batch", "lab.toml", "--jobs=1"]) as tool:
-        int(Path("started").read_text())
+        wait_for(Path("started"), tool)
         started = [process.pid for process in psutil.Process(tool.pid).children(recursive=True)]
         tool.send_signal(stop)
-    os.remove("started")
     status, results = batch("lab.toml")
     assert (status, column(results, "reused")) == (0, {"a": True, "b": False, "c": False})
     assert all(map(is_over, started))

@@ -12,7 +12,7 @@ import pytest
 
 from codemods.rules import RULES
 from tests.app.helpers import BROKEN, COMMAND, CORPUS, FIXED, cli, commit, git, report_of, snapshot, write
-from tests.app.lab import TRAINING, is_over
+from tests.app.lab import TRAINING, is_over, wait_for
 
 
 def test_one_commit_for_each_rule_says_why(project):
@@ -181,10 +181,9 @@ def test_what_cannot_be_migrated_is_refused(project):
 def test_a_killed_run_leaves_no_process_copy_or_branch(project, tmp_path, monkeypatch, stop):
     monkeypatch.setenv("TMPDIR", str(write(tmp_path / "scratch", {".keep": ""})))
     commit(project, {"loss.py": BROKEN})
-    subprocess.run(["mkfifo", "started"], check=True)
     test = f"(setsid sleep 100 & echo $! > '{tmp_path}/started'); sleep 100"
     with subprocess.Popen([*COMMAND, "migrate", project, "--test", test]) as tool:
-        orphan = psutil.Process(int((tmp_path / "started").read_text()))
+        orphan = psutil.Process(int(wait_for(tmp_path / "started", tool)))
         started = psutil.Process(tool.pid).children(recursive=True)
         tool.send_signal(stop)
     assert orphan in started
