@@ -1,7 +1,7 @@
 """The code that a report shows: its changes as diffs, and the lines that are left to do."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from posixpath import basename
 
@@ -87,7 +87,9 @@ def _shown(repository: Repository, report: Report, change: Change, parent: str, 
             messages.setdefault(finding.message, []).append(finding.line)
         safeties = _safeties(by_path.get(path, change.fixed))
         files.append(FileDiff(path, safeties, messages, list(diffs.hunks(path, old, new)), pair[0] is None))
-    evidence = report.verification.of_change(change) if applied else ()
+    # That the support file ran says nothing about this change: all of them share it.
+    own = replace(change, files=tuple(file.path for file in files if not file.is_support))
+    evidence = report.verification.of_change(own) if applied else ()
     return ShownChange(change, applied, evidence, sorted(files, key=lambda file: file.is_support))
 
 

@@ -128,6 +128,13 @@ def test_the_curves_lie_over_each_other_until_they_part(page, project):
     assert measured[0] > measured[1] > tolerance[1] > measured[2]
 
 
+@pytest.mark.parametrize(("ran", "shown"), [("train.py", "tests passed"), ("ddp_support.py", "no check ran")])
+def test_evidence_for_a_change_is_a_check_that_ran_its_own_files(page, project, ran, shown):
+    verification = Verification((Evidence("tests", "passed", "", files=(ran,)),))
+    show(page, replace(migrated(project, TRAINING), verification=verification))
+    assert shown in page.locator(".checks").inner_text()
+
+
 def test_a_branch_made_by_hand_is_shown_too(page, project):
     with_branch(project, {"loss.py": BROKEN}, {"loss.py": FIXED, "weights.bin": b"\0\1"})
     page.goto(Path(report_of("verify", project)[1]["folder"], "report.html").as_uri())
