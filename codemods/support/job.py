@@ -69,10 +69,11 @@ def _in_lockstep() -> bool:
     frame: Any = sys._getframe()
     while frame is not None:
         code, module = frame.f_code, frame.f_globals.get("__name__")
-        # Progress bars and warnings write at their own pace, perhaps to a stream that is copied to a file.
-        if module in ("torch.utils.data._utils.fetch", "tqdm.std", "warnings") or code in handlers:
+        # Logs and progress bars write at their own pace, perhaps to a stream that is copied to a file.
+        reporting = module in ("logging", "warnings") or (module == "tqdm.std" and code.co_name != "__iter__")
+        if reporting or module == "torch.utils.data._utils.fetch":
             return False
-        if code.co_name in ("__del__", "_run_replica"):
+        if code in handlers or code.co_name in ("__del__", "_run_replica"):
             return False
         frame = frame.f_back
     return True

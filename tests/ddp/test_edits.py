@@ -40,6 +40,10 @@ def converted(code):
         ("f = open(path, mode=mode)", "f = ddp.open_once(path, mode=mode)"),
         ("f = h5py.File(path, 'a')", "f = ddp.open_with(h5py.File, path, 'a')"),
         ("json.dump(step(), open(p, 'w'))", "json.dump(step(), ddp.open_once(p, 'w'))\nddp.barrier()"),
+        (
+            "def note(x):\n    f = open(p, 'w')\n    json.dump(x, f)\nnote(1)",
+            "def note(x):\n    f = ddp.open_once(p, 'w')\n    json.dump(x, f)\n    f.close()\nnote(1)",
+        ),
         ("logging.basicConfig(filename=path)", "logging.basicConfig(filename=ddp.scratch_path(path))"),
         ("run = wandb.init(project='a')", "run = ddp.start_run(wandb.init, project='a')"),
         ("vis = visdom.Visdom()", "vis = ddp.main_only(visdom.Visdom)"),

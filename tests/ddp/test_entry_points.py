@@ -52,6 +52,15 @@ def test_an_installed_command_sets_up_in_its_function():
     assert b"def main():\n    ddp.setup()\n" in rewritten(sources, "ddp")["lab/cli.py"]
 
 
+def test_a_wrap_is_found_through_a_package_that_renames_it():
+    sources = {
+        "lab/__init__.py": "from .wrapping import wrap as spread",
+        "lab/wrapping.py": FACTORY,
+        "train.py": "import lab\nfit(lab.spread(net))",
+    }
+    assert b"ddp.setup()" in rewritten(sources, "ddp")["train.py"]
+
+
 def test_only_scripts_that_reach_a_wrap_are_converted():
     sources = {
         "shared.py": FACTORY + "def store(x):\n    torch.save(x, 'x.pt')",

@@ -1,8 +1,8 @@
 """The unit of a conversion, and the few shapes that its edits take."""
 
 import ast
-from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 
 from codemods.analysis.imports import SUPPORT_MODULE
 from codemods.analysis.project import Project
@@ -81,12 +81,16 @@ def calls_by_name(module: Module) -> dict[str, list[ast.Call]]:
     return calls
 
 
-def calls_named(module: Module, *names: str) -> Iterator[ast.Call]:
+def calls_named(module: Module, *names: str) -> list[ast.Call]:
     calls = calls_by_name(module)
-    return (call for name in names for call in calls.get(name, ()))
+    return [call for name in names if name in calls for call in calls[name]]
 
 
-def calls_of(project: Project, module: Module, names: frozenset[str]) -> Iterator[ast.Call]:
+@cache
+def _last_names(names: frozenset[str]) -> list[str]:
+    return sorted({name.rpartition(".")[2] for name in names})
+
+
+def calls_of(project: Project, module: Module, names: frozenset[str]) -> list[ast.Call]:
     """A file's calls to these external functions."""
-    candidates = calls_named(module, *sorted({name.rpartition(".")[2] for name in names}))
-    return (call for call in candidates if project.names(call.func) & names)
+    return [call for call in calls_named(module, *_last_names(names)) if project.names(call.func) & names]

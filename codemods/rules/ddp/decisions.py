@@ -12,7 +12,8 @@ from codemods.rules.ddp.changes import Change, calls_named, is_handled, passed_t
 _FAULT = "ranks whose kernels round differently could decide this differently"
 _METRIC = re.compile(r"best|loss|acc(?!um)|metric|score|(?<![a-z])val(?!ue)", re.I)
 _COUNTER = re.compile(
-    r"(epoch|step|iter\w*|count\w*|patience|idx|freq|interval|every)s?\b|len\(|num_|size", re.I
+    r"(epoch|step|iter\w*|count\w*|patience|idx|freq|interval|every)s?\b|len\(|num_|size|score\w*\W* [<>]=? \S*thresh",
+    re.I,
 )
 _CONSEQUENCE = re.compile(r"save|checkpoint|stop|patience|is_?best|improve|\blr\b|exit\(", re.I)
 _PLATEAU = "torch.optim.lr_scheduler.ReduceLROnPlateau"
@@ -25,7 +26,7 @@ def decision_changes(project: Project, module: Module) -> Iterator[Change]:
             yield passed_through(test, "same", _FAULT)
     for call in calls_named(module, "step"):
         metric = argument(call, 0, "metrics")
-        if metric and not is_handled(project, metric):
+        if metric and not _COUNTER.search(last_name(metric)) and not is_handled(project, metric):
             names = project.names(call.func)
             if f"{_PLATEAU}().step" in names or (not names and _is_metric(metric)):
                 yield passed_through(metric, "same", _FAULT)

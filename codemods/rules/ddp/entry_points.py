@@ -57,7 +57,7 @@ def _is_for_training(wrap: ast.expr, reach: Reach) -> bool:
     return not any(call in reach for module in reach.modules for call in calls_named(module, "backward"))
 
 
-def own_processes(project: Project, module: Module) -> Iterator[ast.Call]:
+def own_processes(project: Project, module: Module) -> list[ast.Call]:
     return calls_of(project, module, _OWN_PROCESSES)
 
 

@@ -4,16 +4,21 @@ import ast
 import re
 from collections.abc import Iterator
 
+from codemods.analysis import scopes
 from codemods.analysis.project import Project
 from codemods.analysis.source import Module
 from codemods.analysis.syntax import (
     argument,
+    block_of,
     call_of,
     call_taking,
+    function_of,
+    inside,
     last_name,
     parent,
     statement_of,
     string,
+    targets_of,
     text,
     within,
 )
@@ -31,6 +36,7 @@ _OTHER_OPENERS = words(
 )
 _ALWAYS_WRITE = words("pandas.ExcelWriter matplotlib.backends.backend_pdf.PdfPages")
 _TEMPORARY = words("tempfile.TemporaryDirectory tempfile.NamedTemporaryFile tempfile.mkstemp")
+_WRITERS = words("dump safe_dump save print write writelines flush")
 _PURE = words("open join format str repr vars dict list len float int round dumps item tolist state_dict")
 
 
@@ -67,13 +73,34 @@ def _opened_once(project: Project, call: ast.Call, is_method: bool) -> Change:
         edits.append(AddArgument(call, (call.func.value,), 0))
     if user:
         edits.append(Insert(statement_of(user), (Support("barrier"), "()"), after=True))
+    if not in_worker:
+        edits += _closing(call)
     return Change(call, FAULT, tuple(edits))
+
+
+def _closing(call: ast.Call) -> Iterator[Insert]:
+    """Closes a file that a function leaves to the garbage collector, so that the other ranks wait for it."""
+    targets, statement = targets_of(call), statement_of(call)
+    if len(targets) != 1 or not isinstance(targets[0], ast.Name) or not function_of(call):
+        return
+    uses, block = scopes.uses(targets[0]), block_of(statement)
+    users = [_user(use) for use in uses]
+    if not uses or not all(user and last_name(user.func) in _WRITERS for user in users):
+        return
+    holders = [next((other for other in block if inside(use, other)), None) for use in uses]
+    last = holders[-1]
+    is_local = all(holders) and all(function_of(use) is function_of(call) for use in uses)
+    if last and is_local and not isinstance(last, ast.Return):
+        yield Insert(last, (f"{targets[0].id}.close()",), after=True)
+
+
+def _user(file: ast.expr) -> ast.Call | None:
+    """The call that a file is handed to, or of one of its methods."""
+    return call_taking(file) or (call_of(parent(file)) if isinstance(parent(file), ast.Attribute) else None)
 
 
 def _only_user(call: ast.Call) -> ast.Call | None:
     """A statement like `json.dump(x, open(...))`. It calls no close(), so the ranks wait for all of it."""
-    user = call_taking(call) or (call_of(parent(call)) if isinstance(parent(call), ast.Attribute) else None)
-    if user is None or not isinstance(parent(user), ast.Expr):
-        return None
-    writers = ("dump", "safe_dump", "save", "print", "write", "writelines", "close")
-    return user if last_name(user.func) in writers else None
+    user = _user(call)
+    is_statement = user and isinstance(parent(user), ast.Expr)
+    return user if user and is_statement and last_name(user.func) in {*_WRITERS, "close"} else None

@@ -152,18 +152,26 @@ class Graph:
             self._users[unit] = list(dict.fromkeys(found))
         return self._users[unit]
 
+    @cached_property
+    def _renamings(self) -> dict[str, set[str]]:
+        found: dict[str, set[str]] = {}
+        for alias in (alias for module in self.project.modules for alias in module.nodes(ast.alias)):
+            if alias.asname:
+                found.setdefault(alias.name, set()).add(alias.asname)
+        return found
+
     def _mentions(self, unit: Definition) -> Iterator[ast.AST]:
-        for module in self.project.mentioning(unit.name):
-            names = {unit.name, *(a.asname for a in module.nodes(ast.alias) if a.name == unit.name)}
-            for node in (node for name in names if name for node in module.names.get(name, ())):
-                if is_load(node) and self._can_be(node, unit):
-                    yield node
-            for access in module.attributes.get(unit.name, ()):
-                root: ast.AST = access
-                while isinstance(root, ast.Attribute):
-                    root = root.value
-                if isinstance(root, ast.Name) and self._is_imported(root) and self._can_be(access, unit):
-                    yield access
+        names = [unit.name]
+        for name in names:
+            names += sorted(self._renamings.get(name, set()).difference(names))
+            for module in self.project.mentioning(name):
+                yield from (n for n in module.names.get(name, ()) if is_load(n) and self._can_be(n, unit))
+                for access in module.attributes.get(name, ()):
+                    root: ast.AST = access
+                    while isinstance(root, ast.Attribute):
+                        root = root.value
+                    if isinstance(root, ast.Name) and self._is_imported(root) and self._can_be(access, unit):
+                        yield access
 
     def _is_imported(self, name: ast.Name) -> bool:
         owners = scopes.bindings_by_scope(module_of(name), name.id)

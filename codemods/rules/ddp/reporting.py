@@ -25,7 +25,8 @@ _HANDLERS = words(
     """logging.FileHandler logging.handlers.RotatingFileHandler logging.handlers.TimedRotatingFileHandler
     logging.handlers.WatchedFileHandler"""
 )
-_LOG_FILES = _HANDLERS | words("loguru.logger.add logzero.logfile")
+# A lock is private too: a rank that holds it could otherwise wait for one that wants it.
+_LOG_FILES = _HANDLERS | words("loguru.logger.add logzero.logfile filelock.FileLock filelock.SoftFileLock")
 _REPORTERS = words(
     """visdom.Visdom tensorboard_logger.Logger tensorflow.summary.FileWriter comet_ml.Experiment aim.Run
     tensorflow.summary.create_file_writer tensorflow.compat.v1.summary.FileWriter comet_ml.start neptune.init
@@ -51,7 +52,7 @@ def reporting_changes(project: Project, module: Module) -> Iterator[Change]:
             paths.append(argument(call, int(bool(owners & _HANDLERS)), "filename"))
     for path in paths:
         if path and not is_support_call(project, path):
-            yield passed_through(path, "scratch_path", "every rank would write this log")
+            yield passed_through(path, "scratch_path", "every rank would use this file")
     yield from (routed(call, "main_only", _FAULT) for call in _reporters(project, module))
     yield from (routed(call, "start_run", _FAULT) for call in calls_of(project, module, _RUNS))
     yield from (routed(call, "once", _FAULT) for call in calls_of(project, module, _ONCE))

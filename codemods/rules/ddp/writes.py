@@ -33,7 +33,7 @@ _PATH_FUNCTIONS = words(
 _COPIES = words("shutil.copy shutil.copy2 shutil.copyfile")
 _OTHER_FUNCTIONS = words(
     """os.system subprocess.run subprocess.call subprocess.check_call subprocess.check_output joblib.dump
-    tempfile.mkdtemp torch.onnx.export ffmpeg.run"""
+    tempfile.mkdtemp torch.onnx.export ffmpeg.run os.fsync os.fdatasync os.chmod"""
 )
 _PATH_METHODS = words(
     """mkdir makedirs mkdir_p makedirs_p rmdir rmdir_p rmtree rmtree_p remove_p unlink touch symlink_to
@@ -55,7 +55,9 @@ _NO_FILES = ("sys.", "tqdm.", "wandb.", "os.write", "mlflow.", f"{SUPPORT_MODULE
 _PATH_SECOND = re.compile(
     r"torch\.(jit\.)?save|.*\.save_image|joblib\.dump|shutil\.copy.*|nibabel\.save|.*WriteImage"
 )
-_STREAMS = re.compile(rf"open$|io\.|gzip\.|bz2\.|lzma\.|codecs\.|.*\(\)\.open$|{SUPPORT_MODULE}\.open")
+_STREAMS = re.compile(
+    rf"open$|io\.|gzip\.|bz2\.|lzma\.|codecs\.|.*\(\)\.open$|.*TemporaryFile$|{SUPPORT_MODULE}\.(open|temp)"
+)
 _PICTURE = re.compile(r"(^|_|\b)(im|img|image|pil|pic|fig|grid|canvas|frames?|anim?|gif)(s?\b|_|\d)", re.I)
 
 
@@ -162,7 +164,7 @@ def _guarded(project: Project, name: str, call: ast.Call) -> Change:
         path = argument(call, int(any(map(_PATH_SECOND.fullmatch, names))))
     is_whole_file = name not in _PATH_METHODS and not names & (_PATH_FUNCTIONS | _OTHER_FUNCTIONS)
     if path is None or not is_whole_file or string(argument(call, None, "mode")) == "a":
-        return routed(call, "once" if is_whole_file else "on_any_rank", FAULT)
+        return routed(call, "once" if is_whole_file or name.endswith("sync") else "on_any_rank", FAULT)
     draft = "draft" if "draft" not in text(call) else "ddp_draft"
     whole = replace(call, Support("write_atomically"), f"({text(path)}, lambda {draft}: ", call, ")")
     return Change(call, FAULT, (replace(path, draft), whole))

@@ -48,6 +48,7 @@ class Tee:
     def flush(self):
         self.terminal.flush()
         self.file.flush()
+        os.fsync(self.file.fileno())
 
 
 def save_atomically(state, path):
@@ -109,5 +110,6 @@ with tempfile.NamedTemporaryFile("w", dir=run, delete=False) as file:
     file.write("whole")
 os.replace(file.name, run / "whole.txt")
 print((run / "whole.txt").read_text(), sorted(os.listdir(run)))
+sys.stdout.flush()
 sys.stdout = sys.stdout.terminal
 run.rename(OUT / "final")
