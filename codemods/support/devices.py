@@ -48,7 +48,8 @@ def visible_devices(devices: Any) -> Any:
     """The value for CUDA_VISIBLE_DEVICES. Under torchrun each rank takes one, if there are enough."""
     if not is_distributed():
         return devices
-    own = _own_gpu(same(devices))
+    devices = same(devices)
+    own = None if devices and devices == job_devices(devices) else _own_gpu(devices)  # "0,1" changes nothing
     return os.environ["CUDA_VISIBLE_DEVICES"] if own is None else own
 
 

@@ -126,6 +126,7 @@ def test_look_alikes_stay(code):
         ("not cfg.single_gpu", "not cfg.single_gpu or ddp.is_distributed()"),
         ("device.type == 'cuda'", "device.type == 'cuda' or ddp.ranks_without_gpus()"),
         ("ok and cfg.multi_gpu", "ok and (cfg.multi_gpu or ddp.is_distributed())"),
+        ("',' in cfg.gpu", "',' in cfg.gpu or ddp.is_distributed()"),
         ("arch == 'vgg'", "arch == 'vgg'"),
         ("not isinstance(net, nn.DataParallel)", "not isinstance(net, nn.DataParallel)"),
     ],

@@ -61,6 +61,17 @@ def test_a_wrap_is_found_through_a_package_that_renames_it():
     assert b"ddp.setup()" in rewritten(sources, "ddp")["train.py"]
 
 
+def test_files_of_a_package_that_is_put_on_the_path_are_reached():
+    sources = {
+        "core/__init__.py": "",
+        "core/wrapping.py": FACTORY + "print('loaded')",
+        "train.py": "import sys\nsys.path.append('core')\nimport wrapping\nfit(wrapping.wrap(net))",
+    }
+    result = rewritten(sources, "ddp")
+    assert result["train.py"].index(b"ddp.setup()") < result["train.py"].index(b"import wrapping")
+    assert b"ddp.parallelize" in result["core/wrapping.py"]
+
+
 def test_only_scripts_that_reach_a_wrap_are_converted():
     sources = {
         "shared.py": FACTORY + "def store(x):\n    torch.save(x, 'x.pt')",

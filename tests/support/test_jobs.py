@@ -57,7 +57,7 @@ def test_downloads_happen_once_and_datasets_cache_without_waiting(jobs):
 
 def test_each_rank_takes_its_own_gpu(jobs):
     first, second = reports(jobs / "choice_of_gpu")
-    assert (first[0], second[0]) == (["4", "4"], ["6", "6"])
+    assert (first[0], second[0]) == (["4"] * 3, ["6"] * 3)
     assert second[1:] == [2, [0, -1, "cuda:0", "cpu", [0, 0], {"cuda:1": "cuda:0"}]]
 
 

@@ -16,10 +16,10 @@ from codemods.rules.ddp.decisions import decision_changes
 from codemods.rules.ddp.devices import device_changes
 from codemods.rules.ddp.downloads import download_changes
 from codemods.rules.ddp.entry_points import EntryPoint, entry_points, own_processes
+from codemods.rules.ddp.file_kinds import is_test
 from codemods.rules.ddp.gpu_count import count_changes
 from codemods.rules.ddp.obstacles import entry_obstacles, module_obstacles
 from codemods.rules.ddp.open_files import open_changes
-from codemods.rules.ddp.reach import is_test
 from codemods.rules.ddp.reporting import inside_reporter, reporting_changes
 from codemods.rules.ddp.seeds import hash_dependent, seed_changes
 from codemods.rules.ddp.startup import setup_edits

@@ -12,9 +12,9 @@ from codemods.rules.ddp.changes import Change, calls_named, is_handled, passed_t
 _FAULT = "ranks whose kernels round differently could decide this differently"
 _METRIC = re.compile(r"best|loss|acc(?!um)|metric|score|(?<![a-z])val(?!ue)", re.I)
 _COUNTER = re.compile(
-    r"(epoch|step|iter\w*|count\w*|patience|idx|freq|interval|every)s?\b|len\(|num_|size|score\w*\W* [<>]=? \S*thresh",
-    re.I,
+    r"(epoch|step|iter\w*|count\w*|patience|idx|freq|interval|every)s?\b|len\(|num_|size", re.I
 )
+_DETECTION = re.compile(r"score.*thresh")
 _CONSEQUENCE = re.compile(r"save|checkpoint|stop|patience|is_?best|improve|\blr\b|exit\(", re.I)
 _PLATEAU = "torch.optim.lr_scheduler.ReduceLROnPlateau"
 
@@ -40,7 +40,11 @@ def _is_metric(node: ast.expr) -> bool:
 def _is_decision(test: ast.Compare) -> bool:
     if isinstance(test.comparators[0], ast.Constant) and type(test.comparators[0].value) is int:
         return False
-    if not _is_metric(test) or getattr(function_of(test), "name", "") == "forward":
+    if (
+        not _is_metric(test)
+        or _DETECTION.search(text(test))
+        or getattr(function_of(test), "name", "") == "forward"
+    ):
         return False
     match statement_of(test):
         case ast.While(test=whole):

@@ -11,7 +11,8 @@ from codemods.analysis.source import Module
 from codemods.analysis.syntax import Def, conditions, last_name, module_of
 from codemods.analysis.torch_api import words
 from codemods.rules.ddp.changes import calls_named, calls_of
-from codemods.rules.ddp.reach import Graph, Reach, acts, has_main_guard, is_test, unit_of
+from codemods.rules.ddp.file_kinds import acts, has_main_guard, is_test
+from codemods.rules.ddp.reach import Graph, Reach, unit_of
 from codemods.rules.ddp.wraps import wraps
 
 _CONSOLE_SCRIPT = re.compile(r"""=\s*["']?([\w.]+):(\w+)""")

@@ -1,9 +1,11 @@
 """Which code a script can run. It errs towards too much, since code left out would run on every rank."""
 
 import ast
+import re
 from collections.abc import Iterator
 from functools import cached_property
-from posixpath import basename, dirname
+from itertools import accumulate
+from posixpath import basename, dirname, join
 
 from codemods.analysis import scopes
 from codemods.analysis.project import Project
@@ -17,10 +19,13 @@ from codemods.analysis.syntax import (
     last_name,
     module_of,
     parent,
+    text,
 )
 from codemods.analysis.values import Class, Function, Namespace, Plain
 from codemods.rules.ddp.changes import calls_named
+from codemods.rules.ddp.file_kinds import acts, has_main_guard, is_test
 
+Import = ast.Import | ast.ImportFrom
 Definition = Def | ast.ClassDef
 _INERT_DECORATORS = (
     "no_grad",
@@ -42,10 +47,6 @@ def unit_of(node: ast.AST) -> ast.AST:
     return chain[-1]
 
 
-def has_main_guard(module: Module) -> bool:
-    return any(map(is_main_guard, module.tree.body))
-
-
 class Graph:
     """Who imports and who mentions what. Shared by all the scripts of a project."""
 
@@ -58,8 +59,27 @@ class Graph:
 
     def imports(self, module: Module) -> list[str]:
         if module not in self._imports:
-            self._imports[module] = self.project.imported_by(module)
+            statements: list[Import] = [*module.nodes(ast.Import), *module.nodes(ast.ImportFrom)]
+            added = (path for statement in statements for path in self.on_added_path(statement))
+            self._imports[module] = [*self.project.imported_by(module), *added]
         return self._imports[module]
+
+    @cached_property
+    def _added_packages(self) -> list[str]:
+        """The packages that a file puts on sys.path, so that their files are imported by bare names."""
+        calls = (c for m in self.project.mentioning("sys") for c in calls_named(m, "append", "insert"))
+        names = {n for c in calls if "sys.path" in text(c.func) for n in re.findall(r"[\w-]+", text(c))}
+        folders = {dirname(m.path) for m in self.project.modules if m.path.endswith("/__init__.py")}
+        return sorted(folder for folder in folders if basename(folder) in names)
+
+    def on_added_path(self, statement: Import) -> Iterator[str]:
+        if not self._added_packages or (isinstance(statement, ast.ImportFrom) and statement.level):
+            return
+        origin = getattr(statement, "module", "")
+        for dotted in (f"{origin}.{alias.name}".strip(".") for alias in statement.names):
+            for folder in self._added_packages:
+                locations = accumulate(dotted.split("."), join, initial=folder)
+                yield from filter(None, map(self.project.imports.file, list(locations)[1:]))
 
     @cached_property
     def importers(self) -> dict[str, list[Module]]:
@@ -237,25 +257,3 @@ class Reach:
             users = self._graph.users(current)
             queue += [user for user in users if user not in queue and module_of(user) in self._loaded]
         return False
-
-
-def acts(module: Module) -> bool:
-    """Whether a file does work at its top level, beyond defining things and preparing imports."""
-
-    def works(statement: ast.stmt) -> bool:
-        if isinstance(statement, ast.If):
-            return not is_main_guard(statement) and any(map(works, statement.body + statement.orelse))
-        if isinstance(statement, ast.Try):
-            return any(map(works, statement.body))
-        if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):
-            return not ast.unparse(statement.value.func).startswith(("sys.", "warnings.", "matplotlib."))
-        return isinstance(statement, ast.For | ast.While | ast.With)
-
-    return any(map(works, module.tree.body))
-
-
-def is_test(module: Module) -> bool:
-    imported = {alias.name for node in module.nodes(ast.Import) for alias in node.names}
-    imported |= {node.module or "" for node in module.nodes(ast.ImportFrom) if not node.level}
-    in_suite = "tests" in module.path.split("/") and basename(module.path).startswith("test_")
-    return in_suite or bool(imported & {"pytest", "unittest"})

@@ -120,6 +120,7 @@ def _loads(project: Project, statement: ast.Import | ast.ImportFrom, wanted: set
             f"{stem}/".startswith(path.removesuffix(".py").removesuffix("/__init__") + "/") for stem in stems
         )
     ]
+    queue += graph.on_added_path(statement)
     for path in queue:
         if module := project.module(path):
             if module in wanted:

@@ -58,6 +58,8 @@ def switch_of(project: Project, part: ast.expr, depth: int = 2) -> Switch | None
         compared = other.attr.lower() if isinstance(other, ast.Attribute) else string(other) or ""
         if compared.startswith(("cuda", "gpu", "cpu")):
             return Switch("presence", part, isinstance(part.ops[0], ast.Eq) != (compared == "cpu"))
+        if string(part.left) == "," and _GPUS.search(text(other)):
+            return Switch("flag", part, isinstance(part.ops[0], ast.In))
         return Switch("presence", part, True) if string(part.left) == "cuda" else None
     name = setting_name(part)
     if _ONLY_ONE.search(name) or SEVERAL.search(name):

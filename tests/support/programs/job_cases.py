@@ -134,7 +134,7 @@ def download_and_cache():
 @case
 def choice_of_gpu():
     chosen = []
-    for listed in ("4, 6,7", "3"):
+    for listed in ("4, 6,7", "3", devices.job_devices("4")):
         os.environ["CUDA_VISIBLE_DEVICES"] = devices.visible_devices(listed)
         chosen.append(os.environ["CUDA_VISIBLE_DEVICES"])
     named = [3, -1, "cuda:2", "cpu", [1, 2], {"cuda:1": "cuda:2"}]

@@ -1,0 +1,33 @@
+"""Whether a file is a script or a test."""
+
+import ast
+from posixpath import basename
+
+from codemods.analysis.source import Module
+from codemods.analysis.syntax import is_main_guard
+
+
+def has_main_guard(module: Module) -> bool:
+    return any(map(is_main_guard, module.tree.body))
+
+
+def acts(module: Module) -> bool:
+    """Whether a file does work at its top level, beyond defining things and preparing imports."""
+
+    def works(statement: ast.stmt) -> bool:
+        if isinstance(statement, ast.If):
+            return not is_main_guard(statement) and any(map(works, statement.body + statement.orelse))
+        if isinstance(statement, ast.Try):
+            return any(map(works, statement.body))
+        if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):
+            return not ast.unparse(statement.value.func).startswith(("sys.", "warnings.", "matplotlib."))
+        return isinstance(statement, ast.For | ast.While | ast.With)
+
+    return any(map(works, module.tree.body))
+
+
+def is_test(module: Module) -> bool:
+    imported = {alias.name for node in module.nodes(ast.Import) for alias in node.names}
+    imported |= {node.module or "" for node in module.nodes(ast.ImportFrom) if not node.level}
+    in_suite = "tests" in module.path.split("/") and basename(module.path).startswith("test_")
+    return in_suite or bool(imported & {"pytest", "unittest"})
