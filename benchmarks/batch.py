@@ -45,8 +45,8 @@ def start(work: Path) -> "subprocess.Popen[bytes]":
     return subprocess.Popen([sys.executable, "-c", _BATCH], cwd=work, stdout=pipe, stderr=pipe)
 
 
-def trees(repositories: list[Repository]) -> list[str]:
-    return [it.git("for-each-ref", "--format=%(refname) %(tree)", "refs/heads") for it in repositories]
+def trees(repositories: list[Repository]) -> dict[str, str]:
+    return {it.top.name: it.git("for-each-ref", "--format=%(refname) %(tree)") for it in repositories}
 
 
 def parse_seconds(sources: list[bytes]) -> float:
@@ -58,7 +58,7 @@ def parse_seconds(sources: list[bytes]) -> float:
     return time.process_time() - before
 
 
-def measure(folder: Path, work: Path) -> list[str]:
+def measure(folder: Path, work: Path) -> dict[str, str]:
     repositories = copied(folder, work)
     files = (item for repository in repositories for item in repository.sources("HEAD").files.items())
     sources = [content for path, content in files if path.endswith(".py")]
@@ -76,7 +76,7 @@ def measure(folder: Path, work: Path) -> list[str]:
     return trees(repositories)
 
 
-def kill_and_rerun(folder: Path, work: Path) -> list[str]:
+def kill_and_rerun(folder: Path, work: Path) -> dict[str, str]:
     repositories = copied(folder, work)
     with start(work) as batch:
         assert batch.stderr
@@ -90,6 +90,8 @@ def kill_and_rerun(folder: Path, work: Path) -> list[str]:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as first, tempfile.TemporaryDirectory() as second:
-        same = measure(Path(sys.argv[1]), Path(first)) == kill_and_rerun(Path(sys.argv[1]), Path(second))
-    print("the branches and their trees are", "the same" if same else "DIFFERENT")
-    sys.exit(not same)
+        whole = measure(Path(sys.argv[1]), Path(first))
+        resumed = kill_and_rerun(Path(sys.argv[1]), Path(second))
+    different = [name for name in whole if whole[name] != resumed[name]]
+    print("repositories whose branches or trees differ:", ", ".join(different) or "none")
+    sys.exit(bool(different))
