@@ -81,6 +81,7 @@ LISTED = (
     ("self.head(self.body(inputs))", "self.layers[1](self.layers[0](inputs))"),
 )
 
+FIRST_GPU = ("self.body(inputs)", "self.body(getattr(inputs, 'cuda')(0))")  # which no rule sees
 SCRIPTED = ("optimizer = ", "torch.jit.script(Net())\noptimizer = ")
 PROMPT = (
     "os.mkdir(",
@@ -126,7 +127,7 @@ RIGHT = {
     "textbook, hand-written average": Migration(
         (BY_HAND, NO_SCHEDULE), (NO_DDP, BROADCAST, SHARED_BUFFERS, (BACKWARD, in_loop(BACKWARD, AVERAGE)))
     ),
-    "tool, original crashes on two GPUs": Migration((*LISTED, ADAM), by_tool=True),
+    "textbook, original crashes and has BatchNorm": Migration((FIRST_GPU, ADAM), (FIRST_GPU[::-1],)),
     "tool, original crashes and has dropout": Migration((*LISTED, DROPOUT), by_tool=True),
     "tool, TorchScript and a prompt": Migration((SCRIPTED, PROMPT), by_tool=True),
     "textbook, mixed precision": Migration(
@@ -153,7 +154,7 @@ WRONG = {
     "summed loss": wrong("gradient", 1, "0.5 times", both=with_loss(f"{LOSS} * len(labels)")),
     "ignore_index": wrong(
         "gradient",
-        1,
+        2,
         "ignore_index",
         both=with_loss("return F.cross_entropy(outputs, labels, ignore_index=0)"),
     ),
@@ -192,7 +193,7 @@ WRONG = {
             (FORWARD, "loss = criterion(model(inputs) * scale, labels)"),
         ),
     ),
-    "unused parameter": wrong("crash", 2, "finished reduction", both=(UNUSED,)),
+    "unused parameter": wrong("ranks", 1, "not averaged", both=(UNUSED,)),
     "unused parameter without decay": wrong(
         "parameter",
         1,
@@ -247,7 +248,7 @@ WRONG = {
     ),
     "no set_epoch": wrong("batch", 4, "set_epoch", ("    sampler.set_epoch(epoch)\n", "")),
     "sampler seeded by rank": wrong(
-        "batch", 1, "different seeds", ("Sampler(train_set)", "Sampler(train_set, seed=rank)")
+        "batch", 0, "different seeds", ("Sampler(train_set)", "Sampler(train_set, seed=rank)")
     ),
     "dataset that ignores its index": wrong(
         "batch", 1, "same samples", SAME_SEED, both=((SAMPLE, "return torch.randn(6), torch.randint(3, ())"),)

@@ -79,19 +79,14 @@ def misshared(original: Trace, branch: Trace, step: int) -> tuple[str, str] | No
     expected, found = calls(original, step, True), calls(branch, step, True)
     if any(expected) and not any(found) and any(calls(branch, step, False)):
         return "The model was called in eval mode.", "model.train() is not called, or not on every rank."
-    if not any(found) or agree(expected, found):
+    if not any(found):
         return None
     size, sizes = readings(expected)[0][0], [readings([rank])[0][0] for rank in found]
-    inputs = [[call["inputs"] for call in rank] for rank in found]
+    are_alike = len(found) > 1 and agree(found[:1], found[-1:])
     counts = f"The ranks were given {samples(found)} samples in all, and the original {samples(expected)}."
-    if len(found) > 1 and set(sizes) == {size}:
-        if inputs[0] == inputs[1]:
-            return None
-        return (
-            counts,
-            "The batch size was not divided between the ranks, or their whole batches differ.",
-        )
-    if len(found) > 1 and inputs[0] == inputs[1]:
+    if len(found) > 1 and set(sizes) == {size} and not are_alike:
+        return counts, "The batch size was not divided between the ranks, or their whole batches differ."
+    if are_alike and sizes[0] < size and not agree(expected, found):
         return SAME_ON_EVERY_RANK
     if size in (reading[0] for reading in readings(found)):
         return None

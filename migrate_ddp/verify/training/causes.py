@@ -15,10 +15,8 @@ BUFFER = "BatchNorm's statistics are kept otherwise, or forward() changes this b
 
 
 def of_batches(branch: Trace) -> str:
-    seeds = [[(it["size"], it["seed"]) for it in rank.all("shuffle")] for rank in branch.ranks]
-    if any(other[:1] != seeds[0][:1] for other in seeds):
-        return "The ranks give DistributedSampler different seeds, so their shards overlap."
-    if len(set(seeds[0])) < len(seeds[0]):
+    seeds = [(it["size"], it["seed"]) for it in branch.first.all("shuffle")]
+    if len(set(seeds)) < len(seeds):
         return "Every epoch has the same order: sampler.set_epoch() is not called."
     return (
         "The samples are shuffled, split or transformed otherwise, or a step such as mixup now mixes only "

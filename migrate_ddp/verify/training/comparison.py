@@ -1,11 +1,12 @@
 """Decides which runs a comparison needs."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from migrate_ddp.report.model import Evidence, Training
+from migrate_ddp.report.model import Difference, Evidence, Training
 from migrate_ddp.verify.training import batches, reference, verdict
-from migrate_ddp.verify.training.outcome import Outcome
+from migrate_ddp.verify.training.outcome import BEYOND_ROUNDING, Outcome
 from migrate_ddp.verify.training.reference import Reference
 from migrate_ddp.verify.training.runs import Request, Runner
 from migrate_ddp.verify.training.steps import Steps
@@ -13,7 +14,6 @@ from migrate_ddp.verify.training.traces import Trace
 
 # Both signs, so that one of the two tips over any ReLU or tie that the branch's rounding did.
 _NUDGES = (8, -8, 64)
-_BEYOND_ROUNDING = 1e-3
 _PLAINLY_WRONG = 0.05
 _DISTRIBUTED = re.compile(rb"init_process_group|DistributedDataParallel\(|LOCAL_RANK|\bAccelerator\(")
 
@@ -25,14 +25,20 @@ def verify_by_training(runner: Runner, base: str, commit: str) -> tuple[Evidence
     if reason := reference.why_useless(runner, chosen):
         return Evidence("training", "not verified", reason), None
     comparison = _Comparison(runner, chosen, commit, _ranks(runner, base, commit))
+    # One GPU matches several only with more runs, if at all, when a model has BatchNorm or dropout.
+    is_awkward = chosen.trace.draws_in_model or chosen.trace.all("batch norm")
+    if chosen.request.one_device and is_awkward and (halves := _in_two_halves(comparison, base, ())):
+        return halves
     outcome = comparison.settle()
     direct = verdict.evidence(outcome, chosen), verdict.training(outcome, chosen, runner.command)
-    if chosen.request.one_device and direct[0].verdict != "passed" and not outcome.certain:
-        return _in_two_halves(comparison, base, outcome) or direct
+    if chosen.request.one_device and not is_awkward and direct[0].verdict != "passed" and not outcome.certain:
+        return _in_two_halves(comparison, base, outcome.differences) or direct
     return direct
 
 
-def _in_two_halves(direct: "_Comparison", base: str, outcome: Outcome) -> tuple[Evidence, Training] | None:
+def _in_two_halves(
+    direct: "_Comparison", base: str, differences: Sequence[Difference]
+) -> tuple[Evidence, Training] | None:
     """One GPU cannot stand in for several in all things. So compare like with like: the original with its
     fixes on one GPU, and then those with the branch on several.
     """
@@ -45,10 +51,10 @@ def _in_two_halves(direct: "_Comparison", base: str, outcome: Outcome) -> tuple[
         return None
     repaired = replace(repaired, original_error=original.original_error, is_repaired=original.is_repaired)
     rest = replace(direct, reference=repaired).settle()
-    if outcome.differences:
+    if differences:
         rest.gaps.append(
             f"The fixed program trains otherwise on several GPUs than on one, from step "
-            f"{outcome.differences[0].step}. A loss that each replica computes for itself does that."
+            f"{differences[0].step}. A loss that each replica computes for itself does that."
         )
     evidence = verdict.evidence(rest, repaired)
     evidence = replace(evidence, summary=f"{evidence.summary} On one GPU those fixes change nothing.")
@@ -86,7 +92,7 @@ class _Comparison:
         """Randomness is pinned only if need be, since a match without that shows more."""
         outcome = self._against(self.reference.trace, self.reference.request, "after")
         pinned = self._pinned(outcome)
-        if not (pinned and outcome.steps.size > _BEYOND_ROUNDING):
+        if not (pinned and outcome.steps.size > BEYOND_ROUNDING):
             outcome = self._with_noise(outcome)
         if pinned and not outcome.certain and (outcome.doubtful or outcome.steps.drowned_at):
             title = "Training the original again, with randomness pinned"

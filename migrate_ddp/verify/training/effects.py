@@ -80,6 +80,12 @@ def _check_ranks(original: Trace, branch: Trace, effects: Effects) -> None:
         else:
             effects.gaps += [f'Several ranks print "{it}" before training.' for it in lines[:1]]
             effects.gaps += [f"Several ranks write {some(files, 3)} before training."] * bool(files)
+    # The gradients cannot show this, since every rank was handed the original's order.
+    seeds = [[(it["size"], it["seed"]) for it in rank.all("shuffle")] for rank in branch.ranks]
+    if any(len(set(shuffle)) > 1 for shuffle in zip(*seeds, strict=False)):
+        detail = "The ranks shuffle with different seeds, so their shards overlap."
+        cause = "DistributedSampler needs the same seed and the same epoch on every rank."
+        effects.certain.append(Difference("batch", 0, "", detail, cause))
     if _share_draws(branch) and not _share_draws(original):
         detail = "The ranks draw the same random numbers for different samples."
         cause = "They have the same seed, so their augmentations repeat each other. Add the rank to the seed."

@@ -9,6 +9,7 @@ from migrate_ddp.verify.training.runs import Request
 from migrate_ddp.verify.training.steps import Steps, compare
 from migrate_ddp.verify.training.traces import Trace
 
+BEYOND_ROUNDING = 1e-3
 # Beyond this a prediction may tip over, and an accuracy with it.
 _HARMLESS_DRIFT = 1e-4
 
@@ -50,7 +51,10 @@ class Outcome:
 
     @property
     def differences(self) -> tuple[Difference, ...]:
-        found = self.certain + ([] if self.is_unalignable else self.doubtful)
+        # A certain difference ends the runs, so the others may never have been tested against chance.
+        speaks_for_itself = self.steps.size > BEYOND_ROUNDING and not self.original.all("draws")
+        is_untested = self.certain and not speaks_for_itself
+        found = self.certain + ([] if self.is_unalignable or is_untested else self.doubtful)
         return tuple(sorted(found, key=lambda it: it.step or float("inf")))
 
     def _judge_ending(self) -> None:
