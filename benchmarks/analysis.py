@@ -3,6 +3,7 @@
 FOLDER holds one checkout per repository. Times are CPU seconds of whole processes, the median of three.
 """
 
+import compileall
 import os
 import shutil
 import statistics
@@ -70,6 +71,8 @@ def growth(folders: list[Path], work: Path) -> None:
 
 
 if __name__ == "__main__":
+    for name in ("codemods", "migrate_ddp"):  # as installing does
+        compileall.compile_dir(Path(__file__).parents[1] / name, quiet=1)
     checkouts = sorted(path for path in Path(sys.argv[1]).iterdir() if path.is_dir())
     against_parsing(f"{len(checkouts)} repositories", checkouts, runs=3)
     with tempfile.TemporaryDirectory() as small, tempfile.TemporaryDirectory() as grown:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from dataclasses import replace
+from itertools import filterfalse
 from typing import TYPE_CHECKING, Literal
 
 from codemods.analysis import scopes, torch_api
@@ -237,7 +238,8 @@ def _registered_by_name(project: Project, owners: Values, names: Values) -> Valu
 
 def _unwrapped(project: Project, models: Values) -> Values:
     wrappers = frozenset(filter(project.classes.is_wrapper, models))
-    return (models - wrappers).union(*(project.inference.member(wrapper, "module") for wrapper in wrappers))
+    inner = models.union(*(project.inference.member(wrapper, "module") for wrapper in wrappers))
+    return frozenset(filterfalse(project.classes.is_wrapper, inner))
 
 
 def _summed(item: Value) -> Value:

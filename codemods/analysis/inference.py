@@ -309,7 +309,7 @@ class Inference:
         if name == "module" and self._project.classes.is_wrapper(owner):
             call = owner.call if isinstance(owner, Made | Instance) else None
             wrapped = argument(call, 0, "module") if call else None
-            return self.of(wrapped) if wrapped else ANYTHING
+            return self.of(wrapped) - {owner} if wrapped else ANYTHING  # `self.a = wrap(self.a)`
         match owner:
             case External(prefix) if len(prefix) < _MAX_NAME:
                 return one(External(torch_api.canonical(f"{prefix}.{name}")))

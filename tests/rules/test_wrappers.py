@@ -67,7 +67,8 @@ if torch.cuda.device_count() > 1:
         "bare = model.module if torch.cuda.device_count() > 1 else model\nbare[0]",
         "getattr(model, 'module', model)[0]",
         "if hasattr(model, 'module'):\n    model = model.module\nmodel[0]",
-        "def inner(m):\n    if isinstance(m, nn.DataParallel):\n        return m.module\n    return m\ninner(model)[0]",
+        "def inner(m):\n    if isinstance(m, nn.DataParallel):\n        return m.module\n"
+        "    return m\ninner(model)[0]",
         "model.best = 0\nprint(model.best)",
         "if hasattr(model, 'scale'):\n    print(model.scale)",
         "decayed = [p for name, p in model.named_parameters() if 'bias' not in name]",

@@ -33,9 +33,11 @@ RULE = Rule(
     group="legacy",
     title="Rename async= to non_blocking=",
     finds="The argument `async=`, as in `target.cuda(async=True)`.",
-    why="`async` is a keyword since Python 3.7, so a file that passes it as an argument does not compile.",
+    why="""`async` is a keyword since Python 3.7, so a file that passes it as an argument does not
+        compile.""",
     error="SyntaxError: invalid syntax",
-    remedy="torch calls the argument `non_blocking` since 0.4. Calls to other functions are only reported.",
+    remedy="""torch calls the argument `non_blocking` since 0.4. Calls to other functions are only
+        reported.""",
     example=Example(
         """
         def prepare(target):

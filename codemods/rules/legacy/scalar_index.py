@@ -22,7 +22,10 @@ def find(project: Project) -> Iterator[Diagnosis]:
     for index in _first_items(project):
         tensor = _without_conversions(index.value)
         if _is_scalar(project, tensor, is_bare=tensor is index.value):
-            message = f"`{text(tensor)}` has no dimensions, so indexing it raises IndexError; the fix reads `.item()`"
+            message = (
+                f"`{text(tensor)}` has no dimensions, so indexing it raises IndexError; the fix reads "
+                "`.item()`"
+            )
             yield Diagnosis(index, message, fix(replace(index, tensor, ".item()")))
         elif (guarded := _guarded(project, index.value, tensor)) and not _is_used_as_tensor(project, index):
             message = (
@@ -48,7 +51,7 @@ def _is_result(node: ast.expr) -> bool:
 
 
 def _guarded(project: Project, indexed: ast.expr, tensor: ast.expr) -> ast.expr | None:
-    """What to hand to the guard, if the value can be a scalar. `.numpy()[0]` is mostly a batch's first item."""
+    """What to guard, if the value can be a scalar. `.numpy()[0]` is mostly a batch's first item."""
     values = project.infer(tensor)
     if isinstance(indexed, ast.Attribute) and indexed is not tensor:
         return indexed.value if any(map(_may_be_scalar, values)) else None
@@ -121,14 +124,13 @@ RULE = Rule(
     name="scalar-index",
     group="legacy",
     title="Read scalars with .item()",
-    finds="""`.data[0]` and `.numpy()[0]` on a value that has, or may have, no dimensions, and `[0]` on one
-        that surely has none.
-        Assignments, items that are indexed further or used as tensors, batches, and objects with a `data`
-        attribute of their own are left alone.""",
-    why="Losses and reductions have no dimensions since torch 0.4, so indexing them raises.",
+    finds="""`.data[0]` and `.numpy()[0]` on a value that has, or may have, no dimensions, and `[0]` on
+        one that surely has none. Assignments, items that are indexed further or used as tensors,
+        batches, and objects with a `data` attribute of their own are left alone.""",
+    why="""Losses and reductions have no dimensions since torch 0.4, so indexing them raises.""",
     error="IndexError: invalid index of a 0-dim tensor. Use `tensor.item()` in Python",
-    remedy="""A known scalar is read with `.item()`. Where the value may also be a Python number or a real
-        batch, `first_item` decides at run time, and indexes a batch as before.""",
+    remedy="""A known scalar is read with `.item()`. Where the value may also be a Python number or a
+        real batch, `first_item` decides at run time, and indexes a batch as before.""",
     example=Example(
         """
         def report(errors, penalty):

@@ -128,12 +128,13 @@ RULE = Rule(
     group="legacy",
     title="Replace volatile=True with torch.no_grad()",
     finds="`Variable(x, volatile=True)`, also in a helper that is passed the flag.",
-    why="""`volatile` has no effect since torch 0.4. Evaluation that relied on it records a graph for every
-        batch, and can run out of memory.""",
+    why="""`volatile` has no effect since torch 0.4. Evaluation that relied on it records a graph for
+        every batch, and can run out of memory.""",
     error="UserWarning: volatile was removed and now has no effect. Use `with torch.no_grad():` instead.",
-    remedy="""A function that only evaluates gets `@torch.no_grad()`. Elsewhere, the statements that pass the
-        value to a model run under `with torch.no_grad():`. That is unsafe when their result reaches
-        `backward()`, because gradients flow through them today. A value that is stored or returned is reported.""",
+    remedy="""A function that only evaluates gets `@torch.no_grad()`. Elsewhere, the statements that
+        pass the value to a model run under `with torch.no_grad():`. That is unsafe when their
+        result reaches `backward()`, because gradients flow through them today. A value that is
+        stored or returned is reported.""",
     example=Example(
         """
         import torch

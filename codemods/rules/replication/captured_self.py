@@ -20,7 +20,10 @@ def find(project: Project) -> Iterator[Diagnosis]:
             attribute
         ):
             found = declare(attribute, registers_later=_closes_over_locals(attribute))
-            message = f"`self.{attribute.name}` is bound to the original module, so a replica computes with the first GPU's weights"
+            message = (
+                f"`self.{attribute.name}` is bound to the original module, so a replica computes with "
+                "the first GPU's weights"
+            )
             yield Diagnosis(
                 attribute.place,
                 f"{message}; {DECLARED if found else 'choose the method in `forward`'}",
@@ -60,10 +63,11 @@ RULE = Rule(
     name="captured-self",
     group="replication",
     title="Bind stored methods and closures to the replica",
-    finds="""A bound method, lambda, `partial` or proxy object that `__init__` stores, and through which `forward`
-        reaches the module's weights. Functions that use no weights are left alone.""",
-    why="""It holds on to the `self` that it was made with. On a replica that is still the original, whose weights are on
-        the first GPU.""",
+    finds="""A bound method, lambda, `partial` or proxy object that `__init__` stores, and through
+        which `forward` reaches the module's weights. Functions that use no weights are left
+        alone.""",
+    why="""It holds on to the `self` that it was made with. On a replica that is still the original,
+        whose weights are on the first GPU.""",
     error=DEVICE_MISMATCH,
     remedy=REMEDY,
     example=Example(

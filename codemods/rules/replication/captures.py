@@ -62,7 +62,7 @@ def _is_kept_layer(project: Project, node: ast.expr, call: ast.Call) -> bool:
 
 
 def lenders(attribute: Attribute) -> set[ast.ClassDef]:
-    """The classes that build an attribute's module, and register the layers or parameters in it themselves."""
+    """The classes that build an attribute's module, and themselves register what it holds."""
     project, classes = attribute.project, attribute.project.classes
     registry = project.fact(Registry)
     items = [

@@ -50,7 +50,8 @@ def find(project: Project) -> Iterator[Diagnosis]:
         if matching and all(_may_differ(forms, expected) for forms in matching.values()):
             save = next(iter(matching))
             message = (
-                f"{module_of(save).path}:{save.lineno} can save this model with keys that differ by a wrapper's "
+                f"{module_of(save).path}:{save.lineno} can save this model with keys that differ "
+                "by a wrapper's "
                 "`module.` prefix; the fix loads either form"
             )
             edit = replace(state, Support("match_prefix"), "(", method.value, ", ", state, ")")
@@ -117,12 +118,14 @@ RULE = Rule(
     name="checkpoint-prefix",
     group="replication",
     title="Load checkpoints with or without the wrapper's prefix",
-    finds="""A checkpoint that can be saved from a wrapper and is loaded into the bare model of the same class, or the other way
-        round. Code that edits the keys itself is left alone.""",
-    why="A wrapper's keys start with `module.`, so what was trained on several GPUs does not load on one.",
+    finds="""A checkpoint that can be saved from a wrapper and is loaded into the bare model of the
+        same class, or the other way round. Code that edits the keys itself is left alone.""",
+    why="""A wrapper's keys start with `module.`, so what was trained on several GPUs does not load
+        on one.""",
     error='Missing key(s) in state_dict: "fc.weight". Unexpected key(s) in state_dict: "module.fc.weight".',
-    remedy="""`match_prefix` adds or removes the prefix when that fits the model better. What is saved stays the same. With
-        `strict=False` the fix is unsafe: such a load skipped every weight in silence, and now takes them.""",
+    remedy="""`match_prefix` adds or removes the prefix when that fits the model better. What is saved
+        stays the same. With `strict=False` the fix is unsafe: such a load skipped every weight in
+        silence, and now takes them.""",
     example=Example(
         """
         import torch

@@ -8,7 +8,7 @@ from codemods.analysis.project import Project
 from codemods.analysis.syntax import function_of, inside, is_load, last_name, parent, text, within
 from codemods.analysis.values import Class, Namespace, Tensor
 from codemods.editing.edits import AddArgument, Edit, fix, quoted, replace
-from codemods.rules.base import Diagnosis, Example, Rule
+from codemods.rules.base import DEVICE_MISMATCH, Diagnosis, Example, Rule
 from codemods.rules.replication.devices import device_beside, device_of_module
 
 
@@ -124,12 +124,13 @@ RULE = Rule(
     name="cpu-tensor",
     group="replication",
     title="Put the tensors that forward makes on the replica's device",
-    finds="""A tensor that `forward` makes without a device, or takes from a global or class variable, and then combines
-        with its inputs or weights, or returns. Indices, tensors with no dimensions and tensors that are moved later are
-        left alone.""",
+    finds="""A tensor that `forward` makes without a device, or takes from a global or class variable,
+        and then combines with its inputs or weights, or returns. Indices, tensors with no
+        dimensions and tensors that are moved later are left alone.""",
     why="It is on the CPU, or on one GPU, whichever GPU the replica runs on.",
-    error="RuntimeError: Expected all tensors to be on the same device, but found at least two devices, cuda:0 and cpu!",
-    remedy="The tensor is made on, or moved to, the device of a tensor that it is combined with, or else the module's.",
+    error=DEVICE_MISMATCH.replace("cuda:1", "cpu"),
+    remedy="""The tensor is made on, or moved to, the device of a tensor that it is combined with, or
+        else the module's.""",
     example=Example(
         """
         import torch

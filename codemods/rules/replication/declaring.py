@@ -11,9 +11,9 @@ from codemods.analysis.values import Container
 from codemods.editing.edits import Edit, Fix, Insert, Support, quoted
 
 DECLARED = "the fix declares it `Replicated`, so that each replica sees its own"
-REMEDY = """The class declares the attribute `Replicated`. It stays a real list, dict or function, and the code
-    that fills and reads it is unchanged. A replica that reads it gets a copy that refers to its own tensors and
-    layers. `state_dict()` and `parameters()` stay the same."""
+REMEDY = """The class declares the attribute `Replicated`. It stays a real list, dict or function, and
+    the code that fills and reads it is unchanged. A replica that reads it gets a copy that
+    refers to its own tensors and layers. `state_dict()` and `parameters()` stay the same."""
 
 
 def is_declared(attribute: Attribute) -> bool:
@@ -77,7 +77,7 @@ def is_set_before_init(attribute: Attribute) -> bool:
 
 
 def _last_changes(attribute: Attribute, registers_later: bool) -> dict[Def, ast.stmt]:
-    """For each method that changes the attribute without assigning it, the statement after which it is done."""
+    """For each method that changes the attribute in place, the statement after which it is done."""
     changes: list[ast.AST] = [node for node in attribute.mutations if is_self(node.value)]
     for maker in (value.node for value in attribute.values if isinstance(value, Container)):
         uses = [use for use in attribute.project.containers.references(maker) if mutation(use)]

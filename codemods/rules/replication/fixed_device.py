@@ -58,13 +58,14 @@ RULE = Rule(
     name="fixed-device",
     group="replication",
     title="Use the replica's device, not a fixed one",
-    finds="""`"cuda:0"`, `.cuda(0)`, a saved `self.device` or a global device in code that `forward` reaches. A bare `.cuda()`
-        or `"cuda"` means the current device, which is the replica's own, and is left alone. So is a module that spreads
-        itself over several GPUs.""",
-    why="The device was chosen before the replicas existed, so all of them put the tensor on the same GPU.",
+    finds="""`"cuda:0"`, `.cuda(0)`, a saved `self.device` or a global device in code that `forward`
+        reaches. A bare `.cuda()` or `"cuda"` means the current device, which is the replica's
+        own, and is left alone. So is a module that spreads itself over several GPUs.""",
+    why="""The device was chosen before the replicas existed, so all of them put the tensor on the
+        same GPU.""",
     error=DEVICE_MISMATCH,
-    remedy="""The device is taken from a tensor that the value is combined with. Failing that, `device_of` gives the replica's
-        device, and the old one on a module that is no replica.""",
+    remedy="""The device is taken from a tensor that the value is combined with. Failing that,
+        `device_of` gives the replica's device, and the old one on a module that is no replica.""",
     example=Example(
         """
         import torch

@@ -61,14 +61,16 @@ RULE = Rule(
     name="forward-state",
     group="replication",
     title="Report state that a replica loses",
-    finds="""An attribute that `forward` sets and that is read afterwards, by other code or by the next call; and a list or
-        dict that all replicas fill. In a project that wraps its models, only classes that a wrapper can hold are reported.""",
-    why="""A replica is thrown away after each call, with all that was set on it. A counter stays at zero, and a loss that
-        reads stored activations sees nothing, or those of an earlier call. A container is shared instead, and mixes the
-        replicas' tensors.""",
+    finds="""An attribute that `forward` sets and that is read afterwards, by other code or by the next
+        call; and a list or dict that all replicas fill. In a project that wraps its models, only
+        classes that a wrapper can hold are reported.""",
+    why="""A replica is thrown away after each call, with all that was set on it. A counter stays at
+        zero, and a loss that reads stored activations sees nothing, or those of an earlier call.
+        A container is shared instead, and mixes the replicas' tensors.""",
     error="AttributeError: 'NoneType' object has no attribute 'backward'",
-    remedy="""There is no automatic fix, because it changes the module's interface. Return the value from `forward`, or keep
-        it in a buffer that is updated in place. [unfit-wrap](unfit-wrap.md) moves the wrap where that is enough.""",
+    remedy="""There is no automatic fix, because it changes the module's interface. Return the value
+        from `forward`, or keep it in a buffer that is updated in place.
+        [unfit-wrap](unfit-wrap.md) moves the wrap where that is enough.""",
     example=Example(
         """
         from torch import nn

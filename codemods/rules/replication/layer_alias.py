@@ -10,7 +10,10 @@ from codemods.rules.replication.membership import holds_only_members
 def find(project: Project) -> Iterator[Diagnosis]:
     for attribute in with_fault(project, "layer alias"):
         found = declare(attribute, registers_later=not holds_only_members(attribute))
-        message = f"through `self.{attribute.name}` a replica calls the original's layers, which are on the first GPU"
+        message = (
+            f"through `self.{attribute.name}` a replica calls the original's layers, which are on the "
+            "first GPU"
+        )
         remedy = DECLARED if found else "call them through the attribute that registers them"
         yield Diagnosis(attribute.place, f"{message}; {remedy}", found)
 
@@ -19,10 +22,11 @@ RULE = Rule(
     name="layer-alias",
     group="replication",
     title="Call layers through the replica, not through an alias",
-    finds="""A plain list or dict, with any keys, of layers that are also registered: as attributes, in a `ModuleList`,
-        or through `add_module` or `setattr`. Layers with no parameters or buffers are left alone.""",
-    why="""A replica gets its own layers, but shares the container with the original. So `forward` calls the layers
-        on the first GPU.""",
+    finds="""A plain list or dict, with any keys, of layers that are also registered: as attributes, in
+        a `ModuleList`, or through `add_module` or `setattr`. Layers with no parameters or buffers
+        are left alone.""",
+    why="""A replica gets its own layers, but shares the container with the original. So `forward`
+        calls the layers on the first GPU.""",
     error=DEVICE_MISMATCH,
     remedy=f"{REMEDY} A `ModuleDict` would reject tuple keys and add checkpoint keys.",
     example=Example(

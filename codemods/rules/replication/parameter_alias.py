@@ -81,10 +81,10 @@ RULE = Rule(
     name="parameter-alias",
     group="replication",
     title="Read parameters through the replica, not through an alias",
-    finds="""A plain tuple, list or dict of parameters or buffers that are registered already, such as MAML's
-        `dict(self.named_parameters())` cached in `__init__`.""",
-    why="""A replica gets its own parameters, but shares the container with the original. So `forward` computes with
-        the first GPU's tensors.""",
+    finds="""A plain tuple, list or dict of parameters or buffers that are registered already, such as
+        MAML's `dict(self.named_parameters())` cached in `__init__`.""",
+    why="""A replica gets its own parameters, but shares the container with the original. So
+        `forward` computes with the first GPU's tensors.""",
     error=DEVICE_MISMATCH,
     remedy=f"""A short tuple of attributes is built where it is used. Otherwise: {REMEDY}""",
     example=Example(

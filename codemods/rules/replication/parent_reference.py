@@ -19,7 +19,10 @@ def find(project: Project) -> Iterator[Diagnosis]:
         for owner in sorted(owners.difference(project.classes.family(child)), key=lambda cls: cls.name):
             if owner in project.fact(outer_classes) or _is_linked(project, owner, name):
                 continue
-            message = f"`{name}` leads back to the original {owner.name}, so a replica computes with the first GPU's weights"
+            message = (
+                f"`{name}` leads back to the original {owner.name}, so a replica computes with the "
+                "first GPU's weights"
+            )
             if found := _linked(project, owner, child, name):
                 yield Diagnosis(
                     place, f"{message}; the fix points it at the replica when `forward` starts", found
@@ -83,12 +86,13 @@ RULE = Rule(
     name="parent-reference",
     group="replication",
     title="Point a replica's children at the replica",
-    finds="""A layer that reaches the module above it through a list, a weak reference, a bound method or a closure, and
-        uses it in `forward`.""",
-    why="""A replica of the layer still points at the original parent, whose weights are on the first GPU.""",
+    finds="""A layer that reaches the module above it through a list, a weak reference, a bound method
+        or a closure, and uses it in `forward`.""",
+    why="""A replica of the layer still points at the original parent, whose weights are on the first
+        GPU.""",
     error=DEVICE_MISMATCH,
-    remedy="""The parent's `forward` starts with `link_children`, which does nothing on the original. A layer that the parent
-        does not register is reported.""",
+    remedy="""The parent's `forward` starts with `link_children`, which does nothing on the original. A
+        layer that the parent does not register is reported.""",
     example=Example(
         """
         from torch import nn

@@ -76,14 +76,15 @@ RULE = Rule(
     name="replica-parameters",
     group="replication",
     title="List the replica's own parameters in forward",
-    finds="""`parameters()`, `named_parameters()` and `state_dict()` in code that `forward` reaches, such as MAML's
-        parameter dict or `next(self.parameters()).device`.""",
-    why="""A replica holds its copies of the weights as plain attributes, so these methods find nothing. MAML then has
-        nothing to adapt, and a penalty over the parameters is zero in silence.""",
+    finds="""`parameters()`, `named_parameters()` and `state_dict()` in code that `forward` reaches,
+        such as MAML's parameter dict or `next(self.parameters()).device`.""",
+    why="""A replica holds its copies of the weights as plain attributes, so these methods find
+        nothing. MAML then has nothing to adapt, and a penalty over the parameters is zero in
+        silence.""",
     error="StopIteration: Caught StopIteration in replica 0 on device 0.",
-    remedy="""The functions of the same names in the support file list a replica's copies, through which gradients reach
-        the original. Code that freezes, updates or optimises the parameters in `forward` is reported, because changes to
-        the copies are lost.""",
+    remedy="""The functions of the same names in the support file list a replica's copies, through which
+        gradients reach the original. Code that freezes, updates or optimises the parameters in
+        `forward` is reported, because changes to the copies are lost.""",
     example=Example(
         """
         from torch import nn

@@ -58,11 +58,11 @@ RULE = Rule(
     group="replication",
     title="Hand each replica the whole parameter dict",
     finds="Parameters, or MAML's dict of them, that the caller passes to a wrapped model.",
-    why="""DataParallel splits every tensor that it is passed along the first dimension. Each replica then gets some rows of each
-        weight.""",
+    why="""DataParallel splits every tensor that it is passed along the first dimension. Each replica
+        then gets some rows of each weight.""",
     error="RuntimeError: mat1 and mat2 shapes cannot be multiplied",
-    remedy="""`for_each_replica` stacks a view of each weight for every replica, and `received` takes it back in `forward`. Gradients
-        reach the caller's tensors. On one device both do nothing.""",
+    remedy="""`for_each_replica` stacks a view of each weight for every replica, and `received` takes it
+        back in `forward`. Gradients reach the caller's tensors. On one device both do nothing.""",
     example=Example(
         """
         import torch

@@ -16,7 +16,10 @@ from codemods.rules.replication.holdings import is_needed_on_host, with_fault
 
 def find(project: Project) -> Iterator[Diagnosis]:
     for attribute in with_fault(project, "tensor"):
-        message = f"`self.{attribute.name}` is a plain tensor, which stays on one device when the module is replicated"
+        message = (
+            f"`self.{attribute.name}` is a plain tensor, which stays on one device when the module is "
+            "replicated"
+        )
         if is_needed_on_host(attribute):
             yield Diagnosis(
                 attribute.place, f"{message}; NumPy reads it too, so move it where `forward` uses it"
@@ -51,7 +54,7 @@ def _registered(attribute: Attribute) -> Fix | None:
 
 
 def _holds_only_tensors(attribute: Attribute) -> bool:
-    """A buffer takes nothing else, and a caller that the project does not show may pass a list or a number."""
+    """A buffer takes nothing else, and a caller outside the project may pass a list or a number."""
     project = attribute.project
     stores = [node for node in attribute.accesses if isinstance(node.ctx, ast.Store)]
     names = (value for value in map(assigned_value, stores) if isinstance(value, ast.Name))
@@ -113,7 +116,10 @@ def _set_by_name(project: Project) -> Iterator[Diagnosis]:
                 call.args[2],
                 ", persistent=False)",
             )
-            message = "this plain tensor stays on one device when the module is replicated; the fix makes it a non-persistent buffer"
+            message = (
+                "this plain tensor stays on one device when the module is replicated; the fix makes "
+                "it a non-persistent buffer"
+            )
             yield Diagnosis(call, message, fix(edit))
 
 
@@ -126,13 +132,15 @@ RULE = Rule(
     name="tensor-attribute",
     group="replication",
     title="Register plain tensor attributes as buffers",
-    finds="""A tensor in a plain attribute of a module that `forward` combines with its inputs or weights. One that
-        `forward` moves first, and a CPU tensor with no dimensions, work anywhere and are left alone.""",
-    why="""A replica gets its own parameters and buffers, but shares every other attribute with the original. So
-        this tensor stays on the first GPU, or on the CPU.""",
+    finds="""A tensor in a plain attribute of a module that `forward` combines with its inputs or
+        weights. One that `forward` moves first, and a CPU tensor with no dimensions, work
+        anywhere and are left alone.""",
+    why="""A replica gets its own parameters and buffers, but shares every other attribute with the
+        original. So this tensor stays on the first GPU, or on the CPU.""",
     error=DEVICE_MISMATCH,
-    remedy="""The tensor becomes a non-persistent buffer, so checkpoints keep their keys. An attribute that also holds
-        other values is declared `Replicated`, as in [tensor-container](tensor-container.md).""",
+    remedy="""The tensor becomes a non-persistent buffer, so checkpoints keep their keys. An attribute
+        that also holds other values is declared `Replicated`, as in
+        [tensor-container](tensor-container.md).""",
     example=Example(
         """
         import torch

@@ -24,15 +24,16 @@ RULE = Rule(
     name="tensor-container",
     group="replication",
     title="Register the tensors in lists and dicts as buffers",
-    finds="""Tensors in a plain list, tuple or dict of a module, at any depth and however it is filled, that
-        `forward` combines with its inputs or weights.""",
-    why="""A replica gets its own parameters and buffers, but shares every other attribute with the original. So
-        these tensors stay on the first GPU, or on the CPU.""",
+    finds="""Tensors in a plain list, tuple or dict of a module, at any depth and however it is filled,
+        that `forward` combines with its inputs or weights.""",
+    why="""A replica gets its own parameters and buffers, but shares every other attribute with the
+        original. So these tensors stay on the first GPU, or on the CPU.""",
     error=DEVICE_MISMATCH,
-    remedy="""The class declares the attribute `Replicated`, which registers each tensor as a non-persistent buffer.
-        The attribute stays a real list or dict, so indexing, slicing, reassignment and a hand-written `cuda()`
-        work as before, and checkpoints keep their keys. A method that adds to it in place ends with
-        `ddp.refresh`; call that too if you add tensors from elsewhere.""",
+    remedy="""The class declares the attribute `Replicated`, which registers each tensor as a
+        non-persistent buffer. The attribute stays a real list or dict, so indexing, slicing,
+        reassignment and a hand-written `cuda()` work as before, and checkpoints keep their keys.
+        A method that adds to it in place ends with `ddp.refresh`; call that too if you add
+        tensors from elsewhere.""",
     example=Example(
         """
         import torch

@@ -11,7 +11,10 @@ from codemods.rules.replication.holdings import with_fault
 
 def find(project: Project) -> Iterator[Diagnosis]:
     for attribute in with_fault(project, "trainable"):
-        message = f"`self.{attribute.name}` holds a tensor with gradients that is no parameter, so it stays on one device"
+        message = (
+            f"`self.{attribute.name}` holds a tensor with gradients that is no parameter, so it stays "
+            "on one device"
+        )
         if found := _kept_as_parameter(attribute):
             remedy = "the fix moves the data instead of the Parameter, which is then trained and saved"
         else:
@@ -35,13 +38,16 @@ RULE = Rule(
     name="trainable-tensor",
     group="replication",
     title="Keep a moved Parameter a parameter",
-    finds="""A tensor that requires gradients, in a plain attribute or container that `forward` uses: architecture
-        weights with an optimizer of their own, or `nn.Parameter(x).cuda()`, which is a plain tensor again.""",
-    why="It is no parameter, so a replica shares it with the original, and it stays on the first GPU.",
+    finds="""A tensor that requires gradients, in a plain attribute or container that `forward` uses:
+        architecture weights with an optimizer of their own, or `nn.Parameter(x).cuda()`, which is
+        a plain tensor again.""",
+    why="""It is no parameter, so a replica shares it with the original, and it stays on the first
+        GPU.""",
     error=DEVICE_MISMATCH,
-    remedy="""Such tensors are often kept out of `parameters()` on purpose, and a buffer would cut them off from their
-        optimizer, so they are reported. `self.alpha.to(x.device)` in `forward` keeps the gradient.
-        For `nn.Parameter(x).cuda()` there is an unsafe fix: the parameter is then trained and saved.""",
+    remedy="""Such tensors are often kept out of `parameters()` on purpose, and a buffer would cut them
+        off from their optimizer, so they are reported. `self.alpha.to(x.device)` in `forward`
+        keeps the gradient. For `nn.Parameter(x).cuda()` there is an unsafe fix: the parameter is
+        then trained and saved.""",
     example=Example(
         """
         import torch

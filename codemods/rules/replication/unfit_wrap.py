@@ -29,7 +29,10 @@ def find(project: Project) -> Iterator[Diagnosis]:
         for value in values:
             if not isinstance(value, Instance | Made) or not (unfit := unfitness(project, value)):
                 continue
-            message = f"{unfit.name} sets `{unfit.state}` in `forward` and reads it later, which a replica cannot do"
+            message = (
+                f"{unfit.name} sets `{unfit.state}` in `forward` and reads it later, which a replica "
+                "cannot do"
+            )
             if (
                 value.call
                 and len(values) == 1
@@ -100,13 +103,16 @@ RULE = Rule(
     name="unfit-wrap",
     group="replication",
     title="Wrap the part of the model that can be replicated",
-    finds="""DataParallel around a module whose `forward` stores something that its other methods read later, as multi-task
-        optimisers such as RotoGrad do. A class from a package of up to 300 files is read from your environment.""",
-    why="""What `forward` stores is lost with the replica, so the later step finds nothing. DistributedDataParallel around such a
-        module runs, but does not synchronise the layers that it keeps unregistered.""",
+    finds="""DataParallel around a module whose `forward` stores something that its other methods read
+        later, as multi-task optimisers such as RotoGrad do. A class from a package of up to 300
+        files is read from your environment.""",
+    why="""What `forward` stores is lost with the replica, so the later step finds nothing.
+        DistributedDataParallel around such a module runs, but does not synchronise the layers
+        that it keeps unregistered.""",
     error="AttributeError: 'NoneType' object has no attribute 'backward'",
-    remedy="""The wrap moves to the constructor's argument that takes the batch, and `.module` is dropped where the model is used.
-        The class stays as it is. The fix is unsafe if checkpoint keys change with it.""",
+    remedy="""The wrap moves to the constructor's argument that takes the batch, and `.module` is
+        dropped where the model is used. The class stays as it is. The fix is unsafe if checkpoint
+        keys change with it.""",
     example=Example(
         """
         from torch import nn

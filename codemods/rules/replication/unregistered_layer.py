@@ -17,7 +17,10 @@ _BOOKKEEPING = ("parameters", "named_parameters", "state_dict", "train")
 
 def find(project: Project) -> Iterator[Diagnosis]:
     for attribute in with_fault(project, "unregistered"):
-        message = f"what `self.{attribute.name}` holds is not registered, so it is not replicated, trained or saved with the module"
+        message = (
+            f"what `self.{attribute.name}` holds is not registered, so it is not replicated, trained "
+            "or saved with the module"
+        )
         if _is_deliberate(attribute):
             if may_be_replicated(project, attribute.cls):
                 yield Diagnosis(
@@ -108,12 +111,15 @@ RULE = Rule(
     name="unregistered-layer",
     group="replication",
     title="Register the layers that are kept in plain containers",
-    finds="Layers or parameters that `forward` uses, in a plain list or dict, and that are registered nowhere.",
-    why="""torch does not know of them: they are not moved, replicated, trained or saved with the module. Once they are
-        registered they are trained and saved, so results change and old checkpoints lack their keys.""",
+    finds="""Layers or parameters that `forward` uses, in a plain list or dict, and that are registered
+        nowhere.""",
+    why="""torch does not know of them: they are not moved, replicated, trained or saved with the
+        module. Once they are registered they are trained and saved, so results change and old
+        checkpoints lack their keys.""",
     error=DEVICE_MISMATCH,
-    remedy="""The unsafe fix uses `ModuleList`, `ModuleDict`, `ParameterList` or `ParameterDict`. There is none for
-        layers that look hidden on purpose: wrap those themselves, as [unfit-wrap](unfit-wrap.md) does.""",
+    remedy="""The unsafe fix uses `ModuleList`, `ModuleDict`, `ParameterList` or `ParameterDict`. There
+        is none for layers that look hidden on purpose: wrap those themselves, as
+        [unfit-wrap](unfit-wrap.md) does.""",
     example=Example(
         """
         from torch import nn

@@ -42,7 +42,7 @@ def find(project: Project) -> Iterator[Diagnosis]:
 
 
 def _is_for_training(wrapper: Value, model: ast.expr) -> bool:
-    """Whether another file wraps only under a flag such as `is_train`, and this one is a script that does not train."""
+    """Whether another file wraps under a flag such as `is_train`, and this script does not train."""
     wrap, module = getattr(wrapper, "call", None), module_of(model)
     if (
         wrap is None
@@ -80,11 +80,12 @@ RULE = Rule(
     name="wrapper-attribute",
     group="replication",
     title="Ask the model, not its wrapper, for its own attributes",
-    finds="""A layer, method or attribute of the model that is read from a variable that can hold its wrapper. Code that
-        checks for the wrapper first is left alone.""",
-    why="A wrapper has only the attributes that every module has. So this works on one GPU and fails on several.",
+    finds="""A layer, method or attribute of the model that is read from a variable that can hold its
+        wrapper. Code that checks for the wrapper first is left alone.""",
+    why="""A wrapper has only the attributes that every module has. So this works on one GPU and
+        fails on several.""",
     error="AttributeError: 'DataParallel' object has no attribute 'fc'",
-    remedy="The fix goes through `.module`, or through `unwrap` where the model is not always wrapped.",
+    remedy="""The fix goes through `.module`, or through `unwrap` where the model is not always wrapped.""",
     example=Example(
         """
         import torch

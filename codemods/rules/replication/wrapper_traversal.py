@@ -43,7 +43,10 @@ def find(project: Project) -> Iterator[Diagnosis]:
             continue
         if may_be_wrapped(project, model) or _is_passed_by_users(project, model, set()):
             seen = "only the model itself" if method.attr in _ONE_LEVEL else "names that start with `module.`"
-            message = f"if `{text(model)}` is a wrapper, this sees {seen} and skips its layers in silence; the fix unwraps it first"
+            message = (
+                f"if `{text(model)}` is a wrapper, this sees {seen} and skips its layers in silence; "
+                "the fix unwraps it first"
+            )
             yield Diagnosis(
                 call, message, fix(unwrapped(project, model), safe=not is_always_wrapped(project, model))
             )
@@ -136,22 +139,30 @@ RULE = Rule(
     name="wrapper-traversal",
     group="replication",
     title="Unwrap a model before walking its layers",
-    finds="""A walk that picks among a model's `children()`, or matches the start of its layers' names, where the model can be a
-        wrapper or is passed in by a library's users. Walks that always descend are left alone.""",
-    why="""A wrapper has one child, `module`, with no weight of its own. Regularisers, constraints and initialisers that pick
-        layers find none, and are skipped in silence.""",
+    finds="""A walk that picks among a model's `children()`, or matches the start of its layers' names,
+        where the model can be a wrapper or is passed in by a library's users. Walks that always
+        descend are left alone.""",
+    why="""A wrapper has one child, `module`, with no weight of its own. Regularisers, constraints
+        and initialisers that pick layers find none, and are skipped in silence.""",
     error="AttributeError: 'float' object has no attribute 'data'",
-    remedy="""The walk starts from the model inside, so it picks the same layers as on one GPU. The fix is unsafe where the model is
-        always wrapped, because the walk then finds layers that it never found before.""",
+    remedy="""The walk starts from the model inside, so it picks the same layers as on one GPU. The fix
+        is unsafe where the model is always wrapped, because the walk then finds layers that it
+        never found before.""",
     example=Example(
         """
+        from torch import nn
+
         def penalty(model):
-            return sum(layer.weight.abs().sum() for layer in model.children() if hasattr(layer, "weight"))
+            layers = [child for child in model.children() if isinstance(child, nn.Linear)]
+            return sum(layer.weight.abs().sum() for layer in layers)
         """,
         """
+        from torch import nn
         import ddp_support as ddp
+
         def penalty(model):
-            return sum(layer.weight.abs().sum() for layer in ddp.unwrap(model).children() if hasattr(layer, "weight"))
+            layers = [child for child in ddp.unwrap(model).children() if isinstance(child, nn.Linear)]
+            return sum(layer.weight.abs().sum() for layer in layers)
         """,
     ),
     find=find,
