@@ -20,7 +20,7 @@ from codemods.analysis.syntax import (
     string,
     within,
 )
-from codemods.analysis.values import Container, Instance, Plain, Tensor, Values
+from codemods.analysis.values import Container, Instance, Plain, Stream, Tensor, Values
 
 
 @dataclass(eq=False)
@@ -70,7 +70,9 @@ class Attribute:
     @cached_property
     def items(self) -> Values:
         """What its lists, tuples and dicts hold, at any depth."""
-        return self.project.containers.leaves(frozenset(v for v in self.values if isinstance(v, Container)))
+        return self.project.containers.leaves(
+            frozenset(v for v in self.values if isinstance(v, Container | Stream))
+        )
 
     @cached_property
     def reads(self) -> list[ast.Attribute]:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import ast
+import re
 from dataclasses import replace
 from itertools import filterfalse
 from typing import TYPE_CHECKING, Literal
 
 from codemods.analysis import scopes, torch_api
 from codemods.analysis.classes import class_of, method_around
-from codemods.analysis.syntax import Callable, argument, function_of, last_name, returned, string, within
+from codemods.analysis.syntax import argument, function_of, last_name, returned, string, within
 from codemods.analysis.values import (
     ANYTHING,
     NONE,
@@ -116,14 +117,15 @@ def _called(project: Project, callee: Value, call: ast.Call) -> Values:
             return _external(project, name, call)
         case Made("collections.namedtuple"):
             return one(Container("record", call))
-        case Class(cls) if "typing.NamedTuple" in project.classes.external_bases(cls) and not within(
-            cls, ast.FunctionDef
-        ):
+        case Class(cls) if _is_record(project, cls):
             return one(Container("record", call))
         case Class(cls):
             return one(Instance(cls, call))
         case Function(node):
-            return _returned(project, callee, call) if not _yields(node) else one(Stream(ANYTHING))
+            yielded = [step.value or step for step in within(node, ast.Yield) if function_of(step) is node]
+            return (
+                one(Stream(project.inference.union(yielded))) if yielded else _returned(project, callee, call)
+            )
         case Instance(cls) if not project.classes.is_wrapper(callee):
             methods = project.classes.methods(cls, "__call__") or project.classes.methods(cls, "forward")
             return NOTHING.union(*(_returned(project, Function(m, True), call) for m in methods)) or ANYTHING
@@ -142,8 +144,11 @@ def _called(project: Project, callee: Value, call: ast.Call) -> Values:
     return ANYTHING
 
 
-def _yields(function: Callable) -> bool:
-    return any(function_of(node) is function for node in within(function, ast.Yield))
+def _is_record(project: Project, cls: ast.ClassDef) -> bool:
+    """Whether a class only names the values that it is given."""
+    is_dataclass = any("dataclass" in ast.unparse(decorator) for decorator in cls.decorator_list)
+    is_plain = not within(cls, ast.FunctionDef) and not project.classes.is_module(cls)
+    return is_plain and (is_dataclass or "typing.NamedTuple" in project.classes.external_bases(cls))
 
 
 def _returned(project: Project, callee: Function, call: ast.Call) -> Values:
@@ -171,6 +176,8 @@ def _external(project: Project, name: str, call: ast.Call) -> Values:
     containers = project.containers
     if name in CONTAINER_TYPES:
         return one(Container(CONTAINER_TYPES[name], call))
+    if re.fullmatch(r"torch\.distributions\.(\w+\.)?[A-Z]\w*", name):
+        return one(Container("record", call))
     if name in _RETURN_THEIR_ARGUMENT:
         return given()
     if name == "torch.device":
@@ -226,13 +233,22 @@ def _external(project: Project, name: str, call: ast.Call) -> Values:
 
 
 def _registered_by_name(project: Project, owners: Values, names: Values) -> Values:
-    """What `getattr` can find among the members that these modules register under computed names."""
+    """What `getattr` with a computed name can find: what is registered under one, and methods that start so."""
     found = NOTHING
     for cls in (owner.cls for owner in owners if isinstance(owner, Instance)):
         for call in project.classes.registrations(project.classes.family(cls), *torch_api.REGISTRATIONS):
             if len(call.args) > 1 and not string(call.args[0]) and project.infer(call.args[0]) & names:
                 is_buffer = last_name(call.func) == "register_buffer"
                 found |= one(Tensor()) if is_buffer else project.infer(call.args[1])
+        prefixes = tuple(
+            filter(None, (name.text.partition("{}")[0] for name in names if isinstance(name, Plain)))
+        )
+        bodies = (member for base in project.classes.mro(cls) for member in base.body)
+        found |= {
+            Function(m, True)
+            for m in bodies
+            if isinstance(m, ast.FunctionDef) and m.name.startswith(prefixes)
+        }
     return found
 
 

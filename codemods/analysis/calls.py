@@ -20,6 +20,7 @@ from codemods.analysis.syntax import (
     function_of,
     is_load,
     last_name,
+    parent,
     within,
 )
 from codemods.analysis.values import UNKNOWN, Class, Function, Instance, Made, Value
@@ -93,8 +94,12 @@ class Calls:
             mentions += [
                 node for heir in heirs for node in within(heir, ast.Attribute) if node.attr == "__init__"
             ]
+        elif function.name == "forward" and (cls := class_of(function)):
+            is_applied = self._project.classes.is_autograd_function(cls)
+            members = map(parent, self.mentions(cls.name)) if is_applied else ()
+            mentions = [node for node in members if isinstance(node, ast.Attribute)]
         else:
-            mentions = [] if function.name == "forward" else self.mentions(function.name)
+            mentions = self.mentions(function.name)
         return [call for node in mentions if (call := call_of(node))]
 
     def passed_to(self, parameter: ast.arg) -> tuple[list[ast.expr], bool]:

@@ -92,6 +92,9 @@ class Classes:
         bases = self.external_bases(cls)
         return any(torch_api.is_layer(base) or base.endswith(_OTHER_MODULE_BASES) for base in bases)
 
+    def is_autograd_function(self, cls: ast.ClassDef) -> bool:
+        return "torch.autograd.Function" in self.external_bases(cls)
+
     @cached_property
     def modules(self) -> Collection[ast.ClassDef]:
         """The nn.Module classes of the project, with the mixins that they are built from."""

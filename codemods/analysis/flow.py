@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 
 from codemods.analysis import scopes, torch_api
-from codemods.analysis.classes import own_attribute
+from codemods.analysis.classes import class_of, own_attribute
 from codemods.analysis.placed import REARRANGING, is_placed
 from codemods.analysis.project import Project
 from codemods.analysis.syntax import (
@@ -34,6 +34,11 @@ _ANY_DEVICE = torch_api.words(
 """They take an argument from any device."""
 _OPTIONS = torch_api.words("groups stride padding dilation dim eps size scale_factor kernel_size")
 _HOST_ONLY = ("pack_padded_sequence", "tensor_split")
+_HAND_ON = torch_api.words(
+    """collections.OrderedDict copy.copy copy.deepcopy itertools.chain itertools.chain.from_iterable
+    itertools.cycle itertools.islice filter"""
+)
+_APPLY = torch_api.words("functools.reduce map")
 _LOSS = re.compile(r"loss|crit", re.IGNORECASE)
 _ABOUT_DEVICES = re.compile(r"cuda|gpu|device", re.IGNORECASE)
 
@@ -163,13 +168,16 @@ class Flow:
         if receivers := project.calls.receivers(node, call):
             for parameter in receivers:
                 self._read(scopes.uses(parameter), columns)
-        elif name in REARRANGING and isinstance(call.func, ast.Name):
+        elif (name in REARRANGING and isinstance(call.func, ast.Name)) or external & _HAND_ON:
             added = (
                 (call.args.index(node),)
                 if name == "zip" and node in call.args
                 else (1,) * (name == "enumerate")
             )
             self._follow(call, (*added, *columns))
+        elif external & _APPLY:
+            self.calls.append(call)
+            self._meet(call, others)
         elif name in _HOST_ONLY or any(known.startswith("numpy.") for known in external):
             self.needs_host = True
         elif (
@@ -226,7 +234,7 @@ class Flow:
     def _returned(self, statement: ast.Return, columns: Columns) -> None:
         function = function_of(statement)
         assert isinstance(function, Def)
-        if function.name == "forward":
+        if function.name == "forward" and class_of(function) in self._project.classes.modules:
             self.returns += [] if is_device_aware(statement) else [statement]
         elif decorated(function, "property"):
             for read in self._project.attributes(function.name):

@@ -319,6 +319,10 @@ class Inference:
                 return one(External(f"{maker}().{name}"))
             case Namespace(location):
                 return self.exported(location, name) or ANYTHING
+            case Class(cls) if name == "apply" and self._project.classes.is_autograd_function(cls):
+                return frozenset(
+                    Function(method, True) for method in self._project.classes.methods(cls, "forward")
+                )
             case Class(cls):
                 return self._bound(self._project.classes.members(cls, name), instance=False) or ANYTHING
             case Instance():

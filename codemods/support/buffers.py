@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import functools
 import types
 import weakref
@@ -137,8 +138,8 @@ def _taken_apart(value: Any) -> tuple[list[Any], Any]:
         if any(cell == types.CellType() for cell in closure):  # a variable that is not assigned yet
             return [], None
         return [*(cell.cell_contents for cell in closure), *(value.__defaults__ or ())], closed_over
-    if isinstance(value, types.SimpleNamespace) or any(
-        isinstance(part, nn.Module) for part in getattr(value, "__dict__", {}).values()
-    ):
-        return list(vars(value).values()), with_attributes  # also a proxy that holds a layer
+    is_record = isinstance(value, (types.SimpleNamespace, torch.distributions.Distribution))
+    fields = list(vars(value).values()) if hasattr(value, "__dict__") and not isinstance(value, type) else []
+    if is_record or dataclasses.is_dataclass(value) or any(isinstance(part, nn.Module) for part in fields):
+        return fields, with_attributes
     return [], None

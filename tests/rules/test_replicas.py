@@ -15,7 +15,7 @@ from migrate_ddp.virtual_gpu import environment
 from tests.helpers import findings, rewritten, write
 
 HERE = Path(__file__).parent
-BROKEN = ("tensors", "aliases", "devices", "reports")
+BROKEN = ("tensors", "aliases", "devices", "reports", "styles")
 
 
 def source(sample):

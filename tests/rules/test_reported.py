@@ -93,6 +93,10 @@ CASES = {
         ),
         ("replica-parameters", None),
     ),
+    "private dict of parameters": (
+        module("self.linear = nn.Linear(4, 4)", "return x @ self.linear._parameters['weight']"),
+        ("replica-parameters", None),
+    ),
     "counter": (module("self.steps = 0", "self.steps += 1; return x / self.steps"), ("forward-state", None)),
     "running buffer that is reassigned": (
         module(

@@ -21,7 +21,7 @@ from codemods.analysis.syntax import (
     text,
     within,
 )
-from codemods.analysis.values import NONE, UNKNOWN, Container, External, Tensor, Value
+from codemods.analysis.values import NONE, UNKNOWN, External, Tensor, Value
 from codemods.analysis.wrapping import outer_classes
 from codemods.rules.replication.captures import captured_by, lenders
 from codemods.rules.replication.declaring import is_declared
@@ -57,7 +57,7 @@ def _fault(attribute: Attribute) -> Fault | None:
     if _is_made_on_replica(attribute) or lenders(attribute) or captured_by(attribute):
         return None
     flow = attribute.flow
-    if (layers and flow.calls) or (parameters and flow.must_be_placed):
+    if (layers and (flow.calls or flow.meetings)) or (parameters and flow.must_be_placed):
         is_registered = all(registry.is_registered(item, attribute.cls) for item in (*layers, *parameters))
         if not is_registered or not holds_members(attribute):
             return "unregistered"
@@ -68,7 +68,7 @@ def _fault(attribute: Attribute) -> Fault | None:
         return None
     if any(tensor.role == "trainable" for tensor in loose) or _is_given_gradients(attribute):
         return "trainable"
-    if not any(isinstance(value, Container) for value in attribute.values):
+    if not attribute.items:
         return "tensor"
     return "parameter alias" if holds_only_members(attribute) else "tensors"
 
@@ -79,9 +79,8 @@ def _is_made_on_replica(attribute: Attribute) -> bool:
     builders = [
         call for method in classes.methods(attribute.cls, "__init__") for call, _ in calls.callers(method)
     ]
-    return any(
-        nodes and all(map(calls.runs_on_replica, nodes)) for nodes in (builders, written_items(attribute))
-    )
+    items = written_items(attribute) if attribute.mutations else []
+    return any(nodes and all(map(calls.runs_on_replica, nodes)) for nodes in (builders, items))
 
 
 def is_needed_on_host(attribute: Attribute) -> bool:

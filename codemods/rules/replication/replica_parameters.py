@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from codemods.analysis import scopes
 from codemods.analysis.classes import is_self, method_around, self_name
 from codemods.analysis.project import Project
-from codemods.analysis.syntax import call_taking, is_load, last_name, parent, root_of, within
+from codemods.analysis.syntax import call_taking, is_load, last_name, module_of, parent, root_of, within
 from codemods.analysis.values import UNKNOWN, Instance
 from codemods.editing.edits import AddArgument, Support, fix, replace
 from codemods.rules.base import Diagnosis, Example, Rule
@@ -13,6 +13,7 @@ _LISTINGS = ("parameters", "named_parameters", "state_dict")
 
 
 def find(project: Project) -> Iterator[Diagnosis]:
+    yield from _private_reads(project)
     for call in project.calls.made_on_replica:
         method = call.func
         if (
@@ -33,6 +34,16 @@ def find(project: Project) -> Iterator[Diagnosis]:
         owner = self_name(method_around(call)) or "" if is_inherited else method.value
         edits = replace(method, Support(method.attr)), AddArgument(call, (owner,), position=0)
         yield Diagnosis(call, f"{message}; the fix lists the replica's own copies", fix(*edits))
+
+
+def _private_reads(project: Project) -> Iterator[Diagnosis]:
+    for node in project.attributes("_parameters"):
+        if (
+            is_load(node)
+            and project.calls.runs_on_replica(node)
+            and "_former_parameters" not in module_of(node).text
+        ):
+            yield Diagnosis(node, "`_parameters` is empty on a replica; read the parameter as an attribute")
 
 
 def _is_replica(project: Project, owner: ast.expr, method: str) -> bool:
