@@ -55,8 +55,9 @@ def switch_of(project: Project, part: ast.expr, depth: int = 2) -> Switch | None
         return Switch("presence", part, outcomes[1]) if outcomes[0] != outcomes[1] else None
     if isinstance(part, ast.Compare):
         other = part.comparators[0]
-        compared = other.attr.lower() if isinstance(other, ast.Attribute) else string(other) or ""
-        if compared.startswith(("cuda", "gpu", "cpu")):
+        # A string, or a member of an enum.
+        compared = last_name(other).lower() if last_name(other).isupper() else string(other) or ""
+        if compared.startswith(("cuda", "gpu", "cpu")) and isinstance(part.ops[0], ast.Eq | ast.NotEq):
             return Switch("presence", part, isinstance(part.ops[0], ast.Eq) != (compared == "cpu"))
         if string(part.left) == "," and _GPUS.search(text(other)):
             return Switch("flag", part, isinstance(part.ops[0], ast.In))
