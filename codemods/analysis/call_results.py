@@ -233,7 +233,7 @@ def _external(project: Project, name: str, call: ast.Call) -> Values:
 
 
 def _registered_by_name(project: Project, owners: Values, names: Values) -> Values:
-    """What `getattr` with a computed name can find: what is registered under one, and methods that start so."""
+    """What `getattr` can find by a computed name: what is registered so, and methods that start so."""
     found = NOTHING
     for cls in (owner.cls for owner in owners if isinstance(owner, Instance)):
         for call in project.classes.registrations(project.classes.family(cls), *torch_api.REGISTRATIONS):
