@@ -87,9 +87,10 @@ def _leave() -> None:
             traceback.print_last(file=sys.__stderr__)
         _Job.pid = None
         if not _Job.stopped and not hasattr(sys, "last_value"):  # after an error it could wait for ever
+            # gloo's threads need the GIL to free their last tensors. If they still wait for it, older torch
+            # hangs in the next call, and any torch can abort as Python shuts down.
+            time.sleep(0.25)
             dist.destroy_process_group()
-            # A gloo thread that lets go of its last tensor while Python shuts down aborts the process.
-            time.sleep(0.1)
 
 
 def share_hash_seed(name: str = "__main__") -> None:
