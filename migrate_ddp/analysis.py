@@ -6,6 +6,7 @@ from codemods import engine, rules
 from codemods.options import Options
 from codemods.proposals import Choose
 from codemods.results import Analysis, Problem, Rewrite
+from migrate_ddp import collector
 from migrate_ddp.discovery import Sources
 from migrate_ddp.errors import Refusal
 from migrate_ddp.interpreter import Interpreter
@@ -15,15 +16,21 @@ _LFS_POINTER = b"version https://git-lfs."
 
 
 def check(sources: Sources, settings: Settings, interpreter: Interpreter) -> Analysis:
-    result = engine.check(sources.files, _options(sources, settings, interpreter))
+    with collector.postponed(_size(sources)):
+        result = engine.check(sources.files, _options(sources, settings, interpreter))
     return replace(result, problems=_problems(sources, result.problems))
 
 
 def rewrite(
     sources: Sources, settings: Settings, interpreter: Interpreter, choose: Choose | None = None
 ) -> Rewrite:
-    result = engine.rewrite(sources.files, _options(sources, settings, interpreter), choose)
+    with collector.postponed(_size(sources)):
+        result = engine.rewrite(sources.files, _options(sources, settings, interpreter), choose)
     return replace(result, problems=_problems(sources, result.problems))
+
+
+def _size(sources: Sources) -> int:
+    return sum(len(content) for path, content in sources.files.items() if path.endswith(".py"))
 
 
 def _problems(sources: Sources, found: tuple[Problem, ...]) -> tuple[Problem, ...]:

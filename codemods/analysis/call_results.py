@@ -220,7 +220,7 @@ def _external(project: Project, name: str, call: ast.Call) -> Values:
         case "sum":
             return frozenset(_summed(item) for item in containers.iterate(given())) | {NUMBER}
         case "getattr" if attribute := string(argument(call, 1)):
-            found = NOTHING.union(*(project.inference.member(owner, attribute) for owner in given()))
+            found = NOTHING.union(*(project.members.of(owner, attribute) for owner in given()))
             return found | given(2) if len(call.args) > 2 else found
         case "getattr" if len(call.args) > 1:
             return ANYTHING | _registered_by_name(project, given(), given(1))
@@ -254,7 +254,7 @@ def _registered_by_name(project: Project, owners: Values, names: Values) -> Valu
 
 def _unwrapped(project: Project, models: Values) -> Values:
     wrappers = frozenset(filter(project.classes.is_wrapper, models))
-    inner = models.union(*(project.inference.member(wrapper, "module") for wrapper in wrappers))
+    inner = models.union(*(project.members.of(wrapper, "module") for wrapper in wrappers))
     return frozenset(filterfalse(project.classes.is_wrapper, inner))
 
 

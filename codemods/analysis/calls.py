@@ -50,7 +50,7 @@ class Calls:
             case Class(cls):
                 return [Function(method, bound=True) for method in classes.methods(cls, "__init__")]
             case _ if classes.is_wrapper(callee):
-                wrapped = self._project.inference.member(callee, "module")
+                wrapped = self._project.members.of(callee, "module")
                 return [
                     f for value in wrapped if not classes.is_wrapper(value) for f in self._functions(value)
                 ]

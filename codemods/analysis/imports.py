@@ -2,8 +2,9 @@
 
 import ast
 import sys
-from collections.abc import Iterable, Iterator
-from posixpath import commonpath, dirname, join
+from collections.abc import Collection, Iterable, Iterator
+from functools import cache
+from posixpath import basename, commonpath, dirname, join
 
 SUPPORT_MODULE = "ddp_support"
 _NEVER_LOCAL = {"torch", "numpy", SUPPORT_MODULE}
@@ -22,9 +23,13 @@ class Imports:
     A location is a path without `.py` or `/__init__.py`.
     """
 
-    def __init__(self, paths: Iterable[str], folder_name: str) -> None:
+    def __init__(self, paths: Iterable[str], folder_name: str, on_path: Collection[str]) -> None:
+        """`on_path` holds the names of folders that the code puts on sys.path."""
+        self._on_path = on_path
         self._paths = set(paths)
         self._folder_name = folder_name
+        self.root = cache(self._root)
+        """The location of the first part of an absolute import, or None if it is not in the project."""
         self._folders = {folder for path in self._paths for folder in folders_above(path)}
         self._roots_by_name: dict[str, list[str]] = {}
         for location in sorted({path.removesuffix(".py") for path in self._paths} | self._folders):
@@ -40,8 +45,7 @@ class Imports:
     def exists(self, location: str) -> bool:
         return location in self._folders or f"{location}.py" in self._paths
 
-    def root(self, importer: str, dotted: str) -> str | None:
-        """The location of the first part of an absolute import, or None if it is not in the project."""
+    def _root(self, importer: str, dotted: str) -> str | None:
         top, *rest = dotted.split(".")
         if top in _NEVER_LOCAL:
             return None
@@ -50,7 +54,9 @@ class Imports:
         candidates = [folder for folder in above if not folder or not self.is_package(folder)]
         if top not in sys.stdlib_module_names:
             # Scripts inside packages, then folders that get onto sys.path some other way, such as src/.
-            elsewhere = [folder for folder in roots if not self.is_package(folder)]
+            elsewhere = [
+                folder for folder in roots if not self.is_package(folder) or basename(folder) in self._on_path
+            ]
             candidates += above + sorted(elsewhere, key=lambda folder: -len(commonpath([folder, importer])))
         locations = [join(folder, top) for folder in candidates if join(folder, f"{top}.py") != importer]
         if top == self._folder_name and self.is_package(""):

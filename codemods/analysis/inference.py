@@ -1,30 +1,23 @@
-"""What an expression can hold: names, attributes and operators, followed across files."""
+"""What an expression can hold: variables and operators, with the memory and the limits of all inference."""
 
 from __future__ import annotations
 
 import ast
 import builtins
 from collections.abc import Iterable
-from dataclasses import replace
-from posixpath import join
 from typing import TYPE_CHECKING
 
 from codemods.analysis import scopes, torch_api
 from codemods.analysis.call_results import call_result
 from codemods.analysis.classes import class_of, self_name
-from codemods.analysis.imports import SUPPORT_MODULE
 from codemods.analysis.narrowing import is_bare
-from codemods.analysis.source import Module
 from codemods.analysis.syntax import (
     Def,
-    argument,
     assigned_value,
     decorated,
     function_of,
-    last_name,
     module_of,
     parent,
-    returned,
     string,
 )
 from codemods.analysis.values import (
@@ -35,12 +28,10 @@ from codemods.analysis.values import (
     UNKNOWN,
     Class,
     Container,
-    Device,
     External,
     Function,
     Instance,
     Made,
-    Namespace,
     Plain,
     Stream,
     Tensor,
@@ -52,12 +43,12 @@ from codemods.analysis.values import (
 if TYPE_CHECKING:
     from codemods.analysis.project import Project
 
+_OBJECTS = Made | Instance
 _MAX_DEPTH = 48
 _MAX_FRESH_STARTS = 2
 _MAX_STEPS = 3000
 _MAX_VALUES = 48
-_MAX_HEIRS = 48
-_MAX_NAME = 120
+_MAX_TEXT = 120
 
 
 class Inference:
@@ -123,11 +114,11 @@ class Inference:
             case ast.Name():
                 return self.narrowed(node, self._name(node))
             case ast.Attribute():
-                return self.narrowed(node, self._attribute(node))
+                return self.narrowed(node, self._project.members.read(node))
             case ast.Call():
                 return call_result(self._project, node)
             case ast.Constant(value=str(text)):
-                return one(Plain("string", text[:_MAX_NAME]))
+                return one(Plain("string", text[:_MAX_TEXT]))
             case ast.Constant(value=value):
                 return one(
                     NONE if value is None else NUMBER if isinstance(value, int | float) else Plain("other")
@@ -165,25 +156,27 @@ class Inference:
             case ast.ClassDef():
                 return one(Class(node))
             case ast.alias():
-                return self._imported(node)
+                return self._project.exports.imported(node)
             case ast.arg():
                 return self._parameter(node)
         return ANYTHING
 
     def narrowed(self, node: ast.Name | ast.Attribute, values: Values) -> Values:
         """Without the wrappers, where the code has ruled them out."""
-        made = (v for v in values if isinstance(v, Made | Instance) and v.call)
-        wrappers = frozenset(filter(self._project.classes.is_wrapper, made))
+        is_wrapper = self._project.classes.is_wrapper
+        wrappers = {v for v in values if isinstance(v, _OBJECTS) and v.call and is_wrapper(v)}
         if not wrappers or not is_bare(node):
             return values
-        return values - wrappers or NOTHING.union(*(self.member(wrapper, "module") for wrapper in wrappers))
+        return values - wrappers or NOTHING.union(
+            *(self._project.members.of(wrapper, "module") for wrapper in wrappers)
+        )
 
     def _name(self, node: ast.Name) -> Values:
         if bindings := scopes.bindings(node):
             return self.union(bindings)
         if hasattr(builtins, node.id):
             return one(External(node.id))
-        return self._starred(module_of(node), node.id, set()) or ANYTHING
+        return self._project.exports.starred(module_of(node), node.id, set()) or ANYTHING
 
     def _assigned(self, target: ast.AST) -> Values:
         if (value := assigned_value(target)) and not isinstance(value, ast.Starred):
@@ -193,7 +186,7 @@ class Inference:
             case ast.AugAssign(value=value) as statement:
                 before = self._name(target) if isinstance(target, ast.Name) else ANYTHING
                 if isinstance(target, ast.Attribute):
-                    before = self._attribute(target)
+                    before = self._project.members.read(target)
                 lists = frozenset(old for old in before if isinstance(old, Container))
                 return lists or self._arithmetic(statement.target, before, self.of(value))
             case ast.For(iter=source) | ast.comprehension(iter=source):
@@ -229,156 +222,6 @@ class Inference:
         ):
             return values | {Tensor()}
         return values if complete else values | ANYTHING
-
-    def _imported(self, alias: ast.alias) -> Values:
-        statement, path, imports = parent(alias), module_of(alias).path, self._project.imports
-        dotted = f"{getattr(statement, 'module', None) or ''}.{alias.name}".split(".")
-        if SUPPORT_MODULE in dotted:
-            return one(External(".".join(dotted[dotted.index(SUPPORT_MODULE) :])))
-        if isinstance(statement, ast.ImportFrom):
-            if (origin := imports.origin(path, statement)) is not None:
-                return self.exported(origin, alias.name) or ANYTHING
-            return ANYTHING if statement.level else one(External(torch_api.canonical(".".join(dotted))))
-        location = imports.absolute(path, alias.name) if alias.asname else imports.root(path, alias.name)
-        external = External(alias.name if alias.asname else scopes.bound_name(alias))
-        return one(external if location is None else Namespace(location))
-
-    def exported(self, location: str, name: str, seen: set[Module] | None = None) -> Values:
-        """What `from location import name` gives."""
-        imports, found = self._project.imports, NOTHING
-        if (path := imports.file(location)) and (module := self._project.module(path)):
-            bindings = scopes.bindings_by_scope(module, name).get(module.tree)
-            found = self.union(bindings) if bindings else self._starred(module, name, seen or set())
-        if imports.exists(submodule := join(location, name)) and all(isinstance(v, External) for v in found):
-            return one(Namespace(submodule))
-        return found
-
-    def _starred(self, module: Module, name: str, seen: set[Module]) -> Values:
-        """What the star imports of a module give for a name. Those from outside can only be guessed."""
-        if module in seen:
-            return NOTHING
-        seen.add(module)
-        guesses = NOTHING
-        for statement in reversed(module.nodes(ast.ImportFrom)):
-            if statement.names[0].name != "*":
-                continue
-            if (origin := self._project.imports.origin(module.path, statement)) is None:
-                guesses |= {External(torch_api.canonical(f"{statement.module}.{name}"))}
-            elif found := self.exported(origin, name, seen):
-                return found
-        return guesses
-
-    def _attribute(self, node: ast.Attribute) -> Values:
-        earlier = NOTHING
-        if stores := self._stores_beside(node):
-            found, certain = scopes.reaching(node, stores, function_of(node) or module_of(node).tree)
-            earlier = self.union(found)
-            if certain:
-                return earlier
-        if isinstance(node.value, ast.Call) and last_name(node.value.func) == "super":
-            return self._inherited(node)
-        return earlier.union(*(self.member(owner, node.attr) for owner in self.of(node.value)))
-
-    def _stores_beside(self, node: ast.Attribute) -> list[ast.Attribute]:
-        """The assignments to this very `a.b` in the same function."""
-        module = module_of(node)
-        key = ("stores", node.attr)
-        if key not in module.memo:
-            module.memo[key] = [n for n in module.attributes[node.attr] if isinstance(n.ctx, ast.Store)]
-        if not module.memo[key] or isinstance(function := function_of(node), ast.Lambda):
-            return []
-        owner = last_name(node.value)
-        return [
-            n
-            for n in module.memo[key]
-            if owner and last_name(n.value) == owner and function_of(n) is function
-        ]
-
-    def _inherited(self, node: ast.Attribute) -> Values:
-        classes = self._project.classes
-        if not (cls := class_of(function_of(node))):
-            return ANYTHING
-        if members := classes.members(cls, node.attr, skip_own=True):
-            return self._bound(members)
-        return (
-            frozenset(External(f"{base}().{node.attr}") for base in classes.external_bases(cls)) or ANYTHING
-        )
-
-    def member(self, owner: Value, name: str) -> Values:
-        """What `owner.name` holds."""
-        if name == "module" and self._project.classes.is_wrapper(owner):
-            call = owner.call if isinstance(owner, Made | Instance) else None
-            wrapped = argument(call, 0, "module") if call else None
-            return self.of(wrapped) - {owner} if wrapped else ANYTHING  # `self.a = wrap(self.a)`
-        match owner:
-            case External(prefix) if len(prefix) < _MAX_NAME:
-                return one(External(torch_api.canonical(f"{prefix}.{name}")))
-            case Made(maker) if torch_api.is_layer(maker) and name in ("weight", "bias"):
-                return one(Tensor("sized", "parameter"))
-            case Made(maker) if len(maker) < _MAX_NAME:
-                return one(External(f"{maker}().{name}"))
-            case Namespace(location):
-                return self.exported(location, name) or ANYTHING
-            case Class(cls) if name == "apply" and self._project.classes.is_autograd_function(cls):
-                return frozenset(
-                    Function(method, True) for method in self._project.classes.methods(cls, "forward")
-                )
-            case Class(cls):
-                return self._bound(self._project.classes.members(cls, name), instance=False) or ANYTHING
-            case Instance():
-                return self._instance_member(owner, name)
-            case Container("record", ast.Call() as maker):
-                field = argument(maker, None, name)
-                return self.of(field) if field else self._project.containers.item(one(owner), None) | ANYTHING
-            case Tensor() if name in ("data", "grad", "T"):
-                return one(
-                    replace(
-                        owner, role="trainable" if name == "T" and owner.role != "constant" else "constant"
-                    )
-                )
-            case Tensor() if name == "device":
-                return one(Device("fixed"))
-            case Tensor() | Plain() if name in torch_api.METADATA:
-                return one(Plain("other"))
-            case Plain("none"):
-                return NOTHING
-        return ANYTHING
-
-    def _instance_member(self, owner: Instance, name: str) -> Values:
-        classes = self._project.classes
-        if not owner.call and len(classes.descendants(owner.cls)) > _MAX_HEIRS:
-            return ANYTHING | self._bound(classes.members(owner.cls, name))
-        possible = [owner.cls] if owner.call else [owner.cls, *classes.descendants(owner.cls)]
-        family = classes.mro(owner.cls) if owner.call else classes.family(owner.cls)
-        found = self.union(classes.lasting_stores(family, name))
-        found |= self._bound(
-            dict.fromkeys(member for cls in possible for member in classes.members(cls, name))
-        )
-        for call in classes.registrations(family, *torch_api.REGISTRATIONS):
-            if len(call.args) > 1 and string(call.args[0]) == name:
-                is_buffer = last_name(call.func) == "register_buffer"
-                found |= one(Tensor()) if is_buffer else self.of(call.args[1])
-        if found or classes.stores(family, name):
-            return found
-        bases = classes.external_bases(owner.cls) - {"object", torch_api.MODULE}
-        if name in ("weight", "bias") and any(map(torch_api.is_layer, bases)):
-            return one(Tensor("sized", "parameter"))
-        return frozenset(External(f"{base}().{name}") for base in bases) or ANYTHING
-
-    def _bound(self, members: Iterable[ast.AST], instance: bool = True) -> Values:
-        found = NOTHING
-        for member in members:
-            if not isinstance(member, Def):
-                descriptors = (v for v in self.of(member) if isinstance(v, Made) and SUPPORT_MODULE in v.name)
-                found |= self.of(member).difference(descriptors)
-            elif decorated(member, "property", "cached_property"):
-                found |= self.union(returned(member))
-            elif not decorated(member, "setter"):
-                bound = decorated(member, "classmethod") or (
-                    instance and not decorated(member, "staticmethod")
-                )
-                found |= {Function(member, bound)}
-        return found
 
     def _arithmetic(self, node: ast.expr, left: Values, right: Values) -> Values:
         return frozenset(_operation(node, first, second) for first in left for second in right)

@@ -1,6 +1,7 @@
 """The index of one project. Everything in it is computed on first use."""
 
 import ast
+import re
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from posixpath import basename, join
@@ -9,14 +10,17 @@ from typing import TypeVar, cast
 from codemods.analysis.calls import Calls
 from codemods.analysis.classes import Classes
 from codemods.analysis.containers import Containers
+from codemods.analysis.exports import Exports
 from codemods.analysis.imports import SUPPORT_MODULE, Imports, folders_above
 from codemods.analysis.inference import Inference
+from codemods.analysis.members import Members
 from codemods.analysis.source import Module, Source
 from codemods.analysis.syntax import call_of, is_load, start
 from codemods.analysis.values import External, Values
 from codemods.options import SHELL_SUFFIXES, Options
 
 SUPPORT_FILE = f"{SUPPORT_MODULE}.py"
+_PATH_CHANGE = re.compile(r"sys\.path\.(?:append|insert)(.*)")
 Fact = TypeVar("Fact")
 
 
@@ -31,8 +35,12 @@ class Project:
         """The Python files and notebooks, without the support file."""
         self.shell_scripts = [source for source in own if source.path.endswith(SHELL_SUFFIXES)]
         paths = [*(module.path for module in self.modules), *unreadable]
-        self.imports = Imports((path for path in paths if path.endswith(".py")), options.folder_name)
+        lines = (line for module in self.modules for line in _PATH_CHANGE.findall(module.text))
+        on_path = {word for line in lines for word in re.findall(r"[\w-]+", line)}
+        self.imports = Imports((path for path in paths if path.endswith(".py")), options.folder_name, on_path)
         self.inference = Inference(self)
+        self.exports = Exports(self)
+        self.members = Members(self)
         self.containers = Containers(self)
         self.classes = Classes(self)
         self.calls = Calls(self)

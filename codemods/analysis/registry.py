@@ -36,7 +36,7 @@ class Registry:
     def _parts(self, value: Value) -> Values:
         project = self._project
         if project.classes.is_wrapper(value):
-            return project.inference.member(value, "module")
+            return project.members.of(value, "module")
         if isinstance(value, Made) and value.name in _HOLDERS:
             return project.containers.leaves(project.containers.item(one(value), None))
         if isinstance(value, Instance):

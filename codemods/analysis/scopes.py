@@ -2,7 +2,7 @@
 
 import ast
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 from codemods.analysis.source import Module
 from codemods.analysis.syntax import (
@@ -21,25 +21,27 @@ from codemods.analysis.syntax import (
 )
 
 Binding = ast.Name | ast.arg | ast.alias | ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
-_SCOPES = (ast.Module, ast.ClassDef, *Callable.__args__, *Comprehension.__args__)
+_SCOPES = {ast.Module, ast.ClassDef, *Callable.__args__, *Comprehension.__args__}
 
 
 def scope_of(node: Any) -> ast.AST:
     """The module, class, function or comprehension in which a node is evaluated."""
     below = None
     while True:
-        outer = node.parent
-        if isinstance(outer, _SCOPES) and not _evaluated_outside(outer, node, below):
-            return cast(ast.AST, outer)
+        outer: ast.AST = node.parent
+        if type(outer) in _SCOPES and not _evaluated_outside(outer, node, below):
+            return outer
         below, node = node, outer
 
 
 def _evaluated_outside(scope: Any, child: ast.AST, grandchild: ast.AST | None) -> bool:
+    if isinstance(child, ast.stmt):
+        return False
     if isinstance(scope, Comprehension):
         return grandchild is scope.generators[0].iter
     if isinstance(child, ast.arguments):
         return not isinstance(grandchild, ast.arg)
-    return not isinstance(child, ast.stmt) and child is not scope.body
+    return child is not scope.body
 
 
 def bound_name(alias: ast.alias) -> str:
@@ -83,10 +85,20 @@ def bindings_by_scope(module: Module, name: str) -> dict[ast.AST, list[Binding]]
 
 def bindings(use: ast.Name, place: ast.AST | None = None) -> list[Binding]:
     """The bindings that can have given a name its value where it is used, or if it stood at `place`."""
-    owners = bindings_by_scope(module_of(use), use.id)
+    module = module_of(use)
+    if place is not None:
+        return _bindings(module, use.id, place)
+    found: list[Binding] | None = module.memo.get(use)
+    if found is None:
+        found = module.memo[use] = _bindings(module, use.id, use)
+    return found
+
+
+def _bindings(module: Module, name: str, place: ast.AST) -> list[Binding]:
+    owners = bindings_by_scope(module, name)
     if not owners:
         return []
-    scope, runs_in_place = scope_of(place or use), True
+    scope, runs_in_place = scope_of(place), True
     while scope not in owners:
         if isinstance(scope, ast.Module):
             return []
@@ -97,18 +109,31 @@ def bindings(use: ast.Name, place: ast.AST | None = None) -> list[Binding]:
     candidates = owners[scope]
     if len(candidates) == 1 or isinstance(scope, Comprehension | ast.Lambda):
         return candidates
-    local = [node for node in candidates if scope_of(node) is scope and not isinstance(node, ast.arg)]
-    found, certain = reaching(place or use, local, scope) if runs_in_place else (local, False)
+    key = ("local", name, scope)
+    if key not in module.memo:
+        local = [node for node in candidates if scope_of(node) is scope and not isinstance(node, ast.arg)]
+        module.memo[key] = local, _holders(local)
+    local, below = module.memo[key]
+    found, certain = _reaching(place, below, scope) if runs_in_place else (local, False)
     rest = [node for node in candidates if node not in local and not (certain and isinstance(node, ast.arg))]
     return [*found, *rest]
 
 
 def reaching(use: ast.AST | None, stores: Sequence[Any], scope: Any) -> tuple[list[Any], bool]:
     """The stores in a scope that can be the last before `use` (None: the end), and whether one must be."""
+    return _reaching(use, _holders(stores), scope)
+
+
+def _holders(stores: Sequence[Any]) -> dict[ast.AST, list[Any]]:
+    """For each node, the stores below it."""
     below: dict[ast.AST, list[Any]] = {}
     for store in stores:
         for outer in (store, *ancestors(store)):
             below.setdefault(outer, []).append(store)
+    return below
+
+
+def _reaching(use: ast.AST | None, below: dict[ast.AST, list[Any]], scope: Any) -> tuple[list[Any], bool]:
     found: list[Any] = []
 
     def scan(block: Sequence[ast.stmt]) -> bool:

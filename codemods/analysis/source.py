@@ -8,7 +8,7 @@ import warnings
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable
-from functools import cache, cached_property
+from functools import cached_property
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -21,7 +21,20 @@ MASKED_ASYNC = "asyn_"
 """Stands in for the argument `async`, which no parser reads. It is as long, so positions hold."""
 
 # Fields that hold no node worth visiting. Contexts and operators are shared between trees.
-_LEAVES = {"ctx", "op", "ops", "id", "attr", "arg", "name", "asname", "kind", "type_comment", "level"}
+_LEAVES = {
+    "ctx",
+    "op",
+    "ops",
+    "id",
+    "attr",
+    "arg",
+    "name",
+    "asname",
+    "kind",
+    "type_comment",
+    "level",
+    "module",
+}
 
 
 class Source:
@@ -93,17 +106,19 @@ class Module(Source):
 
     @cached_property
     def names(self) -> dict[str, list[ast.Name]]:
-        return self._grouped(ast.Name, "id")
+        groups: dict[str, list[Any]] = defaultdict(list)
+        nodes: list[Any] = self._by_type[ast.Name]
+        for node in nodes:
+            groups[node.id].append(node)
+        return dict(groups)
 
     @cached_property
     def attributes(self) -> dict[str, list[ast.Attribute]]:
-        return self._grouped(ast.Attribute, "attr")
-
-    def _grouped(self, kind: type[Node], field: str) -> dict[str, list[Any]]:
-        groups: dict[str, list[Any]] = {}
-        for node in self._by_type[kind]:
-            groups.setdefault(getattr(node, field), []).append(node)
-        return groups
+        groups: dict[str, list[Any]] = defaultdict(list)
+        nodes: list[Any] = self._by_type[ast.Attribute]
+        for node in nodes:
+            groups[node.attr].append(node)
+        return dict(groups)
 
     def span(self, node: Any) -> tuple[int, int]:
         """The character offsets at which a node starts and ends."""
@@ -115,22 +130,35 @@ class Module(Source):
         )
 
 
-@cache
-def _child_fields(kind: Any) -> tuple[str, ...]:
-    return tuple(field for field in kind._fields if field not in _LEAVES)
+class _ChildFields(dict[type[ast.AST], list[str]]):
+    def __missing__(self, kind: type[ast.AST]) -> list[str]:
+        self[kind] = [field for field in kind._fields if field not in _LEAVES]
+        return self[kind]
+
+
+_CHILD_FIELDS = _ChildFields()
 
 
 def _link(tree: ast.AST) -> dict[type[ast.AST], list[ast.AST]]:
-    """Give each node its `parent` and group the nodes by type. This is the hottest loop of `check`."""
+    """Give each node its `parent` and group the nodes by type.
+
+    This is the hottest loop of `check`, so the three commonest types take a short way.
+    """
     by_type: dict[type[ast.AST], list[ast.AST]] = defaultdict(list)
     queue: list[Any] = [tree]
     visit, node_type = queue.append, ast.AST
+    name, constant, attribute = ast.Name, ast.Constant, ast.Attribute
     for node in queue:
-        kind: Any = type(node)
+        kind = type(node)
         by_type[kind].append(node)
-        if kind is ast.Name or kind is ast.Constant:
+        if kind is name or kind is constant:
             continue
-        for field in _child_fields(kind):
+        if kind is attribute:
+            value = node.value
+            value.parent = node
+            visit(value)
+            continue
+        for field in _CHILD_FIELDS[kind]:
             value = getattr(node, field)
             if type(value) is list:
                 for child in value:

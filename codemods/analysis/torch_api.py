@@ -3,6 +3,7 @@
 import ast
 import re
 from dataclasses import replace
+from functools import cache
 from typing import Literal
 
 from codemods.analysis.syntax import argument, is_constant, keyword, string
@@ -78,6 +79,7 @@ _TENSOR_ONLY = words("unsqueeze detach permute contiguous expand_as type_as new_
 _LOSS = re.compile(r"(_loss|Loss|cross_entropy(_with_logits)?|kl_div)$")
 
 
+@cache
 def canonical(name: str) -> str:
     """One spelling for what torch exports under several paths."""
     if not name.startswith("torch."):
@@ -87,6 +89,7 @@ def canonical(name: str) -> str:
     return re.sub(r"^(torch\.(nn\.parallel|utils\.data|autograd))\.[a-z_]+\.(?=[A-Z])", r"\1.", name)
 
 
+@cache
 def is_layer(name: str) -> bool:
     """Whether calling this external name makes an nn.Module."""
     if name.startswith("torch.nn."):

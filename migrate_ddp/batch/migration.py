@@ -1,6 +1,5 @@
 """One repository of a batch, from its location to its result."""
 
-import gc
 import hashlib
 import json
 import os
@@ -52,7 +51,6 @@ class Plan:
         return self.output / ".batch"
 
     def migrate(self, target: Target, tell: Tell) -> Result:
-        gc.disable()  # most workers end within a second, which frees the syntax trees at no cost
         os.environ.update(_NO_DIALOGS)
         blank = Result(target.name, target.shown)
         return _guarded(blank, lambda: self._migrate(target, blank, tell))
@@ -90,8 +88,6 @@ class Plan:
     def _afresh(self, job: Job, verify: bool, tell: Tell) -> Report:
         destination = SpareBranch(job.repository, job.settings.branch)
         draft = drafts.prepare(job.repository, job.settings, job.interpreter, destination)
-        if verify:
-            gc.enable()
         if not (verify and draft.tip) or job.settings.launcher:
             return pipeline.migrate(job, verify, draft)
         with gpus.reserved(job.settings.gpus, job.interpreter, self.state, tell):

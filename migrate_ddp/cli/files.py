@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import click
 
 from codemods.results import Finding, Problem, Rewrite
-from migrate_ddp import discovery, interpreter, patch, progress, settings, writing
+from migrate_ddp import discovery, interpreter, progress, settings
 from migrate_ddp.cli import options
 from migrate_ddp.report.wording import count, description, place
 
@@ -69,6 +69,8 @@ def check(paths: Sequence[Path], form: str, python: str | None, **overrides: Any
 @options.python
 def diff(paths: Sequence[Path], python: str | None, **overrides: Any) -> None:
     """Print the fixes as a patch for `git apply`."""
+    from migrate_ddp import patch
+
     results = _rewritten(paths, python, overrides)
     for sources, result in results:
         top = discovery.work_tree_top(sources.root) or sources.root
@@ -84,6 +86,8 @@ def diff(paths: Sequence[Path], python: str | None, **overrides: Any) -> None:
 @options.python
 def fix(paths: Sequence[Path], python: str | None, **overrides: Any) -> None:
     """Apply the fixes in place, without verifying them."""
+    from migrate_ddp import writing
+
     results = _rewritten(paths, python, overrides)
     writing.apply(
         {sources.root / path: old for sources, _ in results for path, old in sources.files.items()},

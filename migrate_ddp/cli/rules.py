@@ -1,7 +1,5 @@
 """`rules` and `explain`."""
 
-import difflib
-
 import click
 
 from migrate_ddp.errors import Refusal
@@ -21,6 +19,8 @@ def rules() -> None:
 @click.argument("rule")
 def explain(rule: str) -> None:
     """Show what a rule finds, why it matters and how it is fixed."""
+    import difflib
+
     from codemods.rules import RULES
 
     if rule not in RULES:

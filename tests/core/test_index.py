@@ -100,3 +100,13 @@ def test_modules_and_what_forward_reaches_across_files():
     classes = [node for module in project.modules for node in module.nodes(ast.ClassDef)]
     assert {node.name for node in classes if project.classes.is_module(node)} == {"Base", "Net"}
     assert {node.name for node in project.calls.on_replica} == {"forward", "step", "helper", "scale"}
+
+
+def test_a_package_that_is_put_on_the_path_lends_its_files():
+    sources = {
+        "train.py": "import sys\nsys.path.append('core')\nfrom network import Net",
+        "core/__init__.py": "",
+        "core/network.py": "class Net: pass",
+    }
+    project = project_of(sources)
+    assert "core/network.py" in project.imported_by(project.module("train.py"))

@@ -71,7 +71,7 @@ def _forms(project: Project, model: ast.expr) -> set[_Form]:
     forms = set()
     for value in project.infer(model) - {NONE}:
         is_wrapped = project.classes.is_wrapper(value)
-        inner = project.inference.member(value, "module") if is_wrapped else [value]
+        inner = project.members.of(value, "module") if is_wrapped else [value]
         forms |= {
             _Form(kind(layer), is_wrapped)
             for layer in inner

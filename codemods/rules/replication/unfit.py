@@ -35,9 +35,7 @@ def unfitness(project: Project, model: Value) -> Unfit | None:
     if not package or not (library := _library(project, package[0])):
         return None
     classes = (
-        value.node
-        for value in library.inference.exported("/".join(package), name)
-        if isinstance(value, Class)
+        value.node for value in library.exports.exported("/".join(package), name) if isinstance(value, Class)
     )
     return next(filter(None, (_of_class(library, cls) for cls in classes)), None)
 

@@ -33,9 +33,7 @@ def find(project: Project) -> Iterator[Diagnosis]:
         if any(_has(project, wrapper, name) for wrapper in wrappers) or is_handled(model):
             continue
         if any(
-            _may_have(project, value, name)
-            for w in wrappers
-            for value in project.inference.member(w, "module")
+            _may_have(project, value, name) for w in wrappers for value in project.members.of(w, "module")
         ):
             message = f"`{text(model)}` can be a wrapper here, which {what}; the fix asks the model inside"
             yield Diagnosis(use, message, fix(unwrapped(project, model)))

@@ -1,0 +1,74 @@
+"""What imports bring into a file."""
+
+from __future__ import annotations
+
+import ast
+from posixpath import join
+from typing import TYPE_CHECKING
+
+from codemods.analysis import scopes, torch_api
+from codemods.analysis.imports import SUPPORT_MODULE
+from codemods.analysis.source import Module
+from codemods.analysis.syntax import (
+    module_of,
+    parent,
+)
+from codemods.analysis.values import (
+    ANYTHING,
+    NOTHING,
+    External,
+    Namespace,
+    Values,
+    one,
+)
+
+if TYPE_CHECKING:
+    from codemods.analysis.project import Project
+
+
+class Exports:
+    def __init__(self, project: Project) -> None:
+        self._project = project
+
+    def imported(self, alias: ast.alias) -> Values:
+        """What one name of an import statement stands for."""
+        statement, path, imports = parent(alias), module_of(alias).path, self._project.imports
+        dotted = f"{getattr(statement, 'module', None) or ''}.{alias.name}".split(".")
+        if SUPPORT_MODULE in dotted:
+            return one(External(".".join(dotted[dotted.index(SUPPORT_MODULE) :])))
+        if isinstance(statement, ast.ImportFrom):
+            if (origin := imports.origin(path, statement)) is not None:
+                return self.exported(origin, alias.name) or ANYTHING
+            return ANYTHING if statement.level else one(External(torch_api.canonical(".".join(dotted))))
+        location = imports.absolute(path, alias.name) if alias.asname else imports.root(path, alias.name)
+        external = External(alias.name if alias.asname else scopes.bound_name(alias))
+        return one(external if location is None else Namespace(location))
+
+    def exported(self, location: str, name: str, seen: set[Module] | None = None) -> Values:
+        """What `from location import name` gives."""
+        imports, found = self._project.imports, NOTHING
+        if (path := imports.file(location)) and (module := self._project.module(path)):
+            bindings = scopes.bindings_by_scope(module, name).get(module.tree)
+            found = (
+                self._project.inference.union(bindings)
+                if bindings
+                else self.starred(module, name, seen or set())
+            )
+        if imports.exists(submodule := join(location, name)) and all(isinstance(v, External) for v in found):
+            return one(Namespace(submodule))
+        return found
+
+    def starred(self, module: Module, name: str, seen: set[Module]) -> Values:
+        """What the star imports of a module give for a name. Those from outside can only be guessed."""
+        if module in seen:
+            return NOTHING
+        seen.add(module)
+        guesses = NOTHING
+        for statement in reversed(module.nodes(ast.ImportFrom)):
+            if statement.names[0].name != "*":
+                continue
+            if (origin := self._project.imports.origin(module.path, statement)) is None:
+                guesses |= {External(torch_api.canonical(f"{statement.module}.{name}"))}
+            elif found := self.exported(origin, name, seen):
+                return found
+        return guesses
