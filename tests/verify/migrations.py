@@ -82,6 +82,12 @@ LISTED = (
 )
 
 FIRST_GPU = ("self.body(inputs)", "self.body(getattr(inputs, 'cuda')(0))")  # which no rule sees
+SET_ORDER = (
+    "generator=generator)\n\n",
+    "generator=generator)\n"
+    "        self.labels = torch.tensor([ord(it) % 3 for it in set(ascii_letters)][:size])\n\n",
+)
+LETTERS = ("from torch import nn\n", "from string import ascii_letters\nfrom torch import nn\n")
 SCRIPTED = ("optimizer = ", "torch.jit.script(Net())\noptimizer = ")
 PROMPT = (
     "os.mkdir(",
@@ -118,6 +124,7 @@ RIGHT = {
     "tool, seeded from the clock": Migration(
         (("torch.manual_seed(0)", "import time\ntorch.manual_seed(int(time.time() * 1000))"),), by_tool=True
     ),
+    "tool, labels in the order of a set": Migration((SET_ORDER, LETTERS), by_tool=True),
     "tool, hand-written updates": Migration((BY_HAND, NO_SCHEDULE), by_tool=True),
     "tool, uneven batches": Migration((("24, 12", "23, 9"), UNUSED), by_tool=True),
     "textbook, Adam and clipping": Migration((ADAM, CLIPPED)),
@@ -246,6 +253,7 @@ WRONG = {
     "no DistributedSampler": wrong(
         "batch", 1, "same samples", SAME_SEED, ("sampler=sampler", "shuffle=True")
     ),
+    "labels in the order of a set": wrong("gradient", 1, "", both=(SET_ORDER, LETTERS)),
     "no set_epoch": wrong("batch", 4, "set_epoch", ("    sampler.set_epoch(epoch)\n", "")),
     "sampler seeded by rank": wrong(
         "batch", 0, "different seeds", ("Sampler(train_set)", "Sampler(train_set, seed=rank)")

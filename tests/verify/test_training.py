@@ -5,7 +5,7 @@ import pytest
 from migrate_ddp.verify.training import comparison
 from tests.app.helpers import cli, git, reasons, report_of, snapshot, with_branch, write
 from tests.verify.checking import assert_caught, assert_no_alarm, verified
-from tests.verify.migrations import ADAM, DROPOUT, RIGHT, UNSEEDED, WRONG, Migration
+from tests.verify.migrations import ADAM, DROPOUT, LETTERS, RIGHT, SET_ORDER, UNSEEDED, WRONG, Migration
 
 USES_FILES = """\
 assert open("config.txt").read() == open("../shared/labels").read() == "mine"
@@ -16,7 +16,7 @@ torch.save(0, "weights/big.pt")
 
 def test_a_run_sees_the_users_files_and_leaves_them_whole(project, tmp_path):
     uses_files = ("train_set, val_set =", USES_FILES + "train_set, val_set =")
-    Migration((*UNSEEDED, DROPOUT, ADAM, uses_files), by_tool=True).commit_to(project)
+    Migration((*UNSEEDED, DROPOUT, ADAM, SET_ORDER, LETTERS, uses_files), by_tool=True).commit_to(project)
     write(project, {"checkpoints/last.pt": "mine", "log.txt": "mine\n", "config.txt": "mine"})
     write(
         project,

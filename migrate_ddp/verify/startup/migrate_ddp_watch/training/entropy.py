@@ -18,6 +18,7 @@ from ..hooks import Function, after_import, wrap
 from .trace import RANK, REQUEST
 
 SEED = 1_234_567 + 1000 * RANK
+_CHOSEN = "MIGRATE_DDP_HASH_SEED_CHOSEN"
 
 
 def install() -> None:
@@ -28,13 +29,17 @@ def install() -> None:
     for owner, name in ((time, "time"), (time, "time_ns"), (os, "getpid")):
         setattr(owner, name, _FixedForSeeds(getattr(owner, name), float if name == "time" else int))
     after_import("numpy.random", _hold_numpy)
-    if not REQUEST["keep_hash_seed"] and os.environ.pop("PYTHONHASHSEED", ""):
+    is_ours = not REQUEST["keep_hash_seed"] and _CHOSEN not in os.environ
+    if is_ours and os.environ.pop("PYTHONHASHSEED", ""):
         wrap(os, "execv", _restart)
 
 
 def _restart(execute: Function, *args: Any) -> Any:
     """A program that restarts itself to give all ranks one hash seed gets the original's."""
-    os.environ["PYTHONHASHSEED"] = "0" if "PYTHONHASHSEED" in os.environ else str(RANK)
+    if "PYTHONHASHSEED" in os.environ:
+        os.environ.update({"PYTHONHASHSEED": "0", _CHOSEN: "1"})
+    else:
+        os.environ["PYTHONHASHSEED"] = str(RANK)
     return execute(*args)
 
 
