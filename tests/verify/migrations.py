@@ -253,7 +253,7 @@ WRONG = {
     "no DistributedSampler": wrong(
         "batch", 1, "same samples", SAME_SEED, ("sampler=sampler", "shuffle=True")
     ),
-    "labels in the order of a set": wrong("gradient", 1, "", both=(SET_ORDER, LETTERS)),
+    "labels in the order of a set": wrong("gradient", 1, "labels differ", both=(SET_ORDER, LETTERS)),
     "no set_epoch": wrong("batch", 4, "set_epoch", ("    sampler.set_epoch(epoch)\n", "")),
     "sampler seeded by rank": wrong(
         "batch", 0, "different seeds", ("Sampler(train_set)", "Sampler(train_set, seed=rank)")

@@ -54,8 +54,8 @@ def of_gradients(
         )
     if not same_loss:
         return (
-            "The loss is not a mean over single samples, so the ranks' losses do not average to it. Class "
-            "weights, ignore_index, masks, uneven shards and contrastive terms do that."
+            "The labels differ, or the loss is not a mean over single samples, so that the ranks' losses do "
+            "not average to it. Class weights, ignore_index, masks and contrastive terms do that."
         )
     return (
         "The loss is the same, so the backward pass differs: clipping before the average, a gather without "
