@@ -7,7 +7,7 @@ from functools import cached_property
 from codemods.analysis import scopes
 from codemods.analysis.classes import own_attribute
 from codemods.analysis.containers import mutation
-from codemods.analysis.flow import Flow, changes_default_device, is_moved_back
+from codemods.analysis.flow import Flow, changes_default_device, is_moved_back, is_placement
 from codemods.analysis.project import Project
 from codemods.analysis.syntax import (
     assigned_value,
@@ -78,7 +78,9 @@ class Attribute:
     def reads(self) -> list[ast.Attribute]:
         """The reads on a replica that can see what it inherited."""
         written = [node for node in self.on_replica if isinstance(node.ctx, ast.Store)]
-        if any(map(is_moved_back, self.on_replica)) or any(map(self._is_fresh, written)):
+        if any(map(is_moved_back, self.on_replica)) or any(
+            is_placement(s) or self._is_fresh(s) for s in written
+        ):
             return []
         read = (node for node in self.on_replica if is_load(node) or isinstance(parent(node), ast.AugAssign))
         return [node for node in read if not is_set_before(node, written)]

@@ -112,7 +112,7 @@ class Calls:
         positional = scopes.parameters(function)
         passed, complete = [], 0 < len(callers) <= _MAX_CALLERS
         for call, bound in callers[:_MAX_CALLERS]:
-            position = positional.index(parameter) - bound if parameter in positional else None
+            position = positional.index(parameter) - bound if parameter in positional[bound:] else None
             given = argument(call, position, parameter.arg)
             spread = any(isinstance(arg, ast.Starred) for arg in call.args) or any(
                 not w.arg for w in call.keywords

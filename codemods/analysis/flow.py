@@ -12,6 +12,7 @@ from codemods.analysis.syntax import (
     Comprehension,
     Def,
     arguments,
+    assigned_value,
     call_of,
     call_taking,
     conditions,
@@ -150,6 +151,8 @@ class Flow:
         self.needs_host |= name == "numpy"
         if name in torch_api.METADATA or name in torch_api.READOUTS or name in ("cpu", "keys"):
             return
+        if self._on_host and name == "squeeze" and call and not arguments(call):
+            return  # it may have no dimensions left
         if call is None:
             self._follow(member)
         elif name in ("items", "values"):
@@ -249,6 +252,14 @@ def _is_option(node: ast.expr, call: ast.Call) -> bool:
     """Whether an argument is a size or the like, which torch reads as a number."""
     is_late = last_name(call.func).startswith("conv") and node in call.args[3:]
     return is_late or getattr(parent(node), "arg", "") in _OPTIONS
+
+
+def is_placement(store: ast.expr) -> bool:
+    """Whether an assignment ends by moving what it stores, as code does that keeps it on the right GPU."""
+    match value := assigned_value(store):
+        case ast.ListComp(elt=value) | ast.DictComp(value=value):
+            pass
+    return isinstance(value, ast.Call) and torch_api.moves(last_name(value.func), value)
 
 
 def is_moved_back(read: ast.expr) -> bool:

@@ -47,6 +47,7 @@ _OBJECTS = Made | Instance
 _MAX_DEPTH = 48
 _MAX_FRESH_STARTS = 2
 _MAX_STEPS = 3000
+_MAX_TRIES = 3
 _MAX_VALUES = 48
 _MAX_TEXT = 120
 
@@ -56,6 +57,7 @@ class Inference:
         self._project = project
         self._known: dict[ast.AST, Values] = {}
         self._provisional: dict[ast.AST, Values] = {}
+        self._tries: dict[ast.AST, int] = {}
         self._open: set[ast.AST] = set()
         self._cuts = 0
         self._fresh_starts = 0
@@ -78,9 +80,11 @@ class Inference:
             self._open.discard(node)
         if len(found) > _MAX_VALUES:
             found = ANYTHING | frozenset(filter(self._project.classes.is_wrapper, found))
-        if self._steps > _MAX_STEPS:
+        is_cut = bool(self._open) and self._cuts != cuts
+        if self._steps > _MAX_STEPS or (is_cut and self._tries.get(node, 0) >= _MAX_TRIES):
             found |= ANYTHING  # kept as it is, so that the next question does not get lost the same way
-        elif self._open and self._cuts != cuts:
+        elif is_cut:
+            self._tries[node] = self._tries.get(node, 0) + 1
             # Cut short by a cycle or the depth limit: good enough for this question, but not for the next.
             self._provisional[node] = found
             return found

@@ -1,6 +1,7 @@
 """Which expressions in `forward` are tensors on the replica's own GPU."""
 
 import ast
+import re
 
 from codemods.analysis import scopes, torch_api
 from codemods.analysis.classes import class_of, is_self, own_attribute
@@ -19,11 +20,16 @@ from codemods.analysis.syntax import (
     parent,
     returned,
     root_of,
+    targets_of,
 )
 from codemods.analysis.values import Plain, Tensor
 
 REARRANGING = torch_api.words("zip enumerate list tuple reversed sorted iter next sum dict OrderedDict")
 """Built-ins whose result holds what they were given."""
+_PLAIN_TYPE = re.compile(
+    r"(?=.*(int|float|bool|str))(\W|int|float|bool|str|None|Optional|Union|[Tt]uple|[Ll]ist|Sequence)+"
+)
+_TAKE_SIZES = torch_api.words("range arange view reshape expand repeat zeros ones empty eye rand randn")
 _ONLY_TENSORS_HAVE = torch_api.words(
     "size dim view unsqueeze permute contiguous float long detach device is_cuda expand new_zeros type_as"
 )
@@ -79,16 +85,24 @@ def _is_registered(tensor: Tensor) -> bool:
 
 def _parameter_sources(project: Project, parameter: ast.arg) -> bool | list[ast.AST]:
     function, default = function_of(parameter), scopes.default_of(parameter)
+    if parameter.annotation and _PLAIN_TYPE.fullmatch(ast.unparse(parameter.annotation)):
+        return False
     is_entry = isinstance(function, Def) and function.name in ("forward", "__call__")
     if function is None or not is_entry or class_of(function) not in project.classes.modules:
         return [*project.calls.passed_to(parameter)[0]]
-    is_option = default is not None and not is_constant(default, None)
-    is_number = parameter.annotation is not None and last_name(parameter.annotation) in (
-        "int",
-        "float",
-        "bool",
-    )
-    return not is_option and not is_number and parameter not in scopes.parameters(function)[:1]
+    if parameter in scopes.parameters(function)[:1] or (
+        default is not None and not is_constant(default, None)
+    ):
+        return False
+    return parameter in scopes.parameters(function)[:2] or not _is_size(project, parameter)
+
+
+def _is_size(project: Project, parameter: ast.arg) -> bool:
+    """Whether an argument, or what it is unpacked into, gives the size of something."""
+    uses: list[ast.expr] = [*scopes.uses(parameter)]
+    rows = [row for use in uses for row in targets_of(use) if isinstance(row, ast.Tuple)]
+    uses += [use for row in rows for name in row.elts for use in project.containers.reads(name)]
+    return any((call := call_taking(use)) and last_name(call.func) in _TAKE_SIZES for use in uses)
 
 
 def _assigned_sources(target: ast.expr) -> list[ast.AST]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from codemods.analysis import torch_api
 from codemods.analysis.attributes import Attribute, all_attributes, is_set_before
 from codemods.analysis.classes import method_around, own_attribute
-from codemods.analysis.flow import is_moved_back
+from codemods.analysis.flow import is_moved_back, is_placement
 from codemods.analysis.project import Project
 from codemods.analysis.registry import Registry
 from codemods.analysis.syntax import (
@@ -55,7 +55,8 @@ def _is_lost(attribute: Attribute, store: ast.Attribute) -> bool:
         is_plain = bool(attribute.stores) and not attribute.is_registered
         return is_plain and not any(isinstance(value, Tensor | Container) for value in attribute.values)
     value = assigned_value(store)
-    return value is None or not any(map(is_moved_back, within(value, ast.Attribute)))
+    earlier = [node for node in within(value, ast.Attribute) if node in attribute.accesses] if value else []
+    return not any(map(is_moved_back, earlier)) and not (earlier and is_placement(store))
 
 
 def _reads_afterwards(attribute: Attribute, read: ast.Attribute, writes: list[ast.Attribute]) -> bool:

@@ -4,8 +4,18 @@ from collections.abc import Iterator
 from codemods.analysis import scopes, torch_api
 from codemods.analysis.classes import class_of, is_self, method_around
 from codemods.analysis.flow import Flow, changes_default_device, is_device_aware
+from codemods.analysis.placed import is_placed
 from codemods.analysis.project import Project
-from codemods.analysis.syntax import function_of, inside, is_load, last_name, parent, text, within
+from codemods.analysis.syntax import (
+    assigned_value,
+    function_of,
+    inside,
+    is_load,
+    last_name,
+    parent,
+    text,
+    within,
+)
 from codemods.analysis.values import Class, Namespace, Tensor
 from codemods.editing.edits import AddArgument, Edit, fix, quoted, replace
 from codemods.rules.base import DEVICE_MISMATCH, Diagnosis, Example, Rule
@@ -82,7 +92,7 @@ def _is_static(project: Project, node: ast.Attribute) -> bool:
 
 def _diagnosis(project: Project, node: ast.expr, problem: str, on_host: bool) -> Iterator[Diagnosis]:
     flow = Flow(project, [node], on_host)
-    if flow.must_be_placed and not is_device_aware(node):
+    if (flow.meetings or (flow.must_be_placed and _is_filled(project, node))) and not is_device_aware(node):
         edits = None if flow.needs_host else _moves(project, node, flow)
         remedy = "the fix puts it there" if edits else "move it with `.to(x.device)`"
         yield Diagnosis(
@@ -90,6 +100,13 @@ def _diagnosis(project: Project, node: ast.expr, problem: str, on_host: bool) ->
             f"{problem}, but a replica needs it on its own GPU; {remedy}",
             fix(*edits) if edits else None,
         )
+
+
+def _is_filled(project: Project, node: ast.expr) -> bool:
+    """Whether the replica's results are copied into a tensor. Others belong to modules that prepare data."""
+    items = map(parent, project.containers.references(node))
+    values = (assigned_value(item) for item in items if isinstance(item, ast.Subscript) and not is_load(item))
+    return any(value and is_placed(project, value) for value in values)
 
 
 def _moves(project: Project, node: ast.expr, flow: Flow) -> list[Edit] | None:
@@ -125,7 +142,7 @@ RULE = Rule(
     group="replication",
     title="Put the tensors that forward makes on the replica's device",
     finds="""A tensor that `forward` makes without a device, or takes from a global or class variable,
-        and then combines with its inputs or weights, or returns. Indices, tensors with no
+        and then combines with its inputs or weights, or fills and returns. Indices, tensors with no
         dimensions and tensors that are moved later are left alone.""",
     why="It is on the CPU, or on one GPU, whichever GPU the replica runs on.",
     error=DEVICE_MISMATCH.replace("cuda:1", "cpu"),

@@ -2,6 +2,7 @@ import ast
 import re
 from collections.abc import Iterator
 
+from codemods.analysis import torch_api
 from codemods.analysis.classes import class_of, method_around
 from codemods.analysis.devices import device_argument, fixed_origins
 from codemods.analysis.flow import Flow
@@ -20,7 +21,7 @@ def find(project: Project) -> Iterator[Diagnosis]:
     for call in project.calls.made_on_replica:
         device = device_argument(call)
         origins = list(fixed_origins(project, device)) if device else []
-        if device and origins and not any(map(project.classes.is_layer, project.infer(call))):
+        if device and origins and _belongs_on_replica(project, call, device):
             sites.setdefault(class_of(method_around(call)) or function_of(call), []).append(
                 (call, device, origins)
             )
@@ -34,6 +35,14 @@ def find(project: Project) -> Iterator[Diagnosis]:
                     f"`{text(device)}` names one device, but each replica runs on its own; {remedy}",
                     found,
                 )
+
+
+def _belongs_on_replica(project: Project, call: ast.Call, device: ast.expr) -> bool:
+    """What is made on a device that may be the CPU can be meant for it, as random parameters often are."""
+    if any(map(project.classes.is_layer, project.infer(call))):
+        return False
+    is_gpu = any(torch_api.device(value).kind == "fixed" for value in project.infer(device))
+    return is_gpu or call.args[:1] == [device] or bool(Flow(project, [call]).meetings)
 
 
 def _own_device(project: Project, call: ast.Call, device: ast.expr, origins: list[ast.expr]) -> Fix | None:

@@ -144,3 +144,38 @@ class Offsets(nn.Module):
 class CaseBuiltInForward(nn.Module):
     def forward(self, x):
         return Offsets()(x)
+
+
+class CaseListMovedInForward(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.anchors = [torch.rand(4) for _ in range(2)]
+
+    def place(self, device):
+        self.anchors = [anchor.to(device) for anchor in self.anchors]
+
+    def shifted(self, x):
+        return x + self.anchors[0]
+
+    def forward(self, x):
+        self.place(x.device)
+        return self.shifted(x)
+
+
+class Relative(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Parameter(torch.rand(8))
+
+    def forward(self, x, size):
+        height, width = size
+        return x + self.table[torch.arange(height) * width]
+
+
+class CaseSizesAsArguments(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.relative = Relative()
+
+    def forward(self, x):
+        return self.relative(x, (4, 2)) * (torch.ones(1) * x.size(1)).squeeze()
