@@ -102,6 +102,8 @@ def _meet(purpose: str, message: Any = None) -> list[Any]:
     samples, _samples[:] = _samples[:], []
     values = [sample.read() for sample in samples]
     replies = _swap((place, values, message))
+    while replies and any(reply[0] is None for reply in replies):  # that rank only tried, and goes on alone
+        replies = _swap((place, values, message))
     if replies is None:
         _stop(f"another rank failed or finished while this one waited for {place}.")
     places, readings, messages = zip(*replies)
@@ -113,6 +115,15 @@ def _meet(purpose: str, message: Any = None) -> list[Any]:
             if first != second and not sample.agrees(first, second):
                 _stop(f"before {place}, {sample.complaint}")
     return list(messages)
+
+
+def _try_to_meet(purpose: Any, message: Any) -> list[Any] | None:
+    """Every rank's message if all have come here next, by the same calls and for the same purpose."""
+    path = [(frame.f_code.co_name, line) for frame, line in traceback.walk_stack(sys._getframe())]
+    replies = None if _Job.stopped else _swap((None, (purpose, path), message))
+    if replies is None or any(reply[:2] != replies[rank()][:2] for reply in replies):
+        return None
+    return [reply[2] for reply in replies]
 
 
 def _portable(error: BaseException) -> BaseException:

@@ -9,6 +9,7 @@ import sys
 import time
 import traceback
 import zlib
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from .job import _JOINED, _Job, _started_by_torchrun, rank
 from .meeting import _meet, _stop
 from .optimizers import _share_outside_gradients
 from .randomness import _follow_rank_zero, _random_news, _Streams
+from .transfers import _under_way
 
 
 class _ErrorsOnly:
@@ -87,6 +89,9 @@ def _leave() -> None:
             traceback.print_last(file=sys.__stderr__)
         _Job.pid = None
         if not _Job.stopped and not hasattr(sys, "last_value"):  # after an error it could wait for ever
+            with suppress(RuntimeError):  # another rank has left already
+                for transfer in _under_way:
+                    transfer.wait()
             # gloo's threads need the GIL to free their last tensors. If they still wait for it, older torch
             # hangs in the next call, and any torch can abort as Python shuts down.
             time.sleep(0.25)

@@ -12,6 +12,8 @@ from .job import rank
 # The shape and dtype of a tensor.
 _Layout = Tuple[Tuple[int, ...], torch.dtype]
 _groups: dict[str, Any] = {}
+# Transfers that run in the background, and must end before the job does.
+_under_way: list[Any] = []
 
 
 def _group_for(device: torch.device) -> Any:

@@ -1,0 +1,87 @@
+"""Sending a batch from rank 0 to the others while the program goes on."""
+
+from __future__ import annotations
+
+import io
+import pickle
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .transfers import _group_for, _under_way
+
+
+class _StoragePacker(pickle.Pickler):
+    """Leaves out the storages, as torch.save does, which keeps strides and views and copies nothing."""
+
+    def __init__(self, file: Any) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self.storages: dict[int, tuple[int, Any]] = {}
+        self.bytes_in_use = 0
+
+    def persistent_id(self, item: Any) -> Any:
+        if isinstance(item, torch.Tensor):
+            self.bytes_in_use += item.numel() * item.element_size()
+        if not isinstance(item, torch.TypedStorage) or item._untyped_storage.device.type != "cpu":
+            return None
+        storage = item._untyped_storage
+        return self.storages.setdefault(storage._cdata, (len(self.storages), storage))[0], item.dtype
+
+
+class _Parcel:
+    """A value as rows of bytes: its storages, and last its pickle. The short rows travel as one."""
+
+    is_wasteful = False
+
+    def __init__(self, rows: list[torch.Tensor]) -> None:
+        self.rows, self.sizes = rows, [len(row) for row in rows]
+        self.short = [row for row in rows if len(row) < 2**16]
+
+    @staticmethod
+    def of(value: Any) -> _Parcel:
+        packer = _StoragePacker(file := io.BytesIO())
+        packer.dump(value)
+        with torch.inference_mode(False):
+            rows = [_row(0).set_(storage) for _, storage in packer.storages.values()]
+            parcel = _Parcel([*rows, torch.frombuffer(bytearray(file.getbuffer()), dtype=torch.uint8)])
+        parcel.is_wasteful = sum(parcel.sizes[:-1]) > 4 * packer.bytes_in_use
+        return parcel
+
+    @staticmethod
+    def empty(sizes: list[int], pinned: bool) -> _Parcel:
+        with torch.inference_mode(False):
+            return _Parcel([_row(size, pinned) for size in sizes])
+
+    def start(self) -> None:
+        with torch.inference_mode(False):
+            self.joined = torch.cat([*self.short, _row(1)])
+            group = _group_for(torch.device("cpu"))
+            rows = [self.joined, *(row for row in self.rows if len(row) >= 2**16)]
+            self.transfers: list[Any] = [dist.broadcast(row, 0, group, async_op=True) for row in rows]
+        _under_way[:] = [*(other for other in _under_way if not other.is_completed()), *self.transfers]
+
+    def wait(self) -> None:
+        for transfer in self.transfers:
+            transfer.wait()
+
+    def open(self) -> Any:
+        for row, part in zip(self.short, self.joined.split([*map(len, self.short), 1])):
+            row.copy_(part)
+        data = bytearray(self.sizes[-1])
+        torch.frombuffer(data, dtype=torch.uint8).copy_(self.rows[-1])
+        unpickler = _StorageUnpacker(io.BytesIO(data))
+        unpickler.rows = self.rows
+        return unpickler.load()
+
+
+class _StorageUnpacker(pickle.Unpickler):
+    rows: list[torch.Tensor]
+
+    def persistent_load(self, key: Any) -> Any:
+        storage = self.rows[key[0]].untyped_storage()
+        return torch.TypedStorage(wrap_storage=storage, dtype=key[1], _internal=True)
+
+
+def _row(size: int, pinned: bool = False) -> torch.Tensor:
+    return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned)
