@@ -1,0 +1,207 @@
+"""Step time of a converted program, against hand-written DDP and Accelerate: python benchmarks/step_time.py
+
+Method. Each variant is a job of two CPU ranks with one thread each, over gloo on 127.0.0.1. All train the
+same models with SGD on the same global batch size.
+
+- DDP: DistributedDataParallel and DistributedSampler, with half the batch and half the workers on each rank.
+- Converted: the DataParallel loop with the helpers of `codemods.support`, as the rule writes it.
+- Accelerate: `Accelerator.prepare`, sized like DDP. It is left out if it is not installed.
+
+The jobs take turns at one short epoch each, in rotating order, so that other load on the machine hits all
+alike. A step is the epoch's wall time over its number of batches, loading and worker start included. After
+one round of warm-up, times are medians of the rounds, and ratios are medians of each round's ratio to DDP.
+Bytes are those that both ranks sent over TCP, as Linux counts them. Real GPUs will give other figures.
+
+The classifier and the transformer return one row of scores for a sample. The dense model returns one for
+each pixel. The loader-bound job spends most of its time on augmentation, in two workers.
+"""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import socket
+import struct
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib import import_module
+from importlib.util import find_spec
+from itertools import pairwise
+from multiprocessing.connection import Connection
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, TensorDataset
+
+from codemods.support import loading
+from codemods.support.startup import setup
+from codemods.support.wrapper import parallelize
+
+RANKS = 2
+ROUNDS = 9
+
+
+@dataclass
+class Workload:
+    model: nn.Module
+    data: Any
+    batch: int
+    workers: int = 0
+
+
+def convolutions(*widths: int, stride: int) -> list[nn.Module]:
+    layers: list[nn.Module] = []
+    for width, next_width in pairwise(widths):
+        layers += [nn.Conv2d(width, next_width, 3, stride, 1), nn.BatchNorm2d(next_width), nn.ReLU()]
+        layers += [nn.Conv2d(next_width, next_width, 3, 1, 1), nn.BatchNorm2d(next_width), nn.ReLU()]
+    return layers
+
+
+def classifier() -> Workload:
+    model = nn.Sequential(*convolutions(3, 48, 64, 64, stride=2), nn.Flatten(), nn.Linear(64 * 16, 10))
+    return Workload(model, TensorDataset(torch.randn(256, 3, 32, 32), torch.randint(10, (256,))), 64)
+
+
+def dense_output() -> Workload:
+    model = nn.Sequential(*convolutions(3, 32, 64, stride=1), nn.Conv2d(64, 21, 1))
+    return Workload(model, TensorDataset(torch.randn(32, 3, 40, 40), torch.randint(21, (32, 40, 40))), 8)
+
+
+def transformer() -> Workload:
+    layers = [nn.TransformerEncoderLayer(128, 4, 512, batch_first=True) for _ in range(4)]
+    model = nn.Sequential(nn.Embedding(1000, 128), *layers, nn.Flatten(), nn.Linear(64 * 128, 10))
+    return Workload(model, TensorDataset(torch.randint(1000, (32, 64)), torch.randint(10, (32,))), 8)
+
+
+class Augmented(Dataset[Any]):
+    def __len__(self) -> int:
+        return 256
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+        photo = torch.rand(1, 3, 256, 256)
+        return nn.functional.interpolate(photo, (32, 32), mode="bicubic", antialias=True)[0], index % 10
+
+
+def loader_bound() -> Workload:
+    model = nn.Sequential(*convolutions(3, 8, stride=4), nn.Flatten(), nn.Linear(8 * 64, 10))
+    return Workload(model, Augmented(), 32, workers=2)
+
+
+def by_hand(job: Workload) -> tuple[Any, Any]:
+    if not dist.is_initialized():
+        dist.init_process_group("gloo")
+    sampler: Any = DistributedSampler(job.data)
+    loader = DataLoader(job.data, job.batch // RANKS, sampler=sampler, num_workers=job.workers // RANKS)
+    return nn.parallel.DistributedDataParallel(job.model), loader
+
+
+def converted(job: Workload) -> tuple[Any, Any]:
+    setup()
+    loader = loading.DataLoader(job.data, job.batch, shuffle=True, num_workers=job.workers)
+    return parallelize(job.model), loader
+
+
+def accelerated(job: Workload) -> tuple[Any, Any]:
+    loader = DataLoader(job.data, job.batch // RANKS, shuffle=True, num_workers=job.workers // RANKS)
+    model, loader = import_module("accelerate").Accelerator(cpu=True).prepare(job.model, loader)
+    assert isinstance(model, nn.parallel.DistributedDataParallel)
+    return model, loader
+
+
+WORKLOADS = classifier, dense_output, transformer, loader_bound
+VARIANTS = {"DDP": by_hand, "Converted": converted, "Accelerate": accelerated}
+
+
+def bytes_sent() -> int:
+    total = 0
+    for path in filter(Path.is_socket, Path("/proc/self/fd").iterdir()):
+        with suppress(OSError), socket.fromfd(int(path.name), socket.AF_INET, socket.SOCK_STREAM) as link:
+            info = link.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 128)
+            total += struct.unpack_from("Q", info, 120)[0]  # tcpi_bytes_acked
+    return total
+
+
+def epoch(model: Any, loader: Any, optimizer: Any) -> tuple[float, float]:
+    """Seconds and bytes for one step on this rank."""
+    sent, start = bytes_sent(), time.perf_counter()
+    for inputs, labels in loader:
+        optimizer.zero_grad()
+        loss: Any = nn.functional.cross_entropy(model(inputs), labels)
+        loss.backward()
+        optimizer.step()
+    return (time.perf_counter() - start) / len(loader), (bytes_sent() - sent) / len(loader)
+
+
+def serve(prepare: Callable[[Workload], tuple[Any, Any]], rank: int, port: int, orders: Connection) -> None:
+    """One rank, with the environment that torchrun would give it."""
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(RANKS), CUDA_VISIBLE_DEVICES="")
+    os.environ.update(LOCAL_WORLD_SIZE=str(RANKS), TORCHELASTIC_RUN_ID="benchmark", OMP_NUM_THREADS="1")
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    jobs = [prepare(make()) for make in WORKLOADS]
+    optimizers = [torch.optim.SGD(model.parameters(), 0.001, momentum=0.9) for model, _ in jobs]
+    for index in iter(orders.recv, None):
+        model, loader = jobs[index]
+        orders.send(epoch(model, loader, optimizers[index]))
+
+
+def launch(prepare: Callable[[Workload], tuple[Any, Any]]) -> list[Connection]:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    ranks = []
+    for rank in range(RANKS):
+        ours, theirs = multiprocessing.Pipe()
+        multiprocessing.get_context("fork").Process(target=serve, args=(prepare, rank, port, theirs)).start()
+        theirs.close()
+        ranks.append(ours)
+    return ranks
+
+
+def measure(ranks: list[Connection], workload: int) -> tuple[float, float]:
+    for rank in ranks:
+        rank.send(workload)
+    seconds, sent = zip(*(rank.recv() for rank in ranks), strict=True)
+    return max(seconds), sum(sent)
+
+
+def row(jobs: dict[str, list[Connection]], workload: int) -> list[str]:
+    names = list(jobs)
+    rounds = []
+    for turn in range(ROUNDS + 1):
+        order = names[turn % len(names) :] + names[: turn % len(names)]
+        rounds.append({name: measure(jobs[name], workload) for name in order})
+    del rounds[0]
+    return [
+        WORKLOADS[workload].__name__.replace("_", " ").capitalize(),
+        f"{median(r['DDP'][0] for r in rounds) * 1000:.1f} ms",
+        *(f"{median(r[name][0] / r['DDP'][0] for r in rounds):.2f}" for name in names[1:]),
+        *(f"{median(r[name][1] for r in rounds) / 1000:,.0f}" for name in names),
+    ]
+
+
+def main() -> None:
+    import_module("torch._dynamo")  # the optimizers need it, and here it is loaded once for all ranks
+    names = [name for name in VARIANTS if name != "Accelerate" or find_spec("accelerate")]
+    jobs = {name: launch(VARIANTS[name]) for name in names}
+    header = ["Job", "DDP step", *(f"{n} / DDP" for n in names[1:]), *(f"{n}, kB a step" for n in names)]
+    try:
+        rows = [row(jobs, workload) for workload in range(len(WORKLOADS))]
+    finally:
+        for rank in (rank for ranks in jobs.values() for rank in ranks):
+            with suppress(OSError):
+                rank.send(None)
+    print(f"torch {torch.__version__}, {RANKS} CPU ranks on {os.cpu_count()} cores, {ROUNDS} rounds\n")
+    for cells in (header, ["---"] * len(header), *rows):
+        print(f"| {' | '.join(cells)} |")
+
+
+if __name__ == "__main__":
+    main()
