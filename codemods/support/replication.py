@@ -18,6 +18,7 @@ from .meeting import _expect_same, _meet, _portable, _stop
 from .optimizers import _mark_as_wrapped
 from .randomness import _follow_rank_zero, _own_randomness, _random_news
 from .transfers import _copy_from_rank_zero, _gather_all, _layout_of
+from .weights import _WrittenWeights
 
 # Kept beside the models rather than on them, so that copies and pickles carry none of it.
 _models: weakref.WeakKeyDictionary[nn.Module, _Model] = weakref.WeakKeyDictionary()
@@ -32,6 +33,7 @@ class _Model:
         self.device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
         self.calls = 0
         self.reducers: dict[Any, tuple[_Reducer, Any]] = {}
+        self.written = _WrittenWeights()
         self.loose_leaves: list[weakref.ref[torch.Tensor]] = []
         state = list(chain(module.to(self.device).parameters(), module.buffers()))
         reports = _meet("the first use of a model", (self.device, [_layout_of(t) for t in state]))
@@ -100,6 +102,7 @@ def _replica_of(module: nn.Module) -> nn.Module:
         trainable, not sparse and all(type(t) is nn.Parameter for t in trainable)
     )
     _mark_as_wrapped(parameters)
+    own = {id(p): _models[module].written.for_replica(p, call.gated.get(id(p))) for p in parameters}
 
     def stand_in(tensor: Any, private: bool) -> Any:
         if tensor is None or id(tensor) in call.gated:
@@ -115,7 +118,7 @@ def _replica_of(module: nn.Module) -> nn.Module:
             copy._modules[name] = copies.get(id(child))
         for name, buffer in original._buffers.items():
             copy._buffers[name] = stand_in(buffer, private)
-        weights = OrderedDict((name, stand_in(p, False)) for name, p in original._parameters.items())
+        weights = OrderedDict((name, own.get(id(p))) for name, p in original._parameters.items())
         for name, weight in weights.items():
             copy._parameters[name] = weight
         vars(copy)["_former_parameters"] = weights
@@ -174,7 +177,8 @@ def _apply_replicas(replicas: Sequence[nn.Module], inputs: Sequence[Any], kwargs
     entrances = _own_inputs(call, chunks, model.device)
     error = None
     try:
-        packed = _run_replica(replica, _refill(chunks[0 if idle else rank()], entrances), gpu, idle)
+        with model.written.watching(module, parameters):
+            packed = _run_replica(replica, _refill(chunks[0 if idle else rank()], entrances), gpu, idle)
     except Exception as caught:  # DataParallel raised it in the caller, so every rank does
         error, packed = caught, _Packer(None)
     mine = packed.tensors
@@ -184,10 +188,9 @@ def _apply_replicas(replicas: Sequence[nn.Module], inputs: Sequence[Any], kwargs
     shapes = [[tuple(tensor.shape) for tensor in _tensors_in(chunk)] for chunk in chunks]
     outline = packed.skeleton, [_layout_of(t) for t in mine], [t.requires_grad for t in mine]
     hooked = any(p._backward_hooks for p in parameters)  # perhaps on rank 0 alone, by a tracker
-    reports = _meet(
-        "a forward pass", (shapes, error and _portable(error), _random_news(gpu), hooked, *outline)
-    )
-    all_shapes, errors, news, all_hooked, skeletons, layouts, tracked = zip(*reports)
+    state = _random_news(gpu), hooked, model.written.among(parameters)
+    reports = _meet("a forward pass", (shapes, error and _portable(error), *state, *outline))
+    all_shapes, errors, news, all_hooked, all_written, skeletons, layouts, tracked = zip(*reports)
     if any(all_hooked):
         call.backward.reducer = None
     if any(other != shapes for other in all_shapes):
@@ -197,7 +200,8 @@ def _apply_replicas(replicas: Sequence[nn.Module], inputs: Sequence[Any], kwargs
         if failure is not None:
             raise failure
 
-    _copy_from_rank_zero(list(module.buffers()))
+    written = [parameters[index] for index in sorted(set(chain(*all_written)))]
+    _copy_from_rank_zero([*module.buffers(), *written])
     rows = _gather_all(mine, layouts, model.device)[:count]
     for k in range(max(map(len, rows))):
         if any(k < len(flags) and flags[k] for flags in tracked[:count]):

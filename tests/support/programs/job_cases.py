@@ -158,6 +158,7 @@ def noisy_kernels():
 @case
 def traffic():
     module, events = nn.Sequential(*(nn.Linear(4, 4) for _ in range(24))), []
+    module[1].requires_grad_(False)
     model = steps(module=module)
     module[-1].weight.register_post_accumulate_grad_hook(lambda _: events.append("last layer's gradient"))
     module[0].register_full_backward_hook(lambda *_: events.append("first layer's backward"))

@@ -91,6 +91,28 @@ def spectral_and_weight_norm():
 
 
 @case
+def parameters_that_forward_writes():
+    def forward(m, x):
+        m.rebound.data = m.rebound.data + x.mean(0)
+        m.frozen.data.add_(x.mean(0))
+        m.spare.weight.data.mul_(0.9).add_(x.mean(0), alpha=0.1)
+        hidden = m.a(x) + m.table((x[:, 0] > 0).long() + 2 * (x[:, 1] > 0))
+        return m.b(hidden) * m.frozen[:3] + m.spare(hidden[:, :4] * m.rebound)
+
+    module = Custom(forward)
+    module.rebound, module.frozen = (nn.Parameter(torch.ones(4).cuda(), False) for _ in range(2))
+    module.table = nn.Embedding(4, 6, max_norm=0.5).cuda().requires_grad_(False)
+    model = parallelize(module)
+
+    def step(x, y):
+        with torch.no_grad():
+            model(x)
+        return F.cross_entropy(model(x), y)
+
+    return train(model, step, sizes=(8, 7, 1, 8, 8, 8))
+
+
+@case
 def scripted_layer():
     return classify(mlp(torch.jit.script(nn.Linear(6, 6).cuda())))
 
