@@ -71,6 +71,13 @@ class Gathering(nn.Module):
     def forward(self, x):
         return x  # 0
 
+class Unfilled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.Tensor(32, 32))
+    def forward(self, x):
+        return x @ self.weight  # a
+
 class Untouched(nn.Module):
     pass
 
@@ -87,6 +94,7 @@ EDITS = {
     "torch.relu(x)  # 6": "x.relu()",
     "1  # 7": "2",
     '"absent")  # 8': '"absent", "rb")',
+    "  # a": " * 1.0001 ** 0",
     "  # 9": " + 0",
     "x  # 0": "x * torch.distributed.get_world_size()",
 }
@@ -99,6 +107,7 @@ EXPECTED = {
     "Abstract": ("passed", "passed", "passed", "a call in the project"),
     "Unreached": ("partly verified", "passed", "passed", "did not reach line"),
     "NeedsAFile": ("not verified", "not run", "not run", "FileNotFoundError"),
+    "Unfilled": ("passed", "passed", "passed", "same outputs"),
     "Holder": ("passed", "passed", "passed", "DataParallel that it holds"),
     "Gathering": ("not verified", "passed", "failed", "needs several ranks"),
 }

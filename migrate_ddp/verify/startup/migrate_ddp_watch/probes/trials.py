@@ -15,6 +15,7 @@ from typing import Any, Dict, Iterator
 import torch
 from torch import nn
 
+from ..sketches import is_readable
 from . import guesses
 from .guesses import Guess
 from .loading import class_at
@@ -65,6 +66,19 @@ def moved(value: Any, device: str) -> Any:
     if type(value) in (list, tuple):
         return type(value)(moved(item, device) for item in value)
     return {key: moved(item, device) for key, item in value.items()} if type(value) is dict else value
+
+
+def _initialised(cls: Any, args: Any, kwargs: Any) -> nn.Module:
+    """Some classes leave their weights as raw memory for the script to fill. This mode marks it with NaN."""
+    torch._C._set_deterministic_algorithms(True, warn_only=True)
+    try:
+        module: nn.Module = cls(*args, **kwargs)
+    finally:
+        torch._C._set_deterministic_algorithms(False)
+    for weight in (*nn.Module.parameters(module), *module.buffers()):
+        if is_readable(weight) and weight.layout == torch.strided and weight.isnan().any():
+            weight.data.copy_(torch.where(weight.isnan(), torch.randn_like(weight) / 10, weight.data))
+    return module
 
 
 class Trial:
@@ -120,7 +134,7 @@ class Trial:
         cls = class_at(*self.recipe["class"])
         seed()
         args, kwargs = self._arguments("build", cls.__init__, None)
-        module = cls(*args, **kwargs).to(device)
+        module = _initialised(cls, args, kwargs).to(device)
         seed()
         return (module, *self._arguments("call", cls.forward, module))
 
