@@ -11,6 +11,7 @@ USES_FILES = """\
 assert open("config.txt").read() == open("../shared/labels").read() == "mine"
 os.makedirs("weights", exist_ok=True)
 torch.save(0, "weights/big.pt")
+__import__("tempfile").NamedTemporaryFile().close()
 """
 
 

@@ -152,8 +152,8 @@ def _unshare_if_linked(path: str, keep_content: bool) -> None:
 
 
 def _refuse_if_users(real_path: str, event: str) -> None:
-    if event == "os.mkdir" and os.path.isdir(real_path):
-        return  # it fails by itself, in the way that the program expects
+    if event in ("os.mkdir", "open") and os.path.isdir(real_path):
+        return  # nothing in it changes: the call fails by itself, or is tempfile naming its folder
     if _is_users(real_path) or (_SANDBOX["older_than"] and _holds_earlier_work(real_path)):
         message = "migrate-ddp does not let a run change your files. Give it a relative path for its output"
         raise PermissionError(errno.EACCES, message, real_path)
