@@ -17,7 +17,7 @@ from .job import _can_communicate, rank, world_size
 from .meeting import _expect_same, _meet, _portable, _stop
 from .optimizers import _mark_as_wrapped
 from .randomness import _follow_rank_zero, _own_randomness, _random_news
-from .transfers import _copy_from_rank_zero, _gather_all, _layout_of
+from .transfers import _copy_from_rank_zero, _gather_and_copy, _layout_of
 from .weights import _WrittenWeights
 
 # Kept beside the models rather than on them, so that copies and pickles carry none of it.
@@ -201,8 +201,7 @@ def _apply_replicas(replicas: Sequence[nn.Module], inputs: Sequence[Any], kwargs
             raise failure
 
     written = [parameters[index] for index in sorted(set(chain(*all_written)))]
-    _copy_from_rank_zero([*module.buffers(), *written])
-    rows = _gather_all(mine, layouts, model.device)[:count]
+    rows = _gather_and_copy(mine, layouts, model.device, [*module.buffers(), *written])[:count]
     for k in range(max(map(len, rows))):
         if any(k < len(flags) and flags[k] for flags in tracked[:count]):
             parts = _Join.apply(call, [row[k] for row in rows], mine[k].to(model.device), *call.anchors)

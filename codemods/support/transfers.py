@@ -38,15 +38,43 @@ def _batches_of(tensors: Sequence[torch.Tensor]) -> list[list[torch.Tensor]]:
     return list(batches.values())
 
 
+def _flatten(batch: Sequence[torch.Tensor]) -> torch.Tensor:
+    with torch.inference_mode(False), torch.no_grad():
+        return torch.cat([tensor.reshape(-1) for tensor in batch])
+
+
+def _overwrite(batch: Sequence[torch.Tensor], flat: torch.Tensor) -> None:
+    if rank() != 0:
+        for tensor, part in zip(batch, flat.split([tensor.numel() for tensor in batch])):
+            tensor.data.copy_(part.view(tensor.shape))
+
+
 def _copy_from_rank_zero(tensors: Sequence[torch.Tensor]) -> None:
     for batch in _batches_of(tensors):
-        with torch.inference_mode(False), torch.no_grad():
-            flat = torch.cat([tensor.reshape(-1) for tensor in batch])
-            if flat.numel():
+        flat = _flatten(batch)
+        if flat.numel():
+            with torch.inference_mode(False):
                 dist.broadcast(flat.view(torch.uint8), 0, _group_for(flat.device))
-        if rank() != 0:
-            for tensor, part in zip(batch, flat.split([tensor.numel() for tensor in batch])):
-                tensor.data.copy_(part.view(tensor.shape))
+        _overwrite(batch, flat)
+
+
+def _gather_and_copy(
+    mine: Sequence[torch.Tensor],
+    layouts: Sequence[Sequence[_Layout]],
+    device: torch.device,
+    state: Sequence[torch.Tensor],
+) -> list[list[torch.Tensor]]:
+    """`_gather_all`, and `_copy_from_rank_zero` for `state`, which travels along if it is small."""
+    if sum(tensor.numel() for tensor in state) > 2**17:
+        _copy_from_rank_zero(state)
+        state = []
+    batches = _batches_of(state)
+    extra = [((sum(tensor.numel() for tensor in batch),), batch[0].dtype) for batch in batches]
+    sent = [*mine, *map(_flatten, batches)] if rank() == 0 else mine
+    rows = _gather_all(sent, [[*layouts[0], *extra], *layouts[1:]], device)
+    for batch in reversed(batches):
+        _overwrite(batch, rows[0].pop())
+    return rows
 
 
 def _gather_all(

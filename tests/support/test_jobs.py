@@ -82,7 +82,12 @@ def test_ddp_reduces_during_backward_with_few_collectives(jobs):
     events, collectives, backend, names = reports(jobs / "traffic")[0]
     assert events == ["last layer's gradient", "first layer's backward"]
     assert "DistributedDataParallel.forward" in names
-    assert (collectives, backend) == (4, "gloo")  # two meetings, the outputs and one bucket
+    assert (collectives, backend) == (4, "gloo")  # two meetings, the outputs with the buffers, and one bucket
+    assert "aten::item" not in names  # it would stall a GPU
+
+
+def test_a_large_buffer_follows_rank_zero(jobs):
+    assert shared_report(jobs / "large_buffer") == [6]
 
 
 @pytest.mark.parametrize(
@@ -100,6 +105,7 @@ def test_ddp_reduces_during_backward_with_few_collectives(jobs):
         ("one_rank_exits_with_a_message", "out of patience"),
         ("layer_outside_the_model", "the model cannot be split"),
         ("loss_reads_a_stored_tensor", "without passing through its outputs"),
+        ("loader_passes_to_a_thread_too_late", "make it with torch's own DataLoader"),
         ("output_is_a_number", "returns this float cannot be split"),
     ],
 )

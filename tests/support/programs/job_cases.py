@@ -11,6 +11,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +21,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader
 
-from codemods.support import devices, effects, files, trackers
+from codemods.support import devices, effects, files, loading, trackers
 from codemods.support.job import rank
 from codemods.support.startup import setup
 from codemods.support.wrapper import parallelize
@@ -158,7 +159,9 @@ def noisy_kernels():
 @case
 def traffic():
     module, events = nn.Sequential(*(nn.Linear(4, 4) for _ in range(24))), []
-    module[1].requires_grad_(False)
+    module[1] = nn.Sequential(nn.Linear(4, 4).requires_grad_(False), nn.BatchNorm1d(4))
+    module[2].register_buffer("small", torch.ones(3, dtype=torch.bool))
+    module[2].frozen = nn.Parameter(torch.zeros(2**18), requires_grad=False)
     model = steps(module=module)
     module[-1].weight.register_post_accumulate_grad_hook(lambda _: events.append("last layer's gradient"))
     module[0].register_full_backward_hook(lambda *_: events.append("first layer's backward"))
@@ -166,6 +169,23 @@ def traffic():
         model(torch.randn(6, 4)).sum().backward()
     names = [event.name for event in profile.events()]
     report([events, sum(name.startswith("c10d::") for name in names), dist.get_backend(), sorted(set(names))])
+
+
+@case
+def large_buffer():
+    module = nn.Linear(4, 2)
+    module.register_buffer("seen", torch.zeros(2**18))
+    module.register_forward_pre_hook(lambda m, inputs: inputs[0] + 0 * m.seen.add_(1 + rank())[0])
+    report(steps(module=module).module.seen.unique().tolist())
+
+
+@case
+def loader_passes_to_a_thread_too_late():
+    batches = iter(loading.DataLoader(range(2000), None, num_workers=1))
+    for _ in range(1000):
+        next(batches)
+    ThreadPoolExecutor().submit(next, batches).result()
+    effects.barrier()
 
 
 @case
