@@ -4,7 +4,7 @@ from inspect import cleandoc
 
 import pytest
 
-from tests.helpers import rewritten
+from tests.helpers import findings, rewritten
 
 IMPORTS = """\
 import argparse, datetime, io, json, logging, os, random, shutil, subprocess, sys, time, uuid
@@ -70,6 +70,13 @@ def converted(code):
         ("if val_loss < best:\n    save_model()", "if ddp.same(val_loss < best):\n    save_model()"),
         ("is_best = acc > best_acc", "is_best = ddp.same(acc > best_acc)"),
         ("scheduler.step(val_loss)", "scheduler.step(ddp.same(val_loss))"),
+        ("torch.utils.data.DataLoader(d, num_workers=n)", "ddp.DataLoader(d, num_workers=n)"),
+        ("torch.utils.data.DataLoader(d, 8, **options)", "ddp.DataLoader(d, 8, **options)"),
+        ("class A(torch.utils.data.DataLoader): ...\nA(d)", "class A(ddp.DataLoader): ...\nA(d)"),
+        (
+            "from torchvision.utils import save_image\nsave_image(x, path)",
+            "from torchvision.utils import save_image\nddp.once(save_image, x, path)",
+        ),
         ("x.cuda(args.gpu)", "x.cuda(ddp.own_device(args.gpu))"),
         ("d = torch.device('cuda', 1)", "d = torch.device('cuda', ddp.own_device(1))"),
         ("device = cfg.device\nx.to(device)", "device = ddp.own_device(cfg.device)\nx.to(device)"),
@@ -107,6 +114,12 @@ def test_edits(before, after):
         "random.seed(3); np.random.default_rng(4)",
         "d = torchvision.datasets.MNIST(root, download=False)",
         "scheduler.step(epoch)\nif score > best_score:\n    best_box = box\nmask = scores > limit",
+        "torch.utils.data.DataLoader(d, 8), torch.utils.data.DataLoader(d, num_workers=0)",
+        "isinstance(x, torch.utils.data.DataLoader), geometric.DataLoader(d, num_workers=2)",
+        "class S(torch.utils.data.IterableDataset): ...\ntorch.utils.data.DataLoader(S(), num_workers=2)",
+        "type(torch.utils.data.DataLoader(d, num_workers=2)) is torch.utils.data.DataLoader",
+        "try:\n    from fast import DataLoader\nexcept ImportError:\n"
+        "    from torch.utils.data import DataLoader\nDataLoader(d, num_workers=2)",
         "def unused():\n    os.mkdir('a')",
         "os.mkdir(own_folder)  # migrate-ddp: ignore[data-parallel]",
         "class Store:\n    def save(self, path):\n        pass\nStore().save(path)",
@@ -170,3 +183,25 @@ def test_no_wrap_on_the_cpu_where_unwrapping_needs_a_gpu():
 def test_hash_seeds_are_shared_where_the_order_of_a_set_shows(code, is_shared):
     files = rewritten({"train.py": f"{IMPORTS}{WRAP}\n{code}\nfit()\n".encode()}, "ddp")
     assert (b"ddp.share_hash_seed()" in files["train.py"]) == is_shared
+
+
+LOADERS = """\
+import torch
+from torch.utils.data import DataLoader, Dataset
+train = DataLoader(a, num_workers=2)
+test = DataLoader(b, num_workers={})
+model = torch.nn.DataParallel(net)
+fit()
+"""
+
+
+@pytest.mark.parametrize(("workers", "imported"), [(2, "Dataset"), (0, "DataLoader, Dataset")])
+def test_the_loaders_import_goes_with_its_last_use(workers, imported):
+    result = rewritten({"train.py": LOADERS.format(workers)}, "ddp")["train.py"].decode()
+    assert f"from torch.utils.data import {imported}\n" in result
+
+
+def test_the_finding_names_the_loaders_that_every_rank_runs():
+    messages = [findings({"train.py": LOADERS.format(workers)}, "ddp")[0].message for workers in (0, 2)]
+    assert "Every rank will load every sample at train.py:4:" in messages[0]
+    assert "Every rank" not in messages[1]

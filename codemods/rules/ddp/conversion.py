@@ -18,12 +18,13 @@ from codemods.rules.ddp.downloads import download_changes
 from codemods.rules.ddp.entry_points import EntryPoint, entry_points, own_processes
 from codemods.rules.ddp.file_kinds import is_test
 from codemods.rules.ddp.gpu_count import count_changes
+from codemods.rules.ddp.loaders import loader_changes, loading_note, unshared_loaders
 from codemods.rules.ddp.obstacles import entry_obstacles, module_obstacles
 from codemods.rules.ddp.open_files import open_changes
 from codemods.rules.ddp.reporting import inside_reporter, reporting_changes
 from codemods.rules.ddp.seeds import hash_dependent, seed_changes
 from codemods.rules.ddp.startup import setup_edits
-from codemods.rules.ddp.wraps import is_foreign, wrap_changes, wraps
+from codemods.rules.ddp.wraps import is_foreign, unused_imports, wrap_changes, wraps
 from codemods.rules.ddp.writes import write_changes
 
 _FINDERS = (
@@ -86,20 +87,20 @@ def _convert(project: Project, entry: EntryPoint, surveys: list[_Survey]) -> Ite
         yield Diagnosis(obstacle.node, f"{path} {outcome}: {obstacle.reason}. {obstacle.remedy}")
     if obstacles and not entry.is_converted:
         return
-    changes = [*project.fact(wrap_changes), *condition_changes(project, entry)]
+    changes = [*project.fact(wrap_changes), *project.fact(loader_changes), *condition_changes(project, entry)]
     changes += [change for survey in surveys for change in survey.changes]
     changes = [change for change in dict.fromkeys(changes) if is_due(change.node)]
     edits = [edit for change in changes for edit in change.edits]
+    edits += unused_imports(project, changes)
     if entry.is_converted:
         whole = fix(*edits)
         yield from (Diagnosis(change.node, f"Under torchrun, {change.fault}.", whole) for change in changes)
         return
     share_hashes = any(is_due(node) for survey in surveys for node in survey.hash_dependent)
     whole = fix(*setup_edits(project, entry, changes, share_hashes), *edits)
+    message = f"{path} runs this on DataParallel. The fix lets torchrun start it with one process per GPU."
+    message += loading_note(filter(is_due, project.fact(unshared_loaders)))
     for wrap in (wrap for wrap in entry.wraps if not is_foreign(project, wrap)):
-        message = (
-            f"{path} runs this on DataParallel. The fix lets torchrun start it with one process per GPU."
-        )
         yield Diagnosis(wrap, message, whole)
 
 
@@ -130,8 +131,8 @@ RULE = Rule(
     """,
     error="",
     remedy="""
-        The fix calls `setup()` at the start, replaces the wrapper, and passes devices, writes, logs,
-        downloads, timestamps and seeds through `ddp_support.py`. See
+        The fix calls `setup()` at the start, replaces the wrapper, and passes loaders, devices, writes,
+        logs, downloads, timestamps and seeds through `ddp_support.py`. See
         [the converted program](../converted-program.md).
 
         A script is converted whole or not at all. Where something in it is not safe, the finding names the

@@ -23,7 +23,7 @@ from codemods.analysis.syntax import (
 )
 from codemods.analysis.torch_api import DATA_PARALLEL
 from codemods.analysis.values import ANYTHING, Container, External
-from codemods.editing.edits import replace
+from codemods.editing.edits import Edit, replace
 from codemods.rules.ddp.changes import Change, calls_named, is_handled, passed_through, renamed, routed
 
 _FAULT = "this would use one GPU on each rank, and compute the whole batch there"
@@ -106,7 +106,6 @@ def wrap_changes(project: Project) -> list[Change]:
             found += _exact_type_tests(project, node)
     replaced = {node: helper for node, helper in replaced.items() if _is_original(project, node)}
     found += [renamed(node, helper, _FAULT) for node, helper in replaced.items()]
-    found += _unused_imports(project, [node for node in replaced if isinstance(node, ast.Name)])
     calls = (call_of(node) for node in project.fact(installed_wrappers) if last_name(node) in SYNCHRONIZERS)
     found += [routed(call, "synchronized", _FAULT) for call in calls if call]
     for access in project.attributes(_CALLBACK):
@@ -124,14 +123,25 @@ def _exact_type_tests(project: Project, node: ast.expr) -> Iterator[Change]:
             yield passed_through(side, "plain_type", "this test would not recognise the wrapper")
 
 
-def _unused_imports(project: Project, replaced: list[ast.Name]) -> Iterator[Change]:
-    """Drops `from torch.nn import DataParallel` along with its only use."""
+def unused_imports(project: Project, changes: list[Change]) -> list[Edit]:
+    """Drops `from torch.nn import DataParallel` and its like along with their last use."""
+    helpers = ("parallelize", "DataParallel", "DataLoader", *_FUNCTIONS)
+    replaced = [
+        change.node
+        for change in changes
+        if isinstance(change.node, ast.Name)
+        and any(change == renamed(change.node, helper, change.fault) for helper in helpers)
+    ]
+    return list(dict.fromkeys(_import_edits(project, replaced)))
+
+
+def _import_edits(project: Project, replaced: list[ast.Name]) -> Iterator[Edit]:
     for node in replaced:
         module = module_of(node)
-        if any(other is not node and is_load(other) for other in module.names[node.id]):
+        if any(other not in replaced and is_load(other) for other in module.names[node.id]):
             continue
-        borrowers = (other for other in project.mentioning(node.id) if other is not module)
-        if any(module.path in project.imported_by(other) and _borrows(other, node.id) for other in borrowers):
+        borrowers = (m for m in project.mentioning(node.id) if m is not module and _borrows(m, node.id))
+        if any(module.path in project.imported_by(other) or _imports_all(other) for other in borrowers):
             continue
         for alias in scopes.bindings(node):
             statement = parent(alias)
@@ -141,11 +151,15 @@ def _unused_imports(project: Project, replaced: list[ast.Name]) -> Iterator[Chan
             if statement.lineno == statement.end_lineno and not shares_line:
                 kept = ", ".join(ast.unparse(other) for other in statement.names if other is not alias)
                 code = [f"from {statement.module} import {kept}"] if kept else []
-                yield Change(node, _FAULT, (replace(statement, *code),))
+                yield replace(statement, *code)
 
 
 def _other_replaced(other: ast.alias, alias: ast.AST, replaced: list[ast.Name]) -> bool:
     return other is not alias and any(other in scopes.bindings(node) for node in replaced)
+
+
+def _imports_all(module: Module) -> bool:
+    return any(alias.name == "*" for alias in module.nodes(ast.alias))
 
 
 def _borrows(module: Module, name: str) -> bool:
