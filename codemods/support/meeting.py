@@ -15,8 +15,9 @@ import torch.distributed as dist
 
 from .job import _Job, rank, world_size
 
-# Bytes that each rank sends at a meeting. A longer message takes a second round.
-_FRAME = 8192
+# Bytes that each rank sends at a meeting: enough for the samples and all the random states. A longer message
+# takes a second round.
+_FRAME = 24576
 
 # Samples of tensors that must be equal on all ranks. The next meeting compares them.
 _samples: list[_Sample] = []

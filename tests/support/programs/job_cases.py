@@ -159,12 +159,13 @@ def noisy_kernels():
 @case
 def traffic():
     module, events = nn.Sequential(*(nn.Linear(4, 4) for _ in range(24))), []
-    module[1] = nn.Sequential(nn.Linear(4, 4).requires_grad_(False), nn.BatchNorm1d(4))
+    module[1] = nn.Sequential(nn.Linear(4, 4).requires_grad_(False), nn.BatchNorm1d(4), nn.Dropout())
     module[2].register_buffer("small", torch.ones(3, dtype=torch.bool))
     module[2].frozen = nn.Parameter(torch.zeros(2**18), requires_grad=False)
     model = steps(module=module)
     module[-1].weight.register_post_accumulate_grad_hook(lambda _: events.append("last layer's gradient"))
     module[0].register_full_backward_hook(lambda *_: events.append("first layer's backward"))
+    random.random(), np.random.rand()  # so that every random state has to be sent
     with torch.profiler.profile() as profile:
         model(torch.randn(6, 4)).sum().backward()
     names = [event.name for event in profile.events()]
