@@ -8,7 +8,7 @@ from tests.verify.checking import assert_caught, assert_no_alarm, verified
 from tests.verify.migrations import ADAM, DROPOUT, LETTERS, RIGHT, SET_ORDER, UNSEEDED, WRONG, Migration
 
 USES_FILES = """\
-assert open("config.txt").read() == open("../shared/labels").read() == "mine"
+assert open("config.txt").read() == open("../neighbour/labels").read() == "mine"
 os.makedirs("weights", exist_ok=True)
 torch.save(0, "weights/big.pt")
 __import__("tempfile").NamedTemporaryFile().close()
@@ -23,7 +23,7 @@ def test_a_run_sees_the_users_files_and_leaves_them_whole(project, tmp_path):
         project,
         {"weights/big.pt": bytes(2_000_000), "pyproject.toml": "[tool.migrate-ddp]\ncopy-limit-mb = 1"},
     )
-    write(tmp_path, {"shared/labels": "mine"})
+    write(tmp_path, {"neighbour/labels": "mine"})
     before = snapshot(project)
     status, report = report_of("verify", project, "--run", "python train.py", "--steps", "4")
     assert_no_alarm(status, report)
