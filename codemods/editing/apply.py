@@ -6,7 +6,7 @@ from itertools import pairwise
 from codemods.analysis.project import Project
 from codemods.analysis.reading import read
 from codemods.analysis.source import Module, Source
-from codemods.editing.bundle import bundle
+from codemods.editing.bundle import bundle, is_bundle
 from codemods.editing.chunks import edited
 from codemods.editing.edits import Edit, Fix, Splice, Support, source_of
 from codemods.editing.importing import imports_for, wanted
@@ -17,19 +17,20 @@ from codemods.results import Problem
 
 def apply(project: Project, fixes: Sequence[Fix]) -> tuple[dict[str, Source], dict[Fix, str]]:
     """The files that change, and the fixes that had to be undone, each with the reason."""
-    try:
-        return _all_of(project, fixes), {}
-    except EditError:
-        pass
     kept: list[Fix] = []
     undone: dict[Fix, str] = {}
     changed: dict[str, Source] = {}
-    for fix in fixes:
+    groups = [fixes]
+    while groups:  # halving finds a bad fix among many in a few tries
+        group = groups.pop()
         try:
-            changed = _all_of(project, [*kept, fix])
-            kept.append(fix)
+            changed = _all_of(project, [*kept, *group])
+            kept += group
         except EditError as error:
-            undone[fix] = str(error)
+            if half := len(group) // 2:
+                groups += [group[half:], group[:half]]
+            else:
+                undone[group[0]] = str(error)
     return changed, undone
 
 
@@ -44,6 +45,10 @@ def _all_of(project: Project, fixes: Sequence[Fix]) -> dict[str, Source]:
         if path in project.unreadable:
             raise EditError(f"{path} does not parse")
         existing = project.module(path)
+        if project.imports.is_package(package := path.removesuffix(".py")):
+            raise EditError(f"the package {package} would hide the support file; rename it")
+        if existing and not is_bundle(existing):
+            raise EditError(f"{path} was not written by migrate-ddp, which needs that name; rename it")
         text = bundle(names, existing)
         contents[path] = existing.encode(text) if existing else text.encode()
     changed = {}
@@ -68,4 +73,9 @@ def _edit(project: Project, source: Source, edits: list[Edit]) -> bytes:
         assert isinstance(source, Module)
         imports, names = imports_for(project, source, tree_edits)
         text = edited(source, [*imports, *tree_edits], names)
-    return source.encode(text)
+    try:
+        return source.encode(text)
+    except UnicodeEncodeError as error:
+        raise EditError(
+            f"the new code cannot be written in {source.encoding}, as {source.path} is"
+        ) from error

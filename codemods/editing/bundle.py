@@ -125,6 +125,13 @@ def _closure(names: Iterable[str], present: set[str]) -> tuple[str, str]:
     return _import_lines(entry for entry in imports if entry[0] in needed), code
 
 
+def is_bundle(module: Module) -> bool:
+    """Whether a file began as a support file, however it was edited since."""
+    return "migrate-ddp" in module.text or any(
+        definition.is_block and definition.code in module.text for definition in _library()[0]
+    )
+
+
 def bundle(names: Iterable[str], existing: Module | None = None) -> str:
     """A support file that defines these names. One that the user has edited is only added to."""
     if existing is None:

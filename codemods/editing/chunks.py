@@ -12,6 +12,8 @@ from codemods.analysis.syntax import block_of, parent, statement_of
 from codemods.editing.edits import Enclose, Imported, Support, TreeEdit
 from codemods.editing.transformer import transform
 
+_CONTINUED = re.compile(r"[:;]\s*\\\s*$")
+
 
 def edited(module: Module, edits: Sequence[TreeEdit], names: Mapping[Support | Imported, str]) -> str:
     """The text of a module after the edits. `names` says how the file spells what they import."""
@@ -45,7 +47,7 @@ def _lines(module: Module, edit: TreeEdit) -> tuple[int, int]:
             first = block[block.index(first) - 1]
     block = block_of(last)
     for following in block[block.index(last) + 1 :]:
-        if following.lineno != last.end_lineno:
+        if _starts_line(module, following):
             break
         last = following
     decorators: list[ast.expr] = getattr(first, "decorator_list", [])
@@ -54,7 +56,9 @@ def _lines(module: Module, edit: TreeEdit) -> tuple[int, int]:
 
 def _starts_line(module: Module, statement: ast.stmt) -> bool:
     line = module.line(statement.lineno)
-    return not line.encode()[: statement.col_offset].strip() and not re.match(r"\s*elif\b", line)
+    if line.encode()[: statement.col_offset].strip() or re.match(r"\s*elif\b", line):
+        return False
+    return statement is module.tree.body[0] or not _CONTINUED.search(module.line(statement.lineno - 1))
 
 
 def _indent_unit(module: Module) -> str:
@@ -62,4 +66,4 @@ def _indent_unit(module: Module) -> str:
     indents = (
         module.line(first.lineno)[: first.col_offset] for first in bodies if _starts_line(module, first)
     )
-    return next(indents, "    ")
+    return next(indents, "    ").rpartition("\f")[2]

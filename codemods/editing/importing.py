@@ -82,4 +82,5 @@ def _place(module: Module, edits: Sequence[TreeEdit]) -> tuple[ast.stmt, bool]:
         return max(imports, key=lambda node: (node.lineno < first_definition, node.lineno)), True
     if earlier and ast.get_docstring(module.tree) is not None:
         return body[0], True
-    return body[0], False
+    # In a notebook, `pass` stands for a line such as `%%time`, which must stay the first of its cell.
+    return next((node for node in body if not isinstance(node, ast.Pass)), body[0]), False

@@ -3,6 +3,8 @@
 import ast
 from collections import Counter
 from functools import cached_property
+from itertools import chain, count
+from keyword import iskeyword
 from posixpath import basename, commonpath, dirname, join, relpath
 
 from codemods.analysis import scopes
@@ -33,9 +35,8 @@ class Placement:
 
     def _import_root(self, path: str) -> str:
         """The folder that must be on sys.path to import a file by its full name."""
-        return next(
-            (folder for folder in folders_above(path) if not self._project.imports.is_package(folder)), ""
-        )
+        is_package = self._project.imports.is_package
+        return next((it for it in folders_above(path) if not (is_package(it) and _is_name(basename(it)))), "")
 
     def _choose_home(self) -> str:
         project = self._project
@@ -99,7 +100,7 @@ class Placement:
             return True
         roots = self._roots_used_for(module.path)
         named = any(module.path in self._project.imported_by(other) for other in self._project.modules)
-        if not self._home:
+        if self._home == self._root:
             return bool(roots) or not (named or basename(module.path) == "__init__.py" or depth)
         return bool(roots - {self._root})
 
@@ -165,6 +166,10 @@ class Placement:
         return roots == {self._root} if roots else in_package and self._import_root(module.path) == self._root
 
 
+def _is_name(text: str) -> bool:
+    return text.isidentifier() and not iskeyword(text)
+
+
 def _has_main_guard(module: Module) -> bool:
     return any(map(is_main_guard, module.tree.body))
 
@@ -174,8 +179,8 @@ def _is_auxiliary(path: str) -> bool:
 
 
 def free_name(project: Project, module: Module, *candidates: str) -> str:
-    """The first name that neither the file nor, through a star import, another file uses."""
-    has_star = any(alias.name == "*" for alias in module.nodes(ast.alias))
+    """The first name that neither the file uses nor, if a star import leads in or out, another file."""
+    has_star = bool(_star_imports(module)) or module.path in project.fact(_star_imported)
 
     def is_taken(name: str) -> bool:
         others = [other for other in project.modules if name in other.text] if has_star else []
@@ -185,4 +190,15 @@ def free_name(project: Project, module: Module, *candidates: str) -> str:
         ours = all(project.names(node) <= {SUPPORT_MODULE, name} and project.names(node) for node in bound)
         return bool(scopes.bindings_by_scope(module, name)) or not ours
 
-    return next(name for name in candidates if not is_taken(name))
+    numbered = (f"{candidates[-1]}{number}" for number in count(2))
+    return next(name for name in chain(candidates, numbered) if not is_taken(name))
+
+
+def _star_imports(module: Module) -> list[ast.ImportFrom]:
+    return [statement for statement in module.nodes(ast.ImportFrom) if statement.names[0].name == "*"]
+
+
+def _star_imported(project: Project) -> set[str | None]:
+    imports = project.imports
+    origins = (imports.origin(m.path, statement) for m in project.modules for statement in _star_imports(m))
+    return {imports.file(origin) for origin in origins if origin is not None}

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -41,18 +42,34 @@ def transform(
     indent: str,
 ) -> str:
     newline = re.search(r"\r\n?|\n", lines) or re.search(r"\r\n?|\n", module.text)
+    # LibCST would drop a form feed, or take it for indentation.
+    page_break = lines[: lines.rfind("\f", 0, len(lines) - len(lines.lstrip())) + 1]
+    lines = lines.removeprefix(page_break)
     header = f"if 1:{newline[0] if newline else chr(10)}" if lines[0] in " \t" else ""
+    first = module.line_starts[first_line - 1] + len(page_break)
+    line_starts = [first] * (1 + bool(header)) + module.line_starts[first_line:]
     try:
         wrapper = MetadataWrapper(cst.parse_module(header + lines), unsafe_skip_copy=True)
-        editor = _Editor(module, edits, names, indent, line_shift=first_line - 1 - bool(header))
+        editor = _Editor(module, edits, names, indent, line_starts)
         result = wrapper.visit(editor)
     except (cst.ParserSyntaxError, cst.CSTValidationError) as error:
-        raise EditError(str(error).splitlines()[0]) from error
+        raise EditError(f"LibCST cannot edit line {first_line}: {str(error).splitlines()[0]}") from error
+    except RecursionError as error:
+        raise EditError(f"line {first_line} is nested too deeply") from error
     if editor.pending:
         raise EditError(f"line {editor.pending[0].node.lineno} could not be located")
     if not header and newline and not re.search(r"[\r\n]", lines):  # a last line with no line end
         result = result.with_changes(default_newline=newline[0])
-    return result.code.removeprefix(header)
+    result = result.with_changes(has_trailing_newline=lines.endswith(("\r", "\n")))
+    return page_break + result.code.removeprefix(header)
+
+
+def _comments(node: cst.CSTNode) -> Counter[str]:
+    return (
+        Counter([node.value])
+        if isinstance(node, cst.Comment)
+        else sum(map(_comments, node.children), Counter())
+    )
 
 
 class _Filler(cst.CSTTransformer):
@@ -93,16 +110,18 @@ class _Editor(cst.CSTTransformer):
         edits: Sequence[TreeEdit],
         names: Mapping[Support | Imported, str],
         indent: str,
-        line_shift: int,
+        line_starts: Sequence[int],
     ) -> None:
         super().__init__()
         self.pending = list(edits)
-        self._module, self._names, self._indent, self._line_shift = module, names, indent, line_shift
+        self._module, self._names, self._indent, self._line_starts = module, names, indent, line_starts
         self._edits: dict[Hashable, list[TreeEdit]] = {}
         for edit in edits:
             self._edits.setdefault(self._ast_key(edit.node), []).append(edit)
         self._done: dict[Hashable, cst.BaseExpression] = {}
         self._open: list[cst.CSTNode] = []
+        self._homeless: list[str] = []
+        """Comments from inside code that was replaced. They go above the statement."""
 
     # The two trees are matched by position. `ast` counts a tuple's or generator's parentheses in.
 
@@ -116,10 +135,7 @@ class _Editor(cst.CSTTransformer):
 
     def _span(self, node: cst.CSTNode) -> tuple[int, int]:
         place = self.get_metadata(PositionProvider, node)
-        starts = self._module.line_starts
-        first, last = (
-            starts[max(end.line + self._line_shift - 1, 0)] + end.column for end in (place.start, place.end)
-        )
+        first, last = (self._line_starts[end.line - 1] + end.column for end in (place.start, place.end))
         return first, last
 
     def _cst_key(self, node: cst.BaseExpression) -> Hashable:
@@ -157,6 +173,10 @@ class _Editor(cst.CSTTransformer):
         self._open.pop()
         if isinstance(original_node, cst.BaseExpression):
             return self._expression(original_node, updated_node)
+        if isinstance(original_node, cst.BaseStatement) and self._homeless:
+            moved = [cst.EmptyLine(comment=cst.Comment(comment)) for comment in self._homeless]
+            self._homeless.clear()
+            return updated_node.with_changes(leading_lines=[*updated_node.leading_lines, *moved])
         if isinstance(original_node, cst.IndentedBlock | cst.Module):
             body = self._block(original_node.body, updated_node.body)
             return updated_node.with_changes(body=body)
@@ -170,6 +190,7 @@ class _Editor(cst.CSTTransformer):
     def _expression(self, original: cst.BaseExpression, node: Any) -> cst.BaseExpression:
         key = self._cst_key(original)
         edits = self._take(key)
+        comments = _comments(node) if edits else None
         if removed := [edit for edit in edits if isinstance(edit, RemoveArgument)]:
             written = sorted([*removed[0].node.args, *removed[0].node.keywords], key=start)
             for index in sorted({written.index(edit.argument) for edit in removed}, reverse=True):
@@ -186,6 +207,8 @@ class _Editor(cst.CSTTransformer):
                 self._done[key] = node.with_changes(lpar=[], rpar=[]) if grouped else node
                 (line,) = self._parsed(edit.code, edit.node)
                 node = line.body[0].value.with_changes(**around)
+        if comments:
+            self._homeless += (comments - _comments(node)).elements()
         self._done[key] = node
         result: cst.BaseExpression = node
         return result

@@ -43,6 +43,10 @@ def wrap(call):
         ("class A:\n  @f()\n  def b(): pass\n", "class A:\n  @g(f())\n  def b(): pass\n"),
         ("a = 1\r\nb = f()\nc = 2\r\n", "a = 1\r\nb = g(f())\nc = 2\r\n"),
         ("a = (1,\n 2); b = f()\n\x0c\nc = 2\n", "a = (1,\n 2); b = g(f())\n\x0c\nc = 2\n"),
+        ("if a:\r  b = f()\rc = 2\r", "if a:\r  b = g(f())\rc = 2\r"),
+        ("\fb = f()\n", "\fb = g(f())\n"),
+        ("if a:\n\f  b = f()\n", "if a:\n\f  b = g(f())\n"),
+        ("a = 1; \\\n  b = f(); \\\n  c = 2\n", "a = 1; \\\n  b = g(f()); \\\n  c = 2\n"),
         ("print(f'{f()} {a!r:>3}')\n", "print(f'{g(f())} {a!r:>3}')\n"),
         (b"\xef\xbb\xbfx = f()\n", b"\xef\xbb\xbfx = g(f())\n"),
         (b"# coding: latin-1\nx = '\xe9', f()\n", b"# coding: latin-1\nx = '\xe9', g(f())\n"),
@@ -50,6 +54,12 @@ def wrap(call):
 )
 def test_replace_changes_only_the_expression(before, after):
     assert edit(before, wrap) == after
+
+
+def test_a_comment_in_replaced_code_moves_above_its_statement():
+    before = "if a:\n  b = f(c,  # gone\n    [d,  # stays\n     e])\n"
+    after = "if a:\n  # gone\n  b = g([d,  # stays\n     e])\n"
+    assert edit(before, lambda call: [replace(call, "g(", call.args[1], ")")]) == after
 
 
 def test_edits_nest():
@@ -93,6 +103,7 @@ def test_remove_argument(before, after):
     [
         ("def a():\n\tf()  # c\n", "def a():\n\tf()  # c\n\tif x:\n\t\ty()\n"),
         ("if a: f(); b()\n", "if a:\n    f()\n    if x:\n        y()\n    b()\n"),
+        ("if a: \\\n  f()\n", "if a:\n    f()\n    if x:\n        y()\n"),
         ("a\r\nf()", "a\r\nf()\r\nif x:\r\n    y()"),
     ],
 )
@@ -139,6 +150,21 @@ LAYOUTS = {
         "ddp_support.py",
         ["a/run.py", "b/c/run.py"],
     ),
+    "all names taken": (
+        {"train.py": "ddp = ddp_support = _ddp_support = 1\n" + USER},
+        "ddp_support.py",
+        ["train.py"],
+    ),
+    "name taken by a star importer": (
+        {"train.py": "ddp = 1\nfrom util import *\nassert ddp == 1", "util.py": USER},
+        "ddp_support.py",
+        ["train.py"],
+    ),
+    "package that no import can name": (
+        {"my-net/__init__.py": "", "my-net/run.py": "import util", "my-net/util.py": USER},
+        "my-net/ddp_support.py",
+        ["my-net/run.py"],
+    ),
     "all in one folder": ({"src/train.py": USER}, "src/ddp_support.py", ["src/train.py"]),
     "imported, and run directly": (
         {"train.py": "import torch, nets.a", "nets/a.py": USER + "\nif __name__ == '__main__': pass"},
@@ -179,3 +205,22 @@ def test_the_support_file_can_be_imported(layout, tmp_path):
         command = [sys.executable, tmp_path / "project" / script]
         run = subprocess.run(command, env={"PYTHONPATH": tmp_path / "site"}, capture_output=True, text=True)
         assert run.stdout == "1.5\n", run.stderr
+
+
+@pytest.mark.parametrize(
+    ("sources", "cause"),
+    [
+        ({"train.py": USER, "ddp_support.py": "def first_item(a, b): pass"}, "not written by migrate-ddp"),
+        ({"train.py": USER, "ddp_support/__init__.py": ""}, "would hide"),
+        (
+            {"run.py": f"# coding: ascii\n{USER}", "é/__init__.py": "", "é/ddp_support.py": "# migrate-ddp"},
+            "ascii",
+        ),
+    ],
+)
+def test_a_support_file_that_cannot_be_used_undoes_the_fix(sources, cause):
+    project = project_of(sources)
+    [name] = [node for module in project.modules for node in module.names.get("f", ())]
+    changed, undone = apply(project, [fix(replace(name, Support("first_item")))])
+    assert not changed
+    assert [cause in reason for reason in undone.values()] == [True]
