@@ -1,6 +1,7 @@
 """Which files make up a project, and reading them."""
 
 import os
+import re
 import shutil
 import subprocess
 from collections.abc import Collection, Iterator, Sequence
@@ -16,6 +17,7 @@ HOOK_VARIABLES = ("GIT_DIR", "GIT_COMMON_DIR", "GIT_INDEX_FILE", "GIT_WORK_TREE"
 
 _PROJECT_MARKERS = (".git", "pyproject.toml", "setup.py", "setup.cfg")
 _ENVIRONMENT_MARKERS = ("pyvenv.cfg", "conda-meta")
+_IN_ENVIRONMENT = re.compile(f"(.*/)({'|'.join(map(re.escape, _ENVIRONMENT_MARKERS))})(/|$)")
 _TOOL_FOLDERS = frozenset(
     {".eggs", ".git", ".hg", ".ipynb_checkpoints", ".mypy_cache", ".nox", ".pytest_cache", ".ruff_cache"}
     | {".tox", "__pycache__", "dist-packages", "node_modules", "site-packages"}
@@ -43,6 +45,10 @@ def read_projects(paths: Sequence[Path]) -> Iterator[Sources]:
         if real.is_dir():
             projects[real] = None
         elif real.is_file() and real.name.endswith(SUFFIXES):
+            if not real.is_relative_to(_project_of(path.parent.resolve() / path.name)):
+                raise Refusal(
+                    f"{path} is a link that leads out of its project. Name {real} if you mean that."
+                )
             root = _project_of(real)
             if (named := projects.setdefault(root, set())) is not None:
                 named.add(real.relative_to(root).as_posix())
@@ -71,12 +77,7 @@ def is_tool_folder(folder: Path) -> bool:
 
 def source_paths(paths: Collection[str]) -> list[str]:
     """The paths in a listing that the codemods read: the right suffix, and outside any environment."""
-    environments = tuple(
-        path.partition(marker)[0] + "/"
-        for marker in (f"/{name}" for name in _ENVIRONMENT_MARKERS)
-        for path in paths
-        if marker in path
-    )
+    environments = tuple({match[1] for match in map(_IN_ENVIRONMENT.match, paths) if match})
     return sorted(
         path
         for path in paths

@@ -16,10 +16,10 @@ from migrate_ddp.errors import Refusal
 _CREDENTIALS = re.compile(
     r"(?<=://)(?:[^/\s:]*:(?!\d+/)\S*@|(?<!ssh://)[^/\s]*@)|(?<=\S)\?[\w-]+=[^\s']*",
 )
-# Nothing that would leave a file or a daemon behind for a temporary index.
-_CONFIGURATION = ["core.fsmonitor=false", "core.splitIndex=false"]
+# No hooks, and nothing that would leave a file or a daemon behind for a temporary index.
+_CONFIGURATION = [f"core.hooksPath={os.devnull}", "core.fsmonitor=false", "core.splitIndex=false"]
 # Without optional locks, `git status` does not rewrite the user's index.
-_VARIABLES = {"GIT_OPTIONAL_LOCKS": "0", "GIT_LITERAL_PATHSPECS": "1"}
+_VARIABLES = {"GIT_OPTIONAL_LOCKS": "0", "GIT_LITERAL_PATHSPECS": "1", "GIT_TERMINAL_PROMPT": "0"}
 
 
 def without_credentials(text: str) -> str:
@@ -40,8 +40,8 @@ def run_for_bytes(
     """`as_the_user` lets hooks run, and lets git ask for a password if there is a terminal."""
     for name in HOOK_VARIABLES:
         os.environ.pop(name, None)
-    configuration = _CONFIGURATION if as_the_user else [*_CONFIGURATION, f"core.hooksPath={os.devnull}"]
-    variables = _VARIABLES if as_the_user else {**_VARIABLES, "GIT_TERMINAL_PROMPT": "0"}
+    # Hooks inherit both, and with literal pathspecs one that looks for "*.py" would find nothing.
+    configuration, variables = ([], {}) if as_the_user else (_CONFIGURATION, _VARIABLES)
     command = getattr(git.Git(folder)(c=configuration), arguments[0])
     with tempfile.TemporaryFile() as stream:
         stream.write(stdin)

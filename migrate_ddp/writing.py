@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from codemods.analysis.project import SUPPORT_FILE
 from migrate_ddp.errors import Refusal
 
 
@@ -16,7 +17,9 @@ def apply(read: Mapping[Path, bytes], changes: Mapping[Path, bytes]) -> None:
         with ExitStack() as spare_files, ExitStack() as undo:
             # Everything that takes space is written first, so going ahead or back needs only renames.
             staged, backups = {}, {}
-            for path, content in changes.items():
+            # Only SIGKILL or a power cut can stop the renames halfway. With the support file first, every
+            # file that was replaced by then can still be imported.
+            for path, content in sorted(changes.items(), key=lambda item: item[0].name != SUPPORT_FILE):
                 _require_as_read(path, read.get(path))
                 staged[path] = _write_beside(path, content, spare_files)
                 if path in read:

@@ -30,9 +30,14 @@ def as_annotations(findings: Sequence[Finding], problems: Sequence[Problem]) -> 
     """Workflow commands, which GitHub Actions shows beside the lines of a pull request."""
     lines = [_command(it.message, file=it.path, line=it.line, title="migrate-ddp") for it in problems]
     for it in findings:
-        place: dict[str, str | int] = {"file": it.path, "line": it.line, "col": it.column}
+        place: dict[str, str | int] = {"file": it.path, "line": it.line, "col": _column(it)}
         lines.append(_command(it.message + _FIX_ADVICE[it.fix], **place, title=f"migrate-ddp ({it.rule})"))
     return "".join(lines)
+
+
+def _column(item: Finding | Problem) -> int:
+    """0 if there is none. In a notebook, a column is one of the cell and not of the file."""
+    return item.column if isinstance(item, Finding) and not item.path.endswith(".ipynb") else 0
 
 
 def _command(message: str, **properties: str | int) -> str:
@@ -74,6 +79,11 @@ def _descriptor(rule: Rule) -> dict[str, Any]:
     }
 
 
+def _without_placeholders(text: str) -> str:
+    """In a message, SARIF reads `{0}` as an argument and `[text](1)` as a link."""
+    return re.sub(r"\[([^][]*)\](?=\()", r"\\[\1\\]", text).replace("{", "{{").replace("}", "}}")
+
+
 def _error(item: Finding | Problem) -> dict[str, Any]:
     if Path(item.path).is_absolute():
         artifact = {"uri": Path(item.path).as_uri()}
@@ -82,10 +92,10 @@ def _error(item: Finding | Problem) -> dict[str, Any]:
     location: dict[str, Any] = {"artifactLocation": artifact}
     if item.line:
         location["region"] = {"startLine": item.line}
-    if isinstance(item, Finding) and not item.path.endswith(".ipynb"):  # there, a column is one of the cell
-        location["region"]["startColumn"] = item.column
+    if column := _column(item):
+        location["region"]["startColumn"] = column
     return {
         "level": "error",
-        "message": {"text": item.message},
+        "message": {"text": _without_placeholders(item.message)},
         "locations": [{"physicalLocation": location}],
     }

@@ -11,8 +11,9 @@ import psutil
 import pytest
 
 from codemods.rules import RULES
+from migrate_ddp import git_command
 from tests.app.helpers import BROKEN, COMMAND, CORPUS, FIXED, cli, commit, git, report_of, snapshot, write
-from tests.app.lab import TRAINING, is_over, wait_for
+from tests.app.lab import TRAINING, is_over, wait_for, with_remote
 
 
 def test_one_commit_for_each_rule_says_why(project):
@@ -157,6 +158,15 @@ def test_gits_variables_from_a_hook_do_not_aim_the_copy_at_the_checkout(project,
     monkeypatch.setenv("GIT_INDEX_FILE", str(project / ".git/index"))
     assert cli("migrate", project, "--test", "git rm loss.py").exit_code == 0
     assert snapshot(project) == before
+
+
+def test_a_hook_that_may_run_can_use_patterns(project):
+    hook = write(
+        commit(project, {"a.py": ""}), {".git/hooks/pre-push": "#!/bin/sh\ngit ls-files '*.py' > seen\n"}
+    )
+    (hook / ".git/hooks/pre-push").chmod(0o755)
+    git_command.run(project, "push", str(with_remote(project)), "main:copy", as_the_user=True)
+    assert (project / "seen").read_text() == "a.py\n"
 
 
 def test_a_url_is_cloned_here(project, tmp_path):

@@ -1,6 +1,7 @@
 import pytest
 
 from migrate_ddp.discovery import read_projects
+from migrate_ddp.errors import Refusal
 from tests.app.helpers import commit, git, write
 
 
@@ -13,8 +14,14 @@ def found(path):
 def test_what_is_not_the_projects_own_is_left_alone(project, tmp_path, with_git):
     if with_git:
         commit(project, {})
-    own = {"train.py", "run.sh", "env/world.py", "build/net.py", "odd näme/-x.py"}
-    others = ["notes.txt", "py311/pyvenv.cfg", "py311/bin/tool.py", "conda/conda-meta/history", "conda/os.py"]
+    own = {"train.py", "run.sh", "env/world.py", "src/net.py", "build/net.py", "odd näme/-x.py"}
+    others = [
+        "src/conda-meta.yaml",
+        "py311/pyvenv.cfg",
+        "py311/bin/tool.py",
+        "conda/conda-meta/history",
+        "conda/os.py",
+    ]
     write(project, dict.fromkeys([*own, *others, ".ipynb_checkpoints/a.ipynb"], ""))
     commit(project / "vendored", {"other.py": ""})
     outside = write(tmp_path / "outside", {"far.py": ""})
@@ -49,3 +56,12 @@ def test_named_files_are_read_with_their_project(project, marker):
     [sources] = read_projects([project / "nets/a.py", project / "nets/b.py"])
     assert (sources.root, sources.named) == (project, {"nets/a.py", "nets/b.py"})
     assert "base.py" in sources.files
+
+
+def test_a_named_link_is_followed_only_within_its_project(project, tmp_path):
+    write(project, {"setup.py": "", "nets/a.py": ""})
+    (project / "near.py").symlink_to("nets/a.py")
+    (project / "far.py").symlink_to(write(tmp_path, {"outside.py": ""}) / "outside.py")
+    assert [sources.named for sources in read_projects([project / "near.py"])] == [{"nets/a.py"}]
+    with pytest.raises(Refusal, match="leads out"):
+        read_projects([project / "far.py"])

@@ -13,6 +13,8 @@ import jsonschema
 import pytest
 import yaml
 
+from codemods.results import Problem
+from migrate_ddp.report.findings import as_sarif
 from tests.app.helpers import BROKEN, FIXED, cli, commit, git, report_of, write
 
 ODD_PATH = "part/a b,c:%ü#.py"
@@ -39,6 +41,12 @@ def test_sarif_is_valid_and_points_from_the_top_of_the_repository(in_a_subfolder
     assert outer["artifactLocation"] == {"uri": (outside / "loss.py").as_uri()}
     assert run["results"][0]["ruleId"] in [rule["id"] for rule in run["tool"]["driver"]["rules"]]
     assert "does not parse" in run["invocations"][0]["toolExecutionNotifications"][0]["message"]["text"]
+
+
+def test_sarif_takes_no_code_for_a_placeholder_or_a_link(tmp_path):
+    log = json.loads(as_sarif([], [Problem("a.py", 1, "a[0] = b[1](2), {0}")], tmp_path))
+    [notification] = log["runs"][0]["invocations"][0]["toolExecutionNotifications"]
+    assert notification["message"]["text"] == r"a[0] = b\[1\](2), {{0}}"
 
 
 def test_annotations_escape_what_separates_their_fields(in_a_subfolder):

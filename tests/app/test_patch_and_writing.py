@@ -73,3 +73,10 @@ def test_no_write_follows_a_link(project, files, tmp_path):
     with pytest.raises(Refusal, match="link"):
         writing.apply(*files)
     assert not (tmp_path / "outside.py").exists()
+
+
+def test_the_support_file_is_in_place_before_any_file_that_imports_it(project, files, monkeypatch):
+    real, order = os.replace, []
+    monkeypatch.setattr(os, "replace", lambda old, new: (order.append(new.name), real(old, new)))
+    writing.apply(files[0], files[1] | {project / "ddp_support.py": b""})
+    assert order[0] == "ddp_support.py"
