@@ -8,6 +8,7 @@ import pickle
 import sys
 import traceback
 from contextlib import suppress
+from itertools import islice
 from typing import Any, NoReturn
 
 import torch
@@ -38,7 +39,7 @@ class _Sample:
         if self.copied is not None:
             self.copied.synchronize()
         values = iter(self.values.tolist())
-        return [[next(values) for _ in range(length)] for length in self.lengths]
+        return [list(islice(values, length)) for length in self.lengths]
 
     def agrees(self, first: list[list[float]], second: list[list[float]]) -> bool:
         for a, b in zip(first, second):

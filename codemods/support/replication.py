@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections import OrderedDict
 from itertools import chain
 from typing import Any, Sequence
 
@@ -15,6 +14,7 @@ from .chunks import _Join, _Packer, _Pick, _refill, _tensors_in, _Unpacker
 from .gradients import _Call, _Reducer
 from .job import _can_communicate, rank, world_size
 from .meeting import _expect_same, _meet, _portable, _stop
+from .members import _Members
 from .optimizers import _mark_as_wrapped
 from .randomness import _follow_rank_zero, _own_randomness, _random_news
 from .transfers import _copy_from_rank_zero, _gather_and_copy, _layout_of
@@ -48,7 +48,7 @@ class _Model:
         if trainable and can_reduce:
             # Freezing, replacing or moving a parameter changes these nodes, on which a reducer is hooked.
             nodes = [node for gate in call.gates() for node, _ in gate.next_functions]
-            key = (*map(id, nodes), *(parameter.shape for parameter in trainable))
+            key = _reducer_key(nodes, trainable)
             if key not in self.reducers:
                 self.calls, self.reducers[key] = 0, (_Reducer(trainable), nodes)
             self.reducers[key] = self.reducers.pop(key)  # the most recently used comes last
@@ -82,6 +82,14 @@ class _Model:
                 )
 
 
+def _reducer_key(nodes: list[Any], trainable: list[torch.Tensor]) -> tuple[Any, ...]:
+    return (*map(id, nodes), *[parameter.shape for parameter in trainable])
+
+
+def _is_audited(call_number: int) -> bool:
+    return call_number <= 3 or call_number % 100 < 2
+
+
 def _can_split() -> bool:
     # A thread of the program's own keeps no order with the other ranks. Autograd's threads do.
     if threading.current_thread() is not threading.main_thread() and torch._C._current_graph_task_id() == -1:
@@ -93,37 +101,14 @@ def _replica_of(module: nn.Module) -> nn.Module:
     """A shallow copy, as DataParallel made, whose trainable tensors come through the gates."""
     if module not in _models:
         _models[module] = _Model(module)
-    modules = list(module.modules())
-    parameters = list({id(p): p for m in modules for p in m._parameters.values() if p is not None}.values())
-    buffers = list({id(b): b for m in modules for b in m._buffers.values() if b is not None}.values())
-    trainable = [t for t in chain(parameters, buffers) if t.requires_grad and torch.is_grad_enabled()]
-    sparse = any(vars(m).get("sparse") is True for m in modules)
-    call = _models[module].start_call(
-        trainable, not sparse and all(type(t) is nn.Parameter for t in trainable)
-    )
-    _mark_as_wrapped(parameters)
-    own = {id(p): _models[module].written.for_replica(p, call.gated.get(id(p))) for p in parameters}
-
-    def stand_in(tensor: Any, private: bool) -> Any:
-        if tensor is None or id(tensor) in call.gated:
-            return call.gated.get(id(tensor))
-        return tensor.clone() if private else tensor
-
-    copies: dict[Any, Any] = {id(m): m._replicate_for_data_parallel() for m in modules}
-    for original in modules:
-        copy = copies[id(original)]
-        # Rank 0's buffers overwrite the others' before backward, which BatchNorm alone does not mind.
-        private = rank() != 0 and not isinstance(original, nn.modules.batchnorm._BatchNorm)
-        for name, child in original._modules.items():
-            copy._modules[name] = copies.get(id(child))
-        for name, buffer in original._buffers.items():
-            copy._buffers[name] = stand_in(buffer, private)
-        weights = OrderedDict((name, own.get(id(p))) for name, p in original._parameters.items())
-        for name, weight in weights.items():
-            copy._parameters[name] = weight
-        vars(copy)["_former_parameters"] = weights
-    vars(copies[id(module)])["_ddp_origin"] = module, call, parameters
-    replica: nn.Module = copies[id(module)]
+    model, members = _models[module], _Members(module)
+    trainable = members.trainable()
+    sparse = any(vars(layer).get("sparse") is True for layer in members.layers)
+    call = model.start_call(trainable, not sparse and all(type(t) is nn.Parameter for t in trainable))
+    _mark_as_wrapped(members.parameters)
+    own = {id(p): model.written.for_replica(p, call.gated.get(id(p))) for p in members.parameters}
+    replica = members.copy({**call.gated, **own})
+    vars(replica)["_ddp_origin"] = module, call, members
     return replica
 
 
@@ -169,20 +154,20 @@ def _apply_replicas(replicas: Sequence[nn.Module], inputs: Sequence[Any], kwargs
     replica, count = replicas[0], len(replicas)
     if count > world_size() or any(other is not replica for other in replicas):
         _stop(f"the program asks for {count} replicas of one model, and there are {world_size()} ranks.")
-    module, call, parameters = vars(replica)["_ddp_origin"]
-    model, idle = _models[module], rank() >= count
+    module, call, members = vars(replica)["_ddp_origin"]
+    model, parameters, idle = _models[module], members.parameters, rank() >= count
     gpu = model.device.type == "cuda"
     chunks = list(zip(inputs, kwargs))
     _check_agreement(model, parameters, chunks)
     entrances = _own_inputs(call, chunks, model.device)
     error = None
     try:
-        with model.written.watching(module, parameters):
+        with model.written.watching(members.layers, parameters):
             packed = _run_replica(replica, _refill(chunks[0 if idle else rank()], entrances), gpu, idle)
     except Exception as caught:  # DataParallel raised it in the caller, so every rank does
         error, packed = caught, _Packer(None)
     mine = packed.tensors
-    if model.calls <= 3 or model.calls % 100 < 2:
+    if _is_audited(model.calls):
         model.check_for_leaks(mine, entrances + call.anchors)
 
     shapes = [[tuple(tensor.shape) for tensor in _tensors_in(chunk)] for chunk in chunks]
@@ -201,7 +186,7 @@ def _apply_replicas(replicas: Sequence[nn.Module], inputs: Sequence[Any], kwargs
             raise failure
 
     written = [parameters[index] for index in sorted(set(chain(*all_written)))]
-    rows = _gather_and_copy(mine, layouts, model.device, [*module.buffers(), *written])[:count]
+    rows = _gather_and_copy(mine, layouts, model.device, [*members.buffers, *written])[:count]
     for k in range(max(map(len, rows))):
         if any(k < len(flags) and flags[k] for flags in tracked[:count]):
             parts = _Join.apply(call, [row[k] for row in rows], mine[k].to(model.device), *call.anchors)

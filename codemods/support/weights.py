@@ -19,10 +19,10 @@ class _WrittenWeights:
         self.calls: Counter[Any] = Counter()
 
     @contextmanager
-    def watching(self, module: torch.nn.Module, parameters: Sequence[torch.Tensor]) -> Iterator[None]:
+    def watching(self, layers: Sequence[Any], parameters: Sequence[torch.Tensor]) -> Iterator[None]:
         # A write through `.data` shows only in the values. Reading them stalls the GPU, so it is done for
         # the first calls in each mode.
-        mode = torch.is_grad_enabled(), len(parameters), *(layer.training for layer in module.modules())
+        mode = torch.is_grad_enabled(), len(parameters), *[layer.training for layer in layers]
         self.calls[hash(mode)] += 1
         thorough = self.calls[hash(mode)] <= 3
         before = [_mark_of(p, thorough) for p in parameters]
@@ -35,10 +35,10 @@ class _WrittenWeights:
                     parameter.data = parameter.data.clone()
 
     def for_replica(self, parameter: torch.Tensor, gated: torch.Tensor | None) -> torch.Tensor:
-        if rank() == 0 and not torch.is_grad_enabled():
+        if not torch.is_grad_enabled() and rank() == 0:
             return parameter
         alias = parameter.detach() if gated is None else gated  # `.data =` is lost, as under DataParallel
-        return alias.clone() if rank() != 0 and id(parameter) in self.known else alias
+        return alias.clone() if id(parameter) in self.known and rank() != 0 else alias
 
     def among(self, parameters: Sequence[torch.Tensor]) -> list[int]:
         return [index for index, p in enumerate(parameters) if id(p) in self.known]

@@ -5,7 +5,7 @@ import torch
 from torch.utils._pytree import tree_flatten
 
 from tests.support.launching import PROGRAMS, finish, free_port, run, start, torchrun
-from tests.support.programs.training_cases import CASES
+from tests.support.programs import sharded_cases, training_cases
 
 SCRIPT = PROGRAMS / "training_cases.py"
 
@@ -36,7 +36,7 @@ def results(request, tmp_path_factory):
     return [torch.load(folder / f"{name}.pt", "cpu") for name in names]
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [*training_cases.CASES, *sharded_cases.CASES])
 def test_matches_data_parallel(results, name):
     expected, *ranks = (result[name] for result in results)
     for actual in (expected, *ranks):

@@ -387,10 +387,12 @@ def subclass_with_its_own_scatter_and_gather():
 
 
 def main():
+    import sharded_cases
+
     setup()
     torch.set_default_dtype(torch.float64)
     results = {}
-    for name, function in CASES.items():
+    for name, function in {**CASES, **sharded_cases.CASES}.items():
         torch.manual_seed(len(name))
         try:
             results[name] = function()

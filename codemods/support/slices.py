@@ -1,0 +1,109 @@
+"""A loader's batches, of which each rank loads only the chunk that DataParallel gave its GPU."""
+
+from __future__ import annotations
+
+import os
+import random
+import sys
+import weakref
+import zlib
+from collections import deque
+from functools import partial
+from typing import Any, Iterator
+
+import torch
+
+from .job import rank, world_size
+from .loading import DataLoader
+from .randomness import _random_states, _set_random_states
+
+# Loaders with persistent workers, which must outlive an epoch.
+_sliced_loaders: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+
+def _chunk_sizes(count: int) -> list[int]:
+    """As torch.chunk cuts a batch. There can be fewer chunks than ranks."""
+    size = -(-count // world_size())
+    return [min(size, count - start) for start in range(0, count, size)]
+
+
+class _Slices:
+    """A batch sampler that keeps this rank's chunk. A rank without one loads the first, for nothing."""
+
+    def __init__(self, batches: Any) -> None:
+        self.batches = batches
+        self.pending: deque[list[Any]] = deque()  # the whole batches that are being loaded
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        self.pending.clear()
+        return map(self._cut, iter(self.batches))
+
+    def _cut(self, batch: Any) -> list[Any]:
+        self.pending.append(indices := list(batch))
+        sizes = _chunk_sizes(len(indices))
+        start = sizes[0] * rank() if rank() < len(sizes) else 0
+        return indices[start : start + sizes[0]]
+
+
+def _can_slice(loader: Any) -> bool:
+    """Another collate_fn may pad or mix the samples of a batch, so that a slice is no chunk of the whole."""
+    return (
+        type(loader) in (DataLoader, torch.utils.data.DataLoader)
+        and loader.collate_fn is torch.utils.data.default_collate
+        and not isinstance(loader.dataset, torch.utils.data.IterableDataset)
+        and loader.batch_sampler is not None
+        and getattr(loader, "in_order", True)
+        and len(_chunk_sizes(loader.batch_size or world_size())) == world_size()
+    )
+
+
+def _seed_apart(*inputs: int) -> None:
+    """Gives this rank other augmentations than the rest."""
+    seeds = random.Random(repr((inputs, rank())))
+    random.seed(seeds.getrandbits(64))
+    torch.default_generator.manual_seed(seeds.getrandbits(63))
+    if "numpy" in sys.modules:
+        sys.modules["numpy"].random.seed([seeds.getrandbits(32), seeds.getrandbits(32)])
+
+
+def _start_worker(initialise: Any, worker: int) -> None:
+    """Numbers the workers of all ranks in one row, for datasets that seed themselves by that."""
+    info: Any = torch.utils.data.get_worker_info()
+    offset, count = rank() * info.num_workers, world_size() * info.num_workers
+    for name, value in {"id": worker + offset, "seed": info.seed + offset, "num_workers": count}.items():
+        object.__setattr__(info, name, value)
+    if initialise is not None:
+        initialise(info.id)
+    _seed_apart(*map(zlib.crc32, _random_states(gpu=False).values()))
+
+
+def _sliced(loader: Any) -> Any:
+    twin = object.__new__(torch.utils.data.DataLoader)
+    workers = -(-loader.num_workers // int(os.environ["LOCAL_WORLD_SIZE"]))
+    vars(twin).update(vars(loader), batch_sampler=_Slices(loader.batch_sampler), _iterator=None)
+    if workers:
+        twin.num_workers, twin.worker_init_fn = workers, partial(_start_worker, loader.worker_init_fn)
+        twin.prefetch_factor = -(-loader.prefetch_factor * loader.num_workers // workers)
+    return twin
+
+
+def _slices_of(loader: Any) -> Iterator[tuple[Any, list[Any]]]:
+    """This rank's slice of each batch, with the indices of the whole."""
+    twin = _sliced(loader)
+    if loader.persistent_workers:
+        twin = _sliced_loaders.setdefault(loader, twin)
+    batches = iter(twin)
+    if not twin.num_workers:
+        fetch = batches._dataset_fetcher.fetch
+
+        def fetch_apart(indices: list[Any]) -> Any:
+            shared = _random_states(gpu=False)  # which the sampler and the loop go on with
+            _seed_apart(batches._base_seed, batches._num_yielded)
+            try:
+                return fetch(indices)
+            finally:
+                _set_random_states(shared)
+
+        batches._dataset_fetcher.fetch = fetch_apart
+    for batch in batches:
+        yield batch, twin.batch_sampler.pending.popleft()
