@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from codemods.analysis import scopes
-from codemods.analysis.classes import own_attribute
+from codemods.analysis.classes import is_constructor, own_attribute
 from codemods.analysis.containers import mutation
 from codemods.analysis.flow import Flow, changes_default_device, is_moved_back, is_placement
 from codemods.analysis.project import Project
@@ -36,11 +36,9 @@ class Attribute:
 
     @cached_property
     def on_replica(self) -> list[ast.Attribute]:
-        return [
-            node
-            for node in self.accesses
-            if self.project.calls.runs_on_replica(node) and not _is_set_up(node)
-        ]
+        """Without those in `__init__` itself, which `forward` may reach to build another module."""
+        reached = filter(self.project.calls.runs_on_replica, self.accesses)
+        return [node for node in reached if not is_constructor(function_of(node))]
 
     @cached_property
     def all_accesses(self) -> list[ast.Attribute]:
@@ -123,11 +121,6 @@ def _stays_on_host(tensor: Tensor) -> bool:
     return tensor.on_host and tensor.role == "constant"
 
 
-def _is_set_up(node: ast.Attribute) -> bool:
-    """Whether a node stands in `__init__` itself, which `forward` may reach to build another module."""
-    return getattr(function_of(node), "name", "") == "__init__"
-
-
 def is_set_before(read: ast.Attribute, stores: list[ast.Attribute]) -> bool:
     """Whether one of these assignments surely runs before a read, in the same function."""
     function = function_of(read)
@@ -150,7 +143,7 @@ def all_attributes(project: Project) -> list[Attribute]:
             is_own = bool(classes.stores([cls], name))
             is_lent = bool(others) and not classes.stores(family, name) and not classes.members(cls, name)
             if (is_own or is_lent) and not classes.stores(bases, name):
-                own = [node for owner in family for node in classes.accesses(owner, name)]
+                own = classes.family_accesses(cls, name)
                 found.append(
                     Attribute(project, cls, name, [*own, *dict.fromkeys(others)], name in registered)
                 )

@@ -9,8 +9,8 @@ from itertools import filterfalse
 from typing import TYPE_CHECKING, Literal
 
 from codemods.analysis import scopes, torch_api
-from codemods.analysis.classes import class_of, method_around
-from codemods.analysis.syntax import argument, function_of, last_name, returned, string, within
+from codemods.analysis.classes import class_around
+from codemods.analysis.syntax import argument, own_nodes, returned, string, within
 from codemods.analysis.values import (
     ANYTHING,
     NONE,
@@ -47,6 +47,7 @@ CONTAINER_TYPES: dict[str, Literal["list", "tuple", "dict", "set", "record"]] = 
     "collections.defaultdict": "dict",
     "collections.deque": "list",
 }
+_DISTRIBUTION = re.compile(r"torch\.distributions\.(\w+\.)?[A-Z]\w*")
 _RETURN_THEIR_ARGUMENT = torch_api.words(
     """copy.copy copy.deepcopy reversed iter tqdm.tqdm tqdm.auto.tqdm torch.compile torch.jit.script
     torch.nn.utils.spectral_norm torch.nn.utils.weight_norm torch.nn.SyncBatchNorm.convert_sync_batchnorm"""
@@ -81,7 +82,7 @@ def _method(project: Project, owner: Value, method: str, call: ast.Call) -> Valu
         and owner.name == "super"
         and method in (*torch_api.MODULE_CONVERSIONS, "_apply")
     ):
-        cls = class_of(method_around(call))
+        cls = class_around(call)
         return one(Instance(cls)) if cls and project.classes.is_module(cls) else None
     is_layer = project.classes.is_layer(owner)
     if is_layer and method in torch_api.MODULE_CONVERSIONS:
@@ -122,7 +123,7 @@ def _called(project: Project, callee: Value, call: ast.Call) -> Values:
         case Class(cls):
             return one(Instance(cls, call))
         case Function(node):
-            yielded = [step.value or step for step in within(node, ast.Yield) if function_of(step) is node]
+            yielded = [step.value or step for step in own_nodes(node, ast.Yield)]
             return (
                 one(Stream(project.inference.union(yielded))) if yielded else _returned(project, callee, call)
             )
@@ -153,19 +154,18 @@ def _is_record(project: Project, cls: ast.ClassDef) -> bool:
 
 def _returned(project: Project, callee: Function, call: ast.Call) -> Values:
     """A parameter that is handed straight back is taken from this call, not from all calls."""
-    found = NOTHING
+    found, results = NOTHING, returned(callee.node)
     positional = scopes.parameters(callee.node)[callee.bound :]
-    for result in returned(callee.node):
-        for source in scopes.bindings(result) if isinstance(result, ast.Name) else ():
-            own = isinstance(source, ast.arg) and source in positional
-            passed = (
-                own and isinstance(source, ast.arg) and argument(call, positional.index(source), source.arg)
-            )
-            assert isinstance(result, ast.Name)
-            found |= project.inference.narrowed(result, project.infer(passed or source))
-        if not (isinstance(result, ast.Name) and scopes.bindings(result)):
+    for result in results:
+        if not isinstance(result, ast.Name) or not (sources := scopes.bindings(result)):
             found |= project.infer(result)
-    return found if returned(callee.node) else one(NONE)
+            continue
+        for source in sources:
+            passed = None
+            if isinstance(source, ast.arg) and source in positional:
+                passed = argument(call, positional.index(source), source.arg)
+            found |= project.inference.narrowed(result, project.infer(passed or source))
+    return found if results else one(NONE)
 
 
 def _external(project: Project, name: str, call: ast.Call) -> Values:
@@ -176,7 +176,7 @@ def _external(project: Project, name: str, call: ast.Call) -> Values:
     containers = project.containers
     if name in CONTAINER_TYPES:
         return one(Container(CONTAINER_TYPES[name], call))
-    if re.fullmatch(r"torch\.distributions\.(\w+\.)?[A-Z]\w*", name):
+    if _DISTRIBUTION.fullmatch(name):
         return one(Container("record", call))
     if name in _RETURN_THEIR_ARGUMENT:
         return given()
@@ -238,8 +238,7 @@ def _registered_by_name(project: Project, owners: Values, names: Values) -> Valu
     for cls in (owner.cls for owner in owners if isinstance(owner, Instance)):
         for call in project.classes.registrations(project.classes.family(cls), *torch_api.REGISTRATIONS):
             if len(call.args) > 1 and not string(call.args[0]) and project.infer(call.args[0]) & names:
-                is_buffer = last_name(call.func) == "register_buffer"
-                found |= one(Tensor()) if is_buffer else project.infer(call.args[1])
+                found |= project.members.registered_by(call)
         prefixes = tuple(
             filter(None, (name.text.partition("{}")[0] for name in names if isinstance(name, Plain)))
         )

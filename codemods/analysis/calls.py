@@ -8,17 +8,16 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from codemods.analysis import scopes, torch_api
-from codemods.analysis.classes import class_of, method_around, own_attribute
+from codemods.analysis.classes import class_around, class_of, is_constructor, own_attribute
 from codemods.analysis.syntax import (
     Callable,
     Def,
-    ancestors,
     argument,
     arguments,
     call_of,
     decorated,
     function_of,
-    is_load,
+    is_spread,
     last_name,
     parent,
     within,
@@ -36,6 +35,8 @@ class Calls:
     def __init__(self, project: Project) -> None:
         self._project = project
         self._callers: dict[ast.AST, list[tuple[ast.Call, bool]]] = {}
+        self._searching: set[ast.AST] = set()
+        self._passed: dict[ast.arg, tuple[list[ast.expr], bool]] = {}
         self._called: dict[ast.AST, list[Callable]] = {}
 
     def targets(self, call: ast.Call) -> list[Function]:
@@ -61,23 +62,18 @@ class Calls:
 
     def mentions(self, name: str) -> list[ast.expr]:
         """The reads of a name anywhere, also under the names that it is imported as."""
-        found: list[ast.expr] = []
-        for module in self._project.mentioning(name):
-            names = {name, *(alias.asname for alias in module.nodes(ast.alias) if alias.name == name)}
-            found += [
-                node for known in names if known for node in module.names.get(known, ()) if is_load(node)
-            ]
-            found += [node for node in module.attributes.get(name, ()) if is_load(node)]
-        return found
+        return [node for module in self._project.mentioning(name) for node in module.reads(name)]
 
     def callers(self, function: Callable) -> list[tuple[ast.Call, bool]]:
         """The calls that name a function, each with whether its first parameter is bound already."""
         if function not in self._callers:
             found = self._callers[function] = []
+            self._searching.add(function)
             for call in self._candidates(function):
                 callees = self._project.inference.afresh(call.func)
                 targets = {target for callee in callees for target in self._functions(callee)}
                 found += [(call, target.bound) for target in targets if target.node is function]
+            self._searching.discard(function)
         return self._callers[function]
 
     def knows_callers(self, function: Callable) -> bool:
@@ -86,7 +82,7 @@ class Calls:
     def _candidates(self, function: Callable) -> list[ast.Call]:
         if isinstance(function, ast.Lambda):
             return []
-        if function.name == "__init__" and (cls := class_of(function)):
+        if is_constructor(function) and (cls := class_of(function)):
             classes = self._project.classes
             heirs = classes.descendants(cls)
             names = {heir.name for heir in (cls, *heirs) if function in classes.methods(heir, "__init__")}
@@ -104,6 +100,8 @@ class Calls:
 
     def passed_to(self, parameter: ast.arg) -> tuple[list[ast.expr], bool]:
         """The expressions that a parameter receives, and whether these are all that the project passes."""
+        if known := self._passed.get(parameter):
+            return known
         function = function_of(parameter)
         assert function is not None
         if parameter in (function.args.vararg, function.args.kwarg):
@@ -114,12 +112,12 @@ class Calls:
         for call, bound in callers[:_MAX_CALLERS]:
             position = positional.index(parameter) - bound if parameter in positional[bound:] else None
             given = argument(call, position, parameter.arg)
-            spread = any(isinstance(arg, ast.Starred) for arg in call.args) or any(
-                not w.arg for w in call.keywords
-            )
-            complete &= bool(given) or not spread
+            complete &= bool(given) or not is_spread(call)
             passed.append(given or default)
-        return list(dict.fromkeys(node for node in passed or [default] if node)), complete
+        found = list(dict.fromkeys(filter(None, passed or [default]))), complete
+        if function not in self._searching:
+            self._passed[parameter] = found
+        return found
 
     def receivers(self, node: ast.expr, call: ast.Call) -> list[ast.arg]:
         """The parameters in the project that one argument of a call arrives in."""
@@ -138,7 +136,7 @@ class Calls:
             for call in within(body, ast.Call):
                 if scope or not function_of(call):
                     found += self._run_by(call)
-            if isinstance(body, Callable) and (cls := class_of(method_around(body.args))):
+            if isinstance(body, Callable) and (cls := class_around(body.args)):
                 found += self._properties_read(body, cls)
             self._called[body] = list(dict.fromkeys(found))
         return self._called[body]
@@ -173,8 +171,8 @@ class Calls:
         for module in self._project.modules:
             names.update(node.name for node in module.nodes(ast.FunctionDef))
             names.update(node.name for node in module.nodes(ast.ClassDef))
-        renamed = (alias for module in self._project.modules for alias in module.nodes(ast.alias))
-        return names | {alias.asname for alias in renamed if alias.asname and alias.name in names}
+        renamings = (pair for module in self._project.modules for pair in module.renamed.items())
+        return names.union(*(spellings for name, spellings in renamings if name in names))
 
     @cached_property
     def _layer_methods(self) -> dict[str, list[Def]]:
@@ -215,7 +213,7 @@ class Calls:
         found = dict.fromkeys(queue)
         for function in queue:
             for callee in self.called_by(function):
-                if callee not in found and getattr(callee, "name", "") != "__init__":
+                if callee not in found and not is_constructor(callee):
                     found[callee] = None
                     queue.append(callee)
         return list(found)
@@ -225,7 +223,10 @@ class Calls:
         return set(self.on_replica)
 
     def runs_on_replica(self, node: ast.AST) -> bool:
-        return any(outer in self._on_replica for outer in ancestors(node))
+        function = function_of(node)
+        while function is not None and function not in self._on_replica:
+            function = function_of(function)
+        return function is not None
 
     @cached_property
     def made_on_replica(self) -> list[ast.Call]:

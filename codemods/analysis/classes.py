@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Collection
-from functools import cached_property
+from functools import cache, cached_property
 from typing import TYPE_CHECKING
 
 from codemods.analysis import scopes, torch_api
-from codemods.analysis.syntax import Def, ancestors, decorated, function_of, module_of, parent, start, within
+from codemods.analysis.syntax import Def, decorated, function_of, module_of, parent, start, within
 from codemods.analysis.values import Class, External, Instance, Made, Value
 
 if TYPE_CHECKING:
@@ -25,14 +25,29 @@ def class_of(function: ast.AST | None) -> ast.ClassDef | None:
 
 def method_around(node: ast.AST) -> Def | None:
     """The method that a node stands in, at any depth of nested functions."""
-    return next((outer for outer in ancestors(node) if isinstance(outer, Def) and class_of(outer)), None)
+    function = function_of(node)
+    while function is not None:
+        if isinstance(function, Def) and isinstance(parent(function), ast.ClassDef):
+            return function
+        function = function_of(function)
+    return None
+
+
+def class_around(node: ast.AST) -> ast.ClassDef | None:
+    """The class in one of whose methods a node stands."""
+    return class_of(method_around(node))
+
+
+def is_constructor(function: ast.AST | None) -> bool:
+    return isinstance(function, Def) and function.name == "__init__"
 
 
 def self_name(method: Def | None) -> str | None:
     """What a method calls its instance."""
     if method is None or decorated(method, "staticmethod", "classmethod"):
         return None
-    return next((parameter.arg for parameter in scopes.parameters(method)), None)
+    positional = method.args.posonlyargs or method.args.args
+    return positional[0].arg if positional else None
 
 
 def is_self(node: ast.AST) -> bool:
@@ -50,6 +65,7 @@ class Classes:
         self._lineages: dict[ast.ClassDef, tuple[list[ast.ClassDef], set[str]]] = {}
         self._families: dict[ast.ClassDef, list[ast.ClassDef]] = {}
         self._descendants: dict[ast.ClassDef, list[ast.ClassDef]] = {}
+        self._accesses = cache(_accesses)
 
     def _lineage(self, cls: ast.ClassDef) -> tuple[list[ast.ClassDef], set[str]]:
         if cls not in self._lineages:
@@ -89,8 +105,12 @@ class Classes:
 
     def is_module(self, cls: ast.ClassDef) -> bool:
         """Whether a class is an nn.Module."""
-        bases = self.external_bases(cls)
-        return any(torch_api.is_layer(base) or base.endswith(_OTHER_MODULE_BASES) for base in bases)
+        return any(map(_is_module_base, self.external_bases(cls)))
+
+    def module_around(self, node: ast.AST) -> ast.ClassDef | None:
+        """The nn.Module class, or mixin of one, in one of whose methods a node stands."""
+        cls = class_around(node)
+        return cls if cls in self.modules else None
 
     def is_autograd_function(self, cls: ast.ClassDef) -> bool:
         return "torch.autograd.Function" in self.external_bases(cls)
@@ -111,7 +131,9 @@ class Classes:
         """Whether a value is a DataParallel or DistributedDataParallel object."""
         if isinstance(value, Made):
             return value.name in torch_api.WRAPPERS
-        return isinstance(value, Instance) and bool(self.external_bases(value.cls) & torch_api.WRAPPERS)
+        return isinstance(value, Instance) and not torch_api.WRAPPERS.isdisjoint(
+            self.external_bases(value.cls)
+        )
 
     def members(self, cls: ast.ClassDef, name: str, skip_own: bool = False) -> list[scopes.Binding]:
         """The definition of a method or class variable that `cls` sees."""
@@ -125,23 +147,17 @@ class Classes:
 
     def accesses(self, cls: ast.ClassDef, name: str | None = None) -> list[ast.Attribute]:
         """Each `self.name` in the body of this very class."""
-        module = module_of(cls)
-        if ("accesses", cls) not in module.memo:
-            by_name: dict[str | None, list[ast.Attribute]] = {None: []}
-            for method in cls.body:
-                if isinstance(method, Def) and (instance := self_name(method)):
-                    for node in within(method, ast.Attribute):
-                        if isinstance(node.value, ast.Name) and node.value.id == instance:
-                            by_name.setdefault(node.attr, []).append(node)
-                            by_name[None].append(node)
-            module.memo["accesses", cls] = by_name
-        found: list[ast.Attribute] = module.memo["accesses", cls].get(name, [])
-        return found
+        return self._accesses(cls).get(name, [])
+
+    def family_accesses(self, cls: ast.ClassDef, name: str) -> list[ast.Attribute]:
+        """Each `self.name` in the classes that can share a `self` with this one."""
+        return [node for owner in self.family(cls) for node in self.accesses(owner, name)]
 
     def stores(self, classes: list[ast.ClassDef], name: str) -> list[ast.Attribute]:
         """Each `self.name = ...` in these classes."""
+        accesses = self._accesses
         return [
-            node for cls in classes for node in self.accesses(cls, name) if isinstance(node.ctx, ast.Store)
+            node for cls in classes for node in accesses(cls).get(name, ()) if type(node.ctx) is ast.Store
         ]
 
     def lasting_stores(self, classes: list[ast.ClassDef], name: str) -> list[ast.Attribute]:
@@ -158,5 +174,26 @@ class Classes:
 
     def registrations(self, classes: list[ast.ClassDef], *methods: str) -> list[ast.Call]:
         """The calls of `self.register_buffer` and its like in these classes."""
-        calls = (parent(node) for cls in classes for name in methods for node in self.accesses(cls, name))
+        tables = map(self._accesses, classes)
+        calls = [parent(node) for table in tables for name in methods for node in table.get(name, ())]
         return [call for call in calls if isinstance(call, ast.Call)]
+
+
+@cache
+def _is_module_base(name: str) -> bool:
+    return torch_api.is_layer(name) or name.endswith(_OTHER_MODULE_BASES)
+
+
+def _accesses(cls: ast.ClassDef) -> dict[str | None, list[ast.Attribute]]:
+    """Each `self.name` by its name, and all of them under None."""
+    memo = module_of(cls).memo
+    by_name: dict[str | None, list[ast.Attribute]] = memo.setdefault(("accesses", cls), {})
+    if not by_name:
+        every = by_name[None] = []
+        for method in cls.body:
+            if isinstance(method, Def) and (instance := self_name(method)):
+                for node in within(method, ast.Attribute):
+                    if isinstance(owner := node.value, ast.Name) and owner.id == instance:
+                        by_name.setdefault(node.attr, []).append(node)
+                        every.append(node)
+    return by_name

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Literal
 
 from codemods.analysis import scopes, torch_api
-from codemods.analysis.classes import class_of, method_around, own_attribute
+from codemods.analysis.classes import class_around, own_attribute
 from codemods.analysis.syntax import arguments, call_of, is_load, parent, string, targets_of
 from codemods.analysis.values import (
     ANYTHING,
@@ -66,9 +66,8 @@ class Containers:
         """The reads of the variable or `self` attribute that an assignment stores to."""
         if isinstance(target, ast.Name):
             return list(scopes.uses(target))
-        if (name := own_attribute(target)) and (cls := class_of(method_around(target))):
-            classes = self._project.classes
-            accesses = (node for owner in classes.family(cls) for node in classes.accesses(owner, name))
+        if (name := own_attribute(target)) and (cls := class_around(target)):
+            accesses = self._project.classes.family_accesses(cls, name)
             return [node for node in accesses if is_load(node) or isinstance(parent(node), ast.AugAssign)]
         return []
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from codemods.analysis import scopes, torch_api
-from codemods.analysis.classes import class_of, method_around, own_attribute
+from codemods.analysis.classes import class_around, own_attribute
 from codemods.analysis.placed import is_placed
 from codemods.analysis.project import Project
 from codemods.analysis.syntax import argument, assigned_value, decorated, last_name, parent, returned, text
@@ -49,7 +49,7 @@ def _sources(project: Project, node: ast.AST) -> Sequence[ast.AST] | None:
             ]
         case ast.IfExp(body=first, orelse=second):
             return [first, second]
-        case ast.Attribute(attr=name) if own_attribute(node) and (cls := class_of(method_around(node))):
+        case ast.Attribute(attr=name) if own_attribute(node) and (cls := class_around(node)):
             getters = [
                 method for method in project.classes.methods(cls, name) if decorated(method, "property")
             ]

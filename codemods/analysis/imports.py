@@ -13,7 +13,7 @@ _NEVER_LOCAL = {"torch", "numpy", SUPPORT_MODULE}
 def folders_above(path: str) -> Iterator[str]:
     """The folders that hold a path, from the nearest to the project's own, which is ''."""
     while path:
-        path = dirname(path)
+        path = path.rpartition("/")[0]
         yield path
 
 
@@ -30,26 +30,28 @@ class Imports:
         self._folder_name = folder_name
         self.root = cache(self._root)
         """The location of the first part of an absolute import, or None if it is not in the project."""
+        self._files = {path.removesuffix(".py"): path for path in self._paths}
+        self._packages = {dirname(path): path for path in self._paths if basename(path) == "__init__.py"}
         self._folders = {folder for path in self._paths for folder in folders_above(path)}
         self._roots_by_name: dict[str, list[str]] = {}
-        for location in sorted({path.removesuffix(".py") for path in self._paths} | self._folders):
+        for location in sorted({*self._files, *self._folders}):
             root, _, name = location.rpartition("/")
             self._roots_by_name.setdefault(name, []).append(root)
 
     def is_package(self, folder: str) -> bool:
-        return join(folder, "__init__.py") in self._paths
+        return folder in self._packages
 
     def file(self, location: str) -> str | None:
-        return next((p for p in (join(location, "__init__.py"), f"{location}.py") if p in self._paths), None)
+        return self._packages.get(location) or self._files.get(location)
 
     def exists(self, location: str) -> bool:
-        return location in self._folders or f"{location}.py" in self._paths
+        return location in self._folders or location in self._files
 
     def _root(self, importer: str, dotted: str) -> str | None:
         top, *rest = dotted.split(".")
-        if top in _NEVER_LOCAL:
-            return None
         roots = self._roots_by_name.get(top, [])
+        if top in _NEVER_LOCAL or not (roots or top == self._folder_name):
+            return None
         above = [folder for folder in folders_above(importer) if folder in roots]
         candidates = [folder for folder in above if not folder or not self.is_package(folder)]
         if top not in sys.stdlib_module_names:
@@ -82,3 +84,23 @@ class Imports:
             folders[statement.level - 1], *(statement.module.split(".") if statement.module else ())
         )
         return location if self.exists(location) else None
+
+    def locations(self, importer: str, statement: ast.Import | ast.ImportFrom) -> list[str]:
+        """All that an import may load. A package that is put on sys.path may hide the nearest match."""
+        if isinstance(statement, ast.Import):
+            names = [alias.name for alias in statement.names]
+            return [location for name in names for location in self._candidates(importer, name)]
+        if statement.level:
+            origins = [origin] if (origin := self.origin(importer, statement)) is not None else []
+        else:
+            origins = self._candidates(importer, statement.module or "")
+        return [*origins, *(join(origin, alias.name) for origin in origins for alias in statement.names)]
+
+    def _candidates(self, importer: str, dotted: str) -> list[str]:
+        if (nearest := self.absolute(importer, dotted)) is None:
+            return []
+        parts = dotted.split(".")
+        added = (
+            folder for folder in self._roots_by_name.get(parts[0], ()) if basename(folder) in self._on_path
+        )
+        return [nearest, *(join(folder, *parts) for folder in added if self.is_package(folder))]

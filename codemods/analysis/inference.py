@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import ast
 import builtins
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from codemods.analysis import scopes, torch_api
 from codemods.analysis.call_results import call_result
@@ -62,6 +63,14 @@ class Inference:
         self._cuts = 0
         self._fresh_starts = 0
         self._steps = 0
+        self._commonest: dict[type[ast.AST], Callable[[Any], Values]] = {
+            ast.Name: self._variable,
+            ast.Attribute: self._attribute,
+            ast.Call: partial(call_result, project),
+            ast.Constant: _constant,
+            ast.arg: self._parameter,
+            ast.alias: project.exports.imported,
+        }
 
     def of(self, node: ast.AST) -> Values:
         """What an expression holds, or what a binding or assignment target is given."""
@@ -75,7 +84,7 @@ class Inference:
         self._open.add(node)
         self._steps += 1
         try:
-            found = self._infer(node)
+            found = self._commonest.get(type(node), self._infer)(node)
         finally:
             self._open.discard(node)
         if len(found) > _MAX_VALUES:
@@ -109,24 +118,24 @@ class Inference:
                 self._steps = 0
 
     def union(self, nodes: Iterable[ast.AST]) -> Values:
-        return NOTHING.union(*map(self.of, nodes))
+        found = NOTHING
+        for node in nodes:
+            values = self._known.get(node) or self.of(node)
+            found = found | values if found else values
+        return found
+
+    def _variable(self, node: ast.Name) -> Values:
+        return self._assigned(node) if type(node.ctx) is ast.Store else self.narrowed(node, self._name(node))
+
+    def _attribute(self, node: ast.Attribute) -> Values:
+        if type(node.ctx) is ast.Store:
+            return self._assigned(node)
+        return self.narrowed(node, self._project.members.read(node))
 
     def _infer(self, node: ast.AST) -> Values:
         if isinstance(getattr(node, "ctx", None), ast.Store):
             return self._assigned(node)
         match node:
-            case ast.Name():
-                return self.narrowed(node, self._name(node))
-            case ast.Attribute():
-                return self.narrowed(node, self._project.members.read(node))
-            case ast.Call():
-                return call_result(self._project, node)
-            case ast.Constant(value=str(text)):
-                return one(Plain("string", text[:_MAX_TEXT]))
-            case ast.Constant(value=value):
-                return one(
-                    NONE if value is None else NUMBER if isinstance(value, int | float) else Plain("other")
-                )
             case ast.JoinedStr(values=parts):
                 return one(Plain("string", f"{string(parts[0]) or ''}{{}}" if parts else ""))
             case ast.Subscript():
@@ -159,16 +168,14 @@ class Inference:
                 return one(Function(node))
             case ast.ClassDef():
                 return one(Class(node))
-            case ast.alias():
-                return self._project.exports.imported(node)
-            case ast.arg():
-                return self._parameter(node)
         return ANYTHING
 
     def narrowed(self, node: ast.Name | ast.Attribute, values: Values) -> Values:
         """Without the wrappers, where the code has ruled them out."""
-        is_wrapper = self._project.classes.is_wrapper
-        wrappers = {v for v in values if isinstance(v, _OBJECTS) and v.call and is_wrapper(v)}
+        wrappers = set()
+        for value in values:
+            if isinstance(value, _OBJECTS) and value.call and self._project.classes.is_wrapper(value):
+                wrappers.add(value)
         if not wrappers or not is_bare(node):
             return values
         return values - wrappers or NOTHING.union(
@@ -229,6 +236,14 @@ class Inference:
 
     def _arithmetic(self, node: ast.expr, left: Values, right: Values) -> Values:
         return frozenset(_operation(node, first, second) for first in left for second in right)
+
+
+def _constant(node: ast.Constant) -> Values:
+    if isinstance(node.value, str):
+        return one(Plain("string", node.value[:_MAX_TEXT]))
+    return one(
+        NONE if node.value is None else NUMBER if isinstance(node.value, int | float) else Plain("other")
+    )
 
 
 def _operation(node: ast.expr, left: Value, right: Value) -> Value:

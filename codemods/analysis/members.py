@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import cache
 from typing import TYPE_CHECKING
 
 from codemods.analysis import scopes, torch_api
@@ -48,6 +49,7 @@ _MAX_NAME = 120
 class Members:
     def __init__(self, project: Project) -> None:
         self._project = project
+        self._definitions = cache(self._find_definitions)
 
     def read(self, node: ast.Attribute) -> Values:
         """What an attribute holds at one place, where assignments just before it count first."""
@@ -93,6 +95,8 @@ class Members:
             wrapped = argument(call, 0, "module") if call else None
             return self._project.infer(wrapped) - {owner} if wrapped else ANYTHING  # `self.a = wrap(self.a)`
         match owner:
+            case Instance():
+                return self._instance_member(owner, name)
             case External(prefix) if len(prefix) < _MAX_NAME:
                 return one(External(torch_api.canonical(f"{prefix}.{name}")))
             case Made(maker) if torch_api.is_layer(maker) and name in ("weight", "bias"):
@@ -107,8 +111,6 @@ class Members:
                 )
             case Class(cls):
                 return self._bound(self._project.classes.members(cls, name), instance=False) or ANYTHING
-            case Instance():
-                return self._instance_member(owner, name)
             case Container("record", ast.Call() as maker):
                 field = argument(maker, None, name)
                 return (
@@ -134,22 +136,37 @@ class Members:
         classes = self._project.classes
         if not owner.call and len(classes.descendants(owner.cls)) > _MAX_HEIRS:
             return ANYTHING | self._bound(classes.members(owner.cls, name))
-        possible = [owner.cls] if owner.call else [owner.cls, *classes.descendants(owner.cls)]
-        family = classes.mro(owner.cls) if owner.call else classes.family(owner.cls)
-        found = self._project.inference.union(classes.lasting_stores(family, name))
-        found |= self._bound(
-            dict.fromkeys(member for cls in possible for member in classes.members(cls, name))
-        )
-        for call in classes.registrations(family, *torch_api.REGISTRATIONS):
-            if len(call.args) > 1 and string(call.args[0]) == name:
-                is_buffer = last_name(call.func) == "register_buffer"
-                found |= one(Tensor()) if is_buffer else self._project.infer(call.args[1])
-        if found or classes.stores(family, name):
+        stores, members, registrations = self._definitions(owner.cls, bool(owner.call), name)
+        found = self._project.inference.union(stores)
+        if members:
+            found |= self._bound(members)
+        for call in registrations:
+            found |= self.registered_by(call)
+        if found or stores:
             return found
         bases = classes.external_bases(owner.cls) - {"object", torch_api.MODULE}
         if name in ("weight", "bias") and any(map(torch_api.is_layer, bases)):
             return one(Tensor("sized", "parameter"))
         return frozenset(External(f"{base}().{name}") for base in bases) or ANYTHING
+
+    def _find_definitions(
+        self, cls: ast.ClassDef, is_exact: bool, name: str
+    ) -> tuple[list[ast.Attribute], list[scopes.Binding], list[ast.Call]]:
+        """Where an attribute is assigned, defined and registered: for a class, or also for its heirs."""
+        classes = self._project.classes
+        possible = [cls] if is_exact else [cls, *classes.descendants(cls)]
+        family = classes.mro(cls) if is_exact else classes.family(cls)
+        calls = classes.registrations(family, *torch_api.REGISTRATIONS)
+        return (
+            classes.lasting_stores(family, name),
+            list(dict.fromkeys(member for owner in possible for member in classes.members(owner, name))),
+            [call for call in calls if len(call.args) > 1 and string(call.args[0]) == name],
+        )
+
+    def registered_by(self, call: ast.Call) -> Values:
+        """What `register_buffer` or its like adds to a module."""
+        is_buffer = last_name(call.func) == "register_buffer"
+        return one(Tensor()) if is_buffer else self._project.infer(call.args[1])
 
     def _bound(self, members: Iterable[ast.AST], instance: bool = True) -> Values:
         found = NOTHING

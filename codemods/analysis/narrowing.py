@@ -25,6 +25,8 @@ def is_bare(model: ast.Name | ast.Attribute) -> bool:
         return True
     members = module_of(model).attributes.get("module", ())
     inner = [node for node in members if function_of(node) is function_of(model) and same(node.value, model)]
+    if not inner:
+        return False
     if any((test, not holds) in own for node in inner for test, holds in conditions(node)):
         return True
     bindings = scopes.bindings(model) if isinstance(model, ast.Name) else ()

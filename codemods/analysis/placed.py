@@ -35,20 +35,41 @@ _ONLY_TENSORS_HAVE = torch_api.words(
 )
 
 
-def is_placed(project: Project, node: ast.AST, seen: set[ast.AST] | None = None) -> bool:
+class _Placed:
+    def __init__(self, project: Project) -> None:
+        self._project = project
+        self._known: dict[ast.AST, bool] = {}
+
+    def holds_for(self, node: ast.AST) -> bool:
+        seen: set[ast.AST] = set()
+        if self._search(node, seen):
+            return True
+        if not any(map(self._known.get, seen)):  # a dead end, from wherever it is entered
+            self._known.update(dict.fromkeys(seen, False))
+        return False
+
+    def _search(self, node: ast.AST, seen: set[ast.AST]) -> bool:
+        if node in self._known or node in seen:
+            return self._known.get(node, False)
+        seen.add(node)
+        sources = _sources(self._project, node)
+        if isinstance(sources, bool):
+            self._known[node] = sources
+        elif any(self._search(source, seen) for source in sources):
+            self._known[node] = not self._is_counter(node)
+        return self._known.get(node, False)
+
+    def _is_counter(self, node: ast.AST) -> bool:
+        """`enumerate` hands out numbers beside the tensors."""
+        is_unpacked = isinstance(parent(node), ast.Tuple) and isinstance(
+            getattr(node, "ctx", None), ast.Store
+        )
+        return is_unpacked and all(isinstance(value, Plain) for value in self._project.infer(node))
+
+
+def is_placed(project: Project, node: ast.AST) -> bool:
     """Whether an expression comes from the replica's inputs, parameters or buffers."""
-    seen = set() if seen is None else seen
-    if node in seen:
-        return False
-    seen.add(node)
-    sources = _sources(project, node)
-    if isinstance(sources, bool):
-        return sources
-    if not any(is_placed(project, source, seen) for source in sources):
-        return False
-    # `enumerate` hands out numbers beside the tensors.
-    is_unpacked = isinstance(parent(node), ast.Tuple) and isinstance(getattr(node, "ctx", None), ast.Store)
-    return not is_unpacked or not all(isinstance(value, Plain) for value in project.infer(node))
+    return project.fact(_Placed).holds_for(node)
 
 
 def _sources(project: Project, node: ast.AST) -> bool | list[ast.AST]:

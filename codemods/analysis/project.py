@@ -2,9 +2,10 @@
 
 import ast
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property
-from posixpath import basename, join
+from functools import cache, cached_property
+from posixpath import basename
 from typing import TypeVar, cast
 
 from codemods.analysis.calls import Calls
@@ -14,13 +15,12 @@ from codemods.analysis.exports import Exports
 from codemods.analysis.imports import SUPPORT_MODULE, Imports, folders_above
 from codemods.analysis.inference import Inference
 from codemods.analysis.members import Members
-from codemods.analysis.source import Module, Source
-from codemods.analysis.syntax import call_of, is_load, start
-from codemods.analysis.values import External, Values
+from codemods.analysis.source import Module, Source, per_file
+from codemods.analysis.syntax import call_of, module_of, start, text
+from codemods.analysis.values import External
 from codemods.options import SHELL_SUFFIXES, Options
 
 SUPPORT_FILE = f"{SUPPORT_MODULE}.py"
-_PATH_CHANGE = re.compile(r"sys\.path\.(?:append|insert)(.*)")
 Fact = TypeVar("Fact")
 
 
@@ -35,15 +35,18 @@ class Project:
         """The Python files and notebooks, without the support file."""
         self.shell_scripts = [source for source in own if source.path.endswith(SHELL_SUFFIXES)]
         paths = [*(module.path for module in self.modules), *unreadable]
-        lines = (line for module in self.modules for line in _PATH_CHANGE.findall(module.text))
-        on_path = {word for line in lines for word in re.findall(r"[\w-]+", line)}
+        on_path = {word for module in self.modules for word in _put_on_path(module)}
         self.imports = Imports((path for path in paths if path.endswith(".py")), options.folder_name, on_path)
-        self.inference = Inference(self)
         self.exports = Exports(self)
+        self.inference = Inference(self)
+        self.infer = self.inference.of
+        """What an expression can hold, or what an assignment target is given."""
         self.members = Members(self)
         self.containers = Containers(self)
         self.classes = Classes(self)
         self.calls = Calls(self)
+        self.imported_by = cache(self._imported_by)
+        """The paths of the project's files that the imports of a module run, unreadable ones included."""
         self._facts: dict[object, object] = {}
 
     def module(self, path: str) -> Module | None:
@@ -52,11 +55,10 @@ class Project:
 
     @cached_property
     def _modules_by_name(self) -> dict[str, list[Module]]:
-        found: dict[str, list[Module]] = {}
+        found: dict[str, list[Module]] = defaultdict(list)
         for module in self.modules:
-            imported = (alias.name.rpartition(".")[2] for alias in module.nodes(ast.alias))
-            for name in {*module.names, *module.attributes, *imported}:
-                found.setdefault(name, []).append(module)
+            for name in module.identifiers:
+                found[name].append(module)
         return found
 
     def mentioning(self, name: str) -> list[Module]:
@@ -69,49 +71,71 @@ class Project:
             for module in self.mentioning(name):
                 yield from sorted(module.attributes.get(name, ()), key=start)
 
-    def infer(self, node: ast.AST) -> Values:
-        """What an expression can hold, or what an assignment target is given."""
-        return self.inference.of(node)
-
     def names(self, node: ast.AST) -> set[str]:
         """The external things that an expression can stand for, such as `torch.nn.DataParallel`."""
         return {value.name for value in self.infer(node) if isinstance(value, External)}
 
     def references_to(self, *names: str) -> Iterator[ast.expr]:
         """Every expression that names one of these external things, under any import alias."""
-        for last in sorted({name.rpartition(".")[2] for name in names}):
+        for last in _last_names(frozenset(names)):
             for module in self.mentioning(last):
-                spellings = {last, *(alias.asname for alias in module.nodes(ast.alias) if alias.name == last)}
-                found: list[ast.Name | ast.Attribute] = list(module.attributes.get(last, ()))
-                found += [node for name in spellings if name for node in module.names.get(name, ())]
-                yield from (n for n in sorted(found, key=start) if is_load(n) and self.names(n) & {*names})
+                reads = sorted(module.reads(last), key=start)
+                yield from (node for node in reads if not self.names(node).isdisjoint(names))
 
     def calls_to(self, *names: str) -> Iterator[ast.Call]:
         return (call for node in self.references_to(*names) if (call := call_of(node)))
 
-    def imported_by(self, module: Module) -> list[str]:
-        """The paths of the project's files that the imports of a module run, unreadable ones included."""
+    def calls_in(self, module: Module, names: frozenset[str]) -> list[ast.Call]:
+        """One file's calls to these external functions."""
+        if module.identifiers.isdisjoint(last := _last_names(names)):
+            return []
+        return [call for call in module.calls(*last) if self.names(call.func) & names]
+
+    def loaded_by(self, statement: ast.Import | ast.ImportFrom) -> list[str]:
+        """The paths of the project's files that one import runs."""
+        return self._files(module_of(statement), [statement])
+
+    def _imported_by(self, module: Module) -> list[str]:
+        return self._files(module, [*module.nodes(ast.Import), *module.nodes(ast.ImportFrom)])
+
+    def _files(self, module: Module, statements: list[ast.Import | ast.ImportFrom]) -> list[str]:
         locations = [
-            self.imports.absolute(module.path, alias.name)
-            for node in module.nodes(ast.Import)
-            for alias in node.names
+            location
+            for statement in statements
+            for location in self.imports.locations(module.path, statement)
         ]
-        for statement in module.nodes(ast.ImportFrom):
-            if (origin := self.imports.origin(module.path, statement)) is not None:
-                locations += [origin, *(join(origin, alias.name) for alias in statement.names)]
         own = set(folders_above(module.path))
-        packages = [
-            folder
-            for location in locations
-            if location
-            for folder in folders_above(location)
-            if folder and folder not in own
-        ]
-        files = (self.imports.file(location) for location in [*packages, *locations] if location is not None)
+        above = (folder for location in locations for folder in folders_above(location))
+        files = map(
+            self.imports.file, [*(folder for folder in above if folder and folder not in own), *locations]
+        )
         return list(dict.fromkeys(path for path in files if path and path != module.path))
+
+    @cached_property
+    def importers(self) -> dict[str, list[Module]]:
+        """By path, the modules that import a file. A file that none imports is not listed."""
+        found: dict[str, list[Module]] = {}
+        for module in self.modules:
+            for path in self.imported_by(module):
+                found.setdefault(path, []).append(module)
+        return found
 
     def fact(self, compute: "Callable[[Project], Fact]") -> Fact:
         """The result of an analysis that several rules share, computed once per index."""
         if compute not in self._facts:
             self._facts[compute] = compute(self)
         return cast(Fact, self._facts[compute])
+
+
+@cache
+def _last_names(names: frozenset[str]) -> list[str]:
+    return sorted({name.rpartition(".")[2] for name in names})
+
+
+@per_file
+def _put_on_path(module: Module) -> list[str]:
+    """The words in a file's changes to sys.path, among which are the names of the folders."""
+    calls = module.calls("append", "insert") if "sys.path" in module.text else []
+    return [
+        word for call in calls if "sys.path" in text(call.func) for word in re.findall(r"[\w-]+", text(call))
+    ]

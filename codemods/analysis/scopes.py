@@ -4,7 +4,7 @@ import ast
 from collections.abc import Sequence
 from typing import Any
 
-from codemods.analysis.source import Module
+from codemods.analysis.source import Module, per_file
 from codemods.analysis.syntax import (
     Callable,
     Comprehension,
@@ -29,14 +29,13 @@ def scope_of(node: Any) -> ast.AST:
     below = None
     while True:
         outer: ast.AST = node.parent
-        if type(outer) in _SCOPES and not _evaluated_outside(outer, node, below):
+        if type(outer) in _SCOPES and (isinstance(node, ast.stmt) or not _is_header(outer, node, below)):
             return outer
         below, node = node, outer
 
 
-def _evaluated_outside(scope: Any, child: ast.AST, grandchild: ast.AST | None) -> bool:
-    if isinstance(child, ast.stmt):
-        return False
+def _is_header(scope: Any, child: ast.AST, grandchild: ast.AST | None) -> bool:
+    """Whether a part of a scope is evaluated outside it, as a default or a base class is."""
     if isinstance(scope, Comprehension):
         return grandchild is scope.generators[0].iter
     if isinstance(child, ast.arguments):
@@ -48,39 +47,41 @@ def bound_name(alias: ast.alias) -> str:
     return alias.asname or alias.name.partition(".")[0]
 
 
+@per_file
 def _declarations(module: Module) -> dict[str, list[Binding]]:
-    if "declarations" not in module.memo:
-        found: dict[str, list[Binding]] = {}
-        for parameter in module.nodes(ast.arg):
-            found.setdefault(parameter.arg, []).append(parameter)
-        for alias in module.nodes(ast.alias):
-            found.setdefault(bound_name(alias), []).append(alias)
-        for kind in (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef):
-            definitions: list[Any] = module.nodes(kind)
-            for definition in definitions:
-                found.setdefault(definition.name, []).append(definition)
-        module.memo["declarations"] = found
-    declarations: dict[str, list[Binding]] = module.memo["declarations"]
-    return declarations
+    found: dict[str, list[Binding]] = {}
+    for parameter in module.unordered(ast.arg):
+        found.setdefault(parameter.arg, []).append(parameter)
+    for alias in module.nodes(ast.alias):
+        found.setdefault(bound_name(alias), []).append(alias)
+    for kind in (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef):
+        definitions: list[Any] = module.nodes(kind)
+        for definition in definitions:
+            found.setdefault(definition.name, []).append(definition)
+    return found
+
+
+@per_file
+def _sharing_statements(module: Module) -> list[ast.Global | ast.Nonlocal]:
+    return [*module.nodes(ast.Global), *module.nodes(ast.Nonlocal)]
 
 
 def bindings_by_scope(module: Module, name: str) -> dict[ast.AST, list[Binding]]:
     """Everything that binds a name in a file, grouped by the scope that owns the variable."""
     key = ("bindings", name)
-    if key not in module.memo:
-        owners: dict[ast.AST, list[Binding]] = {}
-        stores = (node for node in module.names.get(name, ()) if isinstance(node.ctx, ast.Store))
-        for binding in sorted([*_declarations(module).get(name, ()), *stores], key=start):
+    owners: dict[ast.AST, list[Binding]] | None = module.memo.get(key)
+    if owners is None:
+        owners = module.memo[key] = {}
+        found = [*_declarations(module).get(name, ())]
+        found += [node for node in module.names.get(name, ()) if type(node.ctx) is ast.Store]
+        for binding in sorted(found, key=start) if len(found) > 1 else found:
             owners.setdefault(scope_of(binding), []).append(binding)
-        shared: list[ast.Global | ast.Nonlocal] = [*module.nodes(ast.Global), *module.nodes(ast.Nonlocal)]
-        for statement in shared:
+        for statement in _sharing_statements(module):
             if name in statement.names and (moved := owners.pop(scope := scope_of(statement), None)):
                 above = (outer for outer in ancestors(scope) if outer in owners)
                 owner = module.tree if isinstance(statement, ast.Global) else next(above, module.tree)
                 owners.setdefault(owner, []).extend(moved)
-        module.memo[key] = owners
-    found: dict[ast.AST, list[Binding]] = module.memo[key]
-    return found
+    return owners
 
 
 def bindings(use: ast.Name, place: ast.AST | None = None) -> list[Binding]:
@@ -98,6 +99,8 @@ def _bindings(module: Module, name: str, place: ast.AST) -> list[Binding]:
     owners = bindings_by_scope(module, name)
     if not owners:
         return []
+    if len(owners) == 1 and len(only := owners.get(module.tree, [])) == 1:
+        return only
     scope, runs_in_place = scope_of(place), True
     while scope not in owners:
         if isinstance(scope, ast.Module):
@@ -125,11 +128,13 @@ def reaching(use: ast.AST | None, stores: Sequence[Any], scope: Any) -> tuple[li
 
 
 def _holders(stores: Sequence[Any]) -> dict[ast.AST, list[Any]]:
-    """For each node, the stores below it."""
+    """For each statement and all that holds it, the stores below it."""
     below: dict[ast.AST, list[Any]] = {}
     for store in stores:
-        for outer in (store, *ancestors(store)):
+        outer: Any = statement_of(store)
+        while outer is not None:
             below.setdefault(outer, []).append(store)
+            outer = outer.parent
     return below
 
 
@@ -213,6 +218,7 @@ def parameters(function: Callable) -> list[ast.arg]:
 def default_of(parameter: ast.arg) -> ast.expr | None:
     signature = parent(parameter)
     assert isinstance(signature, ast.arguments)
-    positional = [*signature.posonlyargs, *signature.args]
-    defaults = dict(zip(reversed(positional), reversed(signature.defaults), strict=False))
-    return {**defaults, **dict(zip(signature.kwonlyargs, signature.kw_defaults, strict=True))}.get(parameter)
+    if parameter in signature.kwonlyargs:
+        return signature.kw_defaults[signature.kwonlyargs.index(parameter)]
+    last_first = reversed([*signature.posonlyargs, *signature.args])
+    return dict(zip(last_first, reversed(signature.defaults), strict=False)).get(parameter)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from codemods.analysis import torch_api
 from codemods.analysis.attributes import Attribute, all_attributes, is_set_before
-from codemods.analysis.classes import method_around, own_attribute
+from codemods.analysis.classes import is_constructor, method_around, own_attribute
 from codemods.analysis.flow import is_moved_back, is_placement
 from codemods.analysis.project import Project
 from codemods.analysis.registry import Registry
@@ -77,7 +77,7 @@ def _reads_afterwards(attribute: Attribute, read: ast.Attribute, writes: list[as
     if any(function_of(write) in reached for write in writes):
         return False  # it computes the state for itself
     callers = [function_of(call) for call, _ in calls.callers(method)]
-    return not callers or not all(getattr(caller, "name", "") == "__init__" for caller in callers)
+    return not callers or not all(map(is_constructor, callers))
 
 
 def _carried(attribute: Attribute, store: ast.Attribute) -> tuple[ast.Attribute, ast.Attribute] | None:
@@ -96,8 +96,13 @@ def _carried(attribute: Attribute, store: ast.Attribute) -> tuple[ast.Attribute,
 
 def may_be_replicated(project: Project, cls: ast.ClassDef) -> bool:
     """False if the project has wraps, and none can hold this class. A library's users may wrap anything."""
+    held = project.fact(_wrapped_classes)
+    return held is None or not held.isdisjoint(project.classes.family(cls))
+
+
+def _wrapped_classes(project: Project) -> set[ast.ClassDef] | None:
+    """The classes inside the project's wrappers; None if these can be any."""
     if not project.fact(wraps):
-        return not any(project.references_to(torch_api.DISTRIBUTED))
+        return set() if any(project.references_to(torch_api.DISTRIBUTED)) else None
     below = project.fact(Registry).below(project.fact(wrapped_values))
-    family = project.classes.family(cls)
-    return UNKNOWN in below or any(isinstance(value, Instance) and value.cls in family for value in below)
+    return None if UNKNOWN in below else {value.cls for value in below if isinstance(value, Instance)}

@@ -13,6 +13,8 @@ Def = ast.FunctionDef | ast.AsyncFunctionDef
 Callable = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 Loop = ast.For | ast.AsyncFor | ast.While
+_AROUND_ARGUMENTS = ast.keyword | ast.Starred
+_Choice = ast.If | ast.IfExp
 
 
 def parent(node: Any) -> ast.AST:
@@ -26,9 +28,7 @@ def ancestors(node: Any) -> Iterator[ast.AST]:
 
 
 def module_of(node: Any) -> Module:
-    while (outer := node.parent) is not None:
-        node = outer
-    module: Module = node.module
+    module: Module = node.owner.file
     return module
 
 
@@ -38,10 +38,13 @@ def enclosing(node: ast.AST, kind: type[Node]) -> Node | None:
 
 def function_of(node: Any) -> Callable | None:
     """The function or lambda that a node stands in."""
-    while (node := node.parent) is not None:
-        if isinstance(node, Callable):
-            return node
-    return None
+    owner: Callable | ast.Module = node.owner
+    return None if isinstance(owner, ast.Module) else owner
+
+
+def function_name(node: ast.AST) -> str:
+    """The name of the function that a node stands in; empty in a lambda or outside any function."""
+    return getattr(function_of(node), "name", "")
 
 
 def statement_of(node: Any) -> ast.stmt:
@@ -52,12 +55,17 @@ def statement_of(node: Any) -> ast.stmt:
 
 def block_of(statement: ast.stmt) -> list[ast.stmt]:
     """A statement with its siblings."""
-    blocks = (getattr(parent(statement), field, ()) for field in ("body", "orelse", "finalbody"))
-    return next(cast(list[ast.stmt], block) for block in blocks if statement in block)
+    outer = parent(statement)
+    for field in ("body", "orelse"):
+        if statement in (block := getattr(outer, field, ())):
+            return cast(list[ast.stmt], block)
+    return cast(ast.Try, outer).finalbody
 
 
-def inside(node: ast.AST, outer: ast.AST) -> bool:
-    return node is outer or outer in ancestors(node)
+def inside(node: Any, outer: ast.AST) -> bool:
+    while node is not outer and node is not None:
+        node = node.parent
+    return node is outer
 
 
 def text(node: ast.AST) -> str:
@@ -68,7 +76,7 @@ def text(node: ast.AST) -> str:
 
 
 def same(first: ast.AST, second: ast.AST) -> bool:
-    return ast.unparse(first) == ast.unparse(second)
+    return last_name(first) == last_name(second) and ast.unparse(first) == ast.unparse(second)
 
 
 def call_of(node: ast.AST) -> ast.Call | None:
@@ -80,7 +88,7 @@ def call_of(node: ast.AST) -> ast.Call | None:
 def call_taking(node: ast.AST) -> ast.Call | None:
     """The call that this expression is an argument of."""
     outer = parent(node)
-    if isinstance(outer, ast.keyword | ast.Starred):
+    if isinstance(outer, _AROUND_ARGUMENTS):
         node, outer = outer, parent(outer)
     return outer if isinstance(outer, ast.Call) and outer.func is not node else None
 
@@ -98,7 +106,10 @@ def root_of(node: ast.AST) -> ast.AST:
 
 
 def keyword(call: ast.Call, name: str) -> ast.keyword | None:
-    return next((word for word in call.keywords if word.arg == name), None)
+    for word in call.keywords:
+        if word.arg == name:
+            return word
+    return None
 
 
 def argument(call: ast.Call, position: int | None, name: str = "") -> ast.expr | None:
@@ -107,11 +118,12 @@ def argument(call: ast.Call, position: int | None, name: str = "") -> ast.expr |
         return word.value
     if position is None or position >= len(call.args):
         return None
-    return (
-        None
-        if any(isinstance(arg, ast.Starred) for arg in call.args[: position + 1])
-        else call.args[position]
-    )
+    return None if ast.Starred in map(type, call.args[: position + 1]) else call.args[position]
+
+
+def is_spread(call: ast.Call) -> bool:
+    """Whether a call passes `*arguments` or `**options`."""
+    return ast.Starred in map(type, call.args) or any(word.arg is None for word in call.keywords)
 
 
 def arguments(call: ast.Call) -> list[ast.expr]:
@@ -163,7 +175,7 @@ def conditions(node: ast.AST) -> list[tuple[ast.expr, bool]]:
     for outer in ancestors(node):
         if isinstance(outer, Callable):
             break
-        if isinstance(outer, ast.If | ast.IfExp) and node is not outer.test:
+        if isinstance(outer, _Choice) and node is not outer.test:
             holds = node in outer.body if isinstance(outer, ast.If) else node is outer.body
             test = outer.test
             while isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
@@ -176,18 +188,21 @@ def conditions(node: ast.AST) -> list[tuple[ast.expr, bool]]:
 def within(outer: ast.AST, kind: type[Node]) -> list[Node]:
     """The nodes of one type below a statement or expression, in source order."""
     nodes = module_of(outer).nodes(kind)
-    if isinstance(outer, ast.Module):
+    if not nodes or isinstance(outer, ast.Module):
         return nodes
     end = cast(Any, outer).end_lineno, cast(Any, outer).end_col_offset
     return nodes[bisect_left(nodes, start(outer), key=start) : bisect_left(nodes, end, key=start)]
 
 
+def own_nodes(function: Callable, kind: type[Node]) -> list[Node]:
+    """As `within`, without what stands in nested functions."""
+    return [node for node in within(function, kind) if function_of(node) is function]
+
+
 def returned(function: Callable) -> list[ast.expr]:
     if isinstance(function, ast.Lambda):
         return [function.body]
-    return [
-        node.value for node in within(function, ast.Return) if node.value and function_of(node) is function
-    ]
+    return [node.value for node in own_nodes(function, ast.Return) if node.value]
 
 
 def first_statement(function: Def | ast.ClassDef) -> ast.stmt | None:
@@ -197,11 +212,13 @@ def first_statement(function: Def | ast.ClassDef) -> ast.stmt | None:
 
 
 def decorated(function: ast.AST, *names: str) -> bool:
-    return any(last_name(decorator) in names for decorator in getattr(function, "decorator_list", ()))
+    decorators = getattr(function, "decorator_list", ())
+    return bool(decorators) and any(last_name(decorator) in names for decorator in decorators)
 
 
 def is_main_guard(statement: ast.AST) -> bool:
     """Whether a statement is `if __name__ == "__main__":`."""
-    test = statement.test if isinstance(statement, ast.If) else None
-    sides = [test.left, *test.comparators] if isinstance(test, ast.Compare) else []
+    if not isinstance(statement, ast.If) or not isinstance(statement.test, ast.Compare):
+        return False
+    sides = [statement.test.left, *statement.test.comparators]
     return "__name__" in map(last_name, sides) and "__main__" in map(string, sides)

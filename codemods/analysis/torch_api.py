@@ -21,6 +21,7 @@ from codemods.analysis.values import (
 )
 
 
+@cache
 def words(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
@@ -150,7 +151,7 @@ def reduces_loss(name: str, call: ast.Call) -> bool:
 def function_result(name: str, call: ast.Call, first: Values) -> Value | None:
     """What a torch function returns, if that is tensors. `first` is what its first argument holds."""
     namespace, _, function = name.rpartition(".")
-    given = next((value for value in sorted(first, key=repr) if isinstance(value, Tensor)), None)
+    given = min((value for value in first if isinstance(value, Tensor)), key=_rank, default=None)
     if name == "torch.nn.Parameter":
         return Tensor(given.shape if given else "unknown", "parameter", maker=call)
     if name == VARIABLE:
@@ -176,6 +177,11 @@ def function_result(name: str, call: ast.Call, first: Values) -> Value | None:
         if wants_gradient and not is_constant(wants_gradient, False)
         else tensor
     )
+
+
+def _rank(tensor: Tensor) -> tuple[object, ...]:
+    """Picks the same one of several tensors in every run."""
+    return tensor.shape, tensor.role, tensor.on_host, tensor.is_vector
 
 
 def _is_flat(call: ast.Call, first: Values) -> bool:

@@ -7,7 +7,7 @@ from typing import Literal
 from codemods.analysis.syntax import Callable
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Unknown:
     """Anything: the index lost track."""
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from codemods.analysis import scopes, torch_api
-from codemods.analysis.classes import class_of, method_around, own_attribute
+from codemods.analysis.classes import class_around, own_attribute
 from codemods.analysis.syntax import argument, call_of, call_taking, function_of, is_load, parent, targets_of
 from codemods.analysis.values import Class, Instance, Values
 
@@ -79,7 +79,7 @@ def outer_classes(project: Project) -> set[ast.ClassDef]:
     for wrap in project.fact(wraps):
         outer = parent(wrap)
         for reference in project.containers.references(outer if isinstance(outer, ast.IfExp) else wrap):
-            if any(map(own_attribute, targets_of(reference))) and (cls := class_of(method_around(reference))):
+            if any(map(own_attribute, targets_of(reference))) and (cls := class_around(reference)):
                 found.add(cls)
             elif call := call_taking(reference):
                 built = (value.node for value in project.infer(call.func) if isinstance(value, Class))

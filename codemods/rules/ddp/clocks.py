@@ -22,7 +22,7 @@ from codemods.analysis.syntax import (
     within,
 )
 from codemods.analysis.torch_api import words
-from codemods.rules.ddp.changes import Change, calls_of, is_support_call, passed_through
+from codemods.rules.ddp.changes import Change, is_support_call, passed_through
 from codemods.rules.ddp.seeds import is_seeding
 from codemods.rules.ddp.tracing import LOGGING, reads
 
@@ -43,9 +43,9 @@ _MAX_STEPS = 200
 
 
 def clock_changes(project: Project, module: Module) -> Iterator[Change]:
-    for call in calls_of(project, module, _STOPWATCHES):
+    for call in project.calls_in(module, _STOPWATCHES):
         yield from _follow(project, call, "reading")
-    for call in calls_of(project, module, _STAMPS):
+    for call in project.calls_in(module, _STAMPS):
         if not _converts_a_time(call):
             yield from _follow(project, call, "stamp")
 

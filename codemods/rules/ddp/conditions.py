@@ -26,7 +26,7 @@ from codemods.analysis.syntax import (
     within,
 )
 from codemods.editing.edits import AddArgument, Code, Insert, Support, replace
-from codemods.rules.ddp.changes import Change, calls_named, is_support_call, passed_through
+from codemods.rules.ddp.changes import Change, is_support_call, passed_through
 from codemods.rules.ddp.entry_points import EntryPoint
 from codemods.rules.ddp.gpu_count import comes_from_count
 from codemods.rules.ddp.switches import SEVERAL, Switch, parts, switch_of, switches
@@ -199,7 +199,7 @@ def condition_changes(project: Project, entry: EntryPoint) -> Iterator[Change]:
 def _around_counts(project: Project, entry: EntryPoint) -> Iterator[Switch]:
     """Tests such as `device_count() if is_available() else 1`, which must agree with the wrapper."""
     for module in entry.reach.modules:
-        for call in calls_named(module, "device_count"):
+        for call in module.calls("device_count"):
             tests = conditions(call) if call in entry.reach and not is_only_logged(project, call) else ()
             for test, outcome in tests:
                 yield from (

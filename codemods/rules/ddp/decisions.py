@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from codemods.analysis.project import Project
 from codemods.analysis.source import Module
-from codemods.analysis.syntax import argument, function_of, inside, last_name, statement_of, text
-from codemods.rules.ddp.changes import Change, calls_named, is_handled, passed_through
+from codemods.analysis.syntax import argument, function_name, inside, last_name, statement_of, text
+from codemods.rules.ddp.changes import Change, is_handled, passed_through
 
 _FAULT = "ranks whose kernels round differently could decide this differently"
 _METRIC = re.compile(r"best|loss|acc(?!um)|metric|score|(?<![a-z])val(?!ue)", re.I)
@@ -24,7 +24,7 @@ def decision_changes(project: Project, module: Module) -> Iterator[Change]:
         is_ranking = isinstance(test.ops[0], ast.Lt | ast.LtE | ast.Gt | ast.GtE)
         if is_ranking and _is_decision(test) and not is_handled(project, test):
             yield passed_through(test, "same", _FAULT)
-    for call in calls_named(module, "step"):
+    for call in module.calls("step"):
         metric = argument(call, 0, "metrics")
         if metric and not _COUNTER.search(last_name(metric)) and not is_handled(project, metric):
             names = project.names(call.func)
@@ -40,11 +40,7 @@ def _is_metric(node: ast.expr) -> bool:
 def _is_decision(test: ast.Compare) -> bool:
     if isinstance(test.comparators[0], ast.Constant) and type(test.comparators[0].value) is int:
         return False
-    if (
-        not _is_metric(test)
-        or _DETECTION.search(text(test))
-        or getattr(function_of(test), "name", "") == "forward"
-    ):
+    if not _is_metric(test) or _DETECTION.search(text(test)) or function_name(test) == "forward":
         return False
     match statement_of(test):
         case ast.While(test=whole):
@@ -56,5 +52,5 @@ def _is_decision(test: ast.Compare) -> bool:
         case ast.Assign(targets=[target]):
             return bool(_CONSEQUENCE.search(last_name(target)) or "better" in last_name(target))
         case ast.Return():
-            return bool(re.search("better|best|improve|stop", getattr(function_of(test), "name", "")))
+            return bool(re.search("better|best|improve|stop", function_name(test)))
     return False

@@ -20,8 +20,6 @@ from codemods.analysis.torch_api import words
 from codemods.editing.edits import AddArgument, Support, replace
 from codemods.rules.ddp.changes import (
     Change,
-    calls_named,
-    calls_of,
     is_handled,
     is_support_call,
     passed_through,
@@ -67,7 +65,7 @@ def device_changes(project: Project, module: Module) -> Iterator[Change]:
                 yield Change(call, _FAULT, (AddArgument(call, ("type=", Support("own_device"))),))
             elif last_name(kind) == "str":
                 yield Change(call, _FAULT, (replace(kind, Support("own_device")),))
-    for call in calls_of(project, module, words("torch.load")):
+    for call in project.calls_in(module, words("torch.load")):
         has_target = argument(call, 1, "map_location") is not None
         if project.fact(pickles_wrapper) if has_target else not runs_in_worker(project, call):
             yield renamed(call.func, "load", "this checkpoint may name a GPU that is not the rank's own")
@@ -87,15 +85,15 @@ def _is_device_option(name: str, call: ast.Call) -> bool:
 def _named_devices(project: Project, module: Module) -> Iterator[tuple[ast.expr, bool]]:
     """What is used as a device, and whether it is sure to be a GPU's name or number."""
     found: list[tuple[ast.expr | None, bool]] = []
-    found += [(argument(call, 0, "device"), True) for call in calls_named(module, "cuda")]
-    found += [(argument(call, 0, "device"), True) for call in calls_of(project, module, _TAKE_A_GPU)]
-    found += [(argument(call, 1), True) for call in calls_of(project, module, _TAKE_GPUS_SECOND)]
-    found += [(argument(call, 0), False) for call in calls_named(module, "to")]
-    for call in calls_of(project, module, words("torch.device")):
+    found += [(argument(call, 0, "device"), True) for call in module.calls("cuda")]
+    found += [(argument(call, 0, "device"), True) for call in project.calls_in(module, _TAKE_A_GPU)]
+    found += [(argument(call, 1), True) for call in project.calls_in(module, _TAKE_GPUS_SECOND)]
+    found += [(argument(call, 0), False) for call in module.calls("to")]
+    for call in project.calls_in(module, words("torch.device")):
         found.append((argument(call, 1, "index") or argument(call, 0), True))
-    found += [(argument(call, 1), False) for call in calls_of(project, module, words("torch.load"))]
-    for word in module.nodes(ast.keyword):
-        taker = call_taking(word.value) if word.arg in ("device", "map_location") else None
+    found += [(argument(call, 1), False) for call in project.calls_in(module, words("torch.load"))]
+    for word in module.keywords("device", "map_location"):
+        taker = call_taking(word.value)
         if taker and last_name(taker.func) != "cuda" and not project.calls.targets(taker):
             found.append((word.value, False))
     return ((node, is_certain) for node, is_certain in found if node)
@@ -161,10 +159,8 @@ class _Search:
 
 
 def _visible_devices(project: Project, module: Module) -> Iterator[Change]:
-    written: list[ast.expr | None] = [w.value for w in module.nodes(ast.keyword) if w.arg == _VISIBLE]
-    for name in module.nodes(ast.Constant):
-        if name.value != _VISIBLE:
-            continue
+    written: list[ast.expr | None] = [word.value for word in module.keywords(_VISIBLE)]
+    for name in module.strings(_VISIBLE):
         read: ast.expr | None = None
         match parent(name):
             case ast.Subscript(ctx=ast.Store()) as target:

@@ -7,7 +7,7 @@ from codemods.analysis.project import Project
 from codemods.analysis.source import Module
 from codemods.analysis.syntax import call_taking, is_constant
 from codemods.analysis.torch_api import words
-from codemods.rules.ddp.changes import Change, calls_named, calls_of, is_support_call, routed
+from codemods.rules.ddp.changes import Change, is_support_call, routed
 
 _FAULT = "every rank would download this at the same time"
 _FETCH_A_FILE = words(
@@ -22,14 +22,12 @@ _FETCH_AND_LOAD = words(
 
 
 def download_changes(project: Project, module: Module) -> Iterator[Change]:
-    fetches = [
-        call for call in calls_named(module, *sorted(_FETCH_A_FILE)) if not project.calls.targets(call)
-    ]
-    for call in (*fetches, *calls_of(project, module, _FETCH_EXACTLY)):
+    fetches = [call for call in module.calls(*sorted(_FETCH_A_FILE)) if not project.calls.targets(call)]
+    for call in (*fetches, *project.calls_in(module, _FETCH_EXACTLY)):
         yield routed(call, "once", _FAULT)
-    cached = list(calls_of(project, module, _FETCH_AND_LOAD))
-    for word in module.nodes(ast.keyword):
-        taker = call_taking(word.value) if word.arg in ("download", "pretrained", "weights", None) else None
+    cached = list(project.calls_in(module, _FETCH_AND_LOAD))
+    for word in module.keywords("download", "pretrained", "weights", None):
+        taker = call_taking(word.value)
         is_off = is_constant(word.value, False) or is_constant(word.value, None)
         if taker and not is_off and _downloads(project, module, taker, word.arg):
             cached.append(taker)

@@ -10,7 +10,6 @@ from codemods.analysis.project import Project
 from codemods.analysis.source import Module
 from codemods.analysis.syntax import Def, conditions, last_name, module_of
 from codemods.analysis.torch_api import words
-from codemods.rules.ddp.changes import calls_named, calls_of
 from codemods.rules.ddp.file_kinds import acts, has_main_guard, is_test
 from codemods.rules.ddp.reach import Graph, Reach, unit_of
 from codemods.rules.ddp.wraps import wraps
@@ -44,7 +43,7 @@ def entry_points(project: Project) -> list[EntryPoint]:
         reach = Reach(project.fact(Graph), script, commands)
         reached = [wrap for wrap in everywhere if wrap in reach and not _is_for_training(wrap, reach)]
         if reached and not any(call in reach for m in reach.modules for call in own_processes(project, m)):
-            is_converted = any(calls_of(project, script, _SETUP))
+            is_converted = any(project.calls_in(script, _SETUP))
             found.append(EntryPoint(script, commands, reach, reached, is_converted))
     return found
 
@@ -55,11 +54,11 @@ def _is_for_training(wrap: ast.expr, reach: Reach) -> bool:
     parts = (part for test in tests for part in getattr(test, "values", [test]))
     if not any(re.fullmatch("(is_?)?train(ing)?", last_name(part), re.I) for part in parts):
         return False
-    return not any(call in reach for module in reach.modules for call in calls_named(module, "backward"))
+    return not any(call in reach for module in reach.modules for call in module.calls("backward"))
 
 
 def own_processes(project: Project, module: Module) -> list[ast.Call]:
-    return calls_of(project, module, _OWN_PROCESSES)
+    return project.calls_in(module, _OWN_PROCESSES)
 
 
 def _scripts(project: Project, wrapping: set[Module]) -> Iterator[tuple[Module, list[Def]]]:
@@ -82,6 +81,6 @@ def _scripts(project: Project, wrapping: set[Module]) -> Iterator[tuple[Module, 
 def _is_flat_script(project: Project, module: Module, wraps_itself: bool) -> bool:
     if basename(module.path) == "__init__.py":
         return False
-    if module.path not in project.fact(Graph).importers:
+    if module.path not in project.importers:
         return acts(module) or (wraps_itself and any(unit_of(w) is module.tree for w in project.fact(wraps)))
     return wraps_itself and any(isinstance(node, ast.For | ast.While) for node in module.tree.body)

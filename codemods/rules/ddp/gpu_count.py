@@ -17,7 +17,7 @@ from codemods.analysis.syntax import (
     within,
 )
 from codemods.analysis.torch_api import words
-from codemods.rules.ddp.changes import Change, calls_of, is_handled, passed_through, renamed
+from codemods.rules.ddp.changes import Change, is_handled, passed_through, renamed
 from codemods.rules.ddp.tracing import reads, sources
 from codemods.rules.ddp.wraps import wraps
 
@@ -70,7 +70,7 @@ def comes_from_count(project: Project, node: ast.expr | None, depth: int = 4) ->
 
 
 def count_changes(project: Project, module: Module) -> Iterator[Change]:
-    for call in calls_of(project, module, _COUNT):
+    for call in project.calls_in(module, _COUNT):
         outer = parent(call_taking(call) or call)
         is_last_index = isinstance(outer, ast.BinOp) and isinstance(outer.op, ast.Sub)
         is_last_index = is_last_index and is_constant(getattr(outer, "right", None), 1)

@@ -20,7 +20,7 @@ from codemods.analysis.syntax import (
 )
 from codemods.analysis.torch_api import words
 from codemods.analysis.values import Function
-from codemods.rules.ddp.changes import Obstacle, calls_named, calls_of
+from codemods.rules.ddp.changes import Obstacle
 from codemods.rules.ddp.entry_points import EntryPoint
 from codemods.rules.ddp.open_files import may_write
 from codemods.rules.ddp.tracing import is_only_logged
@@ -61,7 +61,7 @@ def entry_obstacles(project: Project, entry: EntryPoint) -> Iterator[Obstacle]:
                 reason = f"it imports {path}, which does not parse, so its side effects are unknown"
                 yield Obstacle(statement, reason, "Port that file to Python 3.")
     for module in entry.reach.modules:
-        for call in calls_of(project, module, _STARTERS):
+        for call in project.calls_in(module, _STARTERS):
             target = argument(call, 0 if last_name(call.func) == "spawn" else None, "target")
             started = [v.node for v in project.infer(target) if isinstance(v, Function)] if target else []
             reached = project.calls.reach(started)
@@ -71,9 +71,9 @@ def entry_obstacles(project: Project, entry: EntryPoint) -> Iterator[Obstacle]:
 
 
 def module_obstacles(project: Project, module: Module) -> Iterator[Obstacle]:
-    asking: list[ast.AST] = list(calls_of(project, module, _ASK_FOR_RANKS))
+    asking: list[ast.AST] = list(project.calls_in(module, _ASK_FOR_RANKS))
     if "RANK" in module.text or "WORLD_SIZE" in module.text:
-        names = (node for node in module.nodes(ast.Constant) if node.value in _RANK_VARIABLES)
+        names = module.strings(*_RANK_VARIABLES)
         asking += [
             node for node in names if any(w in ast.unparse(parent(node)) for w in ("environ", "getenv"))
         ]
@@ -82,24 +82,24 @@ def module_obstacles(project: Project, module: Module) -> Iterator[Obstacle]:
             "this code would act on the ranks by itself, while each of them already holds the whole batch"
         )
         yield Obstacle(node, reason, "Remove it, or use `ddp_support.once` for work that one rank should do.")
-    for call in calls_of(project, module, _SYNC_BATCH_NORM):
+    for call in project.calls_in(module, _SYNC_BATCH_NORM):
         reason = (
             "SyncBatchNorm is plain BatchNorm under DataParallel, and would start to share its statistics"
         )
         yield Obstacle(call, reason, "Use the plain BatchNorm layers.")
     stores = [
-        call for call in calls_of(project, module, _DATABASES) if string(argument(call, 0)) != ":memory:"
+        call for call in project.calls_in(module, _DATABASES) if string(argument(call, 0)) != ":memory:"
     ]
-    for call in calls_of(project, module, _MAPPED_FILES):
+    for call in project.calls_in(module, _MAPPED_FILES):
         mode = argument(call, 2 if last_name(call.func) == "memmap" else 1, "mode")
         stores += [call] if may_write(project, mode) and string(mode) != "c" else []
     for call in stores:
         remedy = "Move the writing into a function, and call that through `ddp_support.once`."
         yield Obstacle(call, "every rank would write to this file", remedy)
-    for call in calls_of(project, module, _RUN_MANAGERS):
+    for call in project.calls_in(module, _RUN_MANAGERS):
         reason = "this would make a run folder and a log for each rank"
         yield Obstacle(call, reason, "Give it a fixed folder, and turn its logging off on the other ranks.")
-    for call in calls_named(module, "register_forward_hook", "register_forward_pre_hook"):
+    for call in module.calls("register_forward_hook", "register_forward_pre_hook"):
         hooks = [v.node for v in project.infer(call.args[0]) if isinstance(v, Function)] if call.args else []
         if any(map(_collects, hooks)):
             reason = "this hook collects values from the replicas, and each rank would see only its own chunk"

@@ -25,7 +25,7 @@ from codemods.analysis.syntax import (
 from codemods.analysis.torch_api import words
 from codemods.analysis.values import Plain
 from codemods.editing.edits import AddArgument, Insert, Support
-from codemods.rules.ddp.changes import Change, calls_named, calls_of, deferred, renamed, routed
+from codemods.rules.ddp.changes import Change, deferred, renamed, routed
 from codemods.rules.ddp.workers import runs_in_worker
 from codemods.rules.ddp.writes import FAULT
 
@@ -41,7 +41,7 @@ _PURE = words("open join format str repr vars dict list len float int round dump
 
 
 def open_changes(project: Project, module: Module) -> Iterator[Change]:
-    for call in calls_named(module, "open"):
+    for call in module.calls("open"):
         names = project.names(call.func)
         is_method = isinstance(call.func, ast.Attribute) and all(name.startswith("path") for name in names)
         mode = argument(call, 0 if is_method else 1, "mode")
@@ -49,12 +49,12 @@ def open_changes(project: Project, module: Module) -> Iterator[Change]:
             continue
         if (is_method or names & _OPEN) and may_write(project, mode) and "devnull" not in text(call):
             yield _opened_once(project, call, is_method)
-    for call in calls_of(project, module, _OTHER_OPENERS):
+    for call in project.calls_in(module, _OTHER_OPENERS):
         if call.args and may_write(project, argument(call, 1, "mode")):
             yield routed(call, "open_with", FAULT)
-    for call in calls_of(project, module, _ALWAYS_WRITE):
+    for call in project.calls_in(module, _ALWAYS_WRITE):
         yield routed(call, "open_with", FAULT)
-    for call in calls_of(project, module, _TEMPORARY):
+    for call in project.calls_in(module, _TEMPORARY):
         yield routed(call, "temporary", "this would have another name on each rank")
 
 

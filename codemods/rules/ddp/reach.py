@@ -1,31 +1,27 @@
 """Which code a script can run. It errs towards too much, since code left out would run on every rank."""
 
 import ast
-import re
 from collections.abc import Iterator
 from functools import cached_property
-from itertools import accumulate
-from posixpath import basename, dirname, join
+from posixpath import dirname
+from typing import Any
 
 from codemods.analysis import scopes
 from codemods.analysis.project import Project
 from codemods.analysis.source import Module
 from codemods.analysis.syntax import (
     Def,
-    ancestors,
     argument,
+    function_of,
     is_load,
     is_main_guard,
     last_name,
     module_of,
     parent,
-    text,
 )
 from codemods.analysis.values import Class, Function, Namespace, Plain
-from codemods.rules.ddp.changes import calls_named
 from codemods.rules.ddp.file_kinds import acts, has_main_guard, is_test
 
-Import = ast.Import | ast.ImportFrom
 Definition = Def | ast.ClassDef
 _INERT_DECORATORS = (
     "no_grad",
@@ -40,11 +36,15 @@ _INERT_DECORATORS = (
 
 def unit_of(node: ast.AST) -> ast.AST:
     """The outermost function or class that holds a node; else its main guard; else its file."""
-    chain = [node, *ancestors(node)]
-    for kind in (lambda outer: isinstance(outer, Definition), is_main_guard):
-        if found := next(filter(kind, reversed(chain)), None):
-            return found
-    return chain[-1]
+    definition = guard = None
+    outer: Any = function_of(node) or node
+    while outer is not None:
+        if isinstance(outer, Definition):
+            definition = outer
+        elif definition is None and is_main_guard(outer):
+            guard = outer
+        outer = outer.parent
+    return definition or guard or module_of(node).tree
 
 
 class Graph:
@@ -52,48 +52,15 @@ class Graph:
 
     def __init__(self, project: Project) -> None:
         self.project = project
-        self._imports: dict[Module, list[str]] = {}
         self._users: dict[ast.AST, list[ast.AST]] = {}
         self._reflected: dict[Module, list[tuple[ast.AST, Module]]] = {}
         self._dynamic: dict[Module, list[tuple[ast.AST, Module]]] = {}
-
-    def imports(self, module: Module) -> list[str]:
-        if module not in self._imports:
-            statements: list[Import] = [*module.nodes(ast.Import), *module.nodes(ast.ImportFrom)]
-            added = (path for statement in statements for path in self.on_added_path(statement))
-            self._imports[module] = [*self.project.imported_by(module), *added]
-        return self._imports[module]
-
-    @cached_property
-    def _added_packages(self) -> list[str]:
-        """The packages that a file puts on sys.path, so that their files are imported by bare names."""
-        calls = (c for m in self.project.mentioning("sys") for c in calls_named(m, "append", "insert"))
-        names = {n for c in calls if "sys.path" in text(c.func) for n in re.findall(r"[\w-]+", text(c))}
-        folders = {dirname(m.path) for m in self.project.modules if m.path.endswith("/__init__.py")}
-        return sorted(folder for folder in folders if basename(folder) in names)
-
-    def on_added_path(self, statement: Import) -> Iterator[str]:
-        if not self._added_packages or (isinstance(statement, ast.ImportFrom) and statement.level):
-            return
-        origin = getattr(statement, "module", "")
-        for dotted in (f"{origin}.{alias.name}".strip(".") for alias in statement.names):
-            for folder in self._added_packages:
-                locations = accumulate(dotted.split("."), join, initial=folder)
-                yield from filter(None, map(self.project.imports.file, list(locations)[1:]))
-
-    @cached_property
-    def importers(self) -> dict[str, list[Module]]:
-        found: dict[str, list[Module]] = {}
-        for module in self.project.modules:
-            for path in self.imports(module):
-                found.setdefault(path, []).append(module)
-        return found
 
     def dynamic_imports(self, module: Module) -> list[tuple[ast.AST, Module]]:
         """What a file can load by a name that it computes, as registries of models and datasets do."""
         if module not in self._dynamic:
             found = self._dynamic[module] = []
-            for call in calls_named(module, "import_module", "__import__"):
+            for call in module.calls("import_module", "__import__"):
                 name = argument(call, 0, "name")
                 values = self.project.infer(name) if name else ()
                 patterns = {value.text if isinstance(value, Plain) else "{}" for value in values}
@@ -113,7 +80,7 @@ class Graph:
 
     def _is_plugin(self, module: Module) -> bool:
         """Whether a file seems to be there for an import by name: only its own package imports it."""
-        importers = self.importers.get(module.path, ())
+        importers = self.project.importers.get(module.path, ())
         if any(
             dirname(other.path) != dirname(module.path) or not dirname(module.path) for other in importers
         ):
@@ -125,17 +92,15 @@ class Graph:
     def reflected(self, module: Module) -> list[tuple[ast.AST, Module]]:
         """Where a file looks up definitions by name, as in `getattr(models, name)`, and in which file."""
         if module not in self._reflected:
-            own: list[ast.AST] = [
-                c for c in calls_named(module, "eval", "globals") if type(c.func) is ast.Name
-            ]
-            own += calls_named(module, "Fire")
+            own: list[ast.AST] = [c for c in module.calls("eval", "globals") if type(c.func) is ast.Name]
+            own += module.calls("Fire")
             own += [node for node in module.attributes.get("modules", ()) if last_name(node.value) == "sys"]
             found = self._reflected[module] = [
                 *self.dynamic_imports(module),
                 *((node, module) for node in own),
             ]
             holders = [node.value for node in module.attributes.get("__dict__", ())]
-            for call in calls_named(module, "getattr", "vars", "getmembers"):
+            for call in module.calls("getattr", "vars", "getmembers"):
                 holders += call.args[:1]
             for holder in holders:
                 for value in self.project.infer(holder) if last_name(holder) != "self" else ():
@@ -175,9 +140,9 @@ class Graph:
     @cached_property
     def _renamings(self) -> dict[str, set[str]]:
         found: dict[str, set[str]] = {}
-        for alias in (alias for module in self.project.modules for alias in module.nodes(ast.alias)):
-            if alias.asname:
-                found.setdefault(alias.name, set()).add(alias.asname)
+        for module in self.project.modules:
+            for name, spellings in module.renamed.items():
+                found.setdefault(name, set()).update(spellings)
         return found
 
     def _mentions(self, unit: Definition) -> Iterator[ast.AST]:
@@ -237,7 +202,7 @@ class Reach:
                 self._loaded.add(module)
                 self.modules.append(module)
                 self._roots.add(module.tree)
-                paths = self._graph.imports(module)
+                paths = project.imported_by(module)
                 self.unreadable += [(module, path) for path in paths if path in project.unreadable]
                 queue += filter(None, map(project.module, paths))
 

@@ -11,9 +11,6 @@ from codemods.analysis.values import Class
 from codemods.editing.edits import AddArgument, Enclose, Support
 from codemods.rules.ddp.changes import (
     Change,
-    calls_by_name,
-    calls_named,
-    calls_of,
     deferred,
     is_support_call,
     passed_through,
@@ -42,11 +39,11 @@ _PROMPTS = words("input getpass.getpass click.confirm click.prompt sys.stdin.rea
 
 
 def reporting_changes(project: Project, module: Module) -> Iterator[Change]:
-    paths = [argument(call, 0, "filename") for call in calls_of(project, module, _LOG_FILES)]
+    paths = [argument(call, 0, "filename") for call in project.calls_in(module, _LOG_FILES)]
     paths += [
-        argument(call, None, "filename") for call in calls_of(project, module, words("logging.basicConfig"))
+        argument(call, None, "filename") for call in project.calls_in(module, words("logging.basicConfig"))
     ]
-    for call in calls_named(module, "__init__") if "FileHandler" in module.text else ():
+    for call in module.calls("__init__") if "FileHandler" in module.text else ():
         owners = {name.removesuffix(".__init__") for name in project.names(call.func)}
         if {owner.removesuffix("()") for owner in owners} & _HANDLERS:
             paths.append(argument(call, int(bool(owners & _HANDLERS)), "filename"))
@@ -54,12 +51,12 @@ def reporting_changes(project: Project, module: Module) -> Iterator[Change]:
         if path and not is_support_call(project, path):
             yield passed_through(path, "scratch_path", "every rank would use this file")
     yield from (routed(call, "main_only", _FAULT) for call in _reporters(project, module))
-    yield from (routed(call, "start_run", _FAULT) for call in calls_of(project, module, _RUNS))
-    yield from (routed(call, "once", _FAULT) for call in calls_of(project, module, _ONCE))
+    yield from (routed(call, "start_run", _FAULT) for call in project.calls_in(module, _RUNS))
+    yield from (routed(call, "once", _FAULT) for call in project.calls_in(module, _ONCE))
     yield from (
-        routed(call, "once", "every rank would ask this") for call in calls_of(project, module, _PROMPTS)
+        routed(call, "once", "every rank would ask this") for call in project.calls_in(module, _PROMPTS)
     )
-    for call in calls_named(module, "add_graph"):  # tracing ends with an ordinary call of the model
+    for call in module.calls("add_graph"):  # tracing ends with an ordinary call of the model
         if not project.calls.targets(call):
             yield routed(call, "once", "rank 0 would call the model alone, and wait for the others")
     yield from _library_calls(project, module)
@@ -82,9 +79,9 @@ def inside_reporter(project: Project, node: ast.AST) -> bool:
 
 
 def _reporters(project: Project, module: Module) -> Iterator[ast.Call]:
-    yield from calls_of(project, module, _REPORTERS)
+    yield from project.calls_in(module, _REPORTERS)
     own = project.fact(_reporter_classes)
-    for call in calls_named(module, *sorted({"SummaryWriter", *own})):
+    for call in module.calls(*sorted({"SummaryWriter", *own})):
         classes = [value.node for value in project.infer(call.func) if isinstance(value, Class)]
         if not classes or project.names(call.func) or any(cls in own.values() for cls in classes):
             yield call
@@ -93,8 +90,8 @@ def _reporters(project: Project, module: Module) -> Iterator[ast.Call]:
 def _library_calls(project: Project, module: Module) -> Iterator[Change]:
     if "mlflow" not in module.text and "torchmetrics" not in module.text:
         return
-    for name, calls in calls_by_name(module).items():
-        for call in calls:
+    for name in sorted(module.identifiers):
+        for call in module.calls(name):
             origins = {known.partition(".")[0] for known in project.names(call.func) if "()" not in known}
             if "mlflow" in origins and name.startswith(("log_", "set_", "end_", "save_", "create_")):
                 yield routed(call, "once", _FAULT)
@@ -107,7 +104,7 @@ def _library_calls(project: Project, module: Module) -> Iterator[Change]:
 def _background_processes(project: Project, module: Module) -> Iterator[Change]:
     """Nobody waits for one that is left to run: rank 0 alone may have found its visdom server missing."""
     fault = "every rank would start this process"
-    for call in calls_of(project, module, words("subprocess.Popen os.popen")):
+    for call in project.calls_in(module, words("subprocess.Popen os.popen")):
         statement = statement_of(call)
         if parent(call) is statement and isinstance(statement, ast.Expr):
             yield Change(call, fault, (Enclose(statement, statement, ("if ", Support("rank"), "() == 0:")),))

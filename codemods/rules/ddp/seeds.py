@@ -18,7 +18,7 @@ from codemods.analysis.syntax import (
 from codemods.analysis.torch_api import words
 from codemods.analysis.values import NONE
 from codemods.editing.edits import AddArgument, Support
-from codemods.rules.ddp.changes import Change, calls_named, calls_of, is_support_call, passed_through, routed
+from codemods.rules.ddp.changes import Change, is_support_call, passed_through, routed
 from codemods.rules.ddp.tracing import options, reads, setting_name, sources
 
 _FAULT = "each rank would pick a seed of its own here"
@@ -40,12 +40,12 @@ def is_seeding(project: Project, call: ast.Call) -> bool:
 
 
 def seed_changes(project: Project, module: Module) -> Iterator[Change]:
-    for call in calls_of(project, module, _SELF_SEEDING):
+    for call in project.calls_in(module, _SELF_SEEDING):
         if not arguments(call):
             yield Change(call, _FAULT, (AddArgument(call, (Support("fresh_seed"), "()")),))
         elif not is_support_call(project, seed := arguments(call)[0]) and _may_be_none(project, seed):
             yield passed_through(seed, "fresh_seed", _FAULT)
-    for call in calls_of(project, module, words("torch.seed torch.random.seed")):
+    for call in project.calls_in(module, words("torch.seed torch.random.seed")):
         yield routed(call, "once", _FAULT)
 
 
@@ -68,8 +68,8 @@ def _may_be_none(project: Project, seed: ast.expr, depth: int = 3) -> bool:
 
 def hash_dependent(project: Project, module: Module) -> Iterator[ast.expr]:
     """What depends on the hashes of strings, which Python varies from one process to the next."""
-    yield from calls_of(project, module, words("hash"))
-    made = [call for call in calls_named(module, "set", "frozenset") if isinstance(call.func, ast.Name)]
+    yield from project.calls_in(module, words("hash"))
+    made = [call for call in module.calls("set", "frozenset") if isinstance(call.func, ast.Name)]
     for node in (*made, *module.nodes(ast.Set), *module.nodes(ast.SetComp)):
         if _order_shows(project, node):
             yield node

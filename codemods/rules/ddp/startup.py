@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from codemods.analysis import scopes
 from codemods.analysis.project import Project
-from codemods.analysis.source import Module
+from codemods.analysis.source import Module, per_file
 from codemods.analysis.syntax import (
     Callable,
     ancestors,
@@ -19,7 +19,6 @@ from codemods.analysis.syntax import (
 from codemods.editing.edits import Code, Insert, Support
 from codemods.rules.ddp.changes import Change
 from codemods.rules.ddp.entry_points import EntryPoint
-from codemods.rules.ddp.reach import Graph
 
 # Calls that use no GPU, random number or stream, and write nothing.
 _INERT = re.compile(
@@ -36,7 +35,7 @@ _INERT_METHODS = ("startswith", "endswith", "islower", "lower", "join", "format"
 def setup_edits(
     project: Project, entry: EntryPoint, changes: list[Change], share_hashes: bool
 ) -> list[Insert]:
-    script, graph = entry.script, project.fact(Graph)
+    script = entry.script
     at_import = [change.node for change in changes if _runs_at_import(change.node)]
     active = {module_of(node) for node in at_import}
     active |= {module for module in entry.reach.modules[1:] if any(_activity(project, module))}
@@ -52,7 +51,7 @@ def setup_edits(
     guard = next((node for node in body if isinstance(node, ast.If) and is_main_guard(node)), None)
     if early:
         first_active = min(body.index(_top_statement(node)) for node in early)
-        is_imported = guard or entry.commands or script.path in graph.importers
+        is_imported = guard or entry.commands or script.path in project.importers
         imports = [node for node in body[:first_active] if isinstance(node, ast.Import | ast.ImportFrom)]
         call = code("__name__") if is_imported else code()
         # The support file is imported after the last import that precedes this, so it must come first.
@@ -81,10 +80,15 @@ def _is_base_class(node: ast.AST) -> bool:
 
 def _activity(project: Project, module: Module) -> Iterator[ast.Call]:
     """The calls that importing a file makes, other than those known to be inert."""
-    for call in _top_level_calls(module.tree.body):
+    for call in _calls_at_import(module):
         names = project.names(call.func)
         if not (all(map(_INERT.match, names)) if names else getattr(call.func, "attr", "") in _INERT_METHODS):
             yield call
+
+
+@per_file
+def _calls_at_import(module: Module) -> list[ast.Call]:
+    return list(_top_level_calls(module.tree.body))
 
 
 def _top_level_calls(body: list[ast.stmt]) -> Iterator[ast.Call]:
@@ -93,6 +97,7 @@ def _top_level_calls(body: list[ast.stmt]) -> Iterator[ast.Call]:
             yield from _top_level_calls(statement.body)
         elif isinstance(statement, ast.FunctionDef):
             defaults = [*statement.args.defaults, *filter(None, statement.args.kw_defaults)]
+            defaults = [default for default in defaults if not isinstance(default, ast.Constant)]
             yield from (call for default in defaults for call in within(default, ast.Call))
         elif not isinstance(statement, ast.Import | ast.ImportFrom) and not is_main_guard(statement):
             yield from (call for call in within(statement, ast.Call) if not function_of(call))
@@ -105,25 +110,10 @@ def _imports(module: Module) -> list[ast.Import | ast.ImportFrom]:
 
 def _loads(project: Project, statement: ast.Import | ast.ImportFrom, wanted: set[Module]) -> bool:
     """Whether an import runs any of these files, at any depth."""
-    graph, imports, importer = project.fact(Graph), project.imports, module_of(statement).path
-    if isinstance(statement, ast.Import):
-        locations = [imports.absolute(importer, alias.name) for alias in statement.names]
-    else:
-        origin = imports.origin(importer, statement)
-        names = ["", *(alias.name for alias in statement.names)]
-        locations = [] if origin is None else [f"{origin}/{name}".strip("/") for name in names]
-    stems = [location for location in locations if location]
-    queue = [
-        path
-        for path in graph.imports(module_of(statement))
-        if any(
-            f"{stem}/".startswith(path.removesuffix(".py").removesuffix("/__init__") + "/") for stem in stems
-        )
-    ]
-    queue += graph.on_added_path(statement)
+    queue = project.loaded_by(statement)
     for path in queue:
         if module := project.module(path):
             if module in wanted:
                 return True
-            queue += [other for other in graph.imports(module) if other not in queue]
+            queue += [other for other in project.imported_by(module) if other not in queue]
     return False

@@ -3,9 +3,9 @@
 import ast
 
 from codemods.analysis import scopes
-from codemods.analysis.classes import class_of, method_around, own_attribute
+from codemods.analysis.classes import class_around, own_attribute
 from codemods.analysis.project import Project
-from codemods.analysis.source import Module
+from codemods.analysis.source import Module, per_file
 from codemods.analysis.syntax import (
     argument,
     assigned_value,
@@ -16,7 +16,6 @@ from codemods.analysis.syntax import (
     string,
 )
 from codemods.analysis.torch_api import words
-from codemods.rules.ddp.changes import calls_named
 
 LOGGING = words(
     """print pprint write writerow debug info warn warning error critical exception log set_description
@@ -26,9 +25,8 @@ LOGGING = words(
 
 def _accesses(project: Project, node: ast.Attribute) -> list[ast.Attribute]:
     """The same attribute elsewhere: of `self` in its classes, of anything else by its name."""
-    if own_attribute(node) and (cls := class_of(method_around(node))):
-        classes = project.classes
-        return [found for owner in classes.family(cls) for found in classes.accesses(owner, node.attr)]
+    if own_attribute(node) and (cls := class_around(node)):
+        return project.classes.family_accesses(cls, node.attr)
     return [found for found in project.attributes(node.attr) if not own_attribute(found)]
 
 
@@ -79,13 +77,12 @@ def setting_name(node: ast.AST) -> str:
     return last_name(node)
 
 
+@per_file
 def options(module: Module) -> dict[str, ast.Call]:
     """A file's argparse options, by the attribute that each sets."""
-    if "options" not in module.memo:
-        found = module.memo["options"] = {}
-        for call in calls_named(module, "add_argument"):
-            flags = sorted(filter(None, map(string, call.args)), key=lambda flag: not flag.startswith("--"))
-            if name := string(argument(call, None, "dest")) or next(iter(flags), ""):
-                found[name.lstrip("-").replace("-", "_")] = call
-    known: dict[str, ast.Call] = module.memo["options"]
-    return known
+    found = {}
+    for call in module.calls("add_argument"):
+        flags = sorted(filter(None, map(string, call.args)), key=lambda flag: not flag.startswith("--"))
+        if name := string(argument(call, None, "dest")) or next(iter(flags), ""):
+            found[name.lstrip("-").replace("-", "_")] = call
+    return found

@@ -21,7 +21,7 @@ from codemods.analysis.syntax import (
 from codemods.analysis.torch_api import words
 from codemods.analysis.values import UNKNOWN, External, Made, Plain
 from codemods.editing.edits import Code, Support, replace
-from codemods.rules.ddp.changes import Change, calls_by_name, is_handled, renamed, routed
+from codemods.rules.ddp.changes import Change, is_handled, renamed, routed
 from codemods.rules.ddp.workers import runs_in_worker
 
 FAULT = "every rank would write this"
@@ -50,6 +50,8 @@ _CANDIDATES = (
     | _METHODS_WITH_A_PATH
     | _ON_THE_PATH
 )
+_HANDED_ON = {"torch.save", *_PATH_FUNCTIONS, *_COPIES}
+_HANDED_ON_NAMES = {name.rpartition(".")[2] for name in _HANDED_ON}
 _WRITER = re.compile(r"(im|mim|vol)?(save|write)(?!r|lines|d_|_for_|_hyper|_on_)|Write(Image|Transform)")
 _NO_FILES = ("sys.", "tqdm.", "wandb.", "os.write", "mlflow.", f"{SUPPORT_MODULE}.")
 _PATH_SECOND = re.compile(
@@ -59,27 +61,23 @@ _STREAMS = re.compile(
     rf"open$|io\.|gzip\.|bz2\.|lzma\.|codecs\.|.*\(\)\.open$|.*TemporaryFile$|{SUPPORT_MODULE}\.(open|temp)"
 )
 _PICTURE = re.compile(r"(^|_|\b)(im|img|image|pil|pic|fig|grid|canvas|frames?|anim?|gif)(s?\b|_|\d)", re.I)
-
-
 _PICTURE_FILE = re.compile(r"\.(png|jpe?g|gif|bmp|tiff?)\b")
 
 
 def write_changes(project: Project, module: Module) -> Iterator[Change]:
     yield from _handed_on(project, module)
-    for name, calls in calls_by_name(module).items():
-        if name in _CANDIDATES or _WRITER.match(name):
-            for call in calls:
-                if _writes(project, name, call):
-                    yield _guarded(project, name, call)
+    for name in sorted({*_CANDIDATES & module.identifiers, *filter(_WRITER.match, module.identifiers)}):
+        yield from (
+            _guarded(project, name, call) for call in module.calls(name) if _writes(project, name, call)
+        )
 
 
 def _handed_on(project: Project, module: Module) -> Iterator[Change]:
     """Writers that are named here and called elsewhere, as in `map(os.remove, old)`."""
-    writers = {"torch.save", *_PATH_FUNCTIONS, *_COPIES}
-    for name in sorted({writer.rpartition(".")[2] for writer in writers} & module.attributes.keys()):
+    for name in sorted(_HANDED_ON_NAMES & module.attributes.keys()):
         for node in module.attributes[name]:
             is_value = is_load(node) and not call_of(node) and not isinstance(parent(node), ast.Attribute)
-            if is_value and project.names(node) & writers and not is_handled(project, node):
+            if is_value and project.names(node) & _HANDED_ON and not is_handled(project, node):
                 code: Code = ("lambda *args, **kwargs: ", Support("once"), "(", node, ", *args, **kwargs)")
                 yield Change(node, FAULT, (replace(node, *([Support("save")] if name == "save" else code)),))
 
@@ -92,8 +90,12 @@ def _writes(project: Project, name: str, call: ast.Call) -> bool:
         return False
     if names & (_PATH_FUNCTIONS | _COPIES | _OTHER_FUNCTIONS):
         return True
-    if any(_is_stream(project, node) for node in arguments(call)[:2]):
-        return False
+    is_writer = _is_writer(project, name, call, names)
+    return is_writer and not any(_is_stream(project, node) for node in arguments(call)[:2])
+
+
+def _is_writer(project: Project, name: str, call: ast.Call, names: set[str]) -> bool:
+    """Whether a function or method from outside the project writes, going by its name."""
     if any("()" not in known for known in names):
         return bool(_WRITER.match(name)) or name in _PATH_METHODS
     if not isinstance(call.func, ast.Attribute):

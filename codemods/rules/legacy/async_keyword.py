@@ -12,9 +12,7 @@ _TRANSFERS = ("cuda", "to", "copy_", "type")
 
 def find(project: Project) -> Iterator[Diagnosis]:
     for module in project.modules:
-        for word in module.nodes(ast.keyword):
-            if word.arg != MASKED_ASYNC:
-                continue
+        for word in module.keywords(MASKED_ASYNC) if module.is_masked else ():
             first, call = module.span(word)[0], parent(word)
             if not (written := ASYNC_ARGUMENT.match(module.text, first)):
                 continue

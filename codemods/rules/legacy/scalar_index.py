@@ -1,8 +1,10 @@
 import ast
 from collections.abc import Iterator
+from itertools import chain
 
 from codemods.analysis import scopes, torch_api
 from codemods.analysis.project import Project
+from codemods.analysis.source import Module, per_file
 from codemods.analysis.syntax import (
     call_of,
     call_taking,
@@ -10,6 +12,7 @@ from codemods.analysis.syntax import (
     is_load,
     last_name,
     parent,
+    start,
     statement_of,
     text,
 )
@@ -19,7 +22,7 @@ from codemods.rules.base import Diagnosis, Example, Rule
 
 
 def find(project: Project) -> Iterator[Diagnosis]:
-    for index in _first_items(project):
+    for index in chain.from_iterable(map(_first_items, project.modules)):
         tensor = _without_conversions(index.value)
         if _is_scalar(project, tensor, is_bare=tensor is index.value):
             message = (
@@ -35,13 +38,13 @@ def find(project: Project) -> Iterator[Diagnosis]:
             yield Diagnosis(index, message, fix(replace(index, Support("first_item"), "(", guarded, ")")))
 
 
-def _first_items(project: Project) -> Iterator[ast.Subscript]:
+@per_file
+def _first_items(module: Module) -> list[ast.Subscript]:
     """Each `x.data[0]` and its like; and each `x[0]`, in a file from the time of `Variable`."""
-    for module in project.modules:
-        indexed = [n for n in module.nodes(ast.Subscript) if is_constant(n.slice, 0) and is_load(n)]
-        converted = [node for node in indexed if _without_conversions(node.value) is not node.value]
-        is_old = any(last_name(node.value) == "data" for node in converted) or "Variable" in module.names
-        yield from (n for n in indexed if n in converted or (is_old and _is_result(n.value)))
+    indexed = [n for n in module.unordered(ast.Subscript) if is_constant(n.slice, 0) and is_load(n)]
+    converted = {node for node in indexed if _without_conversions(node.value) is not node.value}
+    is_old = any(last_name(node.value) == "data" for node in converted) or "Variable" in module.names
+    return sorted((n for n in indexed if n in converted or (is_old and _is_result(n.value))), key=start)
 
 
 def _is_result(node: ast.expr) -> bool:

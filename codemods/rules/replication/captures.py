@@ -4,7 +4,7 @@ import ast
 
 from codemods.analysis import scopes
 from codemods.analysis.attributes import Attribute
-from codemods.analysis.classes import class_of, is_self, method_around, own_attribute
+from codemods.analysis.classes import class_around, class_of, is_self, method_around, own_attribute
 from codemods.analysis.project import Project
 from codemods.analysis.registry import Registry
 from codemods.analysis.syntax import (
@@ -37,7 +37,7 @@ def _captured(project: Project, value: Value, seen: set[Value]) -> list[ast.Clas
         case Instance(cls, None) if project.classes.is_module(cls):
             return [cls]
         case Function(function, bound) if bound or not class_of(function):
-            owner = _module_around(project, function.args)
+            owner = project.classes.module_around(function.args)
             return [owner] if owner and _uses_weights(project, function, owner) else []
         case Made(name, call) if name in _HOLD_THEIR_ARGUMENTS:
             given = arguments(call)
@@ -47,12 +47,7 @@ def _captured(project: Project, value: Value, seen: set[Value]) -> list[ast.Clas
             return []
     found = [cls for node in given for held in project.infer(node) for cls in _captured(project, held, seen)]
     members = (node for node in given if is_self(root_of(node)) and _has_weights(project, node))
-    return found + [owner for node in members if (owner := _module_around(project, node))]
-
-
-def _module_around(project: Project, node: ast.AST) -> ast.ClassDef | None:
-    cls = class_of(method_around(node))
-    return cls if cls in project.classes.modules else None
+    return found + [owner for node in members if (owner := project.classes.module_around(node))]
 
 
 def _is_kept_layer(project: Project, node: ast.expr, call: ast.Call) -> bool:
@@ -82,7 +77,7 @@ def lenders(attribute: Attribute) -> set[ast.ClassDef]:
         for call, _ in project.calls.callers(method)
     )
     places = [*builders, *attribute.stores]
-    owners = {owner for place in places if (owner := _module_around(project, place))}
+    owners = {owner for place in places if (owner := project.classes.module_around(place))}
     others = owners.difference(classes.family(attribute.cls))
     return {owner for owner in others if all(registry.is_registered(item, owner) for item in items)}
 
@@ -100,7 +95,7 @@ def _uses_weights(project: Project, function: Callable, cls: ast.ClassDef) -> bo
     """Whether a function computes with the tensors or layers of the `self` that it was made with."""
     family = project.classes.family(cls)
     for body in project.calls.reach([function]):
-        if not isinstance(body, Callable) or class_of(method_around(body.args)) not in family:
+        if not isinstance(body, Callable) or class_around(body.args) not in family:
             continue
         for node in within(body, ast.Attribute):
             if (

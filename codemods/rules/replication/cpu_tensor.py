@@ -2,19 +2,20 @@ import ast
 from collections.abc import Iterator
 
 from codemods.analysis import scopes, torch_api
-from codemods.analysis.classes import class_of, is_self, method_around
+from codemods.analysis.classes import class_around, is_self
 from codemods.analysis.flow import Flow, changes_default_device, is_device_aware
 from codemods.analysis.placed import is_placed
 from codemods.analysis.project import Project
+from codemods.analysis.source import Module, per_file
 from codemods.analysis.syntax import (
     assigned_value,
     function_of,
     inside,
     is_load,
     last_name,
+    module_of,
     parent,
     text,
-    within,
 )
 from codemods.analysis.values import Class, Namespace, Tensor
 from codemods.editing.edits import AddArgument, Edit, fix, quoted, replace
@@ -56,32 +57,28 @@ def _copies(project: Project, call: ast.Call) -> bool:
 
 def _shared_tensors(project: Project) -> Iterator[ast.expr]:
     """The reads in `forward` of global and class-level tensors."""
-    names = {
-        target.id
-        for module in project.modules
-        for statement in module.nodes(ast.Assign)
-        for target in statement.targets
-        if isinstance(target, ast.Name)
-        and not isinstance(statement.value, ast.Constant)
-        and not function_of(statement)
-    }
-    for function in project.calls.on_replica:
-        variables = [
-            n
-            for n in within(function, ast.Name)
-            if n.id in names and not any(map(function_of, scopes.bindings(n)))
-        ]
-        members = [n for n in within(function, ast.Attribute) if n.attr in names and _is_static(project, n)]
-        reads: list[ast.Name | ast.Attribute] = [*variables, *members]
-        for node in [read for read in reads if is_load(read)]:
-            if function_of(node) is function and all(
-                isinstance(value, Tensor) for value in project.infer(node)
-            ):
-                yield node
+    names = {name for module in project.modules for name in _shared_names(module)}
+    bodies = dict.fromkeys(project.calls.on_replica)
+    reads: list[ast.Name | ast.Attribute] = []
+    for module in dict.fromkeys(map(module_of, bodies)):
+        for name in sorted(names.intersection(module.names)):
+            variables = (node for node in module.names[name] if function_of(node) in bodies and is_load(node))
+            reads += [node for node in variables if not any(map(function_of, scopes.bindings(node)))]
+        for name in sorted(names.intersection(module.attributes)):
+            members = (node for node in module.attributes[name] if function_of(node) in bodies)
+            reads += [node for node in members if is_load(node) and _is_static(project, node)]
+    return (node for node in reads if all(isinstance(value, Tensor) for value in project.infer(node)))
+
+
+@per_file
+def _shared_names(module: Module) -> set[str]:
+    shared = (node for node in module.unordered(ast.Assign) if not function_of(node))
+    statements = (node for node in shared if not isinstance(node.value, ast.Constant))
+    return {target.id for s in statements for target in s.targets if isinstance(target, ast.Name)}
 
 
 def _is_static(project: Project, node: ast.Attribute) -> bool:
-    cls = class_of(method_around(node))
+    cls = class_around(node)
     if cls and is_self(node.value):
         family = project.classes.family(cls)
         return bool(project.classes.members(cls, node.attr)) and not project.classes.stores(family, node.attr)

@@ -2,7 +2,7 @@
 
 import ast
 
-from codemods.analysis.classes import class_of, method_around, self_name
+from codemods.analysis.classes import method_around, self_name
 from codemods.analysis.flow import Flow
 from codemods.analysis.placed import anchor
 from codemods.analysis.project import Project
@@ -17,8 +17,7 @@ def device_beside(project: Project, flow: Flow, place: ast.expr) -> Code | None:
 
 def device_of_module(project: Project, place: ast.expr, otherwise: Code = ()) -> Code | None:
     """The replica's device, and `otherwise` on a module that is no replica."""
-    method = method_around(place)
-    cls, instance = class_of(method), self_name(method)
-    if cls is None or instance is None or cls not in project.classes.modules:
+    instance = self_name(method_around(place))
+    if instance is None or not project.classes.module_around(place):
         return None
     return (Support("device_of"), f"({instance}", *((", ", *otherwise) if otherwise else ()), ")")

@@ -3,7 +3,7 @@ import re
 from collections.abc import Iterator
 
 from codemods.analysis import torch_api
-from codemods.analysis.classes import class_of, method_around
+from codemods.analysis.classes import class_around
 from codemods.analysis.devices import device_argument, fixed_origins
 from codemods.analysis.flow import Flow
 from codemods.analysis.project import Project
@@ -22,9 +22,7 @@ def find(project: Project) -> Iterator[Diagnosis]:
         device = device_argument(call)
         origins = list(fixed_origins(project, device)) if device else []
         if device and origins and _belongs_on_replica(project, call, device):
-            sites.setdefault(class_of(method_around(call)) or function_of(call), []).append(
-                (call, device, origins)
-            )
+            sites.setdefault(class_around(call) or function_of(call), []).append((call, device, origins))
     for beside in sites.values():
         if not _is_model_parallel([origin for _, _, origins in beside for origin in origins]):
             for call, device, origins in beside:

@@ -6,7 +6,7 @@ from typing import Literal
 
 from codemods.analysis import scopes
 from codemods.analysis.attributes import Attribute, inherited
-from codemods.analysis.classes import method_around
+from codemods.analysis.classes import is_constructor, method_around
 from codemods.analysis.flow import Flow
 from codemods.analysis.project import Project
 from codemods.analysis.registry import Registry
@@ -85,7 +85,7 @@ def _is_made_on_replica(attribute: Attribute) -> bool:
 
 def is_needed_on_host(attribute: Attribute) -> bool:
     """A buffer follows `cuda()`, which NumPy code that runs after the constructor would not expect."""
-    later = (n for n in attribute.all_accesses if getattr(method_around(n), "name", "") != "__init__")
+    later = (n for n in attribute.all_accesses if not is_constructor(method_around(n)))
     is_moved = any(
         isinstance(value, Tensor) and not value.on_host for value in attribute.values | attribute.items
     )

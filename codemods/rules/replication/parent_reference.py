@@ -2,7 +2,7 @@ import ast
 from collections.abc import Iterator
 
 from codemods.analysis.attributes import inherited
-from codemods.analysis.classes import class_of, method_around, self_name
+from codemods.analysis.classes import class_around, self_name
 from codemods.analysis.project import Project
 from codemods.analysis.registry import Registry
 from codemods.analysis.state import may_be_replicated
@@ -63,7 +63,7 @@ def _hidden_stores(cls: ast.ClassDef) -> Iterator[tuple[str, ast.AST, ast.expr]]
 def _is_linked(project: Project, owner: ast.ClassDef, name: str) -> bool:
     family = project.classes.family(owner)
     calls = project.calls_to("ddp_support.link_children")
-    return any(class_of(method_around(call)) in family and string(call.args[-1]) == name for call in calls)
+    return any(class_around(call) in family and string(call.args[-1]) == name for call in calls)
 
 
 def _linked(project: Project, owner: ast.ClassDef, child: ast.ClassDef, name: str) -> Fix | None:

@@ -3,7 +3,7 @@ from collections.abc import Iterator
 
 from codemods.analysis import scopes
 from codemods.analysis.attributes import Attribute
-from codemods.analysis.classes import is_self, method_around
+from codemods.analysis.classes import is_constructor, is_self, method_around
 from codemods.analysis.flow import Flow
 from codemods.analysis.project import Project
 from codemods.analysis.syntax import assigned_value, call_of, parent, start, within
@@ -70,7 +70,7 @@ def _holds_only_tensors(attribute: Attribute) -> bool:
 def _first_stores(attribute: Attribute) -> list[ast.Attribute]:
     """The assignments that can be the first. Later ones go to the buffer by themselves."""
     stores = attribute.stores
-    in_constructor = [store for store in stores if getattr(method_around(store), "name", "") == "__init__"]
+    in_constructor = [store for store in stores if is_constructor(method_around(store))]
     builders = {method_around(store) for store in in_constructor}
     if len(builders) == 1 and parent(parent(first := in_constructor[0])) in builders:
         calls = attribute.project.calls

@@ -3,7 +3,7 @@ import re
 from collections.abc import Iterator
 
 from codemods.analysis import scopes
-from codemods.analysis.classes import class_of, is_self, method_around, own_attribute
+from codemods.analysis.classes import class_around, class_of, is_self, own_attribute
 from codemods.analysis.project import Project
 from codemods.analysis.syntax import (
     Def,
@@ -120,7 +120,7 @@ def _is_passed_by_users(project: Project, model: ast.AST, seen: set[ast.AST]) ->
         sources += passed
     elif isinstance(model, ast.Name):
         sources += [b if isinstance(b, ast.arg) else assigned_value(b) for b in scopes.bindings(model)]
-    elif (name := own_attribute(model)) and (cls := class_of(method_around(model))):
+    elif (name := own_attribute(model)) and (cls := class_around(model)):
         sources += map(assigned_value, project.classes.stores(project.classes.family(cls), name))
     return any(_is_passed_by_users(project, source, seen) for source in sources if source)
 
