@@ -17,6 +17,10 @@ class Options:
     """Rules or groups to run; all of them when empty."""
     ignore: tuple[str, ...] = ()
     unsafe_fixes: bool = False
+    shard: bool = False
+    """Shard the training loops that allow it, and report the others."""
+    shard_script: str = ""
+    """If given, only those that this script reaches."""
     only: frozenset[str] | None = None
     """Report and edit just these files. The others are read for context."""
     folder_name: str = ""

@@ -22,10 +22,18 @@ def check(sources: Sources, settings: Settings, interpreter: Interpreter) -> Ana
 
 
 def rewrite(
-    sources: Sources, settings: Settings, interpreter: Interpreter, choose: Choose | None = None
+    sources: Sources,
+    settings: Settings,
+    interpreter: Interpreter,
+    choose: Choose | None = None,
+    on_trial: str = "",
 ) -> Rewrite:
+    """`on_trial` is a script whose training loops are sharded, for a comparison to confirm."""
+    options = _options(sources, settings, interpreter)
+    if on_trial:
+        options = replace(options, shard=True, shard_script=on_trial)
     with collector.postponed(_size(sources)):
-        result = engine.rewrite(sources.files, _options(sources, settings, interpreter), choose)
+        result = engine.rewrite(sources.files, options, choose)
     return replace(result, problems=_problems(sources, result.problems))
 
 
@@ -56,6 +64,7 @@ def _options(sources: Sources, settings: Settings, interpreter: Interpreter) -> 
         select=settings.select,
         ignore=settings.ignore,
         unsafe_fixes=settings.unsafe_fixes,
+        shard=settings.strategy == "sharded",
         only=only,
         folder_name=sources.root.name,
         libraries=interpreter.libraries,

@@ -1,11 +1,14 @@
 """A migration as commits that belong to no branch until they have been verified."""
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from inspect import cleandoc
 from typing import Any
 
 from codemods.results import Finding, Problem, Rewrite, Step
 from codemods.rules import RULES
+from codemods.rules.ddp.sharding import RULE as SHARDING
 from migrate_ddp import analysis, settings
 from migrate_ddp.branches import NewBranch
 from migrate_ddp.decisions import Decisions
@@ -13,6 +16,7 @@ from migrate_ddp.interpreter import Interpreter
 from migrate_ddp.report.model import Change, Verification
 from migrate_ddp.repository import Repository
 from migrate_ddp.settings import Settings
+from migrate_ddp.verify.training.command import Command
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,10 @@ class Draft:
     problems: tuple[Problem, ...]
     entry_points: tuple[str, ...]
     branch: str | None = None
+    not_sharded: tuple[Finding, ...] = ()
+    """The training loops that a trial of the sharded strategy left exact."""
+    exact: "Callable[[], Draft] | None" = None
+    """For a draft that is sharded on trial, makes the one to fall back on."""
 
     @property
     def base(self) -> str:
@@ -52,10 +60,22 @@ def prepare(
     interpreter: Interpreter,
     destination: NewBranch | None = None,
     decisions: Decisions | None = None,
+    may_try: bool = True,
 ) -> Draft:
     destination = destination or NewBranch(repository, chosen.branch)
     destination.require_possible()
-    result = rewrite(repository, destination.base, chosen, interpreter, decisions)
+    on_trial = ""
+    if may_try and chosen.strategy == "auto" and chosen.run:
+        on_trial = Command.parse(chosen.run, repository.sources(destination.base).files).script
+    result = rewrite(repository, destination.base, chosen, interpreter, decisions, on_trial)
+    not_sharded = tuple(it for it in result.remaining if on_trial and it.rule == SHARDING.name)
+    result = replace(
+        result,
+        remaining=tuple(it for it in result.remaining if it not in not_sharded),
+        withheld=tuple(it for it in result.withheld if not (on_trial and it.rule == SHARDING.name)),
+    )
+    is_sharded = any(step.rule == SHARDING.name for step in result.steps)
+    exact = partial(prepare, repository, chosen, interpreter, destination, decisions, may_try=False)
     last, changes = destination.base, []
     for step in result.steps:
         changes.append(_committed(repository, last, step))
@@ -73,6 +93,8 @@ def prepare(
         remaining=result.remaining,
         problems=result.problems,
         entry_points=result.entry_points,
+        not_sharded=not_sharded,
+        exact=exact if on_trial and is_sharded else None,
     )
 
 
@@ -82,12 +104,12 @@ def rewrite(
     chosen: Settings,
     interpreter: Interpreter,
     decisions: Decisions | None = None,
+    on_trial: str = "",
 ) -> Rewrite:
+    sources = repository.sources(base)
     if decisions is None and not (decisions := Decisions(repository)).accepted:
-        return analysis.rewrite(repository.sources(base), chosen, interpreter)
-    return decisions.noted_in(
-        analysis.rewrite(repository.sources(base), chosen, interpreter, decisions.choose)
-    )
+        return analysis.rewrite(sources, chosen, interpreter, on_trial=on_trial)
+    return decisions.noted_in(analysis.rewrite(sources, chosen, interpreter, decisions.choose, on_trial))
 
 
 def _committed(repository: Repository, parent: str, step: Step) -> Change:

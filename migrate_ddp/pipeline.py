@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from migrate_ddp import analysis, drafts, scratch
+from migrate_ddp import analysis, drafts, interpreter, scratch, strategies
 from migrate_ddp.drafts import Draft
 from migrate_ddp.errors import Refusal
 from migrate_ddp.interpreter import Interpreter
@@ -15,9 +15,9 @@ from migrate_ddp.report.model import Report, Verification
 from migrate_ddp.report.wording import some
 from migrate_ddp.repository import Repository
 from migrate_ddp.settings import Settings
-from migrate_ddp.verify.checks import verify_branch
+from migrate_ddp.verify.checks import Checks
 from migrate_ddp.verify.sandbox import Sandbox
-from migrate_ddp.verify.training.command import target_of
+from migrate_ddp.verify.training.command import target_of, torchrun
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,10 @@ def migrate(job: Job, verify: bool = True, draft: Draft | None = None) -> Report
         with job.progress("Analysing and rewriting"):
             draft = drafts.prepare(repository, job.settings, job.interpreter)
     with _sandbox(job) as sandbox:
+        checks = Checks(sandbox, draft.base)
+        draft, strategy = strategies.settle(draft, job.settings, checks if verify else None)
         if draft.tip and verify:
-            verification = verify_branch(sandbox, draft.base, draft.tip, draft.entry_points)
+            verification = checks.all(draft.tip, draft.entry_points)
         else:
             verification = Verification.impossible(
                 "--no-verify was given." if draft.tip else "Nothing changed."
@@ -50,13 +52,14 @@ def migrate(job: Job, verify: bool = True, draft: Draft | None = None) -> Report
             changes=draft.changes,
             remaining=draft.remaining,
             problems=draft.problems,
-            launch_commands=_launch_commands(draft.entry_points, job.settings.gpus),
+            launch_commands=_launch_commands(draft.entry_points, job.settings),
             verification=verification,
             notes=_notes(repository, sandbox),
             folder=str(repository.report_folder(draft.branch or job.settings.branch, "migrate")),
             verify_commands=_verify_commands(job, draft.branch or "", draft.entry_points, verification),
             withheld=draft.withheld,
             checked_out=bool(draft.branch and repository.checkouts_of(draft.branch)),
+            strategy=strategy,
         )
         store.save(report, sandbox.logs)
     return report
@@ -77,7 +80,7 @@ def verify(job: Job, base_name: str | None) -> Report:
     converted = not any(finding.group == "ddp" and finding.fix for finding in left.findings)
     entry_points = original.entry_points if converted else ()
     with _sandbox(job) as sandbox:
-        verification = verify_branch(sandbox, base, commit, entry_points)
+        verification = Checks(sandbox, base).all(commit, entry_points)
         report = Report(
             project=str(repository.project),
             base=base,
@@ -86,7 +89,7 @@ def verify(job: Job, base_name: str | None) -> Report:
             changes=(),
             remaining=left.findings,
             problems=left.problems,
-            launch_commands=_launch_commands(entry_points, job.settings.gpus),
+            launch_commands=_launch_commands(entry_points, job.settings),
             verification=verification,
             notes=_notes(repository, sandbox),
             folder=str(repository.report_folder(branch, "verify")),
@@ -104,8 +107,8 @@ def _sandbox(job: Job) -> Iterator[Sandbox]:
         yield Sandbox(job.repository, job.settings, job.interpreter, job.progress, folder)
 
 
-def _launch_commands(entry_points: Sequence[str], gpus: int) -> tuple[str, ...]:
-    start = ["torchrun", "--nproc-per-node", str(gpus)]
+def _launch_commands(entry_points: Sequence[str], settings: Settings) -> tuple[str, ...]:
+    start = torchrun(settings.gpus, settings.run)
     return tuple(shlex.join([*start, *target_of(path)]) for path in entry_points)
 
 
@@ -115,6 +118,9 @@ def _verify_commands(
     start = ["migrate-ddp", "verify", str(job.repository.project)]
     start += ["--branch", branch] if branch != Settings.branch else []
     start += ["--gpus", str(job.settings.gpus)] if job.settings.gpus != Settings.gpus else []
+    start += ["--launcher", job.settings.launcher] if job.settings.launcher else []
+    if entry_points and job.interpreter != interpreter.choose(None):
+        start += ["--python", str(job.interpreter.executable)]
     compared = done.training.script if done.training else ""
     calls = (shlex.join(target_of(path)) for path in entry_points if path != compared)
     return tuple(shlex.join([*start, "--run", f"{call} ARGS"]) for call in calls)

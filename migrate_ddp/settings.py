@@ -15,6 +15,7 @@ else:
     import tomli as tomllib
 
 VERSION = 1
+STRATEGIES = ("auto", "exact", "sharded")
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Settings:
     ignore: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
     unsafe_fixes: bool = False
+    strategy: str = "auto"
     branch: str = "migrate-ddp"
     gpus: int = 2
     test: str = ""
@@ -81,6 +83,8 @@ def checked(table: Any, file: Path) -> dict[str, Any]:
     for key, value in table.items():
         if key not in defaults:
             raise Refusal(f"{file}: {key!r} is not a setting; the settings are {', '.join(defaults)}")
+        if key == "strategy" and value not in STRATEGIES:
+            raise Refusal(f"{file}: strategy must be one of {', '.join(STRATEGIES)}, not {value!r}")
         if expected := _unmet_type(value, defaults[key]):
             raise Refusal(f"{file}: {key} must be {expected}, not {value!r}")
     return {

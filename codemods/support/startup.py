@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import datetime
+import logging
 import os
 import sys
 import time
@@ -55,6 +56,9 @@ def setup(name: str = "__main__") -> None:
     if gpu is None:
         _stop("CUDA_VISIBLE_DEVICES lists fewer GPUs than there are ranks. Lower --nproc-per-node.")
     os.environ["CUDA_VISIBLE_DEVICES"] = gpu
+    if torch.__version__ < "2.4":  # these would write into the program's own log
+        for logger in ("torch.distributed.distributed_c10d", "torch.nn.parallel.distributed"):
+            logging.getLogger(logger).setLevel(logging.WARNING)
     # The long timeout is for downloads and prompts on rank 0. A rank that strays is noticed at once.
     dist.init_process_group("gloo", timeout=datetime.timedelta(days=1))
     atexit.register(_leave)

@@ -47,6 +47,7 @@ from migrate_ddp.cli import branch, options, sharing
 )
 @branch.setting_options
 @options.unsafe_fixes
+@options.strategy
 @branch.no_verify
 @sharing.options
 @click.option("--format", "form", type=click.Choice(["text", "json"]), default="text", show_default=True)

@@ -73,6 +73,7 @@ no_verify = click.option(
 @click.command()
 @job_options
 @options.unsafe_fixes
+@options.strategy
 @no_verify
 @sharing.options
 def migrate(
@@ -99,14 +100,17 @@ def migrate(
 def verify(repo: str, python: str | None, form: str, base: str | None, **overrides: Any) -> None:
     """Compare a branch with its base, whoever made it.
 
-    Exits with 2 if nothing could be verified. Verification runs the project's code.
+    Exits with 2 if nothing could be verified, or not the training that --run asks for.
+    Verification runs the project's code.
     """
     job = open_job(repo, python, overrides)
     from migrate_ddp import pipeline
 
     report = pipeline.verify(job, base)
     present(report, form)
-    sys.exit(1 if report.needs_a_hand else 2 if report.verification.verdict == "not verified" else 0)
+    verdicts = [it.verdict for it in report.verification.evidence if it.name == "training"]
+    is_unverified = "not verified" in (report.verification.verdict, *verdicts)
+    sys.exit(1 if report.needs_a_hand else 2 if is_unverified else 0)
 
 
 @click.command()

@@ -29,6 +29,7 @@ _paths = click.argument("paths", nargs=-1, type=click.Path(path_type=Path))
 )
 @options.rule_choice
 @options.unsafe_fixes
+@options.strategy
 @options.python
 def check(paths: Sequence[Path], form: str, python: str | None, **overrides: Any) -> None:
     """List the findings.
@@ -66,6 +67,7 @@ def check(paths: Sequence[Path], form: str, python: str | None, **overrides: Any
 @_paths
 @options.rule_choice
 @options.unsafe_fixes
+@options.strategy
 @options.python
 def diff(paths: Sequence[Path], python: str | None, **overrides: Any) -> None:
     """Print the fixes as a patch for `git apply`."""
@@ -83,6 +85,7 @@ def diff(paths: Sequence[Path], python: str | None, **overrides: Any) -> None:
 @_paths
 @options.rule_choice
 @options.unsafe_fixes
+@options.strategy
 @options.python
 def fix(paths: Sequence[Path], python: str | None, **overrides: Any) -> None:
     """Apply the fixes in place, without verifying them."""

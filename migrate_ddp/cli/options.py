@@ -5,6 +5,8 @@ from typing import TypeVar
 
 import click
 
+from migrate_ddp.settings import STRATEGIES
+
 Command = TypeVar("Command", bound=Callable[..., object])
 
 
@@ -25,6 +27,12 @@ unsafe_fixes = click.option(
     "--unsafe-fixes/--no-unsafe-fixes",
     default=None,
     help="Also apply fixes that can change results, parameters() or checkpoint keys.",
+)
+strategy = click.option(
+    "--strategy",
+    type=click.Choice(STRATEGIES),
+    help="Sharded trains each rank on its slice of a batch. Auto does so where --run confirms it, and is "
+    "exact otherwise.  [default: auto]",
 )
 python = click.option(
     "--python",

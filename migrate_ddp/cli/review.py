@@ -5,21 +5,22 @@ from typing import Any
 
 import click
 
-from migrate_ddp.cli import branch, sharing
+from migrate_ddp.cli import branch, options, sharing
 
 
 @click.command()
 @branch.job_options
+@options.strategy
 @branch.no_verify
 @sharing.options
-def review(repo: str, form: str, no_verify: bool, push: bool, pr: bool, **options: Any) -> None:
+def review(repo: str, form: str, no_verify: bool, push: bool, pr: bool, **overrides: Any) -> None:
     """Accept or drop each change, then rebuild the branch.
 
     Decisions are kept for later runs, and commits that you added to the branch are kept on it.
     Verification runs the project's code.
     """
-    given = {name for name, value in options.items() if value not in (None, ())}
-    job = branch.open_job(repo, options.pop("python"), options)
+    given = {name for name, value in overrides.items() if value not in (None, ())}
+    job = branch.open_job(repo, overrides.pop("python"), overrides)
     share = sharing.prepare(job.repository, push, pr, rebuilt=True)
     from migrate_ddp import review as reviewing
 

@@ -35,6 +35,7 @@ def render(report: Report) -> str:
         excerpts=changes.excerpts(repository, report),
         paths=sorted({file.path for change in shown for file in change.files} | {it.path for it in left}),
         tests=sorted(verification.tests, key=lambda test: get_args(Effect).index(test.effect)),
+        step_time=outline.step_time(verification),
         losses=charts.losses(steps),
         gradients=charts.gradient_differences(steps),
     )

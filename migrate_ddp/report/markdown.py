@@ -21,6 +21,9 @@ def render(report: Report) -> str:
     if report.branch:
         verification = outline.verification(report.verification)
         blocks += [f"## {verification.title}", *_within_limit([_entry(it) for it in verification.entries])]
+    if report.strategy:
+        strategy = outline.strategy(report.strategy)
+        blocks += [f"## {strategy.title}", *_within_limit([_entry(it) for it in strategy.entries])]
     if report.changes:
         blocks += ["## Changes", *_within_limit([_change(change) for change in report.changes])]
     if report.launch_commands:

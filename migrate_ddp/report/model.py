@@ -94,6 +94,11 @@ class Training:
     script: str = ""
     original_error: str = ""
     """How the original crashes on several GPUs, if that is why it is not the reference."""
+    seconds_before: float | None = None
+    """The median time of a step, without that of the comparison's own work."""
+    seconds_after: float | None = None
+    sharded_at: tuple[str, ...] = ()
+    """The lines at which a rank's model was given only its slice of the original's batch."""
 
 
 @dataclass(frozen=True)
@@ -142,6 +147,12 @@ class Verification:
 
 
 @dataclass(frozen=True)
+class Strategy:
+    name: Literal["exact", "sharded"]
+    reasons: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Report:
     """Paths start at `project`. `branch` and `commit` are None when there was nothing to change."""
 
@@ -163,6 +174,8 @@ class Report:
     """Fixes that were not applied, each as a commit beside the branch."""
     checked_out: bool = False
     """Whether the branch is the one in a work tree."""
+    strategy: Strategy | None = None
+    """None unless this run converted a script."""
 
     @property
     def failing_tests(self) -> tuple[ComparedTest, ...]:

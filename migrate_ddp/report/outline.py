@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from codemods.results import Finding, Problem
-from migrate_ddp.report.model import ComparedTest, Difference, Report, Verification
+from migrate_ddp.report.model import ComparedTest, Difference, Report, Strategy, Verification
 from migrate_ddp.report.wording import count, description, place, some
 
 Tone = Literal["good", "doubtful", "bad", "plain"]
@@ -36,7 +36,11 @@ def sections(report: Report) -> list[Section]:
     if report.branch:
         found += [verification(report.verification), _branch(report, report.branch)]
     else:
-        found.append(Section("No branch", (Entry("There was nothing to rewrite, so nothing was run."),)))
+        kept = "Notebooks, tests and scripts that start their own process group keep DataParallel."
+        nothing = Entry("There was nothing to rewrite, so nothing was run.")
+        found.append(Section("No branch", (nothing, Entry(kept))))
+    if report.strategy:
+        found.append(strategy(report.strategy))
     if report.launch_commands:
         advice = Entry("Start training like this, followed by your usual arguments:")
         found.append(Section("New launch command", (advice,), report.launch_commands))
@@ -77,6 +81,20 @@ def verification(result: Verification) -> Section:
     return Section(f"Verification: {result.verdict}", tuple(entries), tone=tone(result.verdict))
 
 
+def strategy(chosen: Strategy) -> Section:
+    return Section(f"Strategy: {chosen.name}", tuple(map(Entry, chosen.reasons)))
+
+
+def step_time(result: Verification) -> str:
+    training, machine = result.training, result.machine
+    if not (training and machine and training.seconds_before and training.seconds_after):
+        return ""
+    before, after = (f"{1000 * it:,.1f} ms" for it in (training.seconds_before, training.seconds_after))
+    if machine.kind == "virtual":
+        return f"{before} before, {after} after. The GPUs were virtual, so this says nothing about real ones."
+    return f"{before} before, {after} after, with TF32, cuDNN's benchmark and torch.compile off."
+
+
 def _details(check: str, result: Verification) -> list[Entry]:
     if check == "tests":
         return [_test(test) for test in result.tests if test.effect in ("fixed", "flaky")]
@@ -87,7 +105,8 @@ def _details(check: str, result: Verification) -> list[Entry]:
     if check == "training" and result.training:
         held = Entry(f"{'; '.join(result.training.held_fixed)}.", "held fixed")
         crash = [Entry(error, "the original crashes")] if (error := result.training.original_error) else []
-        return [*crash, *map(_difference, result.training.differences), held]
+        timed = [Entry(text, "step time")] if (text := step_time(result)) else []
+        return [*crash, *map(_difference, result.training.differences), held, *timed]
     return []
 
 

@@ -5,7 +5,7 @@ import shutil
 from dataclasses import asdict
 from pathlib import Path
 
-from migrate_ddp.report import pages
+from migrate_ddp.report import html, markdown
 from migrate_ddp.report.model import Report
 
 VERSION = 1
@@ -23,4 +23,5 @@ def save(report: Report, logs: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     shutil.copytree(logs, folder)
     (folder / "report.json").write_text(as_json(report), encoding="utf-8")
-    pages.write(report)
+    for name, render in (("report.md", markdown.render), ("report.html", html.render)):
+        (folder / name).write_text(render(report), encoding="utf-8", errors="replace")

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 from codemods.options import SHELL_SUFFIXES
 from migrate_ddp.report.model import Evidence, Probe, Training, Verification
 from migrate_ddp.report.wording import some
 from migrate_ddp.verify.history import rules_behind
 from migrate_ddp.verify.probes.probing import record_calls, verify_by_probes
-from migrate_ddp.verify.probes.targets import find
+from migrate_ddp.verify.probes.targets import Target, find
 from migrate_ddp.verify.sandbox import Sandbox
 from migrate_ddp.verify.tests import verify_by_tests
 from migrate_ddp.verify.training.command import Command
@@ -18,37 +19,62 @@ from migrate_ddp.verify.training.runs import Runner
 _CODE = (".py", ".ipynb", *SHELL_SUFFIXES)
 
 
-def verify_branch(sandbox: Sandbox, base: str, commit: str, entry_points: Sequence[str]) -> Verification:
-    repository, settings = sandbox.repository, sandbox.settings
-    changed = repository.changed_files(base, commit)
-    command = Command.parse(settings.run, repository.sources(base).files) if settings.run else None
-    targets, defaults = find(repository, base, commit)
-    if targets:
-        record_calls(sandbox, targets)
-    tested, on_ranks = verify_by_tests(sandbox, base, commit, changed, entry_points)
-    evidence, training = list(tested.evidence), None
-    if command:
-        runner = Runner(sandbox, command, [*changed, command.script])
-        trained, training = verify_by_training(runner, base, commit)
-        evidence = [_with_intended_changes(trained, training, sandbox, base, commit), *evidence]
-        if training and training.command_after != training.command_before:
-            entry_points = [path for path in entry_points if path != command.script]
-    elif not evidence:
-        advice = "If it has, name their command with --test."
-        evidence.append(Evidence("tests", "not verified", f"The project has no tests. {advice}"))
-    probes: tuple[Probe, ...] = ()
-    if targets:
-        probed, probes = verify_by_probes(sandbox, base, commit, targets, defaults)
-        evidence.append(probed)
-    evidence += _unchecked(evidence, changed, entry_points, on_ranks)
-    has_run = any(sandbox.logs.iterdir())
-    return replace(
-        tested,
-        evidence=tuple(evidence),
-        machine=sandbox.machine if has_run else None,
-        training=training,
-        probes=probes,
-    )
+class Checks:
+    """Of branches that share a base and differ in their conversion alone. No run is made twice."""
+
+    def __init__(self, sandbox: Sandbox, base: str) -> None:
+        self._sandbox, self._base = sandbox, base
+        run = sandbox.settings.run
+        command = Command.parse(run, sandbox.repository.sources(base).files) if run else None
+        self._runner = Runner(sandbox, command, ()) if command else None
+        self._trained: dict[str, tuple[Evidence, Training | None]] = {}
+        self._targets: dict[str, tuple[Sequence[Target], dict[str, Any]]] = {}
+
+    def training(self, commit: str) -> tuple[Evidence, Training | None]:
+        sandbox, base = self._sandbox, self._base
+        assert self._runner
+        if commit not in self._trained:
+            self._probed(commit)
+            watched = [*sandbox.repository.changed_files(base, commit), self._runner.command.script]
+            trained, training = verify_by_training(replace(self._runner, watched=watched), base, commit)
+            self._trained[commit] = _with_intended_changes(trained, training, sandbox, base, commit), training
+        return self._trained[commit]
+
+    def all(self, commit: str, entry_points: Sequence[str]) -> Verification:
+        sandbox, base = self._sandbox, self._base
+        changed = sandbox.repository.changed_files(base, commit)
+        targets, defaults = self._probed(commit)
+        tested, on_ranks = verify_by_tests(sandbox, base, commit, changed, entry_points)
+        evidence, training = list(tested.evidence), None
+        if self._runner:
+            trained, training = self.training(commit)
+            evidence.insert(0, trained)
+            if training and training.command_after != training.command_before:
+                entry_points = [path for path in entry_points if path != training.script]
+        elif not evidence:
+            advice = "If it has, name their command with --test."
+            evidence.append(Evidence("tests", "not verified", f"The project has no tests. {advice}"))
+        probes: tuple[Probe, ...] = ()
+        if targets:
+            probed, probes = verify_by_probes(sandbox, base, commit, targets, defaults)
+            evidence.append(probed)
+        evidence += _unchecked(evidence, changed, entry_points, on_ranks)
+        has_run = any(sandbox.logs.iterdir())
+        return replace(
+            tested,
+            evidence=tuple(evidence),
+            machine=sandbox.machine if has_run else None,
+            training=training,
+            probes=probes,
+        )
+
+    def _probed(self, commit: str) -> tuple[Sequence[Target], dict[str, Any]]:
+        """Asked before any run, so that each notes how these classes are built and called."""
+        if commit not in self._targets:
+            self._targets[commit] = find(self._sandbox.repository, self._base, commit)
+            if len(self._targets) == 1 and self._targets[commit][0]:
+                record_calls(self._sandbox, self._targets[commit][0])
+        return self._targets[commit]
 
 
 def _with_intended_changes(

@@ -21,7 +21,8 @@ PATH = os.pathsep.join([str(HERE.parents[1]), str(HERE / "installed")])
 def jobs(name, root):
     program = HERE / "programs" / name
     before = {path.relative_to(program).as_posix(): path.read_bytes() for path in program.rglob("*.py")}
-    after = rewritten(before, "ddp")
+    after = rewritten(before, "ddp", shard=name == "sharded")
+    assert (b"class Shards" in b"".join(after.values())) == (name == "sharded")
     assert not findings(after, "ddp")
     script = next(path for path in before if path.endswith("train.py"))
     # Under torchrun the wraps must be active without the options that ask for several GPUs.

@@ -17,8 +17,8 @@ def test_example(rule):
     if example.path.endswith(".sh"):  # launch lines change only for a script that is converted
         script = RULES["data-parallel"].example
         sources |= rewritten({script.path: script.before}, "data-parallel")
-    assert {finding.rule for finding in findings(sources, rule.name)} == {rule.name}
-    after = rewritten(sources, rule.name, unsafe_fixes=True)[example.path].decode()
+    assert {finding.rule for finding in findings(sources, rule.name, shard=True)} == {rule.name}
+    after = rewritten(sources, rule.name, unsafe_fixes=True, shard=True)[example.path].decode()
     assert after == cleandoc(example.after or example.before) + "\n"
 
 

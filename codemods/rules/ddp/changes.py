@@ -2,12 +2,10 @@
 
 import ast
 from dataclasses import dataclass
-from functools import cache
 
 from codemods.analysis.imports import SUPPORT_MODULE
 from codemods.analysis.project import Project
-from codemods.analysis.source import Module
-from codemods.analysis.syntax import call_taking, last_name, module_of
+from codemods.analysis.syntax import call_taking, module_of
 from codemods.editing.edits import AddArgument, Code, Edit, Support, replace
 
 
@@ -64,33 +62,3 @@ def is_support_call(project: Project, node: ast.AST | None) -> bool:
 def is_handled(project: Project, node: ast.AST) -> bool:
     """Whether a value comes from the support file, or is handed to it."""
     return is_support_call(project, node) or is_support_call(project, call_taking(node))
-
-
-def calls_by_name(module: Module) -> dict[str, list[ast.Call]]:
-    """A file's calls by the last name of what they call, as it was before any `import ... as`."""
-    if "calls by name" not in module.memo:
-        originals = {alias.asname: alias.name for alias in module.nodes(ast.alias) if alias.asname}
-        found: dict[str, list[ast.Call]] = {}
-        for call in module.nodes(ast.Call):
-            name = last_name(call.func)
-            found.setdefault(originals.get(name, name) if type(call.func) is ast.Name else name, []).append(
-                call
-            )
-        module.memo["calls by name"] = found
-    calls: dict[str, list[ast.Call]] = module.memo["calls by name"]
-    return calls
-
-
-def calls_named(module: Module, *names: str) -> list[ast.Call]:
-    calls = calls_by_name(module)
-    return [call for name in names if name in calls for call in calls[name]]
-
-
-@cache
-def _last_names(names: frozenset[str]) -> list[str]:
-    return sorted({name.rpartition(".")[2] for name in names})
-
-
-def calls_of(project: Project, module: Module, names: frozenset[str]) -> list[ast.Call]:
-    """A file's calls to these external functions."""
-    return [call for call in calls_named(module, *_last_names(names)) if project.names(call.func) & names]

@@ -4,7 +4,7 @@ import ast
 from collections.abc import Iterator
 
 from codemods.analysis.project import Project
-from codemods.analysis.syntax import argument, call_of, is_constant, module_of, parent
+from codemods.analysis.syntax import argument, call_of, is_constant, is_spread, module_of, parent
 from codemods.analysis.values import External, Instance
 from codemods.rules.ddp.changes import Change, renamed
 
@@ -38,7 +38,7 @@ def _can_be_shared(project: Project, node: ast.expr) -> bool:
         return False
     if workers := argument(call, 5, "num_workers"):
         return not is_constant(workers, 0)
-    return any(isinstance(arg, ast.Starred) for arg in call.args) or any(not w.arg for w in call.keywords)
+    return is_spread(call)
 
 
 def loader_changes(project: Project) -> list[Change]:

@@ -24,7 +24,7 @@ from codemods.analysis.syntax import (
 from codemods.analysis.torch_api import DATA_PARALLEL
 from codemods.analysis.values import ANYTHING, Container, External
 from codemods.editing.edits import Edit, replace
-from codemods.rules.ddp.changes import Change, calls_named, is_handled, passed_through, renamed, routed
+from codemods.rules.ddp.changes import Change, is_handled, passed_through, renamed, routed
 
 _FAULT = "this would use one GPU on each rank, and compute the whole batch there"
 _FUNCTIONS = ("data_parallel", "replicate", "parallel_apply")
@@ -172,7 +172,7 @@ def _borrows(module: Module, name: str) -> bool:
 def pickles_wrapper(project: Project) -> bool:
     """Whether any checkpoint holds a whole wrapper, which must be told about the ranks when it is loaded."""
     for module in project.modules:
-        for call in calls_named(module, "save") if "torch" in module.text else ():
+        for call in module.calls("save") if "torch" in module.text else ():
             saved = argument(call, 0, "obj")
             if saved and project.names(call.func) & {"torch.save", f"{SUPPORT_MODULE}.save"}:
                 values = project.infer(saved) if not isinstance(saved, ast.Call) else frozenset()

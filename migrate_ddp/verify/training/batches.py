@@ -70,6 +70,15 @@ def is_sharded(original: Trace, branch: Trace) -> bool:
     return bool(old and new and new["inputs"][0] < old["inputs"][0])
 
 
+def sharded_places(original: Trace, branch: Trace) -> tuple[str, ...]:
+    """The lines at which a model was trained on a part of the original's batch, on rank 0."""
+    steps = range(1, len(branch.first.steps) + 1)
+    sides = ((calls(trace, step, True)[0] for trace in (original, branch)) for step in steps)
+    pairs = (pair for side in sides for pair in zip(*side, strict=False))
+    places = (new["place"] for old, new in pairs if new["inputs"][0] < old["inputs"][0])
+    return tuple(dict.fromkeys(f"{branch.relative(file)}:{line}" for file, line in places))
+
+
 def sizes(trace: Trace) -> tuple[int, ...]:
     return tuple({call["shape"][0] for call in trace.first.all("call") if call["shape"] and call["training"]})
 

@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from codemods.rules.ddp.launch_lines import confuses_torchrun
 from migrate_ddp.errors import Refusal
 
 _WORD = r"""(?:"[^"]*"|'[^']*'|\\.|[^\s"'\\])+"""
@@ -54,3 +55,8 @@ def target_of(script: str) -> list[str]:
     if script.endswith("/__main__.py"):
         return ["-m", script.removesuffix("/__main__.py").removeprefix("src/").replace("/", ".")]
     return [f"./{script}" if script.startswith("-") else script]
+
+
+def torchrun(ranks: int, call: str) -> list[str]:
+    """The words in front of a script that is given the options in `call`."""
+    return ["torchrun", "--nproc-per-node", str(ranks), *["--"] * confuses_torchrun(call.split())]

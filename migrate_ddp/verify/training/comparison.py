@@ -91,7 +91,7 @@ class _Comparison:
     def settle(self) -> Outcome:
         """Randomness is pinned only if need be, since a match without that shows more."""
         outcome = self._against(self.reference.trace, self.reference.request, "after")
-        pinned = self._pinned(outcome)
+        pinned, step_seconds = self._pinned(outcome), outcome.branch.step_seconds
         if not (pinned and outcome.steps.size > BEYOND_ROUNDING):
             outcome = self._with_noise(outcome)
         if pinned and not outcome.certain and (outcome.doubtful or outcome.steps.drowned_at):
@@ -100,6 +100,7 @@ class _Comparison:
             if original.finished == outcome.original.finished:
                 outcome = self._against(original, pinned, "after-pinned")
             outcome = self._with_noise(outcome)
+        outcome.step_seconds = step_seconds
         return outcome
 
     def _pinned(self, outcome: Outcome) -> Request | None:

@@ -23,6 +23,8 @@ class Outcome:
     repeats: list[Trace]
     """More runs of the original, each nudged as rounding might."""
     timeout: int
+    step_seconds: float | None = None
+    """The branch's, from its first run: pinning the randomness slows a run down."""
     steps: Steps = field(init=False)
     certain: list[Difference] = field(init=False, default_factory=list)
     doubtful: list[Difference] = field(init=False, default_factory=list)

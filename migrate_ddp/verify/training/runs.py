@@ -49,9 +49,16 @@ class Runner:
     watched: Sequence[str]
     numbers: Iterator[int] = field(default_factory=lambda: itertools.count(1))
     """Put the logs in the order of the runs."""
+    done: dict[tuple[str, str], Trace] = field(default_factory=dict)
 
     def run(self, commit: str, name: str, title: str, request: Request, like: Trace | None = None) -> Trace:
         """A DistributedSampler shuffles as the run `like` did."""
+        key = commit, repr(request)
+        if like or key not in self.done:
+            self.done[key] = self._run(commit, name, title, request, like)
+        return self.done[key]
+
+    def _run(self, commit: str, name: str, title: str, request: Request, like: Trace | None) -> Trace:
         sandbox = self.sandbox
         name = f"training-{next(self.numbers)}-{name}"
         folder = Path(tempfile.mkdtemp(dir=sandbox.scratch))

@@ -4,7 +4,9 @@ import json
 import os
 import re
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from migrate_ddp.verify.sandbox import Run
@@ -87,6 +89,12 @@ class Trace:
     @property
     def seconds(self) -> float:
         return self.run.exit.seconds
+
+    @property
+    def step_seconds(self) -> float | None:
+        """The first steps warm up, and count only if there are no others."""
+        times = [later["clock"] - earlier["clock"] for earlier, later in pairwise(self.first.steps)]
+        return median(times[3:] or times) if times else None
 
     def relative(self, path: str) -> str:
         return os.path.relpath(path, self.project)

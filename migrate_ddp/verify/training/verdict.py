@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from migrate_ddp.report.model import Evidence, Training
 from migrate_ddp.report.wording import count
-from migrate_ddp.verify.training.command import Command
+from migrate_ddp.verify.training import batches
+from migrate_ddp.verify.training.command import Command, torchrun
 from migrate_ddp.verify.training.outcome import Outcome
 from migrate_ddp.verify.training.reference import Reference
 
@@ -49,13 +50,16 @@ def training(outcome: Outcome, reference: Reference, command: Command) -> Traini
     ranks = len(outcome.branch.ranks)
     return Training(
         command_before=command.started_by("python"),
-        command_after=command.started_by(f"torchrun --nproc-per-node {ranks}" if ranks > 1 else "python"),
+        command_after=command.started_by(" ".join(torchrun(ranks, command.call)) if ranks > 1 else "python"),
         reference=reference.name,
         steps=tuple(outcome.steps.curve),
         differences=outcome.differences,
         held_fixed=tuple(_held_fixed(outcome)),
         script=command.script,
         original_error=reference.original_error,
+        seconds_before=reference.trace.step_seconds,
+        seconds_after=outcome.step_seconds,
+        sharded_at=batches.sharded_places(outcome.original, outcome.branch),
     )
 
 

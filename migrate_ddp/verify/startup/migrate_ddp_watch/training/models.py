@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import gc
 import itertools
+import os
+import sys
 import threading
+import traceback
 import weakref
 from collections import Counter
 from contextlib import nullcontext
@@ -16,7 +19,7 @@ from torch import Tensor, nn
 from ..hooks import Function, wrap
 from ..sketches import is_readable, precision, tensors_in, totals
 from ..strays import culprit
-from . import randomness, trace
+from . import randomness, stopwatch, trace
 from .trace import RANK, REQUEST, Progress
 
 _WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
@@ -124,21 +127,34 @@ def _call_replica(call: Function, replica: nn.Module, args: Any, kwargs: Any) ->
         thread.in_replica = False
 
 
+def _place() -> tuple[str, int]:
+    """The project's own line that is running."""
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        file = os.path.abspath(frame.f_code.co_filename)
+        if file.startswith(REQUEST["project"]) and not file.endswith("ddp_support.py"):
+            return file, line
+    return REQUEST["project"], 0
+
+
 def _call_model(call: Function, model: nn.Module, args: Any, kwargs: Any) -> Any:
     trace.note_work()
-    for action in before_call:
-        action(model)
-    batch = next(tensors_in((args, kwargs)), None)
-    record = {
-        "model": type(_unwrapped(model)).__name__,
-        "training": torch.is_grad_enabled() and model.training,
-        "shape": [] if batch is None else list(batch.shape),
-        "inputs": None if batch is None else totals(batch),
-    }
-    is_shard = REQUEST["sharded"] and REQUEST["ranks"] > 1
+    with stopwatch.paused():
+        for action in before_call:
+            action(model)
+        batch = next(tensors_in((args, kwargs)), None)
+        record = {
+            "model": type(_unwrapped(model)).__name__,
+            "place": _place(),
+            "training": torch.is_grad_enabled() and model.training,
+            "shape": [] if batch is None else list(batch.shape),
+            "inputs": None if batch is None else totals(batch),
+        }
+    # A DataParallel wrapper calls a replica, whose draws are pinned there.
+    is_shard = REQUEST["sharded"] and REQUEST["ranks"] > 1 and not isinstance(model, nn.DataParallel)
     with _own_draws(model, RANK) if is_shard else nullcontext(), randomness.watched("model", gpu=True):
         result = call(model, *args, **kwargs)
-    outputs = list(tensors_in(result))
-    eps = max(map(precision, outputs), default=0)
-    trace.write("call", **record, outputs=totals(outputs[0]) if outputs else None, eps=eps)
+    with stopwatch.paused():
+        outputs = list(tensors_in(result))
+        eps = max(map(precision, outputs), default=0)
+        trace.write("call", **record, outputs=totals(outputs[0]) if outputs else None, eps=eps)
     return result

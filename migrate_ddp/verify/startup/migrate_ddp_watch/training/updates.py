@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from ..hooks import Function, wrap
 from ..sketches import precision, signs, sketch, tensors_in
-from . import models, randomness, trace
+from . import models, randomness, stopwatch, trace
 from .trace import REQUEST, Progress
 
 
@@ -109,8 +109,9 @@ def _backward(backward: Function, tensors: Any, *args: Any, **kwargs: Any) -> An
     if _Run.step.optimizer is not None:  # it was given a closure
         _Run.step.gradients = _gradients_of(_Run.step.optimizer)
     else:
-        parameters = models.named_tensors()[0].values()
-        _expect_hand_written_step([(p, p.grad) for p in parameters if p.is_leaf])
+        with stopwatch.paused():
+            parameters = models.named_tensors()[0].values()
+            _expect_hand_written_step([(p, p.grad) for p in parameters if p.is_leaf])
     return None
 
 
@@ -129,6 +130,7 @@ def _grad(grad: Function, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) 
     return result
 
 
+@stopwatch.paused()
 def _expect_hand_written_step(pairs: Iterable[tuple[Tensor, Tensor | None]]) -> None:
     """Such an update leaves no trace but new values, and may well clear the gradients on its way."""
     step = _Run.step
@@ -139,6 +141,7 @@ def _expect_hand_written_step(pairs: Iterable[tuple[Tensor, Tensor | None]]) -> 
             step.unchanged.append((parameter, repr(sketch(parameter))))
 
 
+@stopwatch.paused()
 def _notice_hand_written_step() -> None:
     if any(repr(sketch(parameter)) != before for parameter, before in _Run.step.unchanged):
         _record(_Run.step.gradients, [], None)
@@ -148,6 +151,7 @@ def _parameters_of(optimizer: Any) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+@stopwatch.paused()
 def _gradients_of(optimizer: Any) -> dict[int, Any]:
     return {id(p): None if p.grad is None else sketch(p.grad) for p in _parameters_of(optimizer)}
 
@@ -169,6 +173,7 @@ def _after_step(optimizer: Any, *_: Any) -> None:
         _record(_Run.step.gradients, _parameters_of(optimizer), settings)
 
 
+@stopwatch.paused()
 def _record(gradients: dict[int, Any], optimized: list[Tensor], settings: Any) -> None:
     parameters, buffers = models.named_tensors()
     named = set(map(id, parameters.values()))
@@ -179,6 +184,7 @@ def _record(gradients: dict[int, Any], optimized: list[Tensor], settings: Any) -
     trace.write(
         "step",
         loss=sum(step.losses) if step.losses else None,
+        clock=stopwatch.read(),
         eps=step.eps,
         settings=settings,
         gradients={name: gradients[id(p)] for name, p in parameters.items() if id(p) in gradients},
