@@ -76,6 +76,9 @@ class Repository:
         return self.branch_records(branch) / command
 
     def commit_of(self, revision: str) -> str:
+        """A name means the branch, as for `git switch`, also if a tag has the same."""
+        if revision != "HEAD" and (tip := self.branch_tip(revision)):
+            return tip
         try:
             return self.git("rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}")
         except Refusal as error:
@@ -207,9 +210,7 @@ class Repository:
         details = self.git("rev-list", "-1", "--no-commit-header", "--format=%an%n%ae%n%aI%n%B", commit)
         *author, message = details.split("\n", 3)
         variables = dict(zip(("GIT_AUTHOR_NAME", "GIT_AUTHOR_EMAIL", "GIT_AUTHOR_DATE"), author, strict=True))
-        return self.git(
-            "commit-tree", tree, "-p", onto, stdin=os.fsencode(message), env=self._identity | variables
-        )
+        return self._commit_tree(tree, onto, message, **variables)
 
     def move_branch(self, name: str, old: str, new: str) -> None:
         """Refuses unless the branch is at `old`, or is absent if that is empty."""
@@ -242,8 +243,9 @@ class Repository:
         run(folder, "read-tree", "--no-recurse-submodules", commit, env=place)
         run(folder, "checkout-index", "--all", "--index", env=place)
 
-    def _commit_tree(self, tree: str, parent: str, message: str) -> str:
-        return self.git("commit-tree", tree, "-p", parent, stdin=os.fsencode(message), env=self._identity)
+    def _commit_tree(self, tree: str, parent: str, message: str, **author: str) -> str:
+        variables = self._identity | author
+        return self.git("commit-tree", tree, "-p", parent, stdin=os.fsencode(message), env=variables)
 
     @cached_property
     def _identity(self) -> dict[str, str]:

@@ -12,6 +12,7 @@ import pytest
 
 from codemods.rules import RULES
 from migrate_ddp import git_command
+from migrate_ddp.repository import Repository
 from tests.app.helpers import BROKEN, COMMAND, CORPUS, FIXED, cli, commit, git, report_of, snapshot, write
 from tests.app.lab import TRAINING, is_over, wait_for, with_remote
 
@@ -167,6 +168,12 @@ def test_a_hook_that_may_run_can_use_patterns(project):
     (hook / ".git/hooks/pre-push").chmod(0o755)
     git_command.run(project, "push", str(with_remote(project)), "main:copy", as_the_user=True)
     assert (project / "seen").read_text() == "a.py\n"
+
+
+def test_a_tag_does_not_hide_the_branch(project):
+    git(commit(project, {"loss.py": BROKEN}), "tag", "migrate-ddp")
+    _, report = report_of("migrate", project, "--no-verify")
+    assert Repository(project).commit_of("migrate-ddp") == report["commit"]
 
 
 def test_a_url_is_cloned_here(project, tmp_path):
