@@ -3,9 +3,11 @@
 import os
 import re
 import shutil
+import stat
 import subprocess
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from codemods.options import MAX_NOTEBOOK_BYTES, MAX_SOURCE_BYTES, SUFFIXES
@@ -103,13 +105,16 @@ def _read(root: Path, named: set[str] | None) -> Sources:
     files: dict[str, bytes] = {}
     problems: list[Problem] = []
     listed = source_paths(_listed_by_git(root) or _walked(root, problems))
+    real = cache(os.path.realpath)
     for path in sorted({*listed, *(named or ())}):
         file = os.path.join(root, path)
-        if os.path.realpath(file) != file or not os.path.isfile(file):
-            continue
         try:
-            with open(file, "rb") as stream:
-                files[path] = stream.read(min(os.path.getsize(file), read_limit(path)))
+            status = os.lstat(file)
+            if stat.S_ISREG(status.st_mode) and real(folder := os.path.dirname(file)) == folder:
+                with open(file, "rb") as stream:
+                    files[path] = stream.read(min(status.st_size, read_limit(path)))
+        except (FileNotFoundError, NotADirectoryError):
+            continue  # git still lists a file that was deleted
         except OSError as error:
             problems.append(Problem(path, 0, f"cannot be read: {error.strerror}"))
     if named is None:

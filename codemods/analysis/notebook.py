@@ -18,7 +18,7 @@ _MAGIC = re.compile(
     re.MULTILINE | re.VERBOSE,
 )
 _FOREIGN_CELL = re.compile(r"\s*%%(?!time|capture|prun)")
-_SOURCE_KEY = re.compile(r'(?<!\\)"source"\s*:\s*')
+_SOURCE_KEY = re.compile(r'"source"(?<!\\"source")\s*:\s*')  # a pattern that starts with text is faster
 
 
 @dataclass(frozen=True)

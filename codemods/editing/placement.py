@@ -2,7 +2,6 @@
 
 import ast
 from collections import Counter
-from functools import cached_property
 from itertools import chain, count
 from keyword import iskeyword
 from posixpath import basename, commonpath, dirname, join, relpath
@@ -99,7 +98,7 @@ class Placement:
         if not module.path.endswith(".py") or _has_main_guard(module):
             return True
         roots = self._roots_used_for(module.path)
-        named = any(module.path in self._project.imported_by(other) for other in self._project.modules)
+        named = module.path in self._project.importers
         if self._home == self._root:
             return bool(roots) or not (named or basename(module.path) == "__init__.py" or depth)
         return bool(roots - {self._root})
@@ -132,21 +131,13 @@ class Placement:
         )
         return {root for _, name, root in found if imports.file(join(root, *name.split("."))) == path}
 
-    @cached_property
-    def _importers(self) -> dict[str, list[str]]:
-        found: dict[str, list[str]] = {}
-        for module in self._project.modules:
-            for path in self._project.imported_by(module):
-                found.setdefault(path, []).append(module.path)
-        return found
-
     def _scripts_above(self, path: str) -> list[str]:
         """The files that can be started and then import this one, however indirectly."""
-        queue = [path]
+        queue, importers = [path], self._project.importers
         for imported in queue:
-            queue += [importer for importer in self._importers.get(imported, ()) if importer not in queue]
+            queue += [importer.path for importer in importers.get(imported, ()) if importer.path not in queue]
         modules = filter(None, map(self._project.module, queue))
-        return [m.path for m in modules if m.path not in self._importers or _has_main_guard(m)]
+        return [m.path for m in modules if m.path not in importers or _has_main_guard(m)]
 
     def _root_is_on_path(self, module: Module, before_line: int, is_relative: bool) -> bool:
         if dirname(module.path) == self._root:
