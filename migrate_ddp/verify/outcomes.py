@@ -45,20 +45,28 @@ class Outcomes:
     @classmethod
     def read(cls, events: Path, exit: Exit) -> "Outcomes":
         run = cls(exit)
-        running: Counter[str] = Counter()  # on how many ranks
+        ranks, started, ended = 1, Counter[str](), Counter[str]()
+        due = Counter[str]()  # on how many ranks each test has to end
         for event, name, error in map(json.loads, events.read_bytes().split(b"\n")[:-1]):
             if event == "finished":
                 run.pytest_exits.append(name)
+            elif event == "ranks":
+                ranks = int(name)
+            elif event == "ended":
+                ended[name] += 1
+                due[name] = ranks
             elif event.startswith("collection "):
                 run.uncollected[name] = Outcome(event.removeprefix("collection "), error)
             elif event in ("collected", "started"):
                 run.tests.setdefault(name, Outcome("not run"))
-                running[name] += event == "started"
+                started[name] += event == "started"
             else:
-                running[name] = max(0, running[name] - 1)
                 known = run.tests.get(name, Outcome("not run"))
                 run.tests[name] = max(known, Outcome(event, error), key=lambda it: _SEVERITY.index(it.status))
-        run.unfinished = set(+running)
+        for name in due - ended:
+            if run.of(name).status == "passed":
+                run.tests[name] = run._of_collector(name) or Outcome("not run")
+        run.unfinished = set(started - ended)
         if exit.status is not None:
             run.fail_unfinished(f"the process ended during this test, with exit code {exit.status}")
         return run
@@ -96,10 +104,10 @@ class Outcomes:
             return self.tests[name]
         if name == WHOLE_COMMAND:
             return self._of_command()
-        for collector, outcome in self.uncollected.items():
-            if _is_under(name, collector):
-                return outcome
-        return Outcome("not run" if self.exit.status is None else "missing")
+        return self._of_collector(name) or Outcome("not run" if self.exit.status is None else "missing")
+
+    def _of_collector(self, name: str) -> Outcome | None:
+        return next((it for collector, it in self.uncollected.items() if _is_under(name, collector)), None)
 
     def _of_command(self) -> Outcome:
         if self.exit.status == 0:

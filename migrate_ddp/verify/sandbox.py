@@ -19,9 +19,10 @@ from migrate_ddp.settings import Settings
 from migrate_ddp.verify import machine, process
 from migrate_ddp.verify.copies import Copy
 
-_STARTUP_FOLDER = Path(__file__).with_name("startup")
-# These describe whatever started this tool, and would mislead the project's pytest.
-_NOT_INHERITED = ("PYTEST_CURRENT_TEST", "PYTEST_XDIST_")
+_STARTUP_PATH = os.pathsep.join([virtual_gpu.STARTUP_FOLDER, str(Path(__file__).with_name("startup"))])
+_OLDEST_TORCH = "2.0"
+# These describe whatever started this tool, and would mislead the project's pytest or torchrun.
+_NOT_INHERITED = ("PYTEST_CURRENT_TEST", "PYTEST_XDIST_", "PET_", "TORCHELASTIC_")
 _DEFAULTS = {"MPLBACKEND": "Agg"}
 _OFFLINE = {
     "WANDB_MODE": "offline",
@@ -37,11 +38,11 @@ _OFFLINE = {
 @dataclass(frozen=True)
 class Run:
     exit: process.Exit
-    devices: frozenset[int]
+    devices: frozenset[str]
     executed: frozenset[str]
     """Which of the watched files ran."""
     executed_on_ranks: frozenset[str]
-    """Which of them ran as one of several ranks."""
+    """Which of them torchrun started as one of several ranks."""
     shadowed: Mapping[str, str]
     """Watched files of which a copy from somewhere else ran, and where that copy is."""
 
@@ -79,6 +80,8 @@ class Sandbox:
         self._created = self.logs.stat().st_ctime
         self._script = process.Script(scratch / "run.sh", settings.launcher)
         self._records = scratch / "records"
+        self._needs_roots = False
+        """Whether a run has imported something only because the project's folders were put on its path."""
 
     @property
     def started(self) -> Path:
@@ -101,18 +104,27 @@ class Sandbox:
         """Why nothing can be run, if so."""
         if self.settings.gpus < least_gpus:
             return f"This needs --gpus {least_gpus} or more."
-        needs = {"torch": self.equipment.torch, "pytest": self.equipment.has_pytest or not needs_pytest}
-        lacking = " and ".join(name for name, present in needs.items() if not present)
-        advice = "Name the project's interpreter with --python."
-        return self.equipment.error or (
-            lacking and f"{self.interpreter.executable} lacks {lacking}. {advice}"
-        )
+        if self.equipment.error:
+            return self.equipment.error
+        python, torch = self.interpreter.executable, self.equipment.torch
+        needs = {"torch": torch, "pytest": self.equipment.has_pytest or not needs_pytest}
+        if lacking := " and ".join(name for name, present in needs.items() if not present):
+            return f"{python} lacks {lacking}. Name the project's interpreter with --python."
+        if virtual_gpu.is_older(torch, _OLDEST_TORCH):
+            return f"{python} has torch {torch}, and ddp_support.py needs {_OLDEST_TORCH} or later."
+        if self.machine.kind == "virtual" and virtual_gpu.is_older(torch, virtual_gpu.OLDEST_TORCH):
+            return (
+                f"{python} has torch {torch}, and virtual GPUs need {virtual_gpu.OLDEST_TORCH} or later. "
+                "Name a newer environment with --python, or verify on real GPUs."
+            )
+        return ""
 
     @property
     def torchrun(self) -> list[str]:
         """The start of a command that puts one rank on each GPU of this node."""
         rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-        return ["torchrun", f"--nproc-per-node={self.settings.gpus}", *rendezvous, "--no-python"]
+        # Without the `--`, torchrun refuses a script's option that abbreviates two of its own.
+        return ["torchrun", f"--nproc-per-node={self.settings.gpus}", *rendezvous, "--no-python", "--"]
 
     def run(
         self,
@@ -132,11 +144,12 @@ class Sandbox:
         self.started.unlink(missing_ok=True)
         self._script.write(self._lines(command, {n: v for n, v in wanted.items() if inherited.get(n) != v}))
         exit = self._script.run(inherited, self.logs / log_name, self.settings.timeout, every_second)
+        self._needs_roots |= bool(self._record("needs-roots"))
         executions = [json.loads(line) for line in self._record("executed")]
         files = {str(self.copy.project / path): path for path in watched}
         return Run(
             exit,
-            frozenset(int(index) for index in self._record("devices")),
+            frozenset(self._record("devices")),
             frozenset(files[file] for file, _ in executions if file in files),
             frozenset(files[file] for file, ranks in executions if file in files and ranks > 1),
             self._shadowed(watched, {file for file, _ in executions}),
@@ -183,12 +196,12 @@ class Sandbox:
         variables = {**_DEFAULTS, **inherited, **_OFFLINE}
         real, project = self.machine.kind == "real", self.copy.project
         # The project comes before any installed copy of it.
-        roots = [_STARTUP_FOLDER, project, project / "src"]
+        roots = [project, project / "src"]
         python_path = filter(None, variables.get("PYTHONPATH", "").split(os.pathsep))
         if not roots[-1].is_dir() or (roots[-1] / "__init__.py").exists():
             roots.pop()
         programs = [self._shims, self.interpreter.executable.parent, variables.get("PATH", os.defpath)]
-        variables["PYTHONPATH"] = os.pathsep.join(map(str, [*roots, *python_path]))
+        variables["PYTHONPATH"] = os.pathsep.join(map(str, [_STARTUP_PATH, *roots, *python_path]))
         variables["PATH"] = os.pathsep.join(map(str, programs))
         variables["MIGRATE_DDP_SANDBOX"] = json.dumps(
             {
@@ -200,6 +213,8 @@ class Sandbox:
                 "watched": sorted({os.path.basename(path) for path in watched}),
                 "records": str(self._records),
                 "real_gpus": real,
+                "roots": list(map(str, roots)),
+                "needs_roots": self._needs_roots,
             }
         )
         if real:
@@ -218,8 +233,10 @@ class Sandbox:
             "pytest": "-m pytest",
             "torchrun": "-m torch.distributed.run",
         }
+        # A command such as `PYTHONPATH=. train.py` must not lose what watches it.
+        start = f'#!/bin/sh\nexport PYTHONPATH={shlex.quote(_STARTUP_PATH)}"${{PYTHONPATH:+:$PYTHONPATH}}"\n'
         for name, arguments in programs.items():
-            script = f'#!/bin/sh\nexec {shlex.quote(str(self.interpreter.executable))} {arguments} "$@"\n'
+            script = f'{start}exec {shlex.quote(str(self.interpreter.executable))} {arguments} "$@"\n'
             (folder / name).write_bytes(os.fsencode(script))
             (folder / name).chmod(0o755)
         return folder

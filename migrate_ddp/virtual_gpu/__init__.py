@@ -7,6 +7,7 @@ library and torch, and its own modules only relatively.
 from __future__ import annotations
 
 import os
+import re
 import sys
 from typing import Mapping
 
@@ -15,6 +16,7 @@ USAGE_VARIABLE = "MIGRATE_DDP_VIRTUAL_GPU_USAGE"
 """Names a file. Each process appends a device's index when it first puts a tensor on that device."""
 
 MAX_GPUS = 64
+OLDEST_TORCH = "2.4"
 STARTUP_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
 
 
@@ -29,6 +31,12 @@ def environment(gpus: int, base: Mapping[str, str]) -> dict[str, str]:
     variables.pop("CUDA_VISIBLE_DEVICES", None)
     variables.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     return variables
+
+
+def is_older(version: str, other: str) -> bool:
+    """Compares the first two numbers of two versions."""
+    first, second = ([int(number) for number in re.findall(r"\d+", it)[:2]] for it in (version, other))
+    return first < second
 
 
 def with_startup_folder(python_path: str) -> str:

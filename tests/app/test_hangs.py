@@ -29,6 +29,19 @@ def test_a_hang_is_told_from_a_slow_suite(tmp_path, events, seconds_before, expe
     assert {test.name: test.effect for test in tests} == expected
 
 
+@pytest.mark.parametrize(
+    ("other_rank", "status"),
+    [
+        ([("started", "f::a"), ("skipped", "f::a"), ("ended", "f::a")], "passed"),
+        ([("collection failed", "f")], "failed"),
+        ([], "not run"),
+    ],
+)
+def test_a_pass_on_one_rank_is_not_enough(tmp_path, other_rank, status):
+    first_rank = [("ranks", "2"), ("started", "f::a"), ("passed", "f::a"), ("ended", "f::a")]
+    assert outcomes(tmp_path, first_rank + other_rank, 1, 1).of("f::a").status == status
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux hands orphans to the supervisor")
 @pytest.mark.parametrize(("ending", "status"), [("sleep 100", None), ("exit 3", 3)])
 def test_no_process_outlives_a_run(tmp_path, ending, status):

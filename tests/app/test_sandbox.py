@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 from migrate_ddp import interpreter
-from migrate_ddp.verify import machine
+from migrate_ddp.verify import machine, tests
 from tests.app.helpers import (
     TWO_DEVICES,
     commit,
@@ -101,6 +101,25 @@ def test_real_gpus_are_used_when_there_are_enough(project, packages, monkeypatch
     with_branch(project, {"lib.py": "", "test_it.py": suite}, {"lib.py": "a = 1"})
     _, report = report_of("verify", project, "--python", project / ".venv")
     assert (report["verdict"], report["verification"]["machine"]["kind"]) == (verdict, "real")
+
+
+@pytest.mark.parametrize(
+    ("version", "reason"), [("2.3.1+cpu", "virtual GPUs need 2.4"), ("1.13.1", "ddp_support.py needs 2.0")]
+)
+def test_a_torch_that_is_too_old_runs_nothing(project, packages, version, reason):
+    write(packages, {"torch/version.py": f"__version__ = {version!r}", "torch/__init__.py": ""})
+    report = verify(project, "pkg")
+    assert (report["verdict"], effects(report)) == ("not verified", {})
+    assert reason in reasons(report)
+
+
+@pytest.mark.parametrize(("imports", "effect"), [("os", "broken"), ("lib", "unchanged")])
+def test_the_support_file_must_be_as_easy_to_import_as_the_project(project, monkeypatch, imports, effect):
+    monkeypatch.setattr(tests, "RETRIES", 0)
+    base = {"lib.py": "", "scripts/run.py": f"import {imports}"}
+    with_branch(project, base, {"ddp_support.py": "", "scripts/run.py": f"import ddp_support, {imports}"})
+    _, report = report_of("verify", project, "--test", "python scripts/run.py")
+    assert effects(report) == {"the test command": effect}
 
 
 USES_FILES = """

@@ -2,8 +2,12 @@
 
 import pytest
 
+from codemods.results import Rewrite
+from migrate_ddp import analysis
 from migrate_ddp.verify.process import Script
 from tests.app.helpers import TWO_DEVICES, effects, reasons, report_of, with_branch, write
+from tests.verify.checking import assert_no_alarm
+from tests.verify.migrations import Migration
 
 NEEDS_RANKS = """
 import os, pytest
@@ -39,6 +43,21 @@ def test_tests_that_need_ranks_get_them(project):
         "test_skips_without_ranks": "fixed",
         "test_fails_without_ranks": "unchanged",
     }
+
+
+def test_a_script_keeps_its_own_path_and_an_option_that_torchrun_would_take(project):
+    Migration().commit_to(project)
+    assert_no_alarm(*report_of("verify", project, "--run", "PYTHONPATH=. train.py --log x", "--steps", "1"))
+
+
+@pytest.mark.parametrize(
+    ("starts", "verdict"), [("tool.py", "passed"), ("-c 'import tool'", "partly verified")]
+)
+def test_importing_a_script_on_a_rank_is_not_starting_it(project, monkeypatch, starts, verdict):
+    monkeypatch.setattr(analysis, "rewrite", lambda *_: Rewrite((), (), (), ("tool.py",)))
+    with_branch(project, {"tool.py": ""}, {"tool.py": TWO_DEVICES})
+    command = f"TORCHELASTIC_RUN_ID=job WORLD_SIZE=2 python {starts}"
+    assert report_of("verify", project, "--test", command)[1]["verdict"] == verdict
 
 
 def test_every_run_goes_through_the_launcher(project, tmp_path, monkeypatch):

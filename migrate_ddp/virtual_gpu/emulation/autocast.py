@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from .patching import Function
+from ..patching import Function
 from .placement import device_of, tensors_in
 
 # CUDA's autocast runs these in float32, and the CPU's does not.

@@ -7,9 +7,9 @@ from typing import Any, Sequence
 import torch
 from torch import Tensor
 
+from ..patching import Function, wrap
 from . import call_mode
 from .devices import CPU, TORCH_DEVICES, thread
-from .patching import Function, wrap
 from .placement import decide, device_of, move, tensors_in
 
 _DEVICES = "_virtual_devices"

@@ -10,9 +10,9 @@ from torch._C import DisableTorchFunction
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext, _device_constructors
 
+from ..patching import Function
 from . import autocast, devices
 from .devices import CPU, TORCH_DEVICES, UNDECIDED, thread
-from .patching import Function
 from .placement import TensorBase, copy_to, decide, device_of, move, read_tag, tensors_in, write_tag
 
 _FACTORIES = _device_constructors()

@@ -7,7 +7,7 @@ import subprocess
 from typing import Any
 
 from .. import COUNT_VARIABLE, STARTUP_FOLDER, with_startup_folder
-from .patching import Function, wrap
+from ..patching import Function, wrap
 
 _ENV_POSITION = 11
 

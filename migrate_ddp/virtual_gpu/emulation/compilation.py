@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .patching import Function, replace, wrap
+from ..patching import Function, replace, wrap
 
 
 def install() -> None:

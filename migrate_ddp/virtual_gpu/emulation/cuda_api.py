@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.cuda._utils import _get_device_index
 
+from ..patching import replace, returning
 from . import devices, streams
-from .patching import replace, returning
 
 _MEMORY = 16 * 2**30
 
@@ -56,7 +56,7 @@ def _hide_real_gpus() -> None:
 
 def _install_cuda() -> None:
     replacements = {
-        "is_available": lambda: devices.count() > 0,
+        "is_available": lambda: devices.is_available(),
         "device_count": lambda: devices.count(),
         "_lazy_init": lambda: devices.initialize(),
         "is_initialized": devices.is_initialized,

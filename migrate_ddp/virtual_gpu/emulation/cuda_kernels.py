@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .patching import Function
+from ..patching import Function
 
 
 def _wide(values: Tensor) -> Tensor:

@@ -7,9 +7,9 @@ from typing import Any, Sequence
 import torch
 from torch import Tensor
 
+from ..patching import replace, wrap
 from . import devices
 from .devices import CPU
-from .patching import replace, wrap
 from .placement import copy_to, device_of, move
 
 

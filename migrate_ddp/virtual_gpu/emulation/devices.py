@@ -24,7 +24,8 @@ TORCH_DEVICES = {
 class _Process:
     def __init__(self) -> None:
         self.gpus = 0
-        self.visible: list[int] | None = None  # Fixed when CUDA is initialised.
+        self.visible: list[int] | None = None  # Fixed when the driver starts.
+        self.initialized = False
         self.forked_after_init = False
         self.used: set[int] = set()
         self.cuda_is_default_type = False
@@ -47,14 +48,19 @@ def install(gpus: int) -> None:
 
 
 def _after_fork() -> None:
-    process.forked_after_init = process.visible is not None
+    process.forked_after_init = process.initialized
     torch.cuda._initialized = False
 
 
 def visible() -> list[int]:
-    """The machine's indices of the visible devices. As in CUDA, the list ends at its first bad entry."""
-    if process.visible is not None:
-        return process.visible
+    """The machine's indices of the devices. The driver reads CUDA_VISIBLE_DEVICES once, when first asked."""
+    if process.visible is None:
+        process.visible = _listed()
+    return process.visible
+
+
+def _listed() -> list[int]:
+    """As in CUDA, the list ends at its first bad entry."""
     setting = os.environ.get("CUDA_VISIBLE_DEVICES")
     if setting is None:
         return list(range(process.gpus))
@@ -69,11 +75,18 @@ def visible() -> list[int]:
 
 
 def count() -> int:
-    return len(visible())
+    """Until CUDA is initialised, torch counts the devices without starting the driver."""
+    return len(visible() if process.initialized else _listed())
+
+
+def is_available() -> bool:
+    if os.environ.get("PYTORCH_NVML_BASED_CUDA_CHECK") == "1":
+        return count() > 0
+    return bool(visible())
 
 
 def is_initialized() -> bool:
-    return process.visible is not None and not process.forked_after_init
+    return process.initialized and not process.forked_after_init
 
 
 def initialize() -> None:
@@ -82,10 +95,10 @@ def initialize() -> None:
             "Cannot re-initialize CUDA in forked subprocess. "
             "To use CUDA with multiprocessing, you must use the 'spawn' start method"
         )
-    if process.visible is None:
+    if not process.initialized:
         if not visible():
             raise RuntimeError("No CUDA GPUs are available")
-        process.visible = visible()
+        process.initialized = True
         torch.cuda._initialized = True  # Checkpointing saves the GPUs' random states only if this is set.
 
 

@@ -9,9 +9,9 @@ from typing import Any, Sequence
 import torch
 import torch.distributed as dist
 
+from ..patching import Function, replace, returning, wrap
 from . import devices
 from .devices import CPU, UNDECIDED
-from .patching import Function, replace, returning, wrap
 from .placement import read_tag, tensors_in
 
 _NCCL_AND_GLOO = "cpu:gloo,cuda:nccl"

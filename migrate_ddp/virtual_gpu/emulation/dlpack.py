@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..patching import Function, wrap
 from .devices import CPU
-from .patching import Function, wrap
 from .placement import device_of, tag_storage
 
 _capsule_devices: dict[int, int] = {}

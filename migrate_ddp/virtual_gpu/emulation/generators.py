@@ -10,9 +10,9 @@ from typing import Any, Sequence
 import torch
 from torch._C import Generator as CpuGenerator
 
+from ..patching import Function, replace, wrap
 from . import devices
 from .devices import CPU, TORCH_DEVICES, UNDECIDED
-from .patching import Function, replace, wrap
 
 # Equal seeds give equal numbers on all GPUs, and other numbers on the CPU.
 _GPU_SEED_MASK = 0x5DEECE66

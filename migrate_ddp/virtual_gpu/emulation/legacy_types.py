@@ -7,9 +7,9 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
+from ..patching import Function, wrap
 from . import devices
 from .devices import CPU
-from .patching import Function, wrap
 from .placement import TensorBase, decide, device_of, move
 from .tensor_api import override_method
 

@@ -10,12 +10,12 @@ from . import devices
 def run() -> None:
     process = devices.process
     # Two devices whatever the settings, and no trace of them afterwards.
-    process.visible, process.used = [0, 1], {0, 1}
+    process.visible, process.used, process.initialized = [0, 1], {0, 1}, True
     try:
         with torch.inference_mode(False), torch.enable_grad():
             _check_devices()
     finally:
-        process.visible, process.used = None, set()
+        process.visible, process.used, process.initialized = None, set(), False
 
 
 def _check_devices() -> None:

@@ -10,9 +10,9 @@ import torch
 from torch import TypedStorage, UntypedStorage
 from torch.multiprocessing.reductions import reduce_storage
 
+from ..patching import Function, replace, wrap
 from . import devices
 from .devices import CPU, TORCH_DEVICES
-from .patching import Function, replace, wrap
 from .placement import TAG, tag_storage
 
 _BEFORE_BUILT_IN_PACKAGES = 5

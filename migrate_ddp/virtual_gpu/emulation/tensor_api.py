@@ -11,9 +11,9 @@ from torch._C import DisableTorchFunction
 from torch.nn.parameter import Parameter, UninitializedParameter
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
+from ..patching import Function, replace, returning, wrap
 from . import call_mode, devices
 from .devices import CPU, TORCH_DEVICES
-from .patching import Function, replace, returning, wrap
 from .placement import TensorBase, decide, device_of, move
 
 _PINNED = "_virtual_pinned"

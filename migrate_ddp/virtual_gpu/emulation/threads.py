@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
+from ..patching import Function, wrap
 from . import call_mode, devices, operator_mode
-from .patching import Function, wrap
 
 _older_threads: set[threading.Thread] = set()
 _locals = threading.local()
@@ -21,8 +21,8 @@ def install() -> None:
     _older_threads.update(set(threading.enumerate()) - {threading.current_thread()})
     if _older_threads:
         # They cannot be reached from here, so each enters when it first asks for a GPU.
-        wrap(devices, "initialize", _enter_first)
-        wrap(devices, "count", _enter_first)
+        for name in ("initialize", "count", "is_available"):
+            wrap(devices, name, _enter_first)
     if threading.main_thread() in _older_threads:
         ctypes.pythonapi.Py_AddPendingCall(_PENDING_CALL, None)
 

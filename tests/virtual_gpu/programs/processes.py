@@ -24,7 +24,11 @@ if __name__ == "__main__":
         torch.manual_seed(0)
         assert (torch.cuda.device_count(), torch.cuda.is_initialized()) == (count, False)
 
+    # This starts the driver, which never reads the variable again.
+    assert torch.cuda.is_available() and not torch.cuda.is_initialized()
+    os.environ["CUDA_VISIBLE_DEVICES"] = "2"
     shared = torch.zeros(1).cuda() * 2
+    os.environ["CUDA_VISIBLE_DEVICES"] = "3,1"
     mp.spawn(spawned, (shared,))
     assert shared.item() == 1
 

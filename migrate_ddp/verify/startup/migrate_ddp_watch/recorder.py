@@ -11,6 +11,8 @@ from typing import Any
 
 import pytest
 
+from .sandbox import RANKS
+
 _REQUEST = json.loads(os.environ["MIGRATE_DDP_TESTS"])
 _STARTED_BY_A_TEST = "PYTEST_CURRENT_TEST" in os.environ
 
@@ -46,6 +48,7 @@ class _Steering:
 class _Recorder:
     def __init__(self) -> None:
         self._descriptor = os.open(_REQUEST["events"], os.O_WRONLY | os.O_APPEND)
+        self._write("ranks", str(RANKS))
 
     def _write(self, event: str, name: str = "", error: str = "") -> None:
         os.write(self._descriptor, json.dumps([event, name, error]).encode() + b"\n")
@@ -65,6 +68,9 @@ class _Recorder:
 
     def pytest_runtest_logstart(self, nodeid: str) -> None:
         self._write("started", nodeid)
+
+    def pytest_runtest_logfinish(self, nodeid: str) -> None:
+        self._write("ended", nodeid)
 
     def pytest_runtest_logreport(self, report: Any) -> None:
         if report.failed and str(report.longrepr).startswith("[XPASS(strict)]"):

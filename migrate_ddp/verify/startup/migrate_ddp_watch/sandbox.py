@@ -17,6 +17,7 @@ from .hooks import Function, after_import, wrap
 
 _SANDBOX = json.loads(os.environ["MIGRATE_DDP_SANDBOX"])
 _WATCHED = frozenset(_SANDBOX["watched"])
+RANKS = int(os.environ.get("WORLD_SIZE", "1")) if "TORCHELASTIC_RUN_ID" in os.environ else 1
 _WRITING = os.O_WRONLY | os.O_RDWR
 # Audit events that change a folder's entries, and which of their arguments name those.
 _ENTRY_EVENTS = {
@@ -101,6 +102,11 @@ class _RedirectingFinder:
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
         if spec is None:
             return None
+        if path is None and _needs_roots(spec):
+            # The original's imports did without, so the user's own command would not find this file.
+            if name == "ddp_support" and not _SANDBOX["needs_roots"]:
+                raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+            _record("needs-roots", name)
         if spec.has_location and spec.origin and _in_copy(spec.origin) != spec.origin:
             file = _in_copy(spec.origin)
             return spec_from_file_location(name, file) if os.path.exists(file) else _absent(name)
@@ -108,6 +114,13 @@ class _RedirectingFinder:
         if list(map(_in_copy, folders)) != folders:
             spec.submodule_search_locations = list(map(_in_copy, folders))
         return spec
+
+
+def _needs_roots(spec: ModuleSpec) -> bool:
+    """Whether a module was found only because verification puts the project's folders on the path."""
+    place = next(iter(spec.submodule_search_locations or ()), spec.origin or "")
+    folder = os.path.dirname(place)
+    return folder in _SANDBOX["roots"] and list(map(os.path.realpath, sys.path)).count(folder) == 1
 
 
 def _absent(name: str) -> ModuleSpec:
@@ -118,8 +131,8 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
     if event == "exec":
         file = getattr(arguments[0], "co_filename", "")
         if os.path.basename(file) in _WATCHED:
-            ranks = os.environ.get("WORLD_SIZE", "")
-            _record("executed", json.dumps([os.path.realpath(file), int(ranks) if ranks.isdigit() else 1]))
+            is_script = file == getattr(sys.modules.get("__main__"), "__file__", None)
+            _record("executed", json.dumps([os.path.realpath(file), RANKS if is_script else 1]))
     elif event == "open":
         if arguments[2] & _WRITING and not isinstance(arguments[0], int):
             path = os.fsdecode(arguments[0])
@@ -176,9 +189,11 @@ def _holds_earlier_work(real_path: str) -> bool:
 def _record_real_devices() -> None:
     cuda = sys.modules.get("torch.cuda")
     if cuda and cuda.is_initialized():
+        # The machine's names, since each rank may see its own GPU as the first.
+        names = dict(enumerate(os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")))
         for index in range(cuda.device_count()):
             if cuda.memory_stats(index).get("allocation.all.allocated"):
-                _record("devices", str(index))
+                _record("devices", names.get(index, str(index)).strip())
 
 
 def _record(name: str, line: str) -> None:
