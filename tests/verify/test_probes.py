@@ -78,6 +78,25 @@ class Unfilled(nn.Module):
     def forward(self, x):
         return x @ self.weight  # a
 
+class NaNOnAReplica(nn.Module):
+    def forward(self, x):
+        return x  # b
+
+class NeverFinite(nn.Module):
+    def forward(self, x):
+        return x / 0  # c
+
+class Opaque(nn.Module):
+    def forward(self, x):
+        return object()  # d
+
+class Unregistered(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = [nn.Linear(2, 2)]
+    def forward(self, x):
+        return self.layers[0](x.cpu()) + 1  # e
+
 class Untouched(nn.Module):
     pass
 
@@ -96,6 +115,10 @@ EDITS = {
     '"absent")  # 8': '"absent", "rb")',
     "  # a": " * 1.0001 ** 0",
     "  # 9": " + 0",
+    "  # b": " * (1 if x.device.index == 0 else float('nan'))",
+    "  # c": " + 0",
+    "object()  # d": "Exception()",
+    "1  # e": "2",
     "x  # 0": "x * torch.distributed.get_world_size()",
 }
 EXPECTED = {
@@ -110,6 +133,10 @@ EXPECTED = {
     "Unfilled": ("passed", "passed", "passed", "same outputs"),
     "Holder": ("passed", "passed", "passed", "DataParallel that it holds"),
     "Gathering": ("not verified", "passed", "failed", "needs several ranks"),
+    "NaNOnAReplica": ("failed", "passed", "failed", "output 0 differs from that on one device"),
+    "NeverFinite": ("partly verified", "passed", "passed", "not finite"),
+    "Opaque": ("partly verified", "passed", "passed", "returns no tensor"),
+    "Unregistered": ("failed", "passed", "passed", "output 0 has changed"),  # its unsafe fix was not applied
 }
 
 

@@ -2,23 +2,26 @@
 
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from codemods.results import Finding
 from migrate_ddp import analysis
 from migrate_ddp.report.model import Evidence, Probe, Status, Verdict
 from migrate_ddp.report.wording import some
 from migrate_ddp.verify.outcomes import Outcome
 from migrate_ddp.verify.probes.targets import Target
 from migrate_ddp.verify.sandbox import Sandbox
-from migrate_ddp.verify.tensors import distance, length
+from migrate_ddp.verify.tensors import Sketches, distance, is_finite, length
 
 Result = dict[str, Any]
 """What `migrate_ddp_watch.probes` found out about one class on one side."""
 
 _CLOSE = 1e-4
+_CLOSE_BETWEEN_CALLS = 1e-3
 
 
 def record_calls(sandbox: Sandbox, targets: Sequence[Target]) -> None:
@@ -41,7 +44,7 @@ def verify_by_probes(
     before = _run(sandbox, base, "before", targets, defaults, [{}] * len(targets))
     after = _run(sandbox, commit, "after", targets, defaults, before)
     probes = tuple(
-        _judged(target, old, new, sandbox, base)
+        _judged(target, old, new, partial(_has_unsafe_fix, target, sandbox, base, commit))
         for target, old, new in zip(targets, before, after, strict=True)
     )
     verdicts = Counter(probe.verdict for probe in probes)
@@ -71,19 +74,39 @@ def _run(
     with sandbox.progress(f"Probing the changed modules {side} the rewrite"):
         variables = {"MIGRATE_DDP_PROBES": str(request), "TORCHDYNAMO_DISABLE": "1"}
         run = sandbox.run(commit, "python -m migrate_ddp_watch.probes", f"probes-{side}.log", (), variables)
-    found = {result["index"]: result for result in map(json.loads, answers.read_bytes().split(b"\n")[:-1])}
+    found = {it["index"]: _read(it) for it in map(json.loads, answers.read_bytes().split(b"\n")[:-1])}
     ending = "ran out of time" if run.exit.status is None else f"ended early: {run.exit.last_line}"
     return [found.get(index, {"unbuilt": f"The probes {ending}"}) for index in range(len(targets))]
 
 
-def _judged(target: Target, before: Result, after: Result, sandbox: Sandbox, base: str) -> Probe:
-    verdict, summary = _verdict(target, before, after, sandbox, base)
+def _read(result: Result) -> Result:
+    """Outputs that do not repeat become None, and a replica that computes otherwise has an error."""
+    if "outputs" not in result:
+        return result
+    if _first_difference(result["outputs"], result["repeat"], _CLOSE_BETWEEN_CALLS):
+        return result | {"outputs": None}
+    on_each = result.get("on_first_gpu", {}), result.get("on_replica", {})
+    if name := _first_difference(*on_each, _CLOSE_BETWEEN_CALLS):
+        return result | {"replica_error": f"{name} differs from that on one device, with no error."}
+    return result
+
+
+def _first_difference(old: Sketches, new: Sketches, precision: float) -> str:
+    largest = max(map(length, old.values()), default=0)
+    for name in {**old, **new}:
+        if distance(old.get(name), new.get(name)) > precision * (length(old.get(name)) + largest / 100):
+            return name
+    return ""
+
+
+def _judged(target: Target, before: Result, after: Result, has_unsafe_fix: Callable[[], bool]) -> Probe:
+    verdict, summary = _verdict(target, before, after, has_unsafe_fix)
     source = after.get("built_from", "")
     return Probe(target.name, target.path, verdict, summary, _status(before), _status(after), source)
 
 
 def _verdict(
-    target: Target, before: Result, after: Result, sandbox: Sandbox, base: str
+    target: Target, before: Result, after: Result, has_unsafe_fix: Callable[[], bool]
 ) -> tuple[Verdict, str]:
     if "unbuilt" in after:
         return "not verified", after["unbuilt"]
@@ -95,11 +118,15 @@ def _verdict(
     if "unbuilt" in before:
         doubts.append(f"The original could not be run for comparison. {before['unbuilt']}")
     elif change := _change_on_one_device(before, after):
-        if not _has_unsafe_fix(target, sandbox, base):
+        if not has_unsafe_fix():
             return "failed", change
         doubts.append(f"{change} An unsafe fix may do that.")
     elif None in (before["outputs"], after["outputs"]):
         doubts.append("Its outputs change from call to call, and were not compared.")
+    elif not after["outputs"]:
+        doubts.append("It returns no tensor that could be compared.")
+    elif not all(map(is_finite, after["outputs"].values())):
+        doubts.append("Some of its outputs or gradients are not finite, and were not compared.")
     if error := after["replica_error"]:
         if _status(before) == "passed":
             return "failed", f"It worked on a replica before, and now fails: {error}"
@@ -135,18 +162,17 @@ def _change_on_one_device(before: Result, after: Result) -> str:
             news = [f"{verb} {some(names, 3)}" for verb, names in (("lose", lost), ("gain", added)) if names]
             return f"Its {title} {' and '.join(news) or 'come in another order'}."
     old, new = before["outputs"], after["outputs"]
-    if old is None or new is None:
-        return ""
-    largest = max(map(length, old.values()), default=0)
-    for name in {**old, **new}:
-        if distance(old.get(name), new.get(name)) > _CLOSE * (length(old.get(name)) + largest / 100):
-            return f"On one device {name} has changed."
-    return ""
+    name = "" if old is None or new is None else _first_difference(old, new, _CLOSE)
+    return name and f"On one device {name} has changed."
 
 
-def _has_unsafe_fix(target: Target, sandbox: Sandbox, base: str) -> bool:
-    findings = analysis.check(
-        sandbox.repository.sources(base), sandbox.settings, sandbox.interpreter
-    ).findings
-    first, last = target.lines
-    return any(it.fix == "unsafe" and it.path == target.path and first <= it.line <= last for it in findings)
+def _has_unsafe_fix(target: Target, sandbox: Sandbox, base: str, commit: str) -> bool:
+    """Whether the class had a fault with an unsafe fix, which the branch no longer has."""
+
+    def unsafe_findings(revision: str) -> list[Finding]:
+        result = analysis.check(sandbox.repository.sources(revision), sandbox.settings, sandbox.interpreter)
+        return [it for it in result.findings if it.fix == "unsafe" and it.path == target.path]
+
+    before, (first, last) = unsafe_findings(base), target.lines
+    mended = Counter(it.rule for it in before) - Counter(it.rule for it in unsafe_findings(commit))
+    return any(it.rule in mended and first <= it.line <= last for it in before)
