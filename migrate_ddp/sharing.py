@@ -46,7 +46,10 @@ class Sharing:
         if not self._pull_request:
             return f"Pushed {branch} to {self._url}"
         summary = (report_folder / "report.md").read_text(encoding="utf-8")
-        return f"Pull request: {self._propose(branch, summary, draft=report['needs_a_hand'])}"
+        title, _, body = summary.removeprefix("# ").partition("\n\n")
+        if moved := self._repository.branch_tip(branch) != report["commit"]:
+            body = f"The branch has changed since this report, which is about {report['commit']}.\n\n{body}"
+        return f"Pull request: {self._propose(branch, title, body, draft=moved or report['needs_a_hand'])}"
 
     def _choose_remote(self) -> str:
         remotes = self._repository.git("remote").splitlines()
@@ -61,9 +64,10 @@ class Sharing:
         )
         raise Refusal(f"cannot push: {self._repository.top} {cause}")
 
-    def _propose(self, branch: str, summary: str, draft: bool) -> str:
-        title, _, body = summary.removeprefix("# ").partition("\n\n")
-        if opened := json.loads(self._gh("list", f"--head={branch}", "--state=open", "--json=url")):
+    def _propose(self, branch: str, title: str, body: str, draft: bool) -> str:
+        # gh also lists the pull requests of forks that have a branch of this name.
+        listed = self._gh("list", f"--head={branch}", "--state=open", "--json=url,isCrossRepository")
+        if opened := [it for it in json.loads(listed) if not it["isCrossRepository"]]:
             url: str = opened[0]["url"]
             # A comment, because the description may have been edited since.
             self._gh("comment", url, "--body-file=-", stdin=body)

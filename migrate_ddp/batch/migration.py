@@ -72,10 +72,10 @@ class Plan:
         if record.get("fingerprint") == fingerprint and self._still_there(Result(**record["result"]), job):
             result = replace(Result(**record["result"]), name=target.name, reused=True)
         else:
-            result = result.of_report(self._afresh(job, verify, tell))
-            result = replace(result, report=f"reports/{target.slug}.html")
+            report = self._afresh(job, verify, tell)
+            result = replace(result.of_report(report), report=f"reports/{target.slug}.html")
             shutil.copyfile(Path(result.folder or "", "report.html"), self.output / str(result.report))
-            record = {"fingerprint": fingerprint, "result": asdict(result)}
+            record = {"fingerprint": fingerprint, "result": asdict(result), "commit": report.commit}
             records.write(file, record)
         wish = "pull request" if self.pull_request else "push"
         if result.branch and (self.push or self.pull_request) and record.get("shared") != wish:
@@ -83,6 +83,8 @@ class Plan:
             result = _guarded(result, lambda: self._shared(result, repository, url))
             if not result.error:
                 records.write(file, record | {"result": asdict(result), "shared": wish})
+        if result.branch and record.get("commit") not in (None, repository.branch_tip(result.branch)):
+            return result.of_moved_branch()
         return result
 
     def _afresh(self, job: Job, verify: bool, tell: Tell) -> Report:

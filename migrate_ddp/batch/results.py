@@ -78,6 +78,14 @@ class Result:
             folder=report.folder,
         )
 
+    def of_moved_branch(self) -> "Result":
+        """A verdict holds for the commit that was verified, not for what has become of its branch."""
+        reason = f"{self.branch} has changed since this report. Check it with `migrate-ddp verify`."
+        outcome = "converted but not verified" if self.outcome == "verified" else self.outcome
+        return replace(
+            self, outcome=outcome, verdict="not verified", gpus=None, reasons=[reason, *self.reasons]
+        )
+
     def of_survey(self, rewrite: Rewrite) -> "Result":
         outcome: Outcome = "would be converted" if rewrite.steps else "nothing to do"
         if rewrite.remaining or rewrite.problems:

@@ -69,7 +69,8 @@ opened = calls.exists() and '"create"' in calls.read_text()
 with calls.open("a") as file:
     print(json.dumps({"arguments": sys.argv[1:], "body": sys.stdin.read()}), file=file)
 url = "https://example.invalid/pull/1"
-print(json.dumps([{"url": url}] * opened) if sys.argv[2] == "list" else url)
+listed = [{"url": "of a fork", "isCrossRepository": True}, {"url": url, "isCrossRepository": False}]
+print(json.dumps(listed[: 1 + opened]) if sys.argv[2] == "list" else url)
 """
 
 

@@ -93,6 +93,19 @@ def test_a_rerun_redoes_only_what_changed_and_moves_no_branch():
     assert on_branch(edited, "more.py", "migrate-ddp-2") == FIXED
 
 
+def test_a_verdict_does_not_pass_to_commits_that_were_added_later(tmp_path, monkeypatch):
+    [project] = lab("a")
+    calls, _ = stand_in_gh(tmp_path, monkeypatch), with_remote(project)
+    verifying_by(monkeypatch, lambda _: "passed")
+    assert batch("lab")[1]["a"]["outcome"] == "verified"
+    git(project, "switch", "migrate-ddp")
+    git(commit(project, {"loss.py": "raise SystemExit"}), "switch", "main")
+    result = batch("lab", "--pr")[1]["a"]
+    assert (result["outcome"], result["verdict"]) == ("converted but not verified", "not verified")
+    arguments, body = calls()[-1].values()
+    assert "--draft" in arguments and body.startswith("The branch has changed since this report")
+
+
 def test_a_branch_of_the_users_own_is_not_taken_for_ours():
     [project] = lab("a")
     git(project, "branch", "migrate-ddp")
