@@ -40,7 +40,9 @@ def find(runner: Runner, base: str, branch: str) -> Reference:
         if candidate.trace.stalled or candidate.trace.run.exit.status in (0, _USAGE_ERROR):
             return candidate
         tried.append(candidate)
-    return max(tried, key=lambda candidate: len(candidate.trace.first.steps))
+    furthest = max(tried, key=lambda candidate: len(candidate.trace.first.steps))
+    # With no step at all, the error that is left once it is repaired tells what to mend.
+    return furthest if furthest.trace.first.steps or not tried[-1].is_repaired else tried[-1]
 
 
 def on_several_gpus_once_repaired(runner: Runner, base: str, branch: str) -> Reference | None:
@@ -88,4 +90,5 @@ def why_useless(runner: Runner, reference: Reference) -> str:
     if trace.finished:
         return f"{runner.command.script} ended without calling a model or changing a parameter."
     without = f" It ran without {some(left_out)}." if left_out else ""
-    return f"The original failed before its first step: {trace.error}.{without}"
+    repaired = ", even with the fixes that are to make it run," * reference.is_repaired
+    return f"The original{repaired} failed before its first step: {trace.error}.{without}"

@@ -53,7 +53,7 @@ class Runner:
 
     def run(self, commit: str, name: str, title: str, request: Request, like: Trace | None = None) -> Trace:
         """A DistributedSampler shuffles as the run `like` did."""
-        key = commit, repr(request)
+        key = self.sandbox.repository.git("rev-parse", f"{commit}^{{tree}}"), repr(request)
         if like or key not in self.done:
             self.done[key] = self._run(commit, name, title, request, like)
         return self.done[key]
