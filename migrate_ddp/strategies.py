@@ -7,6 +7,7 @@ from migrate_ddp.report.model import Evidence, Strategy, Training
 from migrate_ddp.report.wording import count, some
 from migrate_ddp.settings import Settings
 from migrate_ddp.verify.checks import Checks
+from migrate_ddp.verify.training.verdict import REPAIRED
 
 _FEWEST_STEPS = 6
 """A sharded loop runs its first three steps as the exact strategy does."""
@@ -34,9 +35,12 @@ def settle(draft: Draft, settings: Settings, checks: Checks | None) -> tuple[Dra
 
 
 def _doubt(evidence: Evidence, training: Training | None, loops: int) -> str:
-    if evidence.verdict != "passed" or training is None:
+    gaps = [gap for gap in evidence.gaps if gap != REPAIRED]  # that one is the same under either strategy
+    if training is None or evidence.verdict in ("failed", "not verified"):
         details = [it.detail for it in training.differences] if training else []
-        return " ".join([evidence.summary, *(details or evidence.gaps)[:1]])
+        return " ".join([evidence.summary, *details[:1]])
+    if gaps:
+        return gaps[0]
     if len(training.sharded_at) < loops:
         return "The run did not reach every loop, or its loader or its wrapper does not allow slices."
     if len(training.steps) < _FEWEST_STEPS:

@@ -9,6 +9,8 @@ from migrate_ddp.verify.training.command import Command, torchrun
 from migrate_ddp.verify.training.outcome import Outcome
 from migrate_ddp.verify.training.reference import Reference
 
+REPAIRED = "The original does not run at all, so the fixes that make it run were on both sides."
+
 
 def evidence(outcome: Outcome, reference: Reference) -> Evidence:
     steps, run = outcome.steps, outcome.branch.run
@@ -31,7 +33,7 @@ def evidence(outcome: Outcome, reference: Reference) -> Evidence:
 
 def _limits(outcome: Outcome, reference: Reference) -> Iterator[str]:
     if reference.is_repaired:
-        yield "The original does not run at all, so the fixes that make it run were on both sides."
+        yield REPAIRED
     if len(outcome.branch.ranks) == 1:
         yield "The script was not converted, so the branch ran without torchrun."
     if reference.on_one_device and not reference.request.one_device:
