@@ -28,7 +28,7 @@ class Learner(nn.Module):
 
     def forward(self, examples, answers, queries):
         predictions = []
-        for example, answer, query in zip(examples, answers, queries, strict=True):
+        for example, answer, query in zip(examples, answers, queries):
             weight, bias = self.start["head.weight"], self.start["head.bias"]
             loss = F.mse_loss(F.linear(example, weight, bias), answer)
             slopes = torch.autograd.grad(loss, (weight, bias), create_graph=True)
