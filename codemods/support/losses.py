@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from .job import rank
+
 _CLASS_LOSSES = {"CrossEntropyLoss": "cross_entropy", "NLLLoss": "nll_loss"}
 _ELEMENT_LOSSES = {
     "BCELoss": "binary_cross_entropy",
@@ -30,24 +32,29 @@ def _loss_settings(criterion: Any, options: dict[str, Any]) -> tuple[str, dict[s
     return "", {}
 
 
-def _share_of(criterion: Any, output: Any, target: Any, options: dict[str, Any]) -> tuple[str, Any]:
-    """How the slices' losses combine: "sum", "mean" with this slice's weight, or "" if they do not."""
+def _part_of_loss(criterion: Any, output: Any, target: Any, options: dict[str, Any]) -> Any:
+    """A slice's (loss, factor, weight), such that the batch's loss is sum(loss * factor) / sum(weight).
+
+    None if there are no such numbers.
+    """
     name, settings = _loss_settings(criterion, options)
     reduction = settings.get("reduction", "mean")
     if not (name and torch.is_tensor(output) and torch.is_tensor(target)) or reduction == "none":
-        return "", 0
+        return None
     for tensor in filter(torch.is_tensor, settings.values()):
         has_rows = tensor.dim() >= output.dim() and len(tensor) > 1
-        if tensor.requires_grad or has_rows:
-            return "", 0
+        if tensor.requires_grad or has_rows or tensor.dtype == torch.float16:
+            return None
     has_labels = name in _CLASS_LOSSES.values() and target.dim() == output.dim() - 1 > 0
     if not has_labels and target.shape != output.shape:  # broadcasting may pair each sample with all others
-        return "", 0
+        return None
     if reduction == "sum":
-        return "sum", 0
-    if not has_labels:
-        return "mean", output.numel()
-    counted = target != settings.get("ignore_index", -100)
-    if settings.get("weight") is None:
-        return "mean", counted.sum()
-    return "mean", (settings["weight"][target.long() * counted] * counted).sum(dtype=torch.float64)
+        return criterion(output, target, **options), 1, int(rank() == 0)
+    counted = target != settings.get("ignore_index", -100) if has_labels else None
+    if counted is None or settings.get("weight") is None:
+        count = output.numel() if counted is None else counted.sum()
+        return criterion(output, target, **options), count, count
+    # A slice's own mean would divide by zero if it held only classes that weigh nothing.
+    given = {key: settings[key] for key in ("weight", "ignore_index", "label_smoothing") if key in settings}
+    total = getattr(nn.functional, name)(output, target, reduction="sum", **given)
+    return total, 1, (given["weight"][target.long() * counted] * counted).sum(dtype=torch.float64)

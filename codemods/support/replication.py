@@ -141,7 +141,7 @@ def _check_agreement(model: _Model, parameters: list[torch.Tensor], chunks: list
         "the ranks held different batches. Look for a random generator that is seeded from the clock or not "
         "at all, or for data in the order of a set or a folder listing.",
     )
-    stride = -(-len(parameters) // 6) or 1
+    stride = 1 if _is_audited(model.calls) else -(-len(parameters) // 6) or 1
     _expect_same(
         parameters[model.calls % stride :: stride],
         1e-4,

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from .chunks import _map_tensors, _Packer, _Pick, _refill, _tensors_in, _Unpacker
 from .gradients import _fills_grads, _Function
 from .job import _in_lockstep, rank, world_size
-from .losses import _share_of
+from .losses import _part_of_loss
 from .meeting import _meet, _stop
 from .members import _Members
 from .randomness import _follow_rank_zero, _own_randomness, _random_news
@@ -60,10 +60,9 @@ class Shards:
 
     def loss(self, criterion: Any, output: Any, target: Any, /, **options: Any) -> Any:
         """The whole batch's `criterion(output, target)`, in value and in gradient."""
-        reduction, weight = _share_of(criterion, output, target, options) if self._step else ("", 0)
-        if self._step is None or not reduction:
-            return criterion(self.whole(output), self.whole(target), **options)
-        return self._step.combine(criterion(output, target, **options), reduction, weight)
+        if self._step and (part := _part_of_loss(criterion, output, target, options)):
+            return self._step.combine(*part)
+        return criterion(self.whole(output), self.whole(target), **options)
 
     def whole(self, value: Any) -> Any:
         """Part of the batch or of the outputs, with the samples of all ranks."""
@@ -107,12 +106,15 @@ class _Step:
         model.calls += 1
         self.due = model.device.type == "cuda", members.buffers
         args, kwargs = _map_tensors(lambda tensor: tensor.to(model.device, copy=True), chunk)
+        marks = [(p._version, p.data_ptr()) for p in members.parameters]
         _Model.running = True
         try:
             with _own_randomness(self.due[0], idle=False):
                 outputs = members.copy({})(*args, **kwargs)
         finally:
             _Model.running = False
+        if marks != [(p._version, p.data_ptr()) for p in members.parameters]:
+            _stop("forward() has begun to write to a parameter. Use the exact strategy for this loop.")
         return _map_tensors(lambda tensor: tensor if tensor.dim() else tensor[None], outputs)
 
     def _forward_gathered(self, wrapper: Any, chunk: Any) -> Any:
@@ -137,18 +139,20 @@ class _Step:
             _copy_from_rank_zero(due[1])
         return list(messages)
 
-    def combine(self, part: torch.Tensor, reduction: str, weight: Any) -> Any:
-        weight = torch.as_tensor(weight, dtype=torch.float64, device=part.device)
-        value = part.detach().double()
-        # A slice whose labels are all ignored has a mean of 0 / 0.
-        mine = torch.stack([value if reduction == "sum" else (value * weight).where(weight != 0, 0), weight])
-        if part.is_cuda:  # reading it would stall the GPU
+    def combine(self, part: torch.Tensor, factor: Any, weight: Any) -> Any:
+        """A slice whose labels are all ignored has a mean of 0 / 0, and a factor of 0."""
+        if part.is_cuda:  # reading a number would stall the GPU
+            one = part.new_ones((), dtype=torch.float64)
+            factor = one * factor
+            sums = torch.stack([(part.detach() * factor).where(factor != 0, 0), one * weight])
             self._meet("a loss", None)
-            dist.all_reduce(mine, group=_group_for(mine.device))
+            dist.all_reduce(sums, group=_group_for(sums.device))
         else:
-            mine = mine.new_tensor([*map(sum, zip(*self._meet("a loss", mine.tolist())))])
-        total, share = (mine[0], 1) if reduction == "sum" else (mine[0] / mine[1], weight / mine[1])
-        return self._link(total.to(part.dtype), part, lambda grad: grad * share)
+            factor = float(factor)
+            replies = self._meet("a loss", (factor and factor * part.item(), float(weight)))
+            sums = part.new_tensor([*map(sum, zip(*replies))], dtype=torch.float64)
+        total, weights = sums
+        return self._link((total / weights).to(part.dtype), part, lambda grad: grad * (factor / weights))
 
     def whole(self, value: Any) -> Any:
         if id(value) not in self.gathered:

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from codemods import rules
 from migrate_ddp import settings
 from migrate_ddp.batch.targets import Targets
 from migrate_ddp.cli import main
@@ -143,6 +144,11 @@ def test_settings_load(text, project):
         assert settings.load(write(project, {"pyproject.toml": text}), {}) != settings.Settings(project)
     else:
         assert list(Targets([], [write(project, {"lab.toml": text}) / "lab.toml"], {}))
+
+
+def test_the_rules_that_comments_silence_exist():
+    code = "".join(text for page in PAGES for text in blocks(page, "python"))
+    assert rules.named(re.findall(r"migrate-ddp: ignore\[(.*?)\]", code))
 
 
 def test_the_hook_that_is_shown_exists():

@@ -85,13 +85,26 @@ def batch_norm_and_dropout():
     return train(module=Net(middle=nn.Sequential(nn.BatchNorm1d(6), nn.Dropout())), loader=labelled(44))
 
 
+def with_void_labels(criterion, void):
+    labels = torch.randint(3, (48,))
+    labels[:6] = labels[12:18] = labels[42:] = labels[27] = void  # all of a rank's, in most batches
+    loader = DataLoader(TensorDataset(torch.randn(48, 4), labels), 12)
+    return train(lambda shards, outputs, y: shards.loss(criterion.cuda(), outputs, y), loader=loader)
+
+
+@case
+def ignored_labels():
+    return with_void_labels(nn.CrossEntropyLoss(ignore_index=7, label_smoothing=0.1), 7)
+
+
 @case
 def class_weights_and_ignored_labels():
-    criterion = nn.CrossEntropyLoss(torch.tensor([0.2, 1, 5]), ignore_index=7, label_smoothing=0.1).cuda()
-    labels = torch.randint(3, (48,))
-    labels[:6] = labels[12:18] = labels[42:] = labels[27] = 7  # all of a rank's, in most batches
-    loader = DataLoader(TensorDataset(torch.randn(48, 4), labels), 12)
-    return train(lambda shards, outputs, y: shards.loss(criterion, outputs, y), loader=loader)
+    return with_void_labels(nn.NLLLoss(torch.tensor([0.2, 1, 5]), ignore_index=7), 7)
+
+
+@case
+def a_class_that_weighs_nothing():
+    return with_void_labels(nn.CrossEntropyLoss(torch.tensor([0.0, 1, 5]), label_smoothing=0.1), 0)
 
 
 @case
