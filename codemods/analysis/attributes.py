@@ -7,7 +7,8 @@ from functools import cached_property
 from codemods.analysis import scopes
 from codemods.analysis.classes import is_constructor, own_attribute
 from codemods.analysis.containers import mutation
-from codemods.analysis.flow import Flow, changes_default_device, is_moved_back, is_placement
+from codemods.analysis.flow import Flow
+from codemods.analysis.moves import changes_default_device, is_moved_back, is_placement
 from codemods.analysis.project import Project
 from codemods.analysis.syntax import (
     assigned_value,

@@ -8,17 +8,11 @@ from codemods.analysis import scopes, torch_api
 from codemods.analysis.classes import class_around, own_attribute
 from codemods.analysis.placed import is_placed
 from codemods.analysis.project import Project
-from codemods.analysis.syntax import argument, assigned_value, decorated, last_name, parent, returned, text
+from codemods.analysis.syntax import assigned_value, decorated, last_name, parent, returned, text
 from codemods.analysis.values import NONE, UNKNOWN, External, Made, Tensor
 
 _SETTINGS = re.compile(r"_?(args?|opts?|options|cfg|conf|configs?|hp|hparams|settings|flags)", re.IGNORECASE)
 _NAMES_A_DEVICE = re.compile(r"dev|gpu|cuda|rank", re.IGNORECASE)
-
-
-def device_argument(call: ast.Call) -> ast.expr | None:
-    method = call.func.attr if isinstance(call.func, ast.Attribute) else ""
-    device = argument(call, 0 if method in ("to", "cuda") else None, "device")
-    return device if device and (method != "to" or torch_api.moves(method, call)) else None
 
 
 def fixed_origins(project: Project, device: ast.expr) -> Iterator[ast.expr]:

@@ -3,24 +3,15 @@
 from __future__ import annotations
 
 import ast
+from functools import cache
 from posixpath import join
 from typing import TYPE_CHECKING
 
 from codemods.analysis import scopes, torch_api
 from codemods.analysis.imports import SUPPORT_MODULE
 from codemods.analysis.source import Module
-from codemods.analysis.syntax import (
-    module_of,
-    parent,
-)
-from codemods.analysis.values import (
-    ANYTHING,
-    NOTHING,
-    External,
-    Namespace,
-    Values,
-    one,
-)
+from codemods.analysis.syntax import module_of, parent
+from codemods.analysis.values import ANYTHING, NOTHING, External, Namespace, Values, one
 
 if TYPE_CHECKING:
     from codemods.analysis.project import Project
@@ -29,6 +20,8 @@ if TYPE_CHECKING:
 class Exports:
     def __init__(self, project: Project) -> None:
         self._project = project
+        self._stars = cache(self._find_stars)
+        self._offered = cache(self._find_offered)
 
     def imported(self, alias: ast.alias) -> Values:
         """What one name of an import statement stands for."""
@@ -47,7 +40,7 @@ class Exports:
     def exported(self, location: str, name: str, seen: set[Module] | None = None) -> Values:
         """What `from location import name` gives."""
         imports, found = self._project.imports, NOTHING
-        if (path := imports.file(location)) and (module := self._project.module(path)):
+        if module := self._project.module_at(location):
             bindings = scopes.bindings_by_scope(module, name).get(module.tree)
             found = (
                 self._project.inference.union(bindings)
@@ -64,11 +57,32 @@ class Exports:
             return NOTHING
         seen.add(module)
         guesses = NOTHING
-        for statement in reversed(module.nodes(ast.ImportFrom)):
-            if statement.names[0].name != "*":
-                continue
-            if (origin := self._project.imports.origin(module.path, statement)) is None:
+        for statement, origin in self._stars(module):
+            if origin is None:
                 guesses |= {External(torch_api.canonical(f"{statement.module}.{name}"))}
-            elif found := self.exported(origin, name, seen):
+                continue
+            offered = self._offered(origin)
+            if (offered is None or name in offered) and (found := self.exported(origin, name, seen)):
                 return found
         return guesses
+
+    def _find_stars(self, module: Module) -> list[tuple[ast.ImportFrom, str | None]]:
+        """A file's star imports with their origins, the last first."""
+        stars = (node for node in reversed(module.nodes(ast.ImportFrom)) if node.names[0].name == "*")
+        return [(node, self._project.imports.origin(module.path, node)) for node in stars]
+
+    def _find_offered(self, location: str) -> set[str] | None:
+        """All that a star import may give, so that a name is not sought in every file. None: anything."""
+        names: set[str] = set()
+        queue, seen = [location], {location}
+        for current in queue:
+            names.update(self._project.imports.children.get(current, ()))
+            if module := self._project.module_at(current):
+                names |= scopes.may_bind(module)
+                for _, origin in self._stars(module):
+                    if origin is None:
+                        return None
+                    if origin not in seen:
+                        seen.add(origin)
+                        queue.append(origin)
+        return names

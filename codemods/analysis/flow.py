@@ -2,31 +2,33 @@
 
 import ast
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from itertools import islice
 
 from codemods.analysis import scopes, torch_api
+from codemods.analysis.apart import Calls, is_placed_apart
 from codemods.analysis.classes import class_of, own_attribute
-from codemods.analysis.placed import REARRANGING, is_placed
+from codemods.analysis.moves import is_device_aware, is_moved_back
+from codemods.analysis.placed import REARRANGING
 from codemods.analysis.project import Project
 from codemods.analysis.syntax import (
     Comprehension,
     Def,
     arguments,
-    assigned_value,
     call_of,
     call_taking,
-    conditions,
     decorated,
     function_of,
     is_load,
     last_name,
     parent,
+    string,
     targets_of,
 )
 from codemods.analysis.values import Made, Tensor
 
-Columns = tuple[int, ...]
-"""Where in nested tuples the value stands, as `zip` and `enumerate` make them."""
+Columns = tuple[int | str, ...]
+"""Where the value stands in nested tuples, as `zip` and `enumerate` make them, and under which key."""
 
 _ANY_DEVICE = torch_api.words(
     """copy_ new_tensor expand_as view_as reshape_as resize_as_ resize_ fill_ view reshape expand repeat split
@@ -41,25 +43,28 @@ _HAND_ON = torch_api.words(
 )
 _APPLY = torch_api.words("functools.reduce map")
 _LOSS = re.compile(r"loss|crit", re.IGNORECASE)
-_ABOUT_DEVICES = re.compile(r"cuda|gpu|device", re.IGNORECASE)
-
-
-def changes_default_device(project: Project) -> bool:
-    """Whether tensors that are made without a device may land on the current GPU."""
-    return any(project.calls_to("torch.set_default_tensor_type", "torch.set_default_device"))
-
-
-def is_device_aware(node: ast.AST) -> bool:
-    """Whether code stands in a branch that has looked at the device."""
-    return any(_ABOUT_DEVICES.search(ast.unparse(test)) for test, _ in conditions(node))
+_MAX_STEPS = 400
+"""The nearest uses come first. Far beyond them, a path is mostly one that no run takes."""
 
 
 class Flow:
     """Follows values through variables, operations and calls, until they are moved or read out."""
 
-    def __init__(self, project: Project, starts: Iterable[ast.expr], on_host: bool = False) -> None:
-        self._project, self._on_host = project, on_host
-        self._seen: set[ast.AST] = set()
+    def __init__(
+        self,
+        project: Project,
+        starts: Iterable[ast.expr],
+        on_host: bool = False,
+        is_made_beside: Callable[[ast.Call], bool] = lambda call: False,
+        entered: Calls = (),
+    ) -> None:
+        """`is_made_beside` tells the calls that put their result on the same device as the values."""
+        self._project, self._on_host, self._is_made_beside = project, on_host, is_made_beside
+        self._queue: list[tuple[ast.expr, Columns, Calls]] = []
+        self._seen: set[tuple[ast.AST, Calls]] = set()
+        self._holders: set[tuple[ast.AST, Calls]] = set()
+        self._entered = entered
+        """The calls that have led the value to the present step, and to which it returns."""
         self.meetings: list[ast.expr] = []
         """The operations that need it on the replica's GPU."""
         self.operands: list[ast.expr] = []
@@ -72,6 +77,9 @@ class Flow:
         """NumPy reads it, or something else that takes only CPU tensors."""
         for start in starts:
             self._follow(start, ())
+        for node, columns, calls in islice(self._queue, len(self._queue) + _MAX_STEPS):
+            self._entered = calls
+            self._step(node, columns)
 
     @property
     def must_be_placed(self) -> bool:
@@ -79,9 +87,13 @@ class Flow:
         return bool(self.meetings or (self.returns and self._on_host))
 
     def _follow(self, node: ast.expr, columns: Columns = ()) -> None:
-        if node in self._seen or (self._on_host and self._is_scalar(node)):
+        if (node, self._entered) not in self._seen:
+            self._seen.add((node, self._entered))
+            self._queue.append((node, columns, self._entered))
+
+    def _step(self, node: ast.expr, columns: Columns) -> None:
+        if self._on_host and self._is_scalar(node):
             return
-        self._seen.add(node)
         if call := call_of(node):
             self.calls.append(call)
             return
@@ -93,7 +105,8 @@ class Flow:
                 self._member(outer, columns)
             case ast.Subscript(value=value, slice=index) if is_load(outer):
                 if value is node:
-                    self._combine(outer, [index])
+                    if not _is_other_key(index, columns):
+                        self._combine(outer, [index])
                 elif not self._on_host:  # an index may stay on the CPU
                     self._meet(outer, [value])
             case ast.Compare(ops=[ast.Is() | ast.IsNot() | ast.In() | ast.NotIn()]):
@@ -106,6 +119,9 @@ class Flow:
                     self._bind(target, ())
             case ast.Tuple(elts=items):
                 self._follow(outer, (items.index(node), *columns))
+            case ast.Dict(keys=keys, values=values) if node in values:
+                key = string(keys[values.index(node)])
+                self._follow(outer, columns if key is None else (key, *columns))
             case ast.IfExp(test=test) if test is node:
                 pass
             case ast.List() | ast.Dict() | ast.Starred() | ast.IfExp() | ast.BoolOp() | ast.UnaryOp():
@@ -136,11 +152,21 @@ class Flow:
         return [target]
 
     def _meet(self, operation: ast.expr, others: Iterable[ast.expr]) -> bool:
-        placed = [other for other in others if is_placed(self._project, other)]
+        placed = [
+            other
+            for other in others
+            if is_placed_apart(self._project, other, self._entered, self._is_companion)
+        ]
         if placed and not is_device_aware(operation):
             self.meetings.append(operation)
             self.operands += placed
         return bool(placed)
+
+    def _is_companion(self, node: ast.AST) -> bool:
+        """Whether an expression holds the value itself, or is made on its device."""
+        if isinstance(node, ast.Call):
+            return (node, self._entered) in self._seen or self._is_made_beside(node)
+        return any((node, self._entered[:depth]) in self._holders for depth in range(len(self._entered) + 1))
 
     def _combine(self, operation: ast.expr, others: Iterable[ast.expr]) -> None:
         if not self._meet(operation, others):
@@ -156,11 +182,14 @@ class Flow:
         if call is None:
             self._follow(member)
         elif name in ("items", "values"):
-            self._follow(call, (1, *columns) if name == "items" else columns)
+            inner = columns[1:] if columns and isinstance(columns[0], str) else columns
+            self._follow(call, (1, *inner) if name == "items" else inner)
         elif name == "forward" or self._project.calls.targets(call) or self._is_layer(member):
             self.calls.append(call)
         elif not torch_api.moves(name, call):
-            self._combine(call, [] if name in _ANY_DEVICE or name == "get" else arguments(call))
+            self._combine(
+                call, [] if name in _ANY_DEVICE or name in ("get", "to", "type") else arguments(call)
+            )
 
     def _passed(self, node: ast.expr, call: ast.Call, columns: Columns) -> None:
         project, name = self._project, last_name(call.func)
@@ -169,6 +198,7 @@ class Flow:
         if _is_option(node, call):
             return
         if receivers := project.calls.receivers(node, call):
+            self._entered += () if call in self._entered else (call,)
             for parameter in receivers:
                 self._read(scopes.uses(parameter), columns)
         elif (name in REARRANGING and isinstance(call.func, ast.Name)) or external & _HAND_ON:
@@ -215,13 +245,14 @@ class Flow:
     def _siblings(self, node: ast.expr) -> list[ast.expr]:
         """What stands beside it in the list that `torch.cat` is given."""
         if isinstance(node, ast.List | ast.Tuple):
-            return [item for item in node.elts if item not in self._seen]
+            return [item for item in node.elts if (item, self._entered) not in self._seen]
         return []
 
     def _bind(self, target: ast.expr, columns: Columns) -> None:
         if isinstance(target, ast.Tuple | ast.List):
-            known = bool(columns) and columns[0] < len(target.elts)
-            for item in target.elts[columns[0] : columns[0] + 1] if known else target.elts:
+            first = columns[0] if columns else None
+            known = target.elts[first : first + 1] if isinstance(first, int) else []
+            for item in known or target.elts:
                 self._bind(item, columns[1:])
         elif isinstance(target, ast.Starred):
             self._bind(target.value, ())
@@ -231,40 +262,33 @@ class Flow:
     def _read(self, reads: Iterable[ast.expr], columns: Columns) -> None:
         reads = list(reads)
         if not any(map(is_moved_back, reads)):
+            self._holders.update((read, self._entered) for read in reads if not columns)
             for read in reads:
                 self._follow(read, columns)
 
     def _returned(self, statement: ast.Return, columns: Columns) -> None:
         function = function_of(statement)
         assert isinstance(function, Def)
-        if function.name == "forward" and class_of(function) in self._project.classes.modules:
+        entered, self._entered = self._entered, ()
+        if entered and any(target.node is function for target in self._project.calls.targets(entered[-1])):
+            self._entered = entered[:-1]
+            self._follow(entered[-1], columns)
+        elif function.name == "forward" and class_of(function) in self._project.classes.modules:
             self.returns += [] if is_device_aware(statement) else [statement]
-        elif decorated(function, "property"):
-            for read in self._project.attributes(function.name):
-                if is_load(read) and own_attribute(read):
-                    self._follow(read, columns)
+        elif decorated(function, "property") and (cls := class_of(function)):
+            for read in filter(is_load, self._project.classes.family_accesses(cls, function.name)):
+                self._follow(read, columns)
         else:
             for call, _ in self._project.calls.callers(function):
                 self._follow(call, columns)
+
+
+def _is_other_key(index: ast.expr, columns: Columns) -> bool:
+    key = string(index)
+    return key is not None and bool(columns) and isinstance(columns[0], str) and columns[0] != key
 
 
 def _is_option(node: ast.expr, call: ast.Call) -> bool:
     """Whether an argument is a size or the like, which torch reads as a number."""
     is_late = last_name(call.func).startswith("conv") and node in call.args[3:]
     return is_late or getattr(parent(node), "arg", "") in _OPTIONS
-
-
-def is_placement(store: ast.expr) -> bool:
-    """Whether an assignment ends by moving what it stores, as code does that keeps it on the right GPU."""
-    match value := assigned_value(store):
-        case ast.ListComp(elt=value) | ast.DictComp(value=value):
-            pass
-    return isinstance(value, ast.Call) and torch_api.moves(last_name(value.func), value)
-
-
-def is_moved_back(read: ast.expr) -> bool:
-    """Whether this is the read in `x = x.to(...)`, which usually stands under `if use_cuda:`."""
-    node, moved = read, False
-    while isinstance(member := parent(node), ast.Attribute) and (call := call_of(member)):
-        node, moved = call, moved or torch_api.moves(member.attr, call)
-    return moved and ast.unparse(read) in map(ast.unparse, targets_of(node))

@@ -34,9 +34,12 @@ class Imports:
         self._packages = {dirname(path): path for path in self._paths if basename(path) == "__init__.py"}
         self._folders = {folder for path in self._paths for folder in folders_above(path)}
         self._roots_by_name: dict[str, list[str]] = {}
+        self.children: dict[str, list[str]] = {}
+        """By folder, the modules and packages in it."""
         for location in sorted({*self._files, *self._folders}):
             root, _, name = location.rpartition("/")
             self._roots_by_name.setdefault(name, []).append(root)
+            self.children.setdefault(root, []).append(name)
 
     def is_package(self, folder: str) -> bool:
         return folder in self._packages

@@ -4,10 +4,9 @@ import ast
 
 from codemods.analysis import scopes
 from codemods.analysis.syntax import (
-    ancestors,
     assigned_value,
-    block_of,
     conditions,
+    exits_before,
     function_of,
     module_of,
     same,
@@ -32,7 +31,7 @@ def is_bare(model: ast.Name | ast.Attribute) -> bool:
     bindings = scopes.bindings(model) if isinstance(model, ast.Name) else ()
     if any(assigned_value(binding) in inner and start(binding) < start(model) for binding in bindings):
         return True
-    return any(node in within(branch, ast.Attribute) for branch in _exits_before(model) for node in inner)
+    return any(node in within(branch, ast.Attribute) for branch in exits_before(model) for node in inner)
 
 
 def _asks_for_wrapper(test: ast.expr, model: ast.expr) -> bool:
@@ -40,12 +39,3 @@ def _asks_for_wrapper(test: ast.expr, model: ast.expr) -> bool:
         case ast.Call(func=ast.Name(id="isinstance" | "hasattr"), args=[asked, kind]):
             return same(asked, model) and any(word in ast.unparse(kind) for word in _WRAPPER_WORDS)
     return False
-
-
-def _exits_before(node: ast.AST) -> list[ast.If]:
-    """The `if ...: return` statements that come before a node."""
-    statements = (outer for outer in ancestors(node) if isinstance(outer, ast.stmt))
-    earlier = (other for outer in statements for other in block_of(outer) if start(other) < start(outer))
-    return [
-        other for other in earlier if isinstance(other, ast.If) and isinstance(other.body[-1], ast.Return)
-    ]

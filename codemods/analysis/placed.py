@@ -2,6 +2,7 @@
 
 import ast
 import re
+from functools import cache, partial
 
 from codemods.analysis import scopes, torch_api
 from codemods.analysis.classes import class_of, is_self, own_attribute
@@ -35,10 +36,13 @@ _ONLY_TENSORS_HAVE = torch_api.words(
 )
 
 
-class _Placed:
+class Placed:
+    """The search behind `is_placed`, which keeps its answers."""
+
     def __init__(self, project: Project) -> None:
         self._project = project
         self._known: dict[ast.AST, bool] = {}
+        self.sources = cache(partial(_sources, project))
 
     def holds_for(self, node: ast.AST) -> bool:
         seen: set[ast.AST] = set()
@@ -52,7 +56,7 @@ class _Placed:
         if node in self._known or node in seen:
             return self._known.get(node, False)
         seen.add(node)
-        sources = _sources(self._project, node)
+        sources = self.sources(node)
         if isinstance(sources, bool):
             self._known[node] = sources
         elif any(self._search(source, seen) for source in sources):
@@ -69,7 +73,7 @@ class _Placed:
 
 def is_placed(project: Project, node: ast.AST) -> bool:
     """Whether an expression comes from the replica's inputs, parameters or buffers."""
-    return project.fact(_Placed).holds_for(node)
+    return project.fact(Placed).holds_for(node)
 
 
 def _sources(project: Project, node: ast.AST) -> bool | list[ast.AST]:
@@ -143,7 +147,7 @@ def _call_sources(project: Project, call: ast.Call) -> bool | list[ast.AST]:
     name, external = last_name(call.func), project.names(call.func)
     if name in torch_api.METADATA or name in torch_api.READOUTS or name == "cpu":
         return False
-    if torch_api.moves(name, call) or keyword(call, "device"):
+    if (isinstance(call.func, ast.Attribute) and torch_api.moves(name, call)) or keyword(call, "device"):
         return True
     if any(known.startswith("torch.") and "()" not in known for known in external):
         is_made = name in torch_api.FACTORIES or any(map(torch_api.LEGACY_FACTORY.match, external))

@@ -53,6 +53,10 @@ class Project:
         source = self.sources.get(path)
         return source if isinstance(source, Module) else None
 
+    def module_at(self, location: str | None) -> Module | None:
+        """The file, or the package's `__init__.py`, that an import of a location runs."""
+        return None if location is None else self.module(self.imports.file(location) or "")
+
     @cached_property
     def _modules_by_name(self) -> dict[str, list[Module]]:
         found: dict[str, list[Module]] = defaultdict(list)

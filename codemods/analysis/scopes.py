@@ -66,6 +66,11 @@ def _sharing_statements(module: Module) -> list[ast.Global | ast.Nonlocal]:
     return [*module.nodes(ast.Global), *module.nodes(ast.Nonlocal)]
 
 
+def may_bind(module: Module) -> set[str]:
+    """The names that a file binds, among others. Cheaper than asking for each."""
+    return {*_declarations(module), *module.names}
+
+
 def bindings_by_scope(module: Module, name: str) -> dict[ast.AST, list[Binding]]:
     """Everything that binds a name in a file, grouped by the scope that owns the variable."""
     key = ("bindings", name)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from codemods.analysis import torch_api
 from codemods.analysis.attributes import Attribute, all_attributes, is_set_before
 from codemods.analysis.classes import is_constructor, method_around, own_attribute
-from codemods.analysis.flow import is_moved_back, is_placement
+from codemods.analysis.moves import is_moved_back, is_placement
 from codemods.analysis.project import Project
 from codemods.analysis.registry import Registry
 from codemods.analysis.syntax import (

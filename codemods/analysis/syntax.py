@@ -177,12 +177,33 @@ def conditions(node: ast.AST) -> list[tuple[ast.expr, bool]]:
             break
         if isinstance(outer, _Choice) and node is not outer.test:
             holds = node in outer.body if isinstance(outer, ast.If) else node is outer.body
-            test = outer.test
-            while isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
-                test, holds = test.operand, not holds
-            found.append((test, holds))
+            found.append(_without_negations(outer.test, holds))
         node = outer
     return found
+
+
+def _without_negations(test: ast.expr, holds: bool) -> tuple[ast.expr, bool]:
+    while isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
+        test, holds = test.operand, not holds
+    return test, holds
+
+
+def exits_before(node: ast.AST) -> list[ast.If]:
+    """The `if ...: return` statements that come before a node in its function, the innermost first."""
+    found: list[ast.If] = []
+    for outer in (node, *ancestors(node)):
+        if isinstance(outer, Callable):
+            break
+        if isinstance(outer, ast.stmt):
+            block = block_of(outer)
+            choices = (other for other in block[: block.index(outer)] if isinstance(other, ast.If))
+            found += [choice for choice in choices if isinstance(choice.body[-1], ast.Return)]
+    return found
+
+
+def guards(node: ast.AST) -> list[tuple[ast.expr, bool]]:
+    """The `conditions` of a node, and those of earlier returns."""
+    return conditions(node) + [_without_negations(choice.test, False) for choice in exits_before(node)]
 
 
 def within(outer: ast.AST, kind: type[Node]) -> list[Node]:
@@ -222,3 +243,7 @@ def is_main_guard(statement: ast.AST) -> bool:
         return False
     sides = [statement.test.left, *statement.test.comparators]
     return "__name__" in map(last_name, sides) and "__main__" in map(string, sides)
+
+
+def has_main_guard(module: Module) -> bool:
+    return any(map(is_main_guard, module.tree.body))

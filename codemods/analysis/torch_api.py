@@ -264,6 +264,13 @@ def moves(method: str, call: ast.Call) -> bool:
     return bool(call.args) and not re.search(dtype, ast.unparse(call.args[0]))
 
 
+def device_argument(call: ast.Call) -> ast.expr | None:
+    """What names the device that a call makes a tensor on, or moves it to."""
+    method = call.func.attr if isinstance(call.func, ast.Attribute) else ""
+    device = argument(call, 0 if method in ("to", "cuda") else None, "device")
+    return device if device and (method != "to" or moves(method, call)) else None
+
+
 def guessed_method_result(method: str, call: ast.Call) -> Values:
     """What a method of an unknown object returns, going by names that only arrays have."""
     if method in _TENSOR_ONLY or (method == "view" and _flattens(method, call.args)):

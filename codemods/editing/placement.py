@@ -11,7 +11,7 @@ from codemods.analysis.imports import SUPPORT_MODULE, folders_above
 from codemods.analysis.notebook import Notebook
 from codemods.analysis.project import SUPPORT_FILE, Project
 from codemods.analysis.source import Module
-from codemods.analysis.syntax import is_main_guard, module_of, parent
+from codemods.analysis.syntax import has_main_guard, module_of, parent
 from codemods.analysis.wrapping import wraps
 from codemods.editing.edits import Code, Imported
 
@@ -95,7 +95,7 @@ class Placement:
 
     def _may_run_as_script(self, module: Module, depth: int) -> bool:
         """Whether a file in the support file's package may be run, or imported, without that package."""
-        if not module.path.endswith(".py") or _has_main_guard(module):
+        if not module.path.endswith(".py") or has_main_guard(module):
             return True
         roots = self._roots_used_for(module.path)
         named = module.path in self._project.importers
@@ -137,7 +137,7 @@ class Placement:
         for imported in queue:
             queue += [importer.path for importer in importers.get(imported, ()) if importer.path not in queue]
         modules = filter(None, map(self._project.module, queue))
-        return [m.path for m in modules if m.path not in importers or _has_main_guard(m)]
+        return [m.path for m in modules if m.path not in importers or has_main_guard(m)]
 
     def _root_is_on_path(self, module: Module, before_line: int, is_relative: bool) -> bool:
         if dirname(module.path) == self._root:
@@ -147,7 +147,7 @@ class Placement:
         earlier = (entry for entry in self._absolute_imports(module) if entry[0].lineno < last_line)
         if any(root == self._root and parent(node) is module.tree for node, _, root in earlier):
             return True
-        if isinstance(module, Notebook) or (_has_main_guard(module) and not is_relative):
+        if isinstance(module, Notebook) or (has_main_guard(module) and not is_relative):
             return False
         scripts = self._scripts_above(module.path)
         if module.path not in scripts and {dirname(path) for path in scripts} == {self._root}:
@@ -159,10 +159,6 @@ class Placement:
 
 def _is_name(text: str) -> bool:
     return text.isidentifier() and not iskeyword(text)
-
-
-def _has_main_guard(module: Module) -> bool:
-    return any(map(is_main_guard, module.tree.body))
 
 
 def _is_auxiliary(path: str) -> bool:

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 
 from codemods.analysis.project import Project
 from codemods.analysis.syntax import (
-    Callable,
     Def,
     ancestors,
     argument,
@@ -14,6 +13,7 @@ from codemods.analysis.syntax import (
     call_of,
     conditions,
     function_of,
+    guards,
     inside,
     is_constant,
     last_name,
@@ -34,20 +34,6 @@ from codemods.rules.ddp.tracing import is_only_logged, options
 
 _FAULT = "this would be decided as if the job had one GPU"
 _NEEDS_GPU = re.compile(r"\bcuda\b(?!\.(device_count|is_available|manual_seed|empty_cache))|\.to\([^)]*gpu")
-
-
-def _guards(node: ast.AST) -> list[tuple[ast.expr, bool]]:
-    """The conditions around a node, and those of earlier returns."""
-    found = conditions(node)
-    for outer in (node, *ancestors(node)):
-        if isinstance(outer, Callable):
-            break
-        for earlier in block_of(outer) if isinstance(outer, ast.stmt) else ():
-            if earlier is outer:
-                break
-            if isinstance(earlier, ast.If) and isinstance(earlier.body[-1], ast.Return):
-                found.append((earlier.test, False))
-    return found
 
 
 def _uses(project: Project, wrap: ast.expr) -> list[ast.Call]:
@@ -159,7 +145,7 @@ def condition_changes(project: Project, entry: EntryPoint) -> Iterator[Change]:
     guarding = [
         (switch, call)
         for call in uses
-        for test, outcome in _guards(call)
+        for test, outcome in guards(call)
         for switch in switches(project, test, outcome)
         if not is_support_call(project, switch.node)
         and not any(inside(other, node) for node in _branch(switch, taken=False) for other in uses)

@@ -8,9 +8,9 @@ from posixpath import basename
 
 from codemods.analysis.project import Project
 from codemods.analysis.source import Module
-from codemods.analysis.syntax import Def, conditions, last_name, module_of
+from codemods.analysis.syntax import Def, conditions, has_main_guard, last_name, module_of
 from codemods.analysis.torch_api import words
-from codemods.rules.ddp.file_kinds import acts, has_main_guard, is_test
+from codemods.rules.ddp.file_kinds import acts, is_test
 from codemods.rules.ddp.reach import Graph, Reach, unit_of
 from codemods.rules.ddp.wraps import wraps
 

@@ -7,10 +7,6 @@ from codemods.analysis.source import Module
 from codemods.analysis.syntax import is_main_guard
 
 
-def has_main_guard(module: Module) -> bool:
-    return any(map(is_main_guard, module.tree.body))
-
-
 def acts(module: Module) -> bool:
     """Whether a file does work at its top level, beyond defining things and preparing imports."""
 

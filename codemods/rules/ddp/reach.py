@@ -13,6 +13,7 @@ from codemods.analysis.syntax import (
     Def,
     argument,
     function_of,
+    has_main_guard,
     is_load,
     is_main_guard,
     last_name,
@@ -20,7 +21,7 @@ from codemods.analysis.syntax import (
     parent,
 )
 from codemods.analysis.values import Class, Function, Namespace, Plain
-from codemods.rules.ddp.file_kinds import acts, has_main_guard, is_test
+from codemods.rules.ddp.file_kinds import acts, is_test
 
 Definition = Def | ast.ClassDef
 _INERT_DECORATORS = (
@@ -104,8 +105,7 @@ class Graph:
                 holders += call.args[:1]
             for holder in holders:
                 for value in self.project.infer(holder) if last_name(holder) != "self" else ():
-                    path = self.project.imports.file(value.location) if isinstance(value, Namespace) else None
-                    if target := self.project.module(path or ""):
+                    if isinstance(value, Namespace) and (target := self.project.module_at(value.location)):
                         found.append((holder, target))
         return self._reflected[module]
 
@@ -116,9 +116,7 @@ class Graph:
         seen.add(module)
         yield from (node for node in module.tree.body if isinstance(node, Definition))
         for statement in module.nodes(ast.ImportFrom):
-            origin = self.project.imports.origin(module.path, statement)
-            path = None if origin is None else self.project.imports.file(origin)
-            if path and (source := self.project.module(path)):
+            if source := self.project.module_at(self.project.imports.origin(module.path, statement)):
                 if statement.names[0].name == "*":
                     yield from self.exposed(source, seen)
                 else:
@@ -215,10 +213,13 @@ class Reach:
         return self._known[unit]
 
     def _is_used(self, unit: ast.AST) -> bool:
-        queue = [unit]
+        queue, seen = [unit], {unit}
         for current in queue:
             if current in self._roots or self._known.get(current):
                 return True
-            users = self._graph.users(current)
-            queue += [user for user in users if user not in queue and module_of(user) in self._loaded]
+            if current not in self._known:
+                users = (user for user in self._graph.users(current) if user not in seen)
+                queue += (fresh := [user for user in users if module_of(user) in self._loaded])
+                seen.update(fresh)
+        self._known.update(dict.fromkeys(queue, False))
         return False

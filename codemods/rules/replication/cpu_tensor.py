@@ -3,13 +3,15 @@ from collections.abc import Iterator
 
 from codemods.analysis import scopes, torch_api
 from codemods.analysis.classes import class_around, is_self
-from codemods.analysis.flow import Flow, changes_default_device, is_device_aware
+from codemods.analysis.flow import Flow
+from codemods.analysis.moves import changes_default_device, is_device_aware
 from codemods.analysis.placed import is_placed
 from codemods.analysis.project import Project
 from codemods.analysis.source import Module, per_file
 from codemods.analysis.syntax import (
     assigned_value,
     function_of,
+    guards,
     inside,
     is_load,
     last_name,
@@ -21,6 +23,8 @@ from codemods.analysis.values import Class, Namespace, Tensor
 from codemods.editing.edits import AddArgument, Edit, fix, quoted, replace
 from codemods.rules.base import DEVICE_MISMATCH, Diagnosis, Example, Rule
 from codemods.rules.replication.devices import device_beside, device_of_module
+
+_EXPORTING = ("is_tracing", "is_in_onnx_export", "is_exporting")
 
 
 def find(project: Project) -> Iterator[Diagnosis]:
@@ -89,7 +93,8 @@ def _is_static(project: Project, node: ast.Attribute) -> bool:
 
 def _diagnosis(project: Project, node: ast.expr, problem: str, on_host: bool) -> Iterator[Diagnosis]:
     flow = Flow(project, [node], on_host)
-    if (flow.meetings or (flow.must_be_placed and _is_filled(project, node))) and not is_device_aware(node):
+    is_needed = flow.meetings or (flow.must_be_placed and _is_filled(project, node))
+    if is_needed and not is_device_aware(node) and not _is_only_exported(project, node):
         edits = None if flow.needs_host else _moves(project, node, flow)
         remedy = "the fix puts it there" if edits else "move it with `.to(x.device)`"
         yield Diagnosis(
@@ -99,6 +104,17 @@ def _diagnosis(project: Project, node: ast.expr, problem: str, on_host: bool) ->
         )
 
 
+def _is_only_exported(project: Project, node: ast.AST, depth: int = 4) -> bool:
+    """Whether code runs only while a model is traced or exported, which is done without replicas."""
+    if any(
+        holds and last_name(getattr(test, "func", test)).endswith(_EXPORTING) for test, holds in guards(node)
+    ):
+        return True
+    function = function_of(node)
+    callers = project.calls.callers(function) if function and depth else []
+    return bool(callers) and all(_is_only_exported(project, call, depth - 1) for call, _ in callers)
+
+
 def _is_filled(project: Project, node: ast.expr) -> bool:
     """Whether the replica's results are copied into a tensor. Others belong to modules that prepare data."""
     items = map(parent, project.containers.references(node))
@@ -106,23 +122,10 @@ def _is_filled(project: Project, node: ast.expr) -> bool:
     return any(value and is_placed(project, value) for value in values)
 
 
-def _moves(project: Project, node: ast.expr, flow: Flow) -> list[Edit] | None:
-    device, function = device_beside(project, flow, node), function_of(node)
-    if (
-        not device
-        and function
-        and flow.meetings
-        and not any(inside(meeting, function) for meeting in flow.meetings)
-    ):
-        callers = {call: Flow(project, [call], True) for call, _ in project.calls.callers(function)}
-        is_tensor = all(isinstance(value, Tensor) for value in project.inference.union(callers))
-        moves = [
-            _moves(project, call, further)
-            for call, further in callers.items()
-            if further.meetings and not inside(call, function)
-        ]
-        if is_tensor and moves and None not in moves:
-            return [edit for edits in moves for edit in edits or ()]
+def _moves(project: Project, node: ast.expr, flow: Flow, depth: int = 2) -> list[Edit] | None:
+    device = device_beside(project, flow, node)
+    if not device and depth and (edits := _moves_in_callers(project, node, flow, depth)):
+        return edits
     # A result that is only returned works on one GPU as it is, so there it must not move.
     device = device or device_of_module(project, node, () if flow.meetings else (quoted("cpu", node),))
     if device is None or isinstance(parent(node), ast.AugAssign):
@@ -132,6 +135,23 @@ def _moves(project: Project, node: ast.expr, flow: Flow) -> list[Edit] | None:
     }:
         return [AddArgument(node, ("device=", *device))]
     return [replace(node, node, ".to(", *device, ")")]
+
+
+def _moves_in_callers(project: Project, node: ast.expr, flow: Flow, depth: int) -> list[Edit] | None:
+    """A helper's result is moved where it is used, if the helper has no tensor to take the device from."""
+    function = function_of(node)
+    if not function or not flow.meetings or any(inside(meeting, function) for meeting in flow.meetings):
+        return None
+    callers = [call for call, _ in project.calls.callers(function)]
+    if not all(isinstance(value, Tensor) for value in project.inference.union(callers)):
+        return None
+    edits: list[Edit] = []
+    for call in dict.fromkeys(callers):
+        if not inside(call, function) and (further := Flow(project, [call], True)).meetings:
+            if (moves := _moves(project, call, further, depth - 1)) is None:
+                return None
+            edits += moves
+    return edits
 
 
 RULE = Rule(

@@ -1,16 +1,15 @@
 import ast
 import re
 from collections.abc import Iterator
+from functools import partial
 
-from codemods.analysis import torch_api
+from codemods.analysis import scopes, torch_api
+from codemods.analysis.apart import Calls
 from codemods.analysis.classes import class_around
-from codemods.analysis.devices import device_argument, fixed_origins
+from codemods.analysis.devices import fixed_origins
 from codemods.analysis.flow import Flow
 from codemods.analysis.project import Project
-from codemods.analysis.syntax import (
-    function_of,
-    text,
-)
+from codemods.analysis.syntax import argument, call_taking, function_of, last_name, text
 from codemods.editing.edits import Fix, fix, replace
 from codemods.rules.base import DEVICE_MISMATCH, Diagnosis, Example, Rule
 from codemods.rules.replication.devices import device_beside, device_of_module
@@ -19,9 +18,9 @@ from codemods.rules.replication.devices import device_beside, device_of_module
 def find(project: Project) -> Iterator[Diagnosis]:
     sites: dict[ast.AST | None, list[tuple[ast.Call, ast.expr, list[ast.expr]]]] = {}
     for call in project.calls.made_on_replica:
-        device = device_argument(call)
+        device = torch_api.device_argument(call)
         origins = list(fixed_origins(project, device)) if device else []
-        if device and origins and _belongs_on_replica(project, call, device):
+        if device and origins and _belongs_on_replica(project, call, device, origins):
             sites.setdefault(class_around(call) or function_of(call), []).append((call, device, origins))
     for beside in sites.values():
         if not _is_model_parallel([origin for _, _, origins in beside for origin in origins]):
@@ -35,12 +34,42 @@ def find(project: Project) -> Iterator[Diagnosis]:
                 )
 
 
-def _belongs_on_replica(project: Project, call: ast.Call, device: ast.expr) -> bool:
+def _belongs_on_replica(project: Project, call: ast.Call, device: ast.expr, origins: list[ast.expr]) -> bool:
     """What is made on a device that may be the CPU can be meant for it, as random parameters often are."""
     if any(map(project.classes.is_layer, project.infer(call))):
         return False
-    is_gpu = any(torch_api.device(value).kind == "fixed" for value in project.infer(device))
-    return is_gpu or call.args[:1] == [device] or bool(Flow(project, [call]).meetings)
+    if _is_surely_meant(project, call, device, origins):
+        return True
+    beside = partial(_stays_beside, project)
+    contexts = _calls_that_pass(project, device)
+    return any(Flow(project, [call], is_made_beside=beside, entered=calls).meetings for calls in contexts)
+
+
+def _calls_that_pass(project: Project, device: ast.expr) -> list[Calls]:
+    """A helper that is told a device has other callers too, to which this device means nothing."""
+    match scopes.bindings(device) if isinstance(device, ast.Name) else None:
+        case [ast.arg() as parameter] if function_of(parameter) is function_of(device):
+            given = filter(project.calls.runs_on_replica, project.calls.passed_to(parameter)[0])
+            passed = (node for node in given if any(fixed_origins(project, node)))
+            return [(call,) for call in map(call_taking, passed) if call] or [()]
+    return [()]
+
+
+def _is_surely_meant(project: Project, call: ast.Call, device: ast.expr, origins: list[ast.expr]) -> bool:
+    """Whether a device is known to be a GPU, or a call does nothing but move a tensor there."""
+    is_gpu = any(torch_api.device(value).kind == "fixed" for value in project.inference.union(origins))
+    return is_gpu or call.args[:1] == [device]
+
+
+def _stays_beside(project: Project, call: ast.Call) -> bool:
+    """Whether a call makes a tensor on a stored device that may be the CPU, and not out of an input."""
+    device = torch_api.device_argument(call)
+    origins = list(fixed_origins(project, device)) if device else []
+    if not device or not origins or _is_surely_meant(project, call, device, origins):
+        return False
+    is_copy = last_name(call.func) in ("tensor", "as_tensor")
+    moved = argument(call, 0) if is_copy else getattr(call.func, "value", None)
+    return not isinstance(moved, ast.Name) or not any(isinstance(b, ast.arg) for b in scopes.bindings(moved))
 
 
 def _own_device(project: Project, call: ast.Call, device: ast.expr, origins: list[ast.expr]) -> Fix | None:

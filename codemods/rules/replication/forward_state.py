@@ -3,7 +3,7 @@ from collections.abc import Iterator
 
 from codemods.analysis.attributes import Attribute, all_attributes
 from codemods.analysis.containers import mutation
-from codemods.analysis.flow import is_device_aware
+from codemods.analysis.moves import is_device_aware
 from codemods.analysis.placed import is_placed
 from codemods.analysis.project import Project
 from codemods.analysis.state import lost_state, may_be_replicated

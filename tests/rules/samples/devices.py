@@ -159,3 +159,34 @@ class CaseGlobalTensor(nn.Module):
 
     def forward(self, x):
         return x * WINDOW * self.TAPER
+
+
+def doubled(values):
+    return values * 2
+
+
+class CaseSameHelperOnBothSides(nn.Module):
+    def forward(self, x):
+        return doubled(torch.ones(4)) + doubled(x)
+
+
+class CaseDeviceTakenFromAHostTensor(nn.Module):
+    def forward(self, x):
+        steps = torch.arange(4)
+        return x + steps * torch.ones(4, device=steps.device)
+
+
+class CaseProductOnAStoredDevice(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.device = torch.device("cpu")
+
+    def forward(self, x):
+        gain = torch.linspace(1, 2, 4, device=self.device) * torch.ones(4, device=self.device)
+        return x * gain
+
+
+class CaseUnderItsKey(nn.Module):
+    def forward(self, x):
+        parts = {"gain": torch.ones(4), "name": "plain"}
+        return x * parts["gain"]

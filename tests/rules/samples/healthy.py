@@ -179,3 +179,51 @@ class CaseSizesAsArguments(nn.Module):
 
     def forward(self, x):
         return self.relative(x, (4, 2)) * (torch.ones(1) * x.size(1)).squeeze()
+
+
+def smoothed(field):
+    kernel = torch.full((4, 4), 0.25, device=field.device)
+    return field @ kernel
+
+
+class CaseHelperForBothDevices(nn.Module):
+    def forward(self, x):
+        shift, scale = smoothed(torch.ones(1, 4)), smoothed(torch.eye(4)[:1])
+        return smoothed(x) + (shift * scale).to(x.device)
+
+
+class CaseTableOnTheHost(nn.Module):
+    def forward(self, x):
+        steps = torch.arange(4)
+        rates = torch.linspace(0, 1, 4, device=steps.device)
+        return x + (steps * rates).to(x)
+
+
+class CaseDrawnOnAStoredDevice(nn.Module):
+    def __init__(self, device="cpu"):
+        super().__init__()
+        self.device = device
+
+    def draw(self):
+        gain = torch.linspace(1, 2, 4, device=self.device)
+        return {"gain": gain * torch.ones(4, device=self.device)}
+
+    def forward(self, x):
+        return x * self.draw()["gain"].to(x.device)
+
+
+class CaseOtherKey(nn.Module):
+    def forward(self, x):
+        parts = {"order": torch.arange(4), "gain": x.new_ones(4)}
+        return (x * parts["gain"])[:, parts["order"]]
+
+
+def padded_for_export(x):
+    return torch.cat([x, torch.zeros(len(x), 1)], dim=1)
+
+
+class CaseOnlyWhenTraced(nn.Module):
+    def forward(self, x):
+        if not torch.jit.is_tracing():
+            return F.pad(x, (0, 1))
+        return padded_for_export(x)
