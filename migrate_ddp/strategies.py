@@ -9,8 +9,6 @@ from migrate_ddp.settings import Settings
 from migrate_ddp.verify.checks import Checks
 from migrate_ddp.verify.training.verdict import REPAIRED
 
-_FEWEST_STEPS = 6
-"""A sharded loop runs its first three steps as the exact strategy does."""
 _AUGMENTATIONS = (
     "Each rank draws its own random augmentations, so they are not the very ones of the original."
 )
@@ -42,9 +40,7 @@ def _doubt(evidence: Evidence, training: Training | None, loops: int) -> str:
     if gaps:
         return gaps[0]
     if len(training.sharded_at) < loops:
-        return "The run did not reach every loop, or its loader or its wrapper does not allow slices."
-    if len(training.steps) < _FEWEST_STEPS:
-        return f"That takes {_FEWEST_STEPS} steps, and the run made {len(training.steps)}."
+        return "The run did not reach every loop, or its data or its wrapper does not allow slices."
     return ""
 
 

@@ -94,17 +94,13 @@ class _Backward:
                 gate._set_sequence_nr(2**62 if self.uses_reducer else gate.age)
 
     def fills_every_grad(self, gates: Sequence[Any]) -> bool:
-        if any(p._backward_hooks or not p.requires_grad for p in self.parameters):
+        if torch.is_grad_enabled() or any(p._backward_hooks or not p.requires_grad for p in self.parameters):
             return False
-        return _fills_grads([node for gate in gates for node, _ in gate.next_functions])
-
-
-def _fills_grads(accumulators: list[Any]) -> bool:
-    """Whether the backward pass that is running is an ordinary one, and reaches all these parameters."""
-    try:
-        return not torch.is_grad_enabled() and all(map(torch._C._will_engine_execute_node, accumulators))
-    except RuntimeError:  # what torch answers under autograd.grad
-        return False
+        will_run = torch._C._will_engine_execute_node
+        try:
+            return all(will_run(node) for gate in gates for node, _ in gate.next_functions)
+        except RuntimeError:  # what torch answers under autograd.grad
+            return False
 
 
 class _Function(torch.autograd.Function):

@@ -28,6 +28,9 @@ class _Members:
         found = {id(t): t for layer in self.layers for t in getattr(layer, kind).values() if t is not None}
         return list(found.values())
 
+    def modules(self) -> list[nn.Module]:
+        return self.layers
+
     def trainable(self) -> list[torch.Tensor]:
         tensors = self.parameters + self.buffers if torch.is_grad_enabled() else []
         return [tensor for tensor in tensors if tensor.requires_grad]

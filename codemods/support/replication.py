@@ -48,7 +48,7 @@ class _Model:
         if trainable and can_reduce:
             # Freezing, replacing or moving a parameter changes these nodes, on which a reducer is hooked.
             nodes = [node for gate in call.gates() for node, _ in gate.next_functions]
-            key = _reducer_key(nodes, trainable)
+            key = (*map(id, nodes), *[parameter.shape for parameter in trainable])
             if key not in self.reducers:
                 self.calls, self.reducers[key] = 0, (_Reducer(trainable), nodes)
             self.reducers[key] = self.reducers.pop(key)  # the most recently used comes last
@@ -82,14 +82,6 @@ class _Model:
                 )
 
 
-def _reducer_key(nodes: list[Any], trainable: list[torch.Tensor]) -> tuple[Any, ...]:
-    return (*map(id, nodes), *[parameter.shape for parameter in trainable])
-
-
-def _is_audited(call_number: int) -> bool:
-    return call_number <= 3 or call_number % 100 < 2
-
-
 def _can_split() -> bool:
     # A thread of the program's own keeps no order with the other ranks. Autograd's threads do.
     if threading.current_thread() is not threading.main_thread() and torch._C._current_graph_task_id() == -1:
@@ -108,7 +100,7 @@ def _replica_of(module: nn.Module) -> nn.Module:
     _mark_as_wrapped(members.parameters)
     own = {id(p): model.written.for_replica(p, call.gated.get(id(p))) for p in members.parameters}
     replica = members.copy({**call.gated, **own})
-    vars(replica)["_ddp_origin"] = module, call, members
+    vars(replica).update(_ddp_origin=(module, call, members.parameters), _ddp_members=members)
     return replica
 
 
@@ -132,16 +124,8 @@ def _own_inputs(call: _Call, chunks: list[Any], device: torch.device) -> list[to
     ]
 
 
-def _check_agreement(model: _Model, parameters: list[torch.Tensor], chunks: list[Any]) -> None:
-    # On a GPU, layers outside the model may round differently from one rank to the next.
-    batch = [tensor for chunk in (chunks[0], chunks[-1]) for tensor in _tensors_in(chunk)[:8]]
-    _expect_same(
-        batch,
-        2e-2 if model.device.type == "cuda" else 1e-4,
-        "the ranks held different batches. Look for a random generator that is seeded from the clock or not "
-        "at all, or for data in the order of a set or a folder listing.",
-    )
-    stride = 1 if _is_audited(model.calls) else -(-len(parameters) // 6) or 1
+def _check_weights(model: _Model, parameters: list[torch.Tensor]) -> None:
+    stride = -(-len(parameters) // 6) or 1
     _expect_same(
         parameters[model.calls % stride :: stride],
         1e-4,
@@ -149,47 +133,63 @@ def _check_agreement(model: _Model, parameters: list[torch.Tensor], chunks: list
     )
 
 
+def _run_own_chunk(replica: Any, chunk: Any, batch: Any, idle: bool) -> tuple[_Packer, Any, list[Any]]:
+    """Runs this rank's replica, and meets the others, who must describe the same `batch`.
+
+    Returns its outputs, an outline of every rank's, and the tensors that rank 0 must now pass on.
+    """
+    module, call, parameters = vars(replica)["_ddp_origin"]
+    model, members = _models[module], vars(replica).get("_ddp_members") or _Members(module)
+    gpu, error = model.device.type == "cuda", None
+    _check_weights(model, parameters)
+    try:
+        with model.written.watching(members, parameters):
+            packed = _run_replica(replica, chunk, gpu, idle)
+    except Exception as caught:  # DataParallel raised it in the caller, so every rank does
+        error, packed = caught, _Packer(None)
+    mine = packed.tensors
+    if model.calls <= 3 or model.calls % 100 < 2:
+        model.check_for_leaks(mine, _tensors_in(chunk) + call.anchors)
+
+    outline = packed.skeleton, [_layout_of(t) for t in mine], [t.requires_grad for t in mine]
+    hooked = any(p._backward_hooks for p in parameters)  # perhaps on rank 0 alone, by a tracker
+    state = _random_news(gpu), hooked, model.written.among(parameters)
+    reports = _meet("a forward pass", (batch, error and _portable(error), *state, outline))
+    batches, errors, news, all_hooked, all_written, outlines = zip(*reports)
+    if any(all_hooked):
+        call.backward.reducer = None
+    if any(other != batch for other in batches):
+        _stop(f"the ranks held different batches, {' and '.join(map(str, batches))}.")
+    _follow_rank_zero(news[0], gpu)
+    for failure in (error, *errors):
+        if failure is not None:
+            raise failure
+    return packed, outlines, [*members.buffers, *(parameters[k] for k in sorted(set(chain(*all_written))))]
+
+
 def _apply_replicas(replicas: Sequence[nn.Module], inputs: Sequence[Any], kwargs: Sequence[Any]) -> list[Any]:
     """Runs this rank's chunk, and returns the output of every chunk."""
     replica, count = replicas[0], len(replicas)
     if count > world_size() or any(other is not replica for other in replicas):
         _stop(f"the program asks for {count} replicas of one model, and there are {world_size()} ranks.")
-    module, call, members = vars(replica)["_ddp_origin"]
-    model, parameters, idle = _models[module], members.parameters, rank() >= count
-    gpu = model.device.type == "cuda"
+    module, call, _ = vars(replica)["_ddp_origin"]
+    device, idle = _models[module].device, rank() >= count
     chunks = list(zip(inputs, kwargs))
-    _check_agreement(model, parameters, chunks)
-    entrances = _own_inputs(call, chunks, model.device)
-    error = None
-    try:
-        with model.written.watching(members.layers, parameters):
-            packed = _run_replica(replica, _refill(chunks[0 if idle else rank()], entrances), gpu, idle)
-    except Exception as caught:  # DataParallel raised it in the caller, so every rank does
-        error, packed = caught, _Packer(None)
-    mine = packed.tensors
-    if _is_audited(model.calls):
-        model.check_for_leaks(mine, entrances + call.anchors)
-
+    # On a GPU, layers outside the model may round differently from one rank to the next.
+    _expect_same(
+        [tensor for chunk in (chunks[0], chunks[-1]) for tensor in _tensors_in(chunk)[:8]],
+        2e-2 if device.type == "cuda" else 1e-4,
+        "the ranks held different batches. Look for a random generator that is seeded from the clock or not "
+        "at all, or for data in the order of a set or a folder listing.",
+    )
+    own = _refill(chunks[0 if idle else rank()], _own_inputs(call, chunks, device))
     shapes = [[tuple(tensor.shape) for tensor in _tensors_in(chunk)] for chunk in chunks]
-    outline = packed.skeleton, [_layout_of(t) for t in mine], [t.requires_grad for t in mine]
-    hooked = any(p._backward_hooks for p in parameters)  # perhaps on rank 0 alone, by a tracker
-    state = _random_news(gpu), hooked, model.written.among(parameters)
-    reports = _meet("a forward pass", (shapes, error and _portable(error), *state, *outline))
-    all_shapes, errors, news, all_hooked, all_written, skeletons, layouts, tracked = zip(*reports)
-    if any(all_hooked):
-        call.backward.reducer = None
-    if any(other != shapes for other in all_shapes):
-        _stop(f"the ranks held different batches, of shapes {list(all_shapes)}.")
-    _follow_rank_zero(news[0], gpu)
-    for failure in (error, *errors):
-        if failure is not None:
-            raise failure
-
-    written = [parameters[index] for index in sorted(set(chain(*all_written)))]
-    rows = _gather_and_copy(mine, layouts, model.device, [*members.buffers, *written])[:count]
+    packed, outlines, state = _run_own_chunk(replica, own, f"of shapes {shapes}", idle)
+    mine, (skeletons, layouts, tracked) = packed.tensors, zip(*outlines)
+    rows = _gather_and_copy(mine, layouts, device, state)[:count]
     for k in range(max(map(len, rows))):
         if any(k < len(flags) and flags[k] for flags in tracked[:count]):
-            parts = _Join.apply(call, [row[k] for row in rows], mine[k].to(model.device), *call.anchors)
+            parts = _Join.apply(call, [row[k] for row in rows], mine[k].to(device), *call.anchors)
             for row, part in zip(rows, parts):
                 row[k] = part
     return [_Unpacker(skeleton, row).load() for skeleton, row in zip(skeletons, rows)]

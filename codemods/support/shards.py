@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import copy
-import zlib
+import numbers
 from typing import Any, Callable, Iterator, MutableMapping
 
 import torch
 import torch.distributed as dist
 
-from .chunks import _map_tensors, _Packer, _Pick, _refill, _tensors_in, _Unpacker
-from .gradients import _fills_grads, _Function
+from .chunks import _map_tensors, _Packer, _tensors_in, _Unpacker
+from .gradients import _Function
 from .job import _in_lockstep, rank, world_size
 from .losses import _part_of_loss
 from .meeting import _meet, _stop
-from .members import _Members
-from .randomness import _follow_rank_zero, _own_randomness, _random_news
-from .replication import _is_audited, _Model, _models, _reducer_key
-from .slices import _can_slice, _chunk_sizes, _slices_of
+from .replication import _models, _replica_of, _run_own_chunk
+from .slices import _can_slice, _chunk_sizes, _is_fit, _slices_of
 from .transfers import _copy_from_rank_zero, _gather_all, _group_for, _layout_of
 from .wrapper import DataParallel
 
@@ -39,12 +37,12 @@ class Shards:
 
     def __iter__(self) -> Iterator[Any]:
         self._step = None
-        if world_size() == 1 or not (_in_lockstep() and _can_slice(self._loader) and _is_plain(self._model)):
+        if world_size() == 1 or not (_in_lockstep() and _is_plain(self._model) and _can_slice(self._loader)):
             yield from self._loader
             return
         for batch, indices in _slices_of(self._loader):
             step = _Step(indices)
-            self._step = step if len(step.sizes) == world_size() else None
+            self._step = step if _is_fit(step.sizes) else None
             yield batch if self._step else step.whole(batch)
 
     def run(self, model: Any, /, *inputs: Any, **kwargs: Any) -> Any:
@@ -54,8 +52,8 @@ class Shards:
         own = self._step.sizes[rank()]
         if not _is_plain(model) or any(t.shape[:1] != (own,) for t in _tensors_in((inputs, kwargs))):
             _stop("Shards.run() takes a wrapped model, and only tensors that come from the loop's batch.")
-        step, twin = self._step, copy.copy(model)
-        vars(twin)["forward"] = lambda *args, **options: step.forward(model, (args, options))
+        step, twin = self._step, copy.copy(model)  # so that it is still called as a module
+        vars(twin)["forward"] = lambda *args, **options: step.forward(model.module, (args, options))
         return twin(*inputs, **kwargs)
 
     def loss(self, criterion: Any, output: Any, target: Any, /, **options: Any) -> Any:
@@ -70,7 +68,7 @@ class Shards:
 
     def sized(self, value: Any) -> Any:
         """Like `whole` for a part of the batch, where only its shape is read. Nothing is sent."""
-        if self._step is None or not torch.is_tensor(value):
+        if self._step is None or not (torch.is_tensor(value) and value.dim()):
             return self.whole(value)
         rows = len(value) * sum(self._step.sizes) // self._step.sizes[rank()]
         return value.new_empty(()).expand(rows, *value.shape[1:])
@@ -93,51 +91,18 @@ class _Step:
 
     def __init__(self, indices: list[Any]) -> None:
         self.sizes = _chunk_sizes(len(indices))
-        self.digest = zlib.crc32(repr([i for i in indices if isinstance(i, (int, str))]).encode())
+        self.first_indices = [index for index in indices[:8] if isinstance(index, (numbers.Integral, str))]
         self.gathered: dict[int, tuple[Any, Any]] = {}
-        self.reducer: Any = None  # set if the model ran straight on its own parameters
-        self.due: tuple[bool, list[torch.Tensor]] | None = None  # what rank 0 has yet to pass on
+        self.call: Any = None
 
-    def forward(self, wrapper: Any, chunk: Any) -> Any:
-        model, members = _models.get(wrapper.module), _Members(wrapper.module)
-        self.reducer = model and _ready_reducer(model, members.trainable())
-        if model is None or self.reducer is None:
-            return self._forward_gathered(wrapper, chunk)
-        model.calls += 1
-        self.due = model.device.type == "cuda", members.buffers
-        args, kwargs = _map_tensors(lambda tensor: tensor.to(model.device, copy=True), chunk)
-        marks = [(p._version, p.data_ptr()) for p in members.parameters]
-        _Model.running = True
-        try:
-            with _own_randomness(self.due[0], idle=False):
-                outputs = members.copy({})(*args, **kwargs)
-        finally:
-            _Model.running = False
-        if marks != [(p._version, p.data_ptr()) for p in members.parameters]:
-            _stop("forward() has begun to write to a parameter. Use the exact strategy for this loop.")
-        return _map_tensors(lambda tensor: tensor if tensor.dim() else tensor[None], outputs)
-
-    def _forward_gathered(self, wrapper: Any, chunk: Any) -> Any:
-        """As in the exact strategy, which checks the model and serves all that DDP cannot."""
-        args, kwargs = _refill(chunk, self.whole(_tensors_in(chunk)))
-        chunks, options = wrapper.scatter(args, kwargs, wrapper.device_ids)
-        replicas = wrapper.replicate(wrapper.module, wrapper.device_ids)
-        outputs = wrapper.parallel_apply(replicas, chunks, options)
-        call = vars(replicas[0])["_ddp_origin"][1]
-        own = (_Pick.apply(call, *column) for column in zip(*map(_tensors_in, outputs)))
-        return _refill(outputs[rank()], [tensor if tensor.dim() else tensor[None] for tensor in own])
-
-    def _meet(self, purpose: str, message: Any) -> list[Any]:
-        """Also does what the exact strategy does right after a forward pass, which saves a meeting."""
-        due, self.due = self.due, None
-        news = _random_news(due[0]) if due else None
-        digests, all_news, messages = zip(*_meet(purpose, (self.digest, news, message)))
-        if len(set(digests)) > 1:
-            _stop("the ranks held different batches. Look for a sampler with a random generator of its own.")
-        if due:
-            _follow_rank_zero(all_news[0], due[0])
-            _copy_from_rank_zero(due[1])
-        return list(messages)
+    def forward(self, module: Any, chunk: Any) -> Any:
+        replica = _replica_of(module)
+        self.call, device = vars(replica)["_ddp_origin"][1], _models[module].device
+        chunk = _map_tensors(lambda tensor: tensor.to(device, copy=True), chunk)
+        batch = f"of {sum(self.sizes)} samples from {self.first_indices}"
+        packed, _, state = _run_own_chunk(replica, chunk, batch, idle=False)
+        _copy_from_rank_zero(state)
+        return _Unpacker(packed.skeleton, list(map(torch.atleast_1d, packed.tensors))).load()
 
     def combine(self, part: torch.Tensor, factor: Any, weight: Any) -> Any:
         """A slice whose labels are all ignored has a mean of 0 / 0, and a factor of 0."""
@@ -145,21 +110,22 @@ class _Step:
             one = part.new_ones((), dtype=torch.float64)
             factor = one * factor
             sums = torch.stack([(part.detach() * factor).where(factor != 0, 0), one * weight])
-            self._meet("a loss", None)
+            _meet("a loss")
             dist.all_reduce(sums, group=_group_for(sums.device))
         else:
             factor = float(factor)
-            replies = self._meet("a loss", (factor and factor * part.item(), float(weight)))
+            replies = _meet("a loss", (factor and factor * part.item(), float(weight)))
             sums = part.new_tensor([*map(sum, zip(*replies))], dtype=torch.float64)
         total, weights = sums
-        return self._link((total / weights).to(part.dtype), part, lambda grad: grad * (factor / weights))
+        loss = (total / weights).to(part.dtype)
+        return self._link(loss, part, lambda grad: grad * (factor / weights)) if part.requires_grad else loss
 
     def whole(self, value: Any) -> Any:
         if id(value) not in self.gathered:
             packed = _Packer(value)
             mine = packed.tensors
             outline = packed.skeleton, [_layout_of(t) for t in mine], [t.requires_grad for t in mine]
-            skeletons, layouts, tracked = zip(*self._meet("gathering a batch", outline))
+            skeletons, layouts, tracked = zip(*_meet("gathering a batch", outline))
             device = next((t.device for t in mine if t.is_cuda), torch.device("cpu"))
             rows = _gather_all(mine, layouts, device)[: len(self.sizes)]
             joined = list(map(self._join, mine, zip(*rows), map(any, zip(*tracked))))
@@ -168,12 +134,14 @@ class _Step:
         return self.gathered[id(value)][1]
 
     def _join(self, mine: torch.Tensor, parts: Any, tracked: bool) -> Any:
+        parts = list(map(torch.atleast_1d, parts))
         joined, start = torch.cat(parts).to(mine.device), sum(map(len, parts[: rank()]))
-        return self._link(joined, mine, lambda grad: grad[start : start + len(mine)]) if tracked else joined
+        rows = slice(start, start + len(parts[rank()])) if tracked else None
+        return self._link(joined, mine, lambda grad: grad[rows].reshape(mine.shape)) if tracked else joined
 
     def _link(self, shared: torch.Tensor, mine: torch.Tensor, own_part: Callable[[Any], Any]) -> Any:
-        parameters = self.reducer.parameters if self.reducer else ()
-        return _Shared.apply(self.reducer, [shared], own_part, mine, *parameters)
+        with torch.enable_grad():  # what is gathered for a metric may later serve a loss
+            return _Shared.apply(self.call, [shared], own_part, mine, *getattr(self.call, "anchors", ()))
 
 
 def _with_all_strings(parts: list[Any]) -> Any:
@@ -189,32 +157,17 @@ def _with_all_strings(parts: list[Any]) -> Any:
     return getattr(first, "_make", type(first))(map(_with_all_strings, map(list, zip(*parts))))
 
 
-def _ready_reducer(model: _Model, trainable: list[torch.Tensor]) -> Any:
-    """The DistributedDataParallel that gathered steps have started, unless one more of those is due."""
-    if not trainable or _is_audited(model.calls + 1) or model.written.known:
-        return None
-    if any(parameter._backward_hooks for parameter in trainable):
-        return None
-    probe = _Shared.apply(None, [trainable[0].new_empty(())], None, *trainable)
-    key = _reducer_key([node for node, _ in probe.grad_fn.next_functions], trainable)
-    reducer = model.reducers.get(key, (None,))[0]
-    return reducer if reducer and reducer.ddp is not None else None
-
-
 class _Shared(_Function):
-    """From this rank's part to a value that all ranks hold. Unused parameters get zeros through it."""
+    """From this rank's part to a value that all ranks hold."""
 
     @staticmethod
-    def forward(ctx: Any, reducer: Any, shared: list[torch.Tensor], own_part: Any, *tensors: Any) -> Any:
-        ctx.reducer, ctx.own_part, ctx.count = reducer, own_part, len(tensors)
+    def forward(ctx: Any, call: Any, shared: list[torch.Tensor], own_part: Any, *tensors: Any) -> Any:
+        ctx.call, ctx.own_part, ctx.anchors = call, own_part, len(tensors) - 1
         return shared[0]
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
-        own = ctx.own_part(grad)
-        if ctx.reducer is not None:
-            if not _fills_grads([node for node, _ in ctx.next_functions[1:]]):
-                _stop("a sharded loop allows only a plain backward(). Use the exact strategy for this one.")
-            ctx.reducer.prepare(torch._C._current_graph_task_id())
-            own = own * world_size()  # DDP takes the mean of the ranks' gradients, and the sum is due
-        return (None, None, None, own, *[None] * (ctx.count - 1))
+        if torch.is_grad_enabled() or ctx.call is None:
+            _stop("a sharded loop allows no second derivatives. Use the exact strategy for this one.")
+        ctx.call.backward.begin()
+        return (None, None, None, ctx.own_part(grad), *[None] * ctx.anchors)

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import numbers
 import os
 import random
 import sys
+import types
 import weakref
 import zlib
 from collections import deque
 from functools import partial
+from itertools import islice
 from typing import Any, Iterator
 
 import torch
 
 from .job import rank, world_size
 from .loading import DataLoader
+from .meeting import _meet
 from .randomness import _random_states, _set_random_states
 
+_sliceable: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 # Loaders with persistent workers, which must outlive an epoch.
 _sliced_loaders: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
@@ -45,16 +50,50 @@ class _Slices:
         return indices[start : start + sizes[0]]
 
 
+def _is_fit(sizes: list[int]) -> bool:
+    """A slice of one sample among larger ones would lose a dimension to squeeze()."""
+    return len(sizes) == world_size() and (sizes[-1] > 1 or sizes[0] == 1)
+
+
 def _can_slice(loader: Any) -> bool:
     """Another collate_fn may pad or mix the samples of a batch, so that a slice is no chunk of the whole."""
-    return (
+    is_plain = (
         type(loader) in (DataLoader, torch.utils.data.DataLoader)
         and loader.collate_fn is torch.utils.data.default_collate
         and not isinstance(loader.dataset, torch.utils.data.IterableDataset)
         and loader.batch_sampler is not None
+        and loader._iterator is None
         and getattr(loader, "in_order", True)
-        and len(_chunk_sizes(loader.batch_size or world_size())) == world_size()
+        and _is_fit(_chunk_sizes(loader.batch_size or world_size()))
     )
+    if is_plain and loader not in _sliceable:
+        digests = set(_meet("a sharded loop", _digest_of(loader.dataset)))
+        _sliceable[loader] = len(digests) == 1 and None not in digests
+    return is_plain and _sliceable[loader]
+
+
+def _digest_of(dataset: Any) -> int | None:
+    """Of a sample of all that a dataset holds. None if it has a generator or a batching of its own."""
+    pending, digest = [dataset], 0
+    for value in islice(pending, 5000):
+        kind = type(value)
+        is_array = kind.__name__ in ("ndarray", "Tensor")
+        if kind.__name__ in ("Random", "RandomState", "Generator"):
+            return None
+        if hasattr(kind, "__getitems__") and not kind.__module__.startswith("torch."):
+            return None
+        if is_array and not value.ndim:
+            pending.append(value.item())
+        elif isinstance(value, (str, numbers.Number, os.PathLike)):
+            digest = zlib.crc32(repr(value).encode(), digest)
+        elif is_array or isinstance(value, (list, tuple)):
+            stride = len(value) // (2 if is_array else 16) + 1
+            pending += (value[index] for index in range(0, len(value), stride))
+        elif isinstance(value, dict):
+            pending += islice(value.values(), 200)
+        elif not isinstance(value, (type, types.ModuleType)):
+            pending += getattr(value, "__dict__", {}).values()
+    return digest
 
 
 def _seed_apart(*inputs: int) -> None:

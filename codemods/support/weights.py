@@ -19,10 +19,10 @@ class _WrittenWeights:
         self.calls: Counter[Any] = Counter()
 
     @contextmanager
-    def watching(self, layers: Sequence[Any], parameters: Sequence[torch.Tensor]) -> Iterator[None]:
+    def watching(self, module: Any, parameters: Sequence[torch.Tensor]) -> Iterator[None]:
         # A write through `.data` shows only in the values. Reading them stalls the GPU, so it is done for
         # the first calls in each mode.
-        mode = torch.is_grad_enabled(), len(parameters), *[layer.training for layer in layers]
+        mode = torch.is_grad_enabled(), len(parameters), *[layer.training for layer in module.modules()]
         self.calls[hash(mode)] += 1
         thorough = self.calls[hash(mode)] <= 3
         before = [_mark_of(p, thorough) for p in parameters]

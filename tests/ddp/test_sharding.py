@@ -75,6 +75,10 @@ def sharded(*edits):
             "(shards.whole(out)[0], x.shape[1], x.device)",
         ),
         (afterwards("print(f'{y}')"), "print(f'{shards.whole(y)}')"),
+        (before_model("x = x.view(-1, 4)"), "shards.run(model, x)"),
+        (before_loss("right = (out.argmax(1) == y).sum()"), "shards.whole(out).argmax(1) == shards.whole(y)"),
+        (("loss = criterion(out, y)\n    loss.", "criterion(out.logits, y)."), "out.logits, y).backward()"),
+        (("x, y in loader:", "b in loader:\n    x, y = tuple(t.cuda() for t in b)"), "shards.loss("),
         (afterwards("shards = 3"), "shards2.run(model, x)"),
     ],
 )
@@ -89,14 +93,12 @@ def test_shards(edit, expected):
         (before_model("x = x - x.mean()"), "not just part of the batch"),
         (before_model("x = x / x.max().item()"), "not just part of the batch"),
         (before_model("x = x + torch.randn(8, 4)"), "not just part of the batch"),
-        (before_model("x = x.view(-1, 2)"), "not just part of the batch"),
         (before_model("x = x.transpose(0, 1)"), "not just part of the batch"),
         (before_model("x = x[:4]"), "not just part of the batch"),
         (before_model("x = Variable(x, requires_grad=True)"), "not just part of the batch"),
         (before_model("x[0] = 0"), "before the loss"),
         (before_model("augment(x)"), "before the loss"),
         (before_loss("out.clamp_(0, 1)"), "before the loss"),
-        (before_loss("flip = random.random()"), "other work stands between"),
         (("(out, y)", "(out.softmax(0), y)"), "not one of torch's per-sample losses"),
         (("(out, y)", "(out[0], y)"), "not one of torch's per-sample losses"),
         (("(out, y)", "(out.squeeze(), y)"), "not one of torch's per-sample losses"),
@@ -108,7 +110,8 @@ def test_shards(edit, expected):
         (("loss.backward()", "if training:\n        loss.backward()"), "may also evaluate"),
         (("backward()", "backward(create_graph=True)"), "plain `backward()`"),
         (("loss.backward()", "out.register_hook(clip)\n    loss.backward()"), "its gradient is used"),
-        (("out = model(x)", "try:\n        out = model(x)\n    except OSError:\n        raise"), "`try`"),
+        (("out = model(x)", "for _ in range(2):\n        out = model(x)"), "inner loop"),
+        (("x, y in loader:", "b in loader:\n    x = y = b.cuda()\n    first = b[0]"), "before the loss"),
         (afterwards("later(lambda: out)"), "cannot be put together"),
         (("loss.backward()", "loss.backward()\nprint(out)"), "cannot be put together"),
         (("in loader", "in DataLoader(load(), 8, collate_fn=pad)"), "not from a loader"),
@@ -119,6 +122,33 @@ def test_stays_exact(edit, reason):
     files = rewritten(script(edit), "ddp", shard=True)
     assert files == rewritten(script(edit), "ddp")
     assert [reason in finding.message for finding in findings(files, "ddp", shard=True)] == [True]
+
+
+@pytest.mark.parametrize(
+    ("fields", "later", "expected"),
+    [
+        ("b[0], b[1]", "show(b[1])", "show(shards.whole(b[1]))"),
+        ("b, b", "show(b[0])", "show(shards.whole(b)[0])"),
+        ("b['x'], b['y']", "show(b['y'])", "show(shards.whole(b['y']))"),
+        ("b['x'], b['y']", "b['y'] = 0; show(b['y'])", "show(shards.whole(b)['y'])"),
+    ],
+)
+def test_gathers_a_field_alone_only_if_it_is_one_and_stays_as_it_is(fields, later, expected):
+    x, y = fields.split(", ")
+    edits = ("x, y in", "b in"), ("(x)", f"({x})"), ("out, y", f"out, {y}"), afterwards(later)
+    assert expected in sharded(*edits)
+
+
+def test_looks_through_a_progress_bar_that_is_a_context():
+    loop = "with tqdm(loader) as bar:\n" + indent(cleandoc(LOOP).replace("loader", "bar"), "    ")
+    assert "with tqdm(shards) as bar:" in sharded((cleandoc(LOOP), loop))
+
+
+def test_a_trial_leaves_a_loop_that_another_script_runs_too():
+    files = {"engine.py": script()["train.py"].removesuffix(b"train()\n")}
+    files |= dict.fromkeys(("a.py", "b.py"), b"from engine import train\ntrain()\n")
+    (finding,) = findings(rewritten(files, "ddp"), "ddp", shard=True, shard_script="a.py")
+    assert (finding.fix, "b.py runs it too" in finding.message) == (None, True)
 
 
 def test_a_collate_function_keeps_a_loop_exact():

@@ -8,6 +8,7 @@ from codemods.analysis import scopes
 from codemods.analysis.project import Project
 from codemods.analysis.source import start
 from codemods.analysis.syntax import (
+    Comprehension,
     arguments,
     assigned_value,
     call_of,
@@ -90,11 +91,11 @@ class Rows:
                     self.variables[name] = kind
 
     def understand(self, *nodes: ast.expr) -> None:
-        pending: list[ast.AST] = list(filter(self.kind, nodes))
+        pending: list[ast.AST] = [node for node in nodes if self.kind(node)]
         for node in pending:
             self.understood.add(node)
             if node is self.model_call:  # a number that it is given must be the whole batch's
-                pending += filter(self.kind, arguments(self.model_call))
+                pending += (part for part in arguments(self.model_call) if self.kind(part))
             else:
                 pending += ast.iter_child_nodes(node)
 
@@ -105,8 +106,9 @@ class Rows:
     def field_around(self, node: ast.expr) -> ast.expr:
         """`batch["label"]` for its `batch`."""
         outer = parent(node)
-        if isinstance(outer, ast.Subscript) and outer.value is node and is_load(outer) and self._field(outer):
-            return self.field_around(outer)
+        if isinstance(outer, ast.Subscript) and outer.value is node and is_load(outer):
+            is_sure = string(outer.slice) is not None or self.kind(node) == Kind.BATCH
+            return self.field_around(outer) if is_sure and self._field(outer) else node
         return node
 
     def _bound(self, name: ast.Name) -> tuple[Kind | None, ast.expr | None]:
@@ -128,9 +130,11 @@ class Rows:
                 return max(filter(None, kinds)) if kinds and all(kinds) else None
             case ast.Call() if node is self.model_call:
                 return Kind.OUTPUTS
+            case ast.Call(func=ast.Name(id="tuple" | "list"), args=[ast.GeneratorExp() as fields]):
+                return self._of_mapped(fields, fields.elt)
             case ast.Call():
                 return self._of_call(node)
-            case ast.Attribute(attr="data"):
+            case ast.Attribute(attr="data" | "logits"):
                 return self._of_tensor(node.value)
             case ast.Subscript():
                 return self._field(node) or (self._of_tensor(node.value) if self._keeps_rows(node) else None)
@@ -138,9 +142,8 @@ class Rows:
                 for tensor, number in ((left, right), (right, left)):
                     if self.is_plain(number) and self._are_shared([number]):
                         return self._of_tensor(tensor)
-            case ast.ListComp(elt=item) | ast.DictComp(value=item) if len(node.generators) == 1:
-                is_mapped = not node.generators[0].ifs and self._is_over_fields(node.generators[0])
-                return Kind.BATCH if is_mapped and self.kind(item) == Kind.SAMPLES else None
+            case ast.ListComp(elt=item) | ast.DictComp(value=item):
+                return self._of_mapped(node, item)
         return None
 
     def is_plain(self, node: ast.expr) -> bool:
@@ -156,6 +159,11 @@ class Rows:
         is_earlier = is_header or start(statement_of(binding)) < start(statement_of(use))
         is_current = is_earlier and inside(use, self._loop)
         return self.variables.get(binding) if is_current else None
+
+    def _of_mapped(self, node: Comprehension, item: ast.expr) -> Kind | None:
+        first, *others = node.generators
+        is_mapped = not (others or first.ifs) and self._is_over_fields(first)
+        return Kind.BATCH if is_mapped and self.kind(item) == Kind.SAMPLES else None
 
     def _is_over_fields(self, generator: ast.comprehension) -> bool:
         match generator.iter:
@@ -176,7 +184,20 @@ class Rows:
             values = self._project.infer(node.value)
             if not values or not all(isinstance(value, Container | Row) for value in values):
                 return None
+        if kind == Kind.BATCH and self._is_used_as_tensor(node.value):
+            return None
         return _PARTS.get(kind) if integer(node.slice) is not None else None
+
+    def _is_used_as_tensor(self, node: ast.expr) -> bool:
+        if not isinstance(node, ast.Name):
+            return False
+        made = (it for it in scopes.bindings(node) if isinstance(it, ast.Name))
+        takers = (parent(use) for binding in made for use in scopes.uses(binding))
+        return any(
+            isinstance(it, ast.Attribute | ast.BinOp | ast.keyword)
+            or (isinstance(it, ast.Call) and last_name(it.func) not in ("len", "whole", "sized"))
+            for it in takers
+        )
 
     def _keeps_rows(self, node: ast.Subscript) -> bool:
         first, *rest = node.slice.elts or [node] if isinstance(node.slice, ast.Tuple) else [node.slice]

@@ -35,7 +35,7 @@ _LOSSES = words(
     MultiLabelSoftMarginLoss cross_entropy nll_loss binary_cross_entropy binary_cross_entropy_with_logits
     huber_loss kl_div l1_loss mse_loss smooth_l1_loss multilabel_soft_margin_loss"""
 )
-_PREDICTIONS = words("max argmax topk")
+_READERS = words("max argmax topk eq")
 _AUTOGRAD = words("grad grad_fn register_hook retain_grad requires_grad_")
 _SIZES = words("size shape numel nelement")
 
@@ -86,11 +86,12 @@ def _progress_bar(project: Project, node: ast.expr, loop: ast.For) -> ast.Call |
     made = scopes.bindings(node) if isinstance(node, ast.Name) else []
     if len(made) != 1 or not isinstance(bar := made[0], ast.Name):
         return None
-    call = assigned_value(bar)
+    item = parent(bar)
+    call = item.context_expr if isinstance(item, ast.withitem) else assigned_value(bar)
     if not isinstance(call, ast.Call) or not _is_tqdm(project, call):
         return None
     is_private = all(use is node or isinstance(parent(use), ast.Attribute) for use in scopes.uses(bar))
-    if not is_private or parent(statement_of(call)) is not parent(loop):
+    if not is_private or parent(loop) not in (statement_of(call), parent(statement_of(call))):
         raise Unfit(node, f"its progress bar `{bar.id}` is made or used elsewhere")
     return call
 
@@ -108,7 +109,7 @@ def step_of(project: Project, header: Header) -> Step:
             raise Unfit(call, "it takes gradients in another way than by a plain `backward()`")
     rows.model_call = model_call = _model_call(project, rows, calls, loop)
     losses = []
-    for call in (call for call in calls if start(call) < start(backward) and _is_loss(project, call)):
+    for call in (call for call in calls if _end(call) <= _end(backward) and _is_loss(project, call)):
         rows.keep_up_to(call)
         if (rows.kind(call.args[0]) or 0) >= Kind.OUTPUTS and rows.kind(call.args[1]):
             losses.append(call)
@@ -121,20 +122,22 @@ def step_of(project: Project, header: Header) -> Step:
     rows.keep_up_to(losses[-1])
     rows.understand(*arguments(model_call), *(part for loss in losses for part in loss.args))
     step = Step(model_call, losses, reads_of(rows, loop))
-    _check_order(rows, step, loop)
+    _check_order(step, loop)
     _check_loss(step, loop, backward)
     return step
 
 
 def reads_of(rows: Rows, loop: ast.For) -> dict[ast.expr, str]:
-    reads = {}
-    for name in rows.other_reads():
+    reads, names = {}, list(rows.other_reads())
+    # A field that is stored into the gathered batch must also be read from there.
+    as_a_whole = {name.id for name in names if rows.field_around(name) is name}
+    for name in names:
         on_one_rank = any("rank()" in text(test) for test, _ in conditions(name) if inside(test, loop))
         if function_of(name) is not function_of(loop) or on_one_rank or not rows.kind(name):
             raise Unfit(name, f"`{name.id}` is read where the ranks' samples cannot be put together")
         if isinstance(name.ctx, ast.Store) or last_name(parent(rows.field_around(name))) in _AUTOGRAD:
             raise Unfit(name, f"`{name.id}` is changed in place, or its gradient is used")
-        node = rows.field_around(name)
+        node = name if name.id in as_a_whole else rows.field_around(name)
         if not is_same_on_every_rank(node):
             taker = call_taking(node)
             is_size = last_name(parent(node)) in _SIZES or (taker and last_name(taker.func) == "len")
@@ -176,7 +179,7 @@ def _model_call(project: Project, rows: Rows, calls: list[ast.Call], loop: ast.F
         if any(map(project.classes.is_wrapper, project.infer(call.func))):
             rows.keep_up_to(call)
             for node in arguments(call):
-                if not (rows.is_plain(node) or rows.kind(node) in (Kind.BATCH, Kind.SAMPLES)):
+                if not (rows.is_plain(node) or rows.kind(node) in (Kind.BATCH, Kind.SAMPLES, Kind.BLOCKS)):
                     raise Unfit(
                         node, f"the model is given `{text(node)}`, which is not just part of the batch"
                     )
@@ -204,41 +207,23 @@ def _end(node: ast.expr) -> tuple[int, int]:
     return node.end_lineno or 0, node.end_col_offset or 0
 
 
-def _is_prediction(node: ast.expr) -> bool:
-    """`outputs.max(1)` and the like, which leave the outputs as they are."""
+def _is_only_read(node: ast.expr) -> bool:
+    """`outputs.max(1)`, `labels == ...` and the like, which leave the samples as they are."""
     subject = parent(node) if last_name(parent(node)) == "data" else node
     call = call_taking(subject) or call_of(parent(subject))
-    return call is not None and last_name(call.func) in _PREDICTIONS
+    return isinstance(parent(subject), ast.Compare) or (call is not None and last_name(call.func) in _READERS)
 
 
-def _check_order(rows: Rows, step: Step, loop: ast.For) -> None:
-    for call in (step.model_call, step.losses[0]):
-        for outer in ancestors(call):
-            if outer is loop:
-                break
-            if (
-                isinstance(outer, ast.If | ast.IfExp | ast.Try | ast.BoolOp | Loop)
-                or scopes.scope_of(call) is outer
-            ):
-                raise Unfit(call, f"`{text(call.func)}` is called under a condition, a `try` or another loop")
+def _check_order(step: Step, loop: ast.For) -> None:
+    for call in (step.model_call, *step.losses):
+        inner = next(outer for outer in ancestors(call) if isinstance(outer, Loop))
+        if inner is not loop or scopes.scope_of(call) is not scopes.scope_of(loop):
+            raise Unfit(call, f"`{text(call.func)}` is called in an inner loop or function")
     for node, method in step.reads.items():
-        if method == "whole" and start(node) < _end(step.losses[-1]) and not _is_prediction(node):
+        if method == "whole" and start(node) < _end(step.losses[-1]) and not _is_only_read(node):
             raise Unfit(
                 node, f"`{text(node)}` is used before the loss in a way that may mix or change samples"
             )
-    # The ranks share their random state and buffers again only at the first loss.
-    jumps: list[ast.stmt] = [*within(loop, ast.Continue), *within(loop, ast.Break), *within(loop, ast.Return)]
-    harmless = {"zero_grad", "len", *_PREDICTIONS, *_SIZES}
-    calls = [
-        it
-        for it in within(loop, ast.Call)
-        if it not in rows.understood and last_name(it.func) not in harmless
-    ]
-    for other in (*jumps, *calls):
-        if _end(step.model_call) <= start(other) < start(step.losses[0]) and not inside(
-            step.losses[0], other
-        ):
-            raise Unfit(other, "other work stands between the model and its loss")
 
 
 def _check_loss(step: Step, loop: ast.For, backward: ast.Call) -> None:

@@ -24,28 +24,32 @@ from codemods.rules.ddp.shard_steps import Header, Step, Unfit, header_of, is_ba
 def _find(project: Project) -> Iterator[Diagnosis]:
     if project.options.shard:
         done = {header.loop for header in project.fact(sharded_loops)}
-        yield from (_shard(project, place) for place in _training_places(project) if place not in done)
+        for place, scripts in _training_places(project).items():
+            wanted = project.options.shard_script
+            if place not in done and (not wanted or wanted in scripts):
+                yield _shard(project, place, sorted(scripts - {wanted}) if wanted else [])
 
 
-def _training_places(project: Project) -> list[ast.AST]:
-    """The loop around each `backward()` that a converted script reaches, or else that call."""
-    wanted = project.options.shard_script
-    entries = [it for it in entry_points(project) if it.is_converted and wanted in ("", it.script.path)]
-    places: dict[ast.AST, None] = {}
-    for entry in entries:
+def _training_places(project: Project) -> dict[ast.AST, set[str]]:
+    """The loop around each `backward()`, or else that call, with the converted scripts that reach it."""
+    places: dict[ast.AST, set[str]] = {}
+    for entry in (entry for entry in entry_points(project) if entry.is_converted):
         for call in (call for module in entry.reach.modules for call in module.calls("backward")):
             if is_backward(call) and call in entry.reach:
                 loops = (it for it in ancestors(call) if isinstance(it, Loop))
-                places[next((it for it in loops if function_of(it) is function_of(call)), call)] = None
-    return list(places)
+                place = next((it for it in loops if function_of(it) is function_of(call)), call)
+                places.setdefault(place, set()).add(entry.script.path)
+    return places
 
 
-def _shard(project: Project, place: ast.AST) -> Diagnosis:
+def _shard(project: Project, place: ast.AST, uncompared: list[str]) -> Diagnosis:
     try:
         if not isinstance(place, ast.For):
             raise Unfit(place, "its `backward()` does not stand in a `for` loop over a loader")
         header = header_of(project, place)
         step = step_of(project, header)
+        if uncompared:
+            raise Unfit(place, f"{uncompared[0]} runs it too, and is not being compared")
     except Unfit as unfit:
         line = getattr(unfit.node, "lineno", 0)
         where = f" (line {line})" if line != getattr(place, "lineno", 0) else ""

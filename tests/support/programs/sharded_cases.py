@@ -1,7 +1,6 @@
 """Sharded training loops, each of which returns everything that it computed.
 
-Started alone they run on the real nn.DataParallel with whole batches. Every loop is long enough to get past
-the first steps, which are gathered.
+Started alone they run on the real nn.DataParallel with whole batches.
 """
 
 import random
@@ -14,7 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, Dataset, TensorDataset, WeightedRandomSampler
 
-from codemods.support.job import is_distributed, world_size
+from codemods.support.job import is_distributed, rank, world_size
 from codemods.support.shards import Shards
 from codemods.support.wrapper import parallelize
 
@@ -48,16 +47,16 @@ def cross_entropy(shards, outputs, y):
     return shards.loss(F.cross_entropy, outputs, y)
 
 
-def train(loss_of=cross_entropy, module=None, loader=None, between=None, every=1, direct=True):
+def train(loss_of=cross_entropy, module=None, loader=None, between=None, every=1, sliced=True):
     module = module or Net()
     model = parallelize(module)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9, weight_decay=0.01)
-    shards, history, went_direct = Shards(loader or labelled(), model), [], False
+    shards, history, was_sliced = Shards(loader or labelled(), model), [], False
     for _ in range(3):
         for x, y in shards:
             x, y = x.cuda(), y.cuda()
             loss = loss_of(shards, shards.run(model, x), y)
-            went_direct |= bool(shards._step and shards._step.reducer)
+            was_sliced |= len(x) < len(shards.sized(x))
             loss.backward()
             grads = [None if p.grad is None else p.grad.clone() for p in model.parameters()]
             history.append([loss.detach(), len(shards.sized(x)), grads])
@@ -66,7 +65,7 @@ def train(loss_of=cross_entropy, module=None, loader=None, between=None, every=1
                 optimizer.zero_grad()
             if between:
                 history[-1].append(between(model, len(history)))
-    assert went_direct == (direct and is_distributed())
+    assert was_sliced == (sliced and is_distributed())
     return history, dict(model.state_dict()), module.calls, torch.rand(1)
 
 
@@ -165,12 +164,69 @@ def evaluation_freezing_and_a_trip_to_the_cpu():
 def gradient_hook():
     module = Net()
     module.a.weight.register_hook(lambda grad: grad.clamp(-0.01, 0.01))
-    return train(module=module, direct=False)
+    return train(module=module)
+
+
+@case
+def hook_on_an_activation_and_a_rebound_weight():
+    def forward(m, x):
+        m.b.weight.data = m.b.weight.data / 2
+        hidden = m.a(x)
+        hidden.register_hook(lambda grad: grad.clamp(-0.01, 0.01))
+        return m.b(hidden)
+
+    return train(module=Net(forward))
+
+
+@case
+def parameter_that_is_written_late():
+    def forward(m, x):
+        if m.calls > 5:
+            m.centre.lerp_(x.mean(0), 0.5)
+        return m.spare(x - m.centre)
+
+    module = Net(forward)
+    module.centre = nn.Parameter(torch.zeros(4).cuda(), requires_grad=False)
+    return train(module=module, between=lambda model, step: setattr(module, "calls", step))
+
+
+@case
+def outputs_gathered_for_a_metric_and_then_for_the_loss():
+    def loss_of(shards, outputs, y):
+        with torch.no_grad():
+            shards.whole(outputs).argmax(1)
+        return cross_entropy(shards, outputs, y) + shards.whole(outputs).std()
+
+    return train(loss_of)
+
+
+@case
+def squeezed_slices_of_one_sample():
+    def loss_of(shards, outputs, y):
+        return shards.loss(F.mse_loss, outputs[:, 0].squeeze(-1), y.double())
+
+    ranks = len(parallelize(Net()).device_ids)
+    loaders = labelled(6 * ranks - 1, 2 * ranks), labelled(2 * ranks, ranks)
+    return [train(loss_of, loader=loader) for loader in loaders]
+
+
+@case
+def dataset_with_a_generator_of_its_own():
+    loader = labelled()
+    loader.dataset.transforms = [{"noise": random.Random(0)}]
+    return train(loader=loader, sliced=False)
+
+
+@case
+def datasets_that_differ_between_the_ranks():
+    loader = labelled()
+    loader.dataset.files = ["a", "b"][:: -1 if rank() else 1]
+    return train(loader=loader, sliced=False)
 
 
 @case
 def reentrant_checkpointing():
-    return train(module=Net(lambda m, x: checkpoint(m.b, m.a(x), use_reentrant=True)), direct=False)
+    return train(module=Net(lambda m, x: checkpoint(m.b, m.a(x), use_reentrant=True)))
 
 
 @case
@@ -179,7 +235,7 @@ def own_collate_function():
         x, y = map(torch.stack, zip(*samples))  # noqa: B905
         return x - x.mean(0), y
 
-    return train(loader=labelled(collate_fn=centred), direct=False)
+    return train(loader=labelled(collate_fn=centred), sliced=False)
 
 
 @case
@@ -240,7 +296,7 @@ def no_augmentation_is_repeated():
 
 @case
 def nothing_is_gathered_in_a_step():
-    """Beside the gradients: a meeting and a sum for the loss, and a meeting at the end."""
+    """Beside the gradients: three short meetings, and a sum for the loss."""
     model = parallelize(Net())
     shards, steps = Shards(labelled(96), model), []
     for x, y in shards:
@@ -250,5 +306,5 @@ def nothing_is_gathered_in_a_step():
         with mock.patch.multiple(dist, **spies):
             cross_entropy(shards, shards.run(model, x.cuda()), y.cuda()).backward()
         steps.append([spy.call_count for spy in spies.values()])
-    assert not is_distributed() or steps[-3:] == [[2, 1, 0]] * 3, steps
+    assert not is_distributed() or steps[-3:] == [[3, 1, 0]] * 3, steps
     return len(steps)
