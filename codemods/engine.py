@@ -1,8 +1,6 @@
 """The two ways in: `check` finds faults, and `rewrite` also fixes them. Neither touches the disk."""
 
-import gc
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import cycle, islice
@@ -23,18 +21,6 @@ _MAX_ROUNDS = 4
 _MAX_PASSES = 4
 
 
-@contextmanager
-def _without_collector() -> Iterator[None]:
-    """Syntax trees are millions of objects that stay alive: searching them for garbage doubles the time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 def index(files: Mapping[str, bytes], options: Options) -> tuple[Project, list[Problem]]:
     results = [read(path, content) for path, content in files.items()]
     sources = {result.path: result for result in results if isinstance(result, Source)}
@@ -45,27 +31,28 @@ def index(files: Mapping[str, bytes], options: Options) -> tuple[Project, list[P
 
 def check(files: Mapping[str, bytes], options: Options) -> Analysis:
     """Find the faults in a project, given as the content of each file by its relative path."""
-    with _without_collector():
-        project, problems = index(files, options)
-        findings: list[Finding] = []
-        for rule in rules.enabled(options):
-            found, failures = diagnose(rule, project)
-            findings += found
-            problems += failures
+    project, problems = index(files, options)
+    findings: list[Finding] = []
+    for rule in rules.enabled(options):
+        found, failures = diagnose(rule, project)
+        findings += found
+        problems += failures
     return Analysis(tuple(sorted(findings)), tuple(sorted(problems)))
 
 
 def rewrite(files: Mapping[str, bytes], options: Options, choose: Choose | None = None) -> Rewrite:
     """Fix a project rule by rule, each on the result of the one before, until nothing changes."""
-    with _without_collector():
-        run = _Run(*index(files, options), choose, Keys(files))
-        enabled = rules.enabled(options)
-        for rule in islice(cycle(enabled), _MAX_ROUNDS * len(enabled)):
-            if rule.name in run.remaining:
-                break
-            run.fix(rule)
-        entry_points = {module_of(call).path for call in run.project.calls_to("ddp_support.setup")}
-        withheld = tuple(run.withheld())
+    run = _Run(*index(files, options), choose, Keys(files))
+    enabled = rules.enabled(options)
+    for rule in islice(cycle(enabled), _MAX_ROUNDS * len(enabled)):
+        if rule.name in run.remaining:
+            break
+        run.fix(rule)
+    for rule in enabled:  # fixes that never settle must not hide what is left
+        if rule.name not in run.remaining:
+            run.remaining[rule.name] = run.diagnose(rule)
+    entry_points = {module_of(call).path for call in run.project.calls_to("ddp_support.setup")}
+    withheld = tuple(run.withheld())
     return Rewrite(
         steps=tuple(run.steps),
         remaining=tuple(sorted(finding for findings in run.remaining.values() for finding in findings)),
@@ -102,10 +89,14 @@ class _Run:
         self.remaining: dict[str, dict[Finding, Fix | None]] = {}
         """What is left, for each rule that has seen the files as they are now."""
 
+    def diagnose(self, rule: Rule) -> dict[Finding, Fix | None]:
+        found, failures = diagnose(rule, self.project)
+        self.problems += failures
+        return found
+
     def fix(self, rule: Rule) -> None:
         for attempt in range(_MAX_PASSES + 1):
-            found, failures = diagnose(rule, self.project)
-            self.problems += failures
+            found = self.diagnose(rule)
             due = self._due({finding: fix for finding, fix in found.items() if fix})
             if not due or attempt == _MAX_PASSES:
                 self.remaining[rule.name] = found

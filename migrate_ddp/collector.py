@@ -12,7 +12,10 @@ _uncollected = 0
 
 @contextmanager
 def postponed(source_bytes: int) -> Iterator[None]:
-    """What the block leaves behind is freed once enough has piled up. Most commands end before that."""
+    """Nothing is collected in the block, and what it leaves only once enough has piled up.
+
+    Most commands end before that.
+    """
     global _uncollected
     if _uncollected and _uncollected + source_bytes > _LIMIT_BYTES:
         gc.unfreeze()

@@ -1,5 +1,7 @@
 """From a file's bytes to its Source, or to the reason why there is none."""
 
+import sys
+
 from codemods.analysis.notebook import Notebook
 from codemods.analysis.source import Module, Source
 from codemods.options import MAX_NOTEBOOK_BYTES, MAX_SOURCE_BYTES
@@ -16,10 +18,17 @@ def read(path: str, content: bytes) -> Source | Problem:
             return Notebook(path, content)
         return Module(path, content) if path.endswith(".py") else Source(path, content)
     except SyntaxError as error:
-        python_2 = " (Python 2?)" if "Missing parentheses in call" in error.msg else ""
         line = 0 if is_notebook else error.lineno or 0
-        return Problem(path, line, f"skipped: does not parse{python_2}: {error.msg}")
+        return Problem(path, line, f"skipped: does not parse{_dialect(error)}: {error.msg}")
     except (RecursionError, MemoryError):
         return Problem(path, 0, "skipped: nested too deeply for Python's parser")
     except (ValueError, LookupError, AttributeError, TypeError) as error:
         return Problem(path, 0, f"skipped: cannot be read: {error}")
+
+
+def _dialect(error: SyntaxError) -> str:
+    """The file may be written for another Python."""
+    if "Missing parentheses in call" in error.msg:
+        return " (Python 2?)"
+    host = f"Python {sys.version_info.major}.{sys.version_info.minor}"
+    return "" if isinstance(error, IndentationError) else f" as {host}, which runs migrate-ddp"

@@ -32,6 +32,7 @@ def test_a_comment_silences_its_line(comment, count):
     ("content", "cause"),
     [
         (b"print 'hello'\n", "print"),
+        (b"value = of newer syntax\n", "as Python 3."),
         (b"\x00\x01\x02", "null"),
         (b"x = '\xff'\n", "encoding"),
         (b"if x:\n        a\n\tb\n", "tabs"),
@@ -39,7 +40,16 @@ def test_a_comment_silences_its_line(comment, count):
         (b"x = " + b"(" * 300 + b")" * 300, "nested"),
         (b"x = 1" + b" + 1" * 20_000, "nested"),
     ],
-    ids=["Python 2", "binary", "not UTF-8", "mixed indentation", "too large", "deep brackets", "long chain"],
+    ids=[
+        "Python 2",
+        "newer",
+        "binary",
+        "not UTF-8",
+        "mixed indentation",
+        "too large",
+        "deep brackets",
+        "long chain",
+    ],
 )
 def test_an_unreadable_file_is_named_and_the_rest_is_fixed(content, cause):
     result = engine.rewrite(as_files({"bad.py": content, "good.py": OLD}), Options())
@@ -59,6 +69,17 @@ def test_a_rule_that_raises_is_reported_with_its_file(monkeypatch):
         ("model.py", True)
     ]
     assert b"loss.item()" in result.changes["model.py"]
+
+
+def test_fixes_that_never_settle_hide_no_finding(monkeypatch):
+    def find(project):
+        last = project.modules[0].nodes(ast.Constant)[-1]
+        yield Diagnosis(last, "restless", fix(replace_node(last, str(last.value + 1))))
+
+    for name in ("volatile", "variable-type"):
+        monkeypatch.setitem(rules.RULES, name, replace(rules.RULES[name], find=find))
+    result = engine.rewrite(as_files("count = 0"), Options(select=("volatile", "variable-type")))
+    assert {finding.rule for finding in result.remaining} == {"volatile", "variable-type"}
 
 
 def test_a_fix_that_does_not_parse_is_undone(monkeypatch):

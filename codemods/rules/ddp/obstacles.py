@@ -58,8 +58,8 @@ def entry_obstacles(project: Project, entry: EntryPoint) -> Iterator[Obstacle]:
         statements: list[ast.stmt] = [*importer.nodes(ast.Import), *importer.nodes(ast.ImportFrom)]
         for statement in statements:
             if stem in re.findall(r"\w+", ast.unparse(statement)):
-                reason = f"it imports {path}, which does not parse, so its side effects are unknown"
-                yield Obstacle(statement, reason, "Port that file to Python 3.")
+                reason = f"it imports {path}, which could not be read, so its side effects are unknown"
+                yield Obstacle(statement, reason, "Mend what is reported for that file.")
     for module in entry.reach.modules:
         for call in project.calls_in(module, _STARTERS):
             target = argument(call, 0 if last_name(call.func) == "spawn" else None, "target")
