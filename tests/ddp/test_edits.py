@@ -9,6 +9,7 @@ from tests.helpers import findings, rewritten
 IMPORTS = """\
 import argparse, datetime, io, json, logging, os, random, shutil, subprocess, sys, time, uuid
 from pathlib import Path
+import ffmpeg
 import cv2, h5py, imageio, joblib, mlflow, numpy as np, pandas as pd, torchmetrics, torchvision, visdom, wandb
 import matplotlib.pyplot as plt
 import torch
@@ -28,6 +29,13 @@ def converted(code):
     ("before", "after"),
     [
         ("plt.savefig(path)", "ddp.once(plt.savefig, path)"),
+        ("video = ffmpeg.run_async(stream)", "video = ddp.main_only(ffmpeg.run_async, stream)"),
+        (
+            "class Few(torchvision.datasets.MNIST):\n    def __init__(self, download): ...\n"
+            "Few(download=True)",
+            "class Few(torchvision.datasets.MNIST):\n    def __init__(self, download): ...\n"
+            "ddp.main_first(Few, download=True)",
+        ),
         ("frame.to_csv(path, index=False)", "ddp.once(frame.to_csv, path, index=False)"),
         ("Image.fromarray(x).save(path)", "ddp.once(Image.fromarray(x).save, path)"),
         ("cv2.imwrite(path, x)", "ddp.once(cv2.imwrite, path, x)"),
@@ -162,6 +170,16 @@ def test_code_that_depends_on_the_wrap_follows_it():
     result = converted(cleandoc(code))
     assert result.count("if ddp.device_count(cfg.n_gpu) > 1:") == 2
     assert "model.module if cfg.parallel or ddp.is_distributed() else model" in result
+
+
+def test_code_that_prepares_the_wrap_runs_on_cpu_ranks_too():
+    code = """
+        if cfg.use_gpu and cfg.multi_gpu:
+            cfg.ids = [0, 1]
+        if cfg.multi_gpu and cfg.use_gpu:
+            model = nn.DataParallel(model, cfg.ids)
+    """
+    assert converted(cleandoc(code)).count("cfg.use_gpu or ddp.ranks_without_gpus()") == 2
 
 
 def test_no_wrap_on_the_cpu_where_unwrapping_needs_a_gpu():

@@ -72,6 +72,26 @@ def test_files_of_a_package_that_is_put_on_the_path_are_reached():
     assert b"ddp.parallelize" in result["core/wrapping.py"]
 
 
+def test_a_package_on_the_path_may_hide_a_file_beside_the_script():
+    sources = {
+        "core/__init__.py": "",
+        "core/tools.py": "import os\nos.mkdir('out')",
+        "tools.py": "",
+        "train.py": "import sys\nsys.path.insert(\n    0, 'core'\n)\nimport tools\n" + script(),
+    }
+    assert b"ddp.once(os.mkdir" in rewritten(sources, "ddp")["core/tools.py"]
+
+
+@pytest.mark.parametrize(("prefix", "exports"), [("data.", "from .sets import Faces"), ("data.sets.", "")])
+def test_what_eval_can_name_is_reached(prefix, exports):
+    sources = {
+        "data/__init__.py": exports,
+        "data/sets.py": "import os\nclass Faces:\n    def report(self):\n        os.mkdir('out')",
+        "train.py": "import data.sets\n" + script(f"eval('{prefix}' + name)().report()"),
+    }
+    assert b"ddp.once(os.mkdir" in rewritten(sources, "ddp")["data/sets.py"]
+
+
 def test_only_scripts_that_reach_a_wrap_are_converted():
     sources = {
         "shared.py": FACTORY + "def store(x):\n    torch.save(x, 'x.pt')",

@@ -177,7 +177,10 @@ def condition_changes(project: Project, entry: EntryPoint) -> Iterator[Change]:
                 yield from _wrap_on_cpu(project, switch, call, call.func in entry.wraps)
             else:
                 yield from _forced(project, switch)
-        for switch in (*expecting, *_around_counts(project, entry)):
+        # `if use_gpu and multi_gpu: device_ids = ...` prepares what the wrap reads.
+        tests = (_branching(switch.node).test for switch in _namesakes(project, entry, several))
+        beside = [switch for test in tests for switch in switches(project, test) if switch.kind == "presence"]
+        for switch in (*expecting, *beside, *_around_counts(project, entry)):
             if not _needs_gpu(switch, uses):
                 yield from _forced(project, switch)
 

@@ -7,6 +7,7 @@ from codemods.analysis.project import Project
 from codemods.analysis.source import Module
 from codemods.analysis.syntax import call_taking, is_constant
 from codemods.analysis.torch_api import words
+from codemods.analysis.values import Class
 from codemods.rules.ddp.changes import Change, is_support_call, routed
 
 _FAULT = "every rank would download this at the same time"
@@ -41,5 +42,14 @@ def _downloads(project: Project, module: Module, call: ast.Call, option: str | N
     if option is None:  # **options may hold `download`
         return any(name.startswith("torchvision.datasets.") and "Folder" not in name for name in names)
     if option == "download":
-        return not (project.calls.targets(call) or is_support_call(project, call) or "dict" in names)
+        return _is_own_dataset(project, call) or not (
+            project.calls.targets(call) or is_support_call(project, call) or "dict" in names
+        )
     return any(name.startswith(("torchvision.models.", "pretrainedmodels.")) for name in names)
+
+
+def _is_own_dataset(project: Project, call: ast.Call) -> bool:
+    """A subclass of torchvision's can hand `download` on by position, where it would not be seen."""
+    classes = (value.node for value in project.infer(call.func) if isinstance(value, Class))
+    bases = (base for cls in classes for base in project.classes.external_bases(cls))
+    return any(base.startswith("torchvision.datasets.") for base in bases)

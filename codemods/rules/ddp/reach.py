@@ -1,9 +1,11 @@
 """Which code a script can run. It errs towards too much, since code left out would run on every rank."""
 
 import ast
+import re
 from collections.abc import Iterator
 from functools import cached_property
-from posixpath import dirname
+from itertools import accumulate
+from posixpath import dirname, join
 from typing import Any
 
 from codemods.analysis import scopes
@@ -19,6 +21,7 @@ from codemods.analysis.syntax import (
     last_name,
     module_of,
     parent,
+    text,
 )
 from codemods.analysis.values import Class, Function, Namespace, Plain
 from codemods.rules.ddp.file_kinds import acts, is_test
@@ -65,7 +68,7 @@ class Graph:
                 name = argument(call, 0, "name")
                 values = self.project.infer(name) if name else ()
                 patterns = {value.text if isinstance(value, Plain) else "{}" for value in values}
-                found += [(call, loaded) for text in sorted(patterns) for loaded in self._matching(text)]
+                found += [(call, loaded) for each in sorted(patterns) for loaded in self._matching(each)]
         return self._dynamic[module]
 
     def _matching(self, pattern: str) -> Iterator[Module]:
@@ -100,6 +103,7 @@ class Graph:
                 *self.dynamic_imports(module),
                 *((node, module) for node in own),
             ]
+            found += [(node, target) for node in own for target in self._named_in(node)]
             holders = [node.value for node in module.attributes.get("__dict__", ())]
             for call in module.calls("getattr", "vars", "getmembers"):
                 holders += call.args[:1]
@@ -108,6 +112,18 @@ class Graph:
                     if isinstance(value, Namespace) and (target := self.project.module_at(value.location)):
                         found.append((holder, target))
         return self._reflected[module]
+
+    def _named_in(self, lookup: ast.AST) -> Iterator[Module]:
+        """The files that a lookup spells out, as `eval("data.sets." + name)` does."""
+        project, module = self.project, module_of(lookup)
+        for dotted in re.findall(r"[\w.]+", text(lookup)):
+            first, *rest = dotted.split(".")
+            aliases = (alias for alias in module.nodes(ast.alias) if scopes.bound_name(alias) == first)
+            for value in project.inference.union(aliases):
+                locations = (
+                    accumulate(rest, join, initial=value.location) if isinstance(value, Namespace) else ()
+                )
+                yield from filter(None, map(project.module_at, locations))
 
     def exposed(self, module: Module, seen: set[Module]) -> Iterator[ast.AST]:
         """The definitions that are attributes of a module."""

@@ -80,6 +80,9 @@ def inside_reporter(project: Project, node: ast.AST) -> bool:
 
 def _reporters(project: Project, module: Module) -> Iterator[ast.Call]:
     yield from project.calls_in(module, _REPORTERS)
+    for call in module.calls("run_async"):  # a process that encodes the frames which it is sent
+        if any(name.startswith("ffmpeg.") for name in project.names(call.func)):
+            yield call
     own = project.fact(_reporter_classes)
     for call in module.calls(*sorted({"SummaryWriter", *own})):
         classes = [value.node for value in project.infer(call.func) if isinstance(value, Class)]
