@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cache, cached_property
 from typing import TYPE_CHECKING
 
 from codemods.analysis import scopes, torch_api
@@ -22,7 +22,7 @@ from codemods.analysis.syntax import (
     parent,
     within,
 )
-from codemods.analysis.values import UNKNOWN, Class, Function, Instance, Made, Value
+from codemods.analysis.values import UNKNOWN, Class, External, Function, Instance, Made, Unknown, Value
 from codemods.analysis.wrapping import outer_classes
 
 if TYPE_CHECKING:
@@ -35,6 +35,7 @@ class Calls:
     def __init__(self, project: Project) -> None:
         self._project = project
         self._callers: dict[ast.AST, list[tuple[ast.Call, bool]]] = {}
+        self._calls_named = cache(lambda name: list(filter(None, map(call_of, self.mentions(name)))))
         self._searching: set[ast.AST] = set()
         self._passed: dict[ast.arg, tuple[list[ast.expr], bool]] = {}
         self._called: dict[ast.AST, list[Callable]] = {}
@@ -48,6 +49,8 @@ class Calls:
         match callee:
             case Function():
                 return [callee]
+            case Unknown() | External():
+                return []
             case Class(cls):
                 return [Function(method, bound=True) for method in classes.methods(cls, "__init__")]
             case _ if classes.is_wrapper(callee):
@@ -70,9 +73,10 @@ class Calls:
             found = self._callers[function] = []
             self._searching.add(function)
             for call in self._candidates(function):
-                callees = self._project.inference.afresh(call.func)
-                targets = {target for callee in callees for target in self._functions(callee)}
-                found += [(call, target.bound) for target in targets if target.node is function]
+                for callee in self._project.inference.afresh(call.func):
+                    for target in self._functions(callee):
+                        if target.node is function and (call, target.bound) not in found[-2:]:
+                            found.append((call, target.bound))
             self._searching.discard(function)
         return self._callers[function]
 
@@ -95,7 +99,7 @@ class Calls:
             members = map(parent, self.mentions(cls.name)) if is_applied else ()
             mentions = [node for node in members if isinstance(node, ast.Attribute)]
         else:
-            mentions = self.mentions(function.name)
+            return self._calls_named(function.name)
         return [call for node in mentions if (call := call_of(node))]
 
     def passed_to(self, parameter: ast.arg) -> tuple[list[ast.expr], bool]:

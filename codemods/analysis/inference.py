@@ -106,6 +106,8 @@ class Inference:
 
     def afresh(self, node: ast.AST) -> Values:
         """Infer as if no other question were open, for an answer that will be kept."""
+        if known := self._known.get(node):
+            return known
         saved = self._open, self._provisional, self._cuts
         self._open, self._provisional = set(), {}
         self._fresh_starts += 1

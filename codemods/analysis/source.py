@@ -217,8 +217,12 @@ def _link(
                 owner, node.file = node, module
             for field in _CHILD_FIELDS[kind]:
                 value = getattr(node, field)
-                for child in value if type(value) is list else (value,):
-                    if isinstance(child, node_type):
-                        child.parent, child.owner = node, owner  # type: ignore[attr-defined]
-                        queue.append(child)
+                if type(value) is list:
+                    for child in value:
+                        if isinstance(child, node_type):
+                            child.parent, child.owner = node, owner  # type: ignore[attr-defined]
+                            queue.append(child)
+                elif isinstance(value, node_type):
+                    value.parent, value.owner = node, owner  # type: ignore[attr-defined]
+                    queue.append(value)
     return by_type, dict(names), dict(attributes)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from codemods.analysis.project import Project
 from codemods.analysis.source import Module
-from codemods.analysis.syntax import argument, function_name, inside, last_name, statement_of, text
+from codemods.analysis.syntax import argument, function_name, inside, last_name, start, statement_of, text
 from codemods.rules.ddp.changes import Change, is_handled, passed_through
 
 _FAULT = "ranks whose kernels round differently could decide this differently"
@@ -16,13 +16,14 @@ _COUNTER = re.compile(
 )
 _DETECTION = re.compile(r"score.*thresh")
 _CONSEQUENCE = re.compile(r"save|checkpoint|stop|patience|is_?best|improve|\blr\b|exit\(", re.I)
+_Ranking = ast.Lt | ast.LtE | ast.Gt | ast.GtE
 _PLATEAU = "torch.optim.lr_scheduler.ReduceLROnPlateau"
 
 
 def decision_changes(project: Project, module: Module) -> Iterator[Change]:
-    for test in module.nodes(ast.Compare):
-        is_ranking = isinstance(test.ops[0], ast.Lt | ast.LtE | ast.Gt | ast.GtE)
-        if is_ranking and _is_decision(test) and not is_handled(project, test):
+    rankings = (test for test in module.unordered(ast.Compare) if isinstance(test.ops[0], _Ranking))
+    for test in sorted(rankings, key=start):
+        if _is_decision(test) and not is_handled(project, test):
             yield passed_through(test, "same", _FAULT)
     for call in module.calls("step"):
         metric = argument(call, 0, "metrics")

@@ -3,10 +3,11 @@
 import ast
 from posixpath import basename
 
-from codemods.analysis.source import Module
+from codemods.analysis.source import Module, per_file
 from codemods.analysis.syntax import is_main_guard
 
 
+@per_file
 def acts(module: Module) -> bool:
     """Whether a file does work at its top level, beyond defining things and preparing imports."""
 
@@ -22,6 +23,7 @@ def acts(module: Module) -> bool:
     return any(map(works, module.tree.body))
 
 
+@per_file
 def is_test(module: Module) -> bool:
     imported = {alias.name for node in module.nodes(ast.Import) for alias in node.names}
     imported |= {node.module or "" for node in module.nodes(ast.ImportFrom) if not node.level}

@@ -9,6 +9,7 @@ from codemods.analysis.placed import is_placed
 from codemods.analysis.project import Project
 from codemods.analysis.source import Module, per_file
 from codemods.analysis.syntax import (
+    Def,
     assigned_value,
     function_of,
     guards,
@@ -24,6 +25,7 @@ from codemods.editing.edits import AddArgument, Edit, fix, quoted, replace
 from codemods.rules.base import DEVICE_MISMATCH, Diagnosis, Example, Rule
 from codemods.rules.replication.devices import device_beside, device_of_module
 
+_BLOCKS = torch_api.words("body orelse finalbody handlers cases")
 _EXPORTING = ("is_tracing", "is_in_onnx_export", "is_exporting")
 
 
@@ -76,9 +78,14 @@ def _shared_tensors(project: Project) -> Iterator[ast.expr]:
 
 @per_file
 def _shared_names(module: Module) -> set[str]:
-    shared = (node for node in module.unordered(ast.Assign) if not function_of(node))
-    statements = (node for node in shared if not isinstance(node.value, ast.Constant))
-    return {target.id for s in statements for target in s.targets if isinstance(target, ast.Name)}
+    """What a file assigns outside its functions, other than literals."""
+    names, queue = set[str](), list[ast.AST](module.tree.body)
+    for node in queue:
+        if isinstance(node, ast.Assign) and not isinstance(node.value, ast.Constant):
+            names.update(target.id for target in node.targets if isinstance(target, ast.Name))
+        elif not isinstance(node, Def) and not _BLOCKS.isdisjoint(node._fields):
+            queue += [inner for field in _BLOCKS.intersection(node._fields) for inner in getattr(node, field)]
+    return names
 
 
 def _is_static(project: Project, node: ast.Attribute) -> bool:
