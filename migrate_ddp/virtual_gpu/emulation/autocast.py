@@ -19,6 +19,8 @@ _FLOAT32_ON_CUDA = {
     *("layer_norm", "group_norm", "cosine_similarity"),
 }
 _LOW_PRECISION_ON_CUDA = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
+# The CPU's autocast refuses these in the other half precision, and CUDA's leaves them alone.
+_UNTOUCHED_ON_CUDA = {"cat", "concat", "concatenate", "stack"}
 
 
 def run(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -36,7 +38,7 @@ def run(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     elif enabled and name in _LOW_PRECISION_ON_CUDA:
         args, kwargs = _cast((args, kwargs), dtype)
     cpu_setting = torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
-    _set_cpu_autocast(enabled, dtype)
+    _set_cpu_autocast(enabled and name not in _UNTOUCHED_ON_CUDA, dtype)
     try:
         return function(*args, **kwargs)
     finally:

@@ -180,6 +180,12 @@ def test_mixed_precision():
     assert model.module.bias.tolist() == pytest.approx([value - 0.4 for value in before], abs=1e-6)
 
 
+def test_autocast_joins_tensors_of_the_other_half_precision():
+    half = torch.ones(2, dtype=torch.float16, device="cuda")
+    with torch.autocast("cuda", torch.bfloat16):
+        assert torch.cat([half, half]).dtype == torch.float16
+
+
 def test_cpu_autocast_leaves_gpus_alone():
     with torch.autocast("cpu"):
         results = [torch.ones(2, 2, device=device) @ torch.ones(2, 2, device=device) for device in ("cpu", 0)]
