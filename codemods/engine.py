@@ -1,5 +1,6 @@
 """The two ways in: `check` finds faults, and `rewrite` also fixes them. Neither touches the disk."""
 
+import gc
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -111,6 +112,7 @@ class _Run:
                 self.remaining[rule.name] = others | {replace(finding, fix=None): None for finding in due}
                 return
             self._record(rule, [finding for finding, fix in due.items() if fix not in undone], changed)
+            gc.collect(0)  # the index that was replaced, even where the application has postponed collecting
 
     def withheld(self) -> Iterator[Step]:
         for rule, found in self.remaining.items():

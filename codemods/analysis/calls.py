@@ -36,6 +36,7 @@ class Calls:
         self._project = project
         self._callers: dict[ast.AST, list[tuple[ast.Call, bool]]] = {}
         self._calls_named = cache(lambda name: list(filter(None, map(call_of, self.mentions(name)))))
+        self._properties = cache(self._find_properties)
         self._searching: set[ast.AST] = set()
         self._passed: dict[ast.arg, tuple[list[ast.expr], bool]] = {}
         self._called: dict[ast.AST, list[Callable]] = {}
@@ -162,12 +163,16 @@ class Calls:
         return found
 
     def _properties_read(self, body: Callable, cls: ast.ClassDef) -> list[Def]:
-        classes = self._project.classes
-        names = {node.attr for node in within(body, ast.Attribute) if node.attr in self._callable_names}
-        methods = (
-            m for name in sorted(names) for owner in classes.family(cls) for m in classes.methods(owner, name)
-        )
-        return [method for method in methods if decorated(method, "property", "cached_property")]
+        properties = self._properties(cls)
+        names = properties.keys() & {node.attr for node in within(body, ast.Attribute)} if properties else ()
+        return [method for name in sorted(names) for method in properties[name]]
+
+    def _find_properties(self, cls: ast.ClassDef) -> dict[str, list[Def]]:
+        found: dict[str, list[Def]] = {}
+        for member in (member for owner in self._project.classes.family(cls) for member in owner.body):
+            if isinstance(member, Def) and decorated(member, "property", "cached_property"):
+                found.setdefault(member.name, []).append(member)
+        return found
 
     @cached_property
     def _callable_names(self) -> set[str]:

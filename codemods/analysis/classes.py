@@ -71,7 +71,7 @@ class Classes:
         if cls not in self._lineages:
             order, external = self._lineages[cls] = [cls], set()
             for base in cls.bases:
-                for value in self._project.inference.afresh(base):
+                for value in self._project.inference.on_its_own(base):
                     if isinstance(value, Class) and value.node is not cls:
                         inherited, outside = self._lineage(value.node)
                         order[:] = [*(known for known in order if known not in inherited), *inherited]
@@ -90,10 +90,10 @@ class Classes:
     def descendants(self, cls: ast.ClassDef) -> list[ast.ClassDef]:
         if not self._descendants:
             everything = [node for module in self._project.modules for node in module.nodes(ast.ClassDef)]
-            pairs = [(base, node) for node in everything for base in self.mro(node)[1:]]
-            self._descendants = {node: [] for node in everything}
-            for base, node in pairs:
-                self._descendants.setdefault(base, []).append(node)
+            self._descendants = {node: [] for node in everything}  # first, as a computed base may ask again
+            for node in everything:
+                for base in self.mro(node)[1:]:
+                    self._descendants.setdefault(base, []).append(node)
         return self._descendants.get(cls, [])
 
     def family(self, cls: ast.ClassDef) -> list[ast.ClassDef]:

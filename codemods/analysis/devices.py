@@ -74,6 +74,8 @@ def _is_stored(project: Project, node: ast.Attribute | ast.Subscript) -> bool:
     owners = project.infer(node.value)
     if any(isinstance(owner, Tensor) for owner in owners) or is_placed(project, node.value):
         return False
+    if all(isinstance(owner, Made) and project.calls.runs_on_replica(owner.call) for owner in owners):
+        return False  # another library's result, which may well be a tensor
     if UNKNOWN not in owners or any(
         isinstance(owner, Made) and "parse_args" in owner.name for owner in owners
     ):

@@ -43,6 +43,7 @@ _HAND_ON = torch_api.words(
 )
 _APPLY = torch_api.words("functools.reduce map")
 _LOSS = re.compile(r"loss|crit", re.IGNORECASE)
+_MIXTURES = ast.List | ast.Dict | ast.IfExp | ast.BoolOp
 _MAX_STEPS = 400
 """The nearest uses come first. Far beyond them, a path is mostly one that no run takes."""
 
@@ -63,6 +64,8 @@ class Flow:
         self._queue: list[tuple[ast.expr, Columns, Calls]] = []
         self._seen: set[tuple[ast.AST, Calls]] = set()
         self._holders: set[tuple[ast.AST, Calls]] = set()
+        self._is_alone = True
+        """Whether the present step holds the value and nothing else, as the `_holders` do."""
         self._entered = entered
         """The calls that have led the value to the present step, and to which it returns."""
         self.meetings: list[ast.expr] = []
@@ -78,7 +81,7 @@ class Flow:
         for start in starts:
             self._follow(start, ())
         for node, columns, calls in islice(self._queue, len(self._queue) + _MAX_STEPS):
-            self._entered = calls
+            self._entered, self._is_alone = calls, (node, calls) in self._holders
             self._step(node, columns)
 
     @property
@@ -90,6 +93,8 @@ class Flow:
         if (node, self._entered) not in self._seen:
             self._seen.add((node, self._entered))
             self._queue.append((node, columns, self._entered))
+            if self._is_alone and not columns and not isinstance(node, _MIXTURES):
+                self._holders.add((node, self._entered))
 
     def _step(self, node: ast.expr, columns: Columns) -> None:
         if self._on_host and self._is_scalar(node):
@@ -164,11 +169,18 @@ class Flow:
 
     def _is_companion(self, node: ast.AST) -> bool:
         """Whether an expression holds the value itself, or is made on its device."""
-        if isinstance(node, ast.Call):
-            return (node, self._entered) in self._seen or self._is_made_beside(node)
-        return any((node, self._entered[:depth]) in self._holders for depth in range(len(self._entered) + 1))
+        if (
+            isinstance(node, ast.Name)
+            and len(scopes.bindings(node)) > 1
+            and last_name(parent(node)) != "device"
+        ):
+            return False  # its other values decide
+        frames = (self._entered[:depth] for depth in range(len(self._entered) + 1))
+        is_holder = any((node, calls) in self._holders for calls in frames)
+        return is_holder or (isinstance(node, ast.Call) and self._is_made_beside(node))
 
-    def _combine(self, operation: ast.expr, others: Iterable[ast.expr]) -> None:
+    def _combine(self, operation: ast.expr, others: list[ast.expr]) -> None:
+        self.needs_host |= any(isinstance(it, ast.Call) and last_name(it.func) == "cpu" for it in others)
         if not self._meet(operation, others):
             self._follow(operation)
 
@@ -207,6 +219,7 @@ class Flow:
                 if name == "zip" and node in call.args
                 else (1,) * (name == "enumerate")
             )
+            self._is_alone = False
             self._follow(call, (*added, *columns))
         elif external & _APPLY:
             self.calls.append(call)
@@ -226,7 +239,7 @@ class Flow:
             if not self._meet(call, others) and not is_device_aware(call):
                 self.meetings.append(call)
         elif name in ("append", "extend", "insert") and isinstance(call.func, ast.Attribute):
-            holder = call.func.value
+            holder, self._is_alone = call.func.value, False
             for target in scopes.bindings(holder) if isinstance(holder, ast.Name) else [holder]:
                 if isinstance(target, ast.expr):
                     self._bind(target, columns)
@@ -262,7 +275,6 @@ class Flow:
     def _read(self, reads: Iterable[ast.expr], columns: Columns) -> None:
         reads = list(reads)
         if not any(map(is_moved_back, reads)):
-            self._holders.update((read, self._entered) for read in reads if not columns)
             for read in reads:
                 self._follow(read, columns)
 

@@ -119,6 +119,14 @@ class Inference:
             if not self._open and not self._fresh_starts:
                 self._steps = 0
 
+    def on_its_own(self, node: ast.AST) -> Values:
+        """As `afresh`, with a full budget of steps, for an answer that all others rest on."""
+        spent, self._steps = self._steps, 0
+        try:
+            return self.afresh(node)
+        finally:
+            self._steps = spent
+
     def union(self, nodes: Iterable[ast.AST]) -> Values:
         found = NOTHING
         for node in nodes:

@@ -100,7 +100,7 @@ class Project:
         return self._files(module_of(statement), [statement])
 
     def _imported_by(self, module: Module) -> list[str]:
-        return self._files(module, [*module.nodes(ast.Import), *module.nodes(ast.ImportFrom)])
+        return self._files(module, module.imports)
 
     def _files(self, module: Module, statements: list[ast.Import | ast.ImportFrom]) -> list[str]:
         locations = [

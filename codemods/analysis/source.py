@@ -102,6 +102,10 @@ class Module(Source):
         found: list[Any] = self._by_type[kind]
         return found.copy()
 
+    @property
+    def imports(self) -> list[ast.Import | ast.ImportFrom]:
+        return [*self.nodes(ast.Import), *self.nodes(ast.ImportFrom)]
+
     @cached_property
     def identifiers(self) -> set[str]:
         """All that the file uses or imports."""

@@ -110,3 +110,10 @@ def test_a_package_that_is_put_on_the_path_lends_its_files():
     }
     project = project_of(sources)
     assert "core/network.py" in project.imported_by(project.module("train.py"))
+
+
+def test_a_large_hierarchy_is_not_cut_short_by_the_question_that_needs_it_first():
+    layers = "".join(f"class Layer{number}(nn.Module): ...\n" for number in range(2000))
+    project = project_of(f"from torch import nn\n{layers}class Last:\n    def get(self): return self.value")
+    project.infer(project.modules[0].attributes["value"][0])
+    assert len(project.classes.modules) == 2000

@@ -138,6 +138,9 @@ LOOK_ALIKES = {
     "buffer updated in place": module("self.register_buffer('n', torch.zeros(1))", "self.n += 1; return x"),
     "cache by device": module("self.masks = {}", "self.masks[x.device] = x.new_ones(4); return x"),
     "model parallel": module("pass", "return x.to('cuda:0').relu().to('cuda:1')"),
+    "the device of another library's result": module(
+        "pass", "import einops; rows = einops.rearrange(x, 'a b -> b a'); return x.cpu().to(rows.device)"
+    ),
     "a dtype in an unknown setting": module("self.precision = load()", "return x.to(self.precision) + x"),
     "state that only a training method reads": module(
         "pass", "self.last = x; return x", "def loss(self, x): return self.forward(x) + self.last"
@@ -148,3 +151,8 @@ LOOK_ALIKES = {
 @pytest.mark.parametrize("source", LOOK_ALIKES.values(), ids=LOOK_ALIKES)
 def test_look_alikes(source):
     assert not findings(source)
+
+
+def test_a_tensor_that_meets_one_on_the_cpu_first_is_not_moved():
+    source = module("pass", "sizes = x.cpu() * torch.ones(4); return x + sizes")
+    assert [(finding.rule, finding.fix) for finding in findings(source)] == [("cpu-tensor", None)]

@@ -55,8 +55,7 @@ def entry_obstacles(project: Project, entry: EntryPoint) -> Iterator[Obstacle]:
             yield Obstacle(wrap, reason, "Subclass nn.DataParallel in this project, and override `scatter`.")
     for importer, path in entry.reach.unreadable:
         stem = path.removesuffix(".py").removesuffix("/__init__").rpartition("/")[2]
-        statements: list[ast.stmt] = [*importer.nodes(ast.Import), *importer.nodes(ast.ImportFrom)]
-        for statement in statements:
+        for statement in importer.imports:
             if stem in re.findall(r"\w+", ast.unparse(statement)):
                 reason = f"it imports {path}, which could not be read, so its side effects are unknown"
                 yield Obstacle(statement, reason, "Mend what is reported for that file.")

@@ -40,7 +40,7 @@ def setup_edits(
     active = {module_of(node) for node in at_import}
     active |= {module for module in entry.reach.modules[1:] if any(_activity(project, module))}
     early = [node for node in (*at_import, *_activity(project, script)) if module_of(node) is script]
-    early += [statement for statement in _imports(script) if _loads(project, statement, active - {script})]
+    early += [it for it in script.imports if _runs_at_import(it) and _loads(project, it, active - {script})]
 
     def code(*name: str) -> Code:
         setup: Code = (Support("setup"), "(", *name, ")")
@@ -101,11 +101,6 @@ def _top_level_calls(body: list[ast.stmt]) -> Iterator[ast.Call]:
             yield from (call for default in defaults for call in within(default, ast.Call))
         elif not isinstance(statement, ast.Import | ast.ImportFrom) and not is_main_guard(statement):
             yield from (call for call in within(statement, ast.Call) if not function_of(call))
-
-
-def _imports(module: Module) -> list[ast.Import | ast.ImportFrom]:
-    statements: list[ast.Import | ast.ImportFrom] = [*module.nodes(ast.Import), *module.nodes(ast.ImportFrom)]
-    return [statement for statement in statements if _runs_at_import(statement)]
 
 
 def _loads(project: Project, statement: ast.Import | ast.ImportFrom, wanted: set[Module]) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from codemods.analysis import scopes, torch_api
-from codemods.analysis.apart import Calls
+from codemods.analysis.apart import Calls, is_placed_apart
 from codemods.analysis.classes import class_around
 from codemods.analysis.devices import fixed_origins
 from codemods.analysis.flow import Flow
@@ -40,9 +40,13 @@ def _belongs_on_replica(project: Project, call: ast.Call, device: ast.expr, orig
         return False
     if _is_surely_meant(project, call, device, origins):
         return True
-    beside = partial(_stays_beside, project)
+    is_own = _stays_beside(project, call)
+
+    def is_beside(other: ast.Call) -> bool:
+        return is_own and _stays_beside(project, other)
+
     contexts = _calls_that_pass(project, device)
-    return any(Flow(project, [call], is_made_beside=beside, entered=calls).meetings for calls in contexts)
+    return any(Flow(project, [call], is_made_beside=is_beside, entered=calls).meetings for calls in contexts)
 
 
 def _calls_that_pass(project: Project, device: ast.expr) -> list[Calls]:
@@ -62,14 +66,19 @@ def _is_surely_meant(project: Project, call: ast.Call, device: ast.expr, origins
 
 
 def _stays_beside(project: Project, call: ast.Call) -> bool:
-    """Whether a call makes a tensor on a stored device that may be the CPU, and not out of an input."""
-    device = torch_api.device_argument(call)
-    origins = list(fixed_origins(project, device)) if device else []
-    if not device or not origins or _is_surely_meant(project, call, device, origins):
+    """Whether a call makes a tensor on a stored device that may be the CPU, and not out of the replica's."""
+    if not _may_be_on_host(project, call):
         return False
     is_copy = last_name(call.func) in ("tensor", "as_tensor")
     moved = argument(call, 0) if is_copy else getattr(call.func, "value", None)
-    return not isinstance(moved, ast.Name) or not any(isinstance(b, ast.arg) for b in scopes.bindings(moved))
+    return not moved or not is_placed_apart(project, moved, (), partial(_may_be_on_host, project))
+
+
+def _may_be_on_host(project: Project, node: ast.AST) -> bool:
+    if not isinstance(node, ast.Call) or not (device := torch_api.device_argument(node)):
+        return False
+    origins = list(fixed_origins(project, device))
+    return bool(origins) and not _is_surely_meant(project, node, device, origins)
 
 
 def _own_device(project: Project, call: ast.Call, device: ast.expr, origins: list[ast.expr]) -> Fix | None:

@@ -190,3 +190,24 @@ class CaseUnderItsKey(nn.Module):
     def forward(self, x):
         parts = {"gain": torch.ones(4), "name": "plain"}
         return x * parts["gain"]
+
+
+class CaseZippedWithTheInput(nn.Module):
+    def forward(self, x):
+        gains = [torch.ones(4), torch.full((4,), 2.0)]
+        return sum(part * gain for part, gain in zip([x, -x], gains, strict=True))
+
+
+class CasePairedWithTheInput(nn.Module):
+    def forward(self, x):
+        pair = [torch.ones(4), x]
+        return pair[0] * pair[1]
+
+
+class CaseFallbackForTheInput(nn.Module):
+    def forward(self, x):
+        ones = torch.ones(4)
+        rows = ones
+        if x is not None:
+            rows = x
+        return rows * ones
