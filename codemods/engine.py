@@ -112,7 +112,6 @@ class _Run:
                 self.remaining[rule.name] = others | {replace(finding, fix=None): None for finding in due}
                 return
             self._record(rule, [finding for finding, fix in due.items() if fix not in undone], changed)
-            gc.collect(0)  # the index that was replaced, even where the application has postponed collecting
 
     def withheld(self) -> Iterator[Step]:
         for rule, found in self.remaining.items():
@@ -144,6 +143,9 @@ class _Run:
         )
         changes = earlier.changes | {path: source.content for path, source in changed.items()}
         self.steps.append(Step(rule.name, (*earlier.fixed, *sorted(fixed)), changes))
-        project = self.project
-        self.project = Project({**project.sources, **changed}, project.unreadable, project.options)
+        sources, unreadable, options = self.project.sources, self.project.unreadable, self.project.options
+        # An index is full of cycles. It is freed before the next is made, which would otherwise count as old.
+        del self.project
+        gc.collect(0)
+        self.project = Project({**sources, **changed}, unreadable, options)
         self.remaining.clear()

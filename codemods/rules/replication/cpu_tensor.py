@@ -167,7 +167,7 @@ RULE = Rule(
     title="Put the tensors that forward makes on the replica's device",
     finds="""A tensor that `forward` makes without a device, or takes from a global or class variable,
         and then combines with its inputs or weights, or fills and returns. Indices, tensors with no
-        dimensions and tensors that are moved later are left alone.""",
+        dimensions, tensors that are moved later and code that runs only under tracing are left alone.""",
     why="It is on the CPU, or on one GPU, whichever GPU the replica runs on.",
     error=DEVICE_MISMATCH.replace("cuda:1", "cpu"),
     remedy="""The tensor is made on, or moved to, the device of a tensor that it is combined with, or

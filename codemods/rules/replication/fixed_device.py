@@ -105,7 +105,8 @@ RULE = Rule(
     title="Use the replica's device, not a fixed one",
     finds="""`"cuda:0"`, `.cuda(0)`, a saved `self.device` or a global device in code that `forward`
         reaches. A bare `.cuda()` or `"cuda"` means the current device, which is the replica's
-        own, and is left alone. So is a module that spreads itself over several GPUs.""",
+        own, and is left alone. So is a module that spreads itself over several GPUs, and what is
+        made on a saved device that may be the CPU and meets only other tensors from there.""",
     why="""The device was chosen before the replicas existed, so all of them put the tensor on the
         same GPU.""",
     error=DEVICE_MISMATCH,
