@@ -49,10 +49,9 @@ def against_parsing(title: str, folders: list[Path], runs: int) -> None:
 
 def start_up(work: Path) -> None:
     file = shutil.copy(Path(__file__).parents[1] / "corpus" / "layer_table" / "layer_table.py", work)
-    tool, click = (
-        cost(*_TOOL, "check", file, runs=15)[0],
-        cost(sys.executable, "-c", "import click", runs=15)[0],
-    )
+    commands = ((*_TOOL, "check", file), (sys.executable, "-c", "import click"))
+    turns = [[cost(*command, runs=1)[0] for command in commands] for _ in range(25)]
+    tool, click = map(statistics.median, zip(*turns, strict=True))
     print(f"one small file: {tool:.3f} s, {tool / click:.1f} times `import click`")
 
 
