@@ -4,20 +4,25 @@ Method. Each variant is a job of two CPU ranks with one thread each, over gloo o
 same models with SGD on the same global batch size.
 
 - DDP: DistributedDataParallel and DistributedSampler, with half the batch and half the workers on each rank.
-- Converted: the DataParallel loop with the helpers of `codemods.support`, as the rule writes it.
+- Control: the same again, in processes of its own. Its distance from 1 is the noise of the method.
+- Sharded and Exact: the DataParallel loop with the helpers of `codemods.support`, as the rules write it.
 - Accelerate: `Accelerator.prepare`, sized like DDP. It is left out if it is not installed.
 
 The jobs take turns at one short epoch each, in rotating order, so that other load on the machine hits all
 alike. A step is the epoch's wall time over its number of batches, loading and worker start included. After
 one round of warm-up, times are medians of the rounds, and ratios are medians of each round's ratio to DDP.
-Bytes are those that both ranks sent over TCP, as Linux counts them. Real GPUs will give other figures.
+Bytes are the mean of those that both ranks sent over TCP, as Linux counts them. Freed memory is kept for
+reuse, as CUDA's allocator does: glibc's own choice of when to return it moves a step by a tenth, and depends
+on what a process has imported. Real GPUs will give other figures.
 
 The classifier and the transformer return one row of scores for a sample. The dense model returns one for
-each pixel. The loader-bound job spends most of its time on augmentation, in two workers.
+each pixel. The loader-bound job spends most of its time on augmentation, in two workers. Each job runs at
+two batch sizes, since much of the extra work is the same for any batch.
 """
 
 from __future__ import annotations
 
+import ctypes
 import multiprocessing
 import os
 import socket
@@ -28,10 +33,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import find_spec
-from itertools import pairwise
+from itertools import pairwise, product
 from multiprocessing.connection import Connection
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 from typing import Any
 
 import torch
@@ -40,11 +45,14 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, TensorDataset
 
 from codemods.support import loading
+from codemods.support.shards import Shards
 from codemods.support.startup import setup
 from codemods.support.wrapper import parallelize
 
 RANKS = 2
-ROUNDS = 9
+ROUNDS = 20
+SCALES = 1, 4
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
 @dataclass
@@ -63,34 +71,40 @@ def convolutions(*widths: int, stride: int) -> list[nn.Module]:
     return layers
 
 
-def classifier() -> Workload:
+def classifier(scale: int) -> Workload:
     model = nn.Sequential(*convolutions(3, 48, 64, 64, stride=2), nn.Flatten(), nn.Linear(64 * 16, 10))
-    return Workload(model, TensorDataset(torch.randn(256, 3, 32, 32), torch.randint(10, (256,))), 64)
+    data = TensorDataset(torch.randn(256 * scale, 3, 32, 32), torch.randint(10, (256 * scale,)))
+    return Workload(model, data, 64 * scale)
 
 
-def dense_output() -> Workload:
+def dense_output(scale: int) -> Workload:
     model = nn.Sequential(*convolutions(3, 32, 64, stride=1), nn.Conv2d(64, 21, 1))
-    return Workload(model, TensorDataset(torch.randn(32, 3, 40, 40), torch.randint(21, (32, 40, 40))), 8)
+    data = TensorDataset(torch.randn(32 * scale, 3, 40, 40), torch.randint(21, (32 * scale, 40, 40)))
+    return Workload(model, data, 8 * scale)
 
 
-def transformer() -> Workload:
+def transformer(scale: int) -> Workload:
     layers = [nn.TransformerEncoderLayer(128, 4, 512, batch_first=True) for _ in range(4)]
     model = nn.Sequential(nn.Embedding(1000, 128), *layers, nn.Flatten(), nn.Linear(64 * 128, 10))
-    return Workload(model, TensorDataset(torch.randint(1000, (32, 64)), torch.randint(10, (32,))), 8)
+    data = TensorDataset(torch.randint(1000, (32 * scale, 64)), torch.randint(10, (32 * scale,)))
+    return Workload(model, data, 8 * scale)
 
 
+@dataclass
 class Augmented(Dataset[Any]):
+    size: int
+
     def __len__(self) -> int:
-        return 256
+        return self.size
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
         photo = torch.rand(1, 3, 256, 256)
         return nn.functional.interpolate(photo, (32, 32), mode="bicubic", antialias=True)[0], index % 10
 
 
-def loader_bound() -> Workload:
+def loader_bound(scale: int) -> Workload:
     model = nn.Sequential(*convolutions(3, 8, stride=4), nn.Flatten(), nn.Linear(8 * 64, 10))
-    return Workload(model, Augmented(), 32, workers=2)
+    return Workload(model, Augmented(256 * scale), 32 * scale, workers=2)
 
 
 def by_hand(job: Workload) -> tuple[Any, Any]:
@@ -101,10 +115,15 @@ def by_hand(job: Workload) -> tuple[Any, Any]:
     return nn.parallel.DistributedDataParallel(job.model), loader
 
 
-def converted(job: Workload) -> tuple[Any, Any]:
+def exact(job: Workload) -> tuple[Any, Any]:
     setup()
     loader = loading.DataLoader(job.data, job.batch, shuffle=True, num_workers=job.workers)
     return parallelize(job.model), loader
+
+
+def sharded(job: Workload) -> tuple[Any, Any]:
+    model, loader = exact(job)
+    return model, Shards(loader, model)
 
 
 def accelerated(job: Workload) -> tuple[Any, Any]:
@@ -114,8 +133,8 @@ def accelerated(job: Workload) -> tuple[Any, Any]:
     return model, loader
 
 
-WORKLOADS = classifier, dense_output, transformer, loader_bound
-VARIANTS = {"DDP": by_hand, "Converted": converted, "Accelerate": accelerated}
+WORKLOADS = list(product((classifier, dense_output, transformer, loader_bound), SCALES))
+VARIANTS = {"DDP": by_hand, "Control": by_hand, "Sharded": sharded, "Exact": exact, "Accelerate": accelerated}
 
 
 def bytes_sent() -> int:
@@ -132,7 +151,10 @@ def epoch(model: Any, loader: Any, optimizer: Any) -> tuple[float, float]:
     sent, start = bytes_sent(), time.perf_counter()
     for inputs, labels in loader:
         optimizer.zero_grad()
-        loss: Any = nn.functional.cross_entropy(model(inputs), labels)
+        if isinstance(loader, Shards):
+            loss = loader.loss(nn.functional.cross_entropy, loader.run(model, inputs), labels)
+        else:
+            loss = nn.functional.cross_entropy(model(inputs), labels)
         loss.backward()
         optimizer.step()
     return (time.perf_counter() - start) / len(loader), (bytes_sent() - sent) / len(loader)
@@ -145,7 +167,7 @@ def serve(prepare: Callable[[Workload], tuple[Any, Any]], rank: int, port: int, 
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    jobs = [prepare(make()) for make in WORKLOADS]
+    jobs = [prepare(make(scale)) for make, scale in WORKLOADS]
     optimizers = [torch.optim.SGD(model.parameters(), 0.001, momentum=0.9) for model, _ in jobs]
     for index in iter(orders.recv, None):
         model, loader = jobs[index]
@@ -179,19 +201,27 @@ def row(jobs: dict[str, list[Connection]], workload: int) -> list[str]:
         order = names[turn % len(names) :] + names[: turn % len(names)]
         rounds.append({name: measure(jobs[name], workload) for name in order})
     del rounds[0]
+    make, scale = WORKLOADS[workload]
     return [
-        WORKLOADS[workload].__name__.replace("_", " ").capitalize(),
+        f"{make.__name__.replace('_', ' ').capitalize()}, batch {make(scale).batch}",
         f"{median(r['DDP'][0] for r in rounds) * 1000:.1f} ms",
         *(f"{median(r[name][0] / r['DDP'][0] for r in rounds):.2f}" for name in names[1:]),
-        *(f"{median(r[name][1] for r in rounds) / 1000:,.0f}" for name in names),
+        *(f"{fmean(r[name][1] for r in rounds) / 1000:,.0f}" for name in names if name != "Control"),
     ]
 
 
 def main() -> None:
+    ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 2**30)
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**25)
     import_module("torch._dynamo")  # the optimizers need it, and here it is loaded once for all ranks
     names = [name for name in VARIANTS if name != "Accelerate" or find_spec("accelerate")]
     jobs = {name: launch(VARIANTS[name]) for name in names}
-    header = ["Job", "DDP step", *(f"{n} / DDP" for n in names[1:]), *(f"{n}, kB a step" for n in names)]
+    header = [
+        "Job",
+        "DDP step",
+        *(f"{n} / DDP" for n in names[1:]),
+        *(f"{n}, kB" for n in names if n != "Control"),
+    ]
     try:
         rows = [row(jobs, workload) for workload in range(len(WORKLOADS))]
     finally:

@@ -16,7 +16,7 @@ from .losses import _part_of_loss
 from .meeting import _meet, _stop
 from .replication import _models, _replica_of, _run_own_chunk
 from .slices import _can_slice, _chunk_sizes, _is_fit, _slices_of
-from .transfers import _copy_from_rank_zero, _gather_all, _group_for, _layout_of
+from .transfers import _gather_all, _gather_and_copy, _group_for, _layout_of
 from .wrapper import DataParallel
 
 
@@ -76,13 +76,12 @@ class Shards:
 
 def _is_plain(model: Any) -> bool:
     """Whether a wrapper cuts and joins batches as DataParallel does."""
-    methods = "forward", "scatter", "parallel_apply", "gather"
+    methods = "forward", "scatter", "replicate", "parallel_apply", "gather"
     return (
         isinstance(model, DataParallel)
         and all(getattr(type(model), name) is getattr(DataParallel, name) for name in methods)
-        and type(model).replicate is DataParallel.replicate
         and not (model.dim or model._forward_hooks or model._forward_pre_hooks)
-        and vars(model).keys().isdisjoint((*methods, "replicate"))
+        and vars(model).keys().isdisjoint(methods)
     )
 
 
@@ -101,7 +100,8 @@ class _Step:
         chunk = _map_tensors(lambda tensor: tensor.to(device, copy=True), chunk)
         batch = f"of {sum(self.sizes)} samples from {self.first_indices}"
         packed, _, state = _run_own_chunk(replica, chunk, batch, idle=False)
-        _copy_from_rank_zero(state)
+        if state:
+            _gather_and_copy([], [[]] * world_size(), device, state)
         return _Unpacker(packed.skeleton, list(map(torch.atleast_1d, packed.tensors))).load()
 
     def combine(self, part: torch.Tensor, factor: Any, weight: Any) -> Any:
@@ -136,8 +136,10 @@ class _Step:
     def _join(self, mine: torch.Tensor, parts: Any, tracked: bool) -> Any:
         parts = list(map(torch.atleast_1d, parts))
         joined, start = torch.cat(parts).to(mine.device), sum(map(len, parts[: rank()]))
-        rows = slice(start, start + len(parts[rank()])) if tracked else None
-        return self._link(joined, mine, lambda grad: grad[rows].reshape(mine.shape)) if tracked else joined
+        if not tracked:
+            return joined
+        rows = slice(start, start + len(parts[rank()]))
+        return self._link(joined, mine, lambda grad: grad[rows].reshape(mine.shape))
 
     def _link(self, shared: torch.Tensor, mine: torch.Tensor, own_part: Callable[[Any], Any]) -> Any:
         with torch.enable_grad():  # what is gathered for a metric may later serve a loss
