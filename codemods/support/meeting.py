@@ -76,11 +76,16 @@ def _caller() -> str:
 
 
 def _swap_bytes(data: bytes, size: int) -> list[bytearray]:
-    received = [bytearray(size) for _ in range(world_size())]
+    """An all-gather, sent directly: that takes one hop, and wakes none of gloo's workers."""
+    parts = [bytearray(size) for _ in range(world_size())]
+    parts[rank()][: len(data)] = data[:size]
     with torch.inference_mode(False):
-        mine = torch.frombuffer(bytearray(data[:size].ljust(size)), dtype=torch.uint8)
-        dist.all_gather([torch.frombuffer(part, dtype=torch.uint8) for part in received], mine)
-    return received
+        others = {index: torch.frombuffer(part, dtype=torch.uint8) for index, part in enumerate(parts)}
+        mine = others.pop(rank())
+        transfers: list[Any] = [dist.irecv(part, index) for index, part in others.items()]
+        for transfer in transfers + [dist.isend(mine, index) for index in others]:
+            transfer.wait()
+    return parts
 
 
 def _swap(message: Any) -> list[Any] | None:

@@ -169,7 +169,8 @@ def traffic():
     with torch.profiler.profile() as profile:
         model(torch.randn(6, 4)).sum().backward()
     names = [event.name for event in profile.events()]
-    report([events, sum(name.startswith("c10d::") for name in names), dist.get_backend(), sorted(set(names))])
+    sent = sum(name.startswith("c10d::") and "recv" not in name for name in names)
+    report([events, sent, dist.get_backend(), sorted(set(names))])
 
 
 @case

@@ -300,11 +300,10 @@ def nothing_is_gathered_in_a_step():
     model = parallelize(Net())
     shards, steps = Shards(labelled(96), model), []
     for x, y in shards:
-        spies = {
-            name: mock.Mock(wraps=getattr(dist, name)) for name in ("all_gather", "all_reduce", "broadcast")
-        }
+        kinds = "isend", "all_gather", "all_reduce", "broadcast"
+        spies = {name: mock.Mock(wraps=getattr(dist, name)) for name in kinds}
         with mock.patch.multiple(dist, **spies):
             cross_entropy(shards, shards.run(model, x.cuda()), y.cuda()).backward()
         steps.append([spy.call_count for spy in spies.values()])
-    assert not is_distributed() or steps[-3:] == [[3, 1, 0]] * 3, steps
+    assert not is_distributed() or steps[-3:] == [[3 * (world_size() - 1), 0, 1, 0]] * 3, steps
     return len(steps)
