@@ -31,6 +31,19 @@ def test_a_run_sees_the_users_files_and_leaves_them_whole(project, tmp_path):
     assert snapshot(project) == before
 
 
+SAVES_UNSET_MEMORY = """\
+leftovers = [torch.full((300,), float(os.getpid())) for _ in range(50)]
+del leftovers
+torch.save([torch.Tensor(300) for _ in range(50)], "checkpoints/curves.pt")
+"""
+
+
+def test_memory_that_the_script_never_sets_raises_no_alarm(project, monkeypatch):
+    monkeypatch.setattr(comparison, "_NUDGES", ())  # in earnest, a repeat often finds the same leftovers
+    saves = ("train_set, val_set =", SAVES_UNSET_MEMORY + "train_set, val_set =")
+    assert_no_alarm(*verified(Migration((saves,), by_tool=True), project, "--steps", "2"))
+
+
 def test_the_textbook_with_its_own_random_numbers_raises_no_alarm(project):
     status, report = verified(RIGHT["textbook, unseeded and augmented"], project)
     assert_no_alarm(status, report)

@@ -1,4 +1,4 @@
-"""Gives an unseeded program the same random numbers in every run.
+"""Gives an unseeded program the same random numbers, and the same unset memory, in every run.
 
 Only rank 0 gets the original's. Other ranks get their own, as they would in earnest, so that a migration
 which relies on ranks agreeing by luck is found out.
@@ -6,12 +6,14 @@ which relies on ranks agreeing by luck is found out.
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import linecache
 import os
 import random
 import sys
 import time
+from contextlib import suppress
 from typing import Any
 
 from ..hooks import Function, after_import, wrap
@@ -29,6 +31,8 @@ def install() -> None:
     for owner, name in ((time, "time"), (time, "time_ns"), (os, "getpid")):
         setattr(owner, name, _FixedForSeeds(getattr(owner, name), float if name == "time" else int))
     after_import("numpy.random", _hold_numpy)
+    if RANK == 0:
+        after_import("torch", _clear_new_tensors)
     is_ours = not REQUEST["keep_hash_seed"] and _CHOSEN not in os.environ
     if is_ours and os.environ.pop("PYTHONHASHSEED", ""):
         wrap(os, "execv", _restart)
@@ -75,6 +79,13 @@ class _FixedForSeeds:
         if frame and _is_own(file) and "seed" in linecache.getline(file, frame.f_lineno).lower():
             return self._kind(SEED)
         return self._read()
+
+
+def _clear_new_tensors() -> None:
+    """torch.Tensor(n) holds whatever lay in memory, and a half-filled one often ends up in a checkpoint."""
+    library = ctypes.CDLL(sys.modules["torch"]._C.__file__)
+    with suppress(ValueError):  # a build that does not export its allocator's switch
+        ctypes.c_bool.in_dll(library, "FLAGS_caffe2_cpu_allocator_do_zero_fill").value = True
 
 
 def _hold_numpy() -> None:
