@@ -12,13 +12,9 @@ from itertools import islice
 from typing import Any, NoReturn
 
 import torch
-import torch.distributed as dist
 
-from .job import _Job, rank, world_size
-
-# Bytes that each rank sends at a meeting: enough for the samples and all the random states. A longer message
-# takes a second round.
-_FRAME = 24576
+from .job import _Job, rank
+from .messages import _swap
 
 # Samples of tensors that must be equal on all ranks. The next meeting compares them.
 _samples: list[_Sample] = []
@@ -73,32 +69,6 @@ def _caller() -> str:
             return f" at {os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
         frame = frame.f_back
     return ""
-
-
-def _swap_bytes(data: bytes, size: int) -> list[bytearray]:
-    """An all-gather, sent directly: that takes one hop, and wakes none of gloo's workers."""
-    parts = [bytearray(size) for _ in range(world_size())]
-    parts[rank()][: len(data)] = data[:size]
-    with torch.inference_mode(False):
-        others = {index: torch.frombuffer(part, dtype=torch.uint8) for index, part in enumerate(parts)}
-        mine = others.pop(rank())
-        transfers: list[Any] = [dist.irecv(part, index) for index, part in others.items()]
-        for transfer in transfers + [dist.isend(mine, index) for index in others]:
-            transfer.wait()
-    return parts
-
-
-def _swap(message: Any) -> list[Any] | None:
-    data = pickle.dumps(message)
-    data = len(data).to_bytes(8, "big") + data
-    try:
-        received = _swap_bytes(data, _FRAME)
-    except RuntimeError:  # a connection was closed
-        return None
-    longest = 8 + max(int.from_bytes(part[:8], "big") for part in received)
-    if longest > _FRAME:
-        received = _swap_bytes(data, longest)
-    return [pickle.loads(part[8:]) for part in received]
 
 
 def _meet(purpose: str, message: Any = None) -> list[Any]:

@@ -19,6 +19,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .job import _JOINED, _Job, _started_by_torchrun, rank
 from .meeting import _meet, _stop
+from .messages import _hang_up
 from .optimizers import _share_outside_gradients
 from .randomness import _follow_rank_zero, _random_news, _Streams
 from .transfers import _under_way
@@ -92,6 +93,7 @@ def _leave() -> None:
             # The program sent stderr to a file, which only rank 0 writes.
             traceback.print_last(file=sys.__stderr__)
         _Job.pid = None
+        _hang_up()
         if not _Job.stopped and not hasattr(sys, "last_value"):  # after an error it could wait for ever
             with suppress(RuntimeError):  # another rank has left already
                 for transfer in _under_way:

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from .job import rank
+from .meeting import _meet
 
 # The shape and dtype of a tensor.
 _Layout = Tuple[Tuple[int, ...], torch.dtype]
@@ -89,11 +90,18 @@ def _gather_all(
         parts = zip(starts[source], sizes[source], layouts[source])
         return [data[start : start + size].view(dtype).view(shape) for start, size, (shape, dtype) in parts]
 
-    with torch.inference_mode(False), torch.no_grad():
-        sent, *received = (torch.empty(longest, dtype=torch.uint8, device=device) for _ in [0, *layouts])
-        for slot, tensor in zip(unpack(sent, rank()), mine):
+    def filled(data: torch.Tensor) -> torch.Tensor:
+        for slot, tensor in zip(unpack(data, rank()), mine):
             slot.copy_(tensor)
-        dist.all_gather(received, sent, _group_for(device))
+        return data
+
+    with torch.inference_mode(False), torch.no_grad():
+        if device.type == "cpu" and longest * len(layouts) <= 2**18:  # a meeting is quicker than gloo
+            filled(torch.frombuffer(message := bytearray(longest), dtype=torch.uint8))
+            received = [torch.frombuffer(data, dtype=torch.uint8) for data in _meet("a transfer", message)]
+        else:
+            sent, *received = (torch.empty(longest, dtype=torch.uint8, device=device) for _ in [0, *layouts])
+            dist.all_gather(received, filled(sent), _group_for(device))
         return [[part.data for part in unpack(data, source)] for source, data in enumerate(received)]
 
 

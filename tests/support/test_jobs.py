@@ -79,11 +79,15 @@ def test_ranks_that_split_nothing_say_so(jobs):
 
 
 def test_ddp_reduces_during_backward_with_few_collectives(jobs):
-    events, collectives, backend, names = reports(jobs / "traffic")[0]
+    events, (meetings, collectives), backend, names = reports(jobs / "traffic")[0]
     assert events == ["last layer's gradient", "first layer's backward"]
     assert "DistributedDataParallel.forward" in names
-    assert (collectives, backend) == (4, "gloo")  # two meetings, the outputs with the buffers, and one bucket
+    assert (meetings, collectives, backend) == (3, 1, "gloo")  # one meeting carries the outputs and buffers
     assert "aten::item" not in names  # it would stall a GPU
+
+
+def test_a_message_may_be_longer_than_a_sockets_buffer(jobs):
+    assert shared_report(jobs / "long_messages") == 5_000_000
 
 
 def test_a_large_buffer_follows_rank_zero(jobs):
@@ -100,6 +104,8 @@ def test_a_large_buffer_follows_rank_zero(jobs):
         ("different_models", "built different models"),
         ("different_paths_under_a_bare_except", "rank 1: a forward pass at job_cases.py:"),
         ("one_rank_finishes_early", "another rank failed or finished"),
+        ("one_rank_dies_and_its_child_lives_on", "another rank failed or finished"),
+        ("one_rank_is_interrupted_in_a_meeting", "rank 1 stopped"),
         ("one_rank_raises", "KeyError: 'missing key'"),
         ("one_rank_raises_into_a_log_file", "KeyError: 'missing key'"),
         ("one_rank_exits_with_a_message", "out of patience"),

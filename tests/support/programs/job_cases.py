@@ -8,11 +8,14 @@ import logging
 import os
 import random
 import signal
+import socket
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -21,8 +24,9 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader
 
-from codemods.support import devices, effects, files, loading, trackers
+from codemods.support import devices, effects, files, loading, meeting, trackers
 from codemods.support.job import rank
+from codemods.support.messages import _swap
 from codemods.support.startup import setup
 from codemods.support.wrapper import parallelize
 from tests.support.launching import free_port
@@ -166,11 +170,16 @@ def traffic():
     module[-1].weight.register_post_accumulate_grad_hook(lambda _: events.append("last layer's gradient"))
     module[0].register_full_backward_hook(lambda *_: events.append("first layer's backward"))
     random.random(), np.random.rand()  # so that every random state has to be sent
-    with torch.profiler.profile() as profile:
+    with torch.profiler.profile() as profile, mock.patch.object(meeting, "_swap", wraps=_swap) as meetings:
         model(torch.randn(6, 4)).sum().backward()
     names = [event.name for event in profile.events()]
-    sent = sum(name.startswith("c10d::") and "recv" not in name for name in names)
+    sent = meetings.call_count, sum(name.startswith("c10d::") for name in names)
     report([events, sent, dist.get_backend(), sorted(set(names))])
+
+
+@case
+def long_messages():
+    report(len(effects.same(bytes(5_000_000 * (1 - rank())))))
 
 
 @case
@@ -269,6 +278,32 @@ def one_rank_finishes_early():
 
 
 @case
+def one_rank_dies_and_its_child_lives_on():
+    if rank() == 1:
+        if os.fork() == 0:
+            deadline = time.monotonic() + 90
+            while not os.path.exists("codes.json") and time.monotonic() < deadline:
+                time.sleep(0.05)
+        os._exit(1)
+    effects.barrier()
+
+
+@case
+def one_rank_is_interrupted_in_a_meeting():
+    signal.signal(signal.SIGUSR2, signal.default_int_handler)
+    if rank() == 0:
+        while not os.path.exists("interrupted"):
+            time.sleep(0.05)
+    else:
+        threading.Timer(0.5, signal.pthread_kill, (threading.get_ident(), signal.SIGUSR2)).start()
+    for step in range(2):  # rank 1 must not take the answer for step 0 as that for step 1
+        try:
+            assert effects.same(step) == step
+        except KeyboardInterrupt:
+            Path("interrupted").touch()
+
+
+@case
 def one_rank_raises():
     steps(lambda model, x, step: x if step < 3 or rank() == 0 else {}["missing key"])
 
@@ -324,6 +359,7 @@ def main():
         for index in range(2):
             children.append(fork_rank(name, index, port))
             if children[-1] == 0:
+                socket.setdefaulttimeout(30)  # as a package that downloads might
                 setup()
                 function()
                 return

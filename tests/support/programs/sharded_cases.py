@@ -13,7 +13,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, Dataset, TensorDataset, WeightedRandomSampler
 
+from codemods.support import meeting
 from codemods.support.job import is_distributed, rank, world_size
+from codemods.support.messages import _swap
 from codemods.support.shards import Shards
 from codemods.support.wrapper import parallelize
 
@@ -300,10 +302,10 @@ def nothing_is_gathered_in_a_step():
     model = parallelize(Net())
     shards, steps = Shards(labelled(96), model), []
     for x, y in shards:
-        kinds = "isend", "all_gather", "all_reduce", "broadcast"
+        kinds = "all_gather", "all_reduce", "broadcast"
         spies = {name: mock.Mock(wraps=getattr(dist, name)) for name in kinds}
-        with mock.patch.multiple(dist, **spies):
+        with mock.patch.multiple(dist, **spies), mock.patch.object(meeting, "_swap", wraps=_swap) as meetings:
             cross_entropy(shards, shards.run(model, x.cuda()), y.cuda()).backward()
-        steps.append([spy.call_count for spy in spies.values()])
-    assert not is_distributed() or steps[-3:] == [[3 * (world_size() - 1), 0, 1, 0]] * 3, steps
+        steps.append([spy.call_count for spy in (meetings, *spies.values())])
+    assert not is_distributed() or steps[-3:] == [[3, 0, 1, 0]] * 3, steps
     return len(steps)
