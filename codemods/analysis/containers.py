@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 _ADD_ONE = ("append", "appendleft", "insert", "add", "setdefault", "add_module")
 _ADD_MANY = ("extend", "update")
 _REMOVE = ("pop", "popleft", "popitem", "remove", "clear", "sort", "reverse")
+# For one question. The paths through collections that are poured into each other are too many to walk.
+_MAX_VISITS = 500
 
 
 def mutation(use: ast.expr) -> ast.AST | None:
@@ -47,6 +49,7 @@ class Containers:
     def __init__(self, project: Project) -> None:
         self._project = project
         self._open: set[ast.expr] = set()
+        self._visits = 0
         self._references: dict[ast.expr, list[ast.expr]] = {}
 
     def references(self, value: ast.expr) -> list[ast.expr]:
@@ -95,6 +98,9 @@ class Containers:
     def _items(self, maker: ast.expr, is_mapping: bool) -> Values:
         if maker in self._open:
             return NOTHING
+        self._visits = self._visits + 1 if self._open else 0
+        if self._visits > _MAX_VISITS:
+            return ANYTHING
         self._open.add(maker)
         try:
             single, several = self.contents(maker)

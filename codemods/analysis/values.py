@@ -1,15 +1,31 @@
-"""What an expression can hold. Inference answers with a set of these."""
+"""What an expression can hold. Inference answers with a set of these.
+
+Their hashes come from the source, and never from an address or Python's string hash. Inference has a budget,
+so the order in which it walks a set can decide its answer, which must be the same in every run.
+"""
 
 import ast
+import zlib
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from codemods.analysis.syntax import Callable
+
+
+def _of_node(node: Any) -> int:
+    return node.lineno * 1009 + node.col_offset if node else 0
+
+
+def _of_text(text: str) -> int:
+    return zlib.crc32(text.encode(errors="replace"))
 
 
 @dataclass(frozen=True, eq=False)
 class Unknown:
     """Anything: the index lost track."""
+
+    def __hash__(self) -> int:
+        return 0
 
 
 @dataclass(frozen=True)
@@ -18,6 +34,9 @@ class Plain:
 
     kind: Literal["number", "string", "none", "array", "other"]
     text: str = ""
+
+    def __hash__(self) -> int:
+        return _of_text(self.kind + self.text)
 
 
 @dataclass(frozen=True)
@@ -32,11 +51,17 @@ class Tensor:
     maker: ast.Call | None = None
     """The call to nn.Parameter, for a parameter that the project makes itself."""
 
+    def __hash__(self) -> int:
+        return hash((len(self.shape), self.on_host, _of_node(self.maker)))
+
 
 @dataclass(frozen=True)
 class Device:
     kind: Literal["cpu", "current", "fixed", "unknown"]
     """`current` is a bare "cuda", which means whichever GPU the caller is on."""
+
+    def __hash__(self) -> int:
+        return len(self.kind)
 
 
 @dataclass(frozen=True)
@@ -44,6 +69,9 @@ class External:
     """Something from outside the project, such as `torch.nn.Linear`, `open` or `pathlib.Path().mkdir`."""
 
     name: str
+
+    def __hash__(self) -> int:
+        return _of_text(self.name)
 
 
 @dataclass(frozen=True)
@@ -53,6 +81,9 @@ class Made:
     name: str
     call: ast.Call
 
+    def __hash__(self) -> int:
+        return _of_node(self.call)
+
 
 @dataclass(frozen=True)
 class Namespace:
@@ -60,10 +91,16 @@ class Namespace:
 
     location: str
 
+    def __hash__(self) -> int:
+        return _of_text(self.location)
+
 
 @dataclass(frozen=True)
 class Class:
     node: ast.ClassDef
+
+    def __hash__(self) -> int:
+        return _of_node(self.node)
 
 
 @dataclass(frozen=True)
@@ -73,11 +110,17 @@ class Instance:
     cls: ast.ClassDef
     call: ast.Call | None = None
 
+    def __hash__(self) -> int:
+        return _of_node(self.cls) ^ _of_node(self.call)
+
 
 @dataclass(frozen=True)
 class Function:
     node: Callable
     bound: bool = False
+
+    def __hash__(self) -> int:
+        return _of_node(self.node)
 
 
 @dataclass(frozen=True)
@@ -86,6 +129,9 @@ class Container:
 
     kind: Literal["list", "tuple", "dict", "set", "record"]
     node: ast.expr
+
+    def __hash__(self) -> int:
+        return _of_node(self.node)
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,15 @@
 import ast
+import subprocess
+import sys
+from itertools import permutations
+from pathlib import Path
 
 import pytest
 
 from codemods.analysis.values import NUMBER, UNKNOWN, Tensor
 from tests.helpers import project_of
 
+ROOT = Path(__file__).parents[2]
 TORCH = "import torch\nfrom torch import nn\n"
 
 
@@ -117,3 +122,28 @@ def test_a_large_hierarchy_is_not_cut_short_by_the_question_that_needs_it_first(
     project = project_of(f"from torch import nn\n{layers}class Last:\n    def get(self): return self.value")
     project.infer(project.modules[0].attributes["value"][0])
     assert len(project.classes.modules) == 2000
+
+
+def test_lists_that_are_all_poured_into_each_other_do_not_stall_inference():
+    names = [f"list{index}" for index in range(16)]
+    lines = [f"{name} = [{index}]" for index, name in enumerate(names)]
+    lines += [f"{name}.extend({other})" for name, other in permutations(names, 2)]
+    assert NUMBER in values("\n".join([*lines, "probe(list0[0])"]))
+
+
+MIXED = """\
+class A: pass
+def f(): pass
+probe(None or "a" or "b" or A or A() or f or [] or {} or nn.ReLU or nn.ReLU() or torch.ones(1) or unknown)
+"""
+
+
+def test_values_come_in_the_same_order_in_every_run():
+    program = f"""from tests.core.test_index import *
+print([(type(value).__name__, getattr(value, "text", "")) for value in values(TORCH + {MIXED!r})])"""
+    orders = {
+        subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, env={"PYTHONHASHSEED": seed})
+        for seed in "123"
+    }
+    assert len(orders) == 1
+    assert orders.pop().count(b"(") == 12
