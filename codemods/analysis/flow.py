@@ -71,7 +71,7 @@ class Flow:
         self.meetings: list[ast.expr] = []
         """The operations that need it on the replica's GPU."""
         self.operands: list[ast.expr] = []
-        """The replica's own tensors in those operations."""
+        """The replica's own tensors in those operations, but no index: that may also be on the CPU."""
         self.returns: list[ast.Return] = []
         """Where `forward` returns it."""
         self.calls: list[ast.Call] = []
@@ -164,7 +164,7 @@ class Flow:
         ]
         if placed and not is_device_aware(operation):
             self.meetings.append(operation)
-            self.operands += placed
+            self.operands += [other for other in placed if other is not getattr(operation, "slice", None)]
         return bool(placed)
 
     def _is_companion(self, node: ast.AST) -> bool:

@@ -15,6 +15,7 @@ from codemods.analysis.syntax import (
     call_of,
     call_taking,
     function_of,
+    guards,
     is_constant,
     keyword,
     last_name,
@@ -22,6 +23,7 @@ from codemods.analysis.syntax import (
     returned,
     root_of,
     targets_of,
+    within,
 )
 from codemods.analysis.values import Plain, Tensor
 
@@ -191,8 +193,16 @@ def _can_anchor(project: Project, name: ast.Name, place: ast.expr, operands: lis
         return False
     if not scopes.means_the_same_at(name, place) or not is_placed(project, name):
         return False
+    if any(_tells_what_it_is(test, name) for test, _ in set(guards(name)) - set(guards(place))):
+        return False
     bindings = [binding for binding in scopes.bindings(name) if isinstance(binding, ast.Name | ast.arg)]
     return all(_is_surely_tensor(project, binding, operands) for binding in bindings)
+
+
+def _tells_what_it_is(test: ast.expr, name: ast.Name) -> bool:
+    """As `x is not None` or `isinstance(x, list)` may, and `x.dim() > 2` does not."""
+    uses = (use for use in within(test, ast.Name) if use.id == name.id)
+    return any(not isinstance(parent(use), ast.Attribute) for use in uses)
 
 
 def _is_surely_tensor(project: Project, binding: ast.Name | ast.arg, operands: list[ast.expr]) -> bool:

@@ -206,9 +206,23 @@ def uses(binding: ast.Name | ast.arg) -> list[ast.Name]:
 
 
 def means_the_same_at(expression: ast.expr, place: ast.AST) -> bool:
-    """Whether the variables of an expression hold the same at another place in the file."""
+    """Whether the variables of an expression are sure to be set at another place, and hold the same."""
     names = (node for node in ast.walk(expression) if isinstance(node, ast.Name))
-    return module_of(expression) is module_of(place) and all(bindings(n) == bindings(n, place) for n in names)
+    return module_of(expression) is module_of(place) and all(
+        bindings(name) == bindings(name, place) and _is_set_at(name, place) for name in names
+    )
+
+
+def _is_set_at(name: ast.Name, place: ast.AST) -> bool:
+    """A variable from outside the code that holds `place` is taken to be set before that code runs."""
+    module, scope = module_of(name), scope_of(statement_of(place))
+    own = [binding for binding in bindings(name) if scope_of(binding) is scope]
+    if not own:
+        return True
+    if any(isinstance(node.ctx, ast.Del) and scope_of(node) is scope for node in module.names[name.id]):
+        return False
+    stores = bindings_by_scope(module, name.id).get(scope, [])
+    return any(isinstance(store, ast.arg) for store in stores) or reaching(place, stores, scope)[1]
 
 
 def _is_augmented(node: ast.Name) -> bool:

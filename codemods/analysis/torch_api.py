@@ -186,12 +186,14 @@ def _rank(tensor: Tensor) -> tuple[object, ...]:
 
 def _is_flat(call: ast.Call, first: Values) -> bool:
     """Whether a factory is given one size, a list of plain numbers, or a tensor's own sizes."""
+    takes_data = "ensor" in ast.unparse(call.func).rpartition(".")[2]
     match call.args:
+        case [*_, ast.List(elts=[size]) | ast.Tuple(elts=[size])] if not takes_data:
+            return not isinstance(size, ast.Starred)
         case [ast.List(elts=items) | ast.Tuple(elts=items)]:
-            takes_data = "ensor" in ast.unparse(call.func).rpartition(".")[2]
             return takes_data and all(isinstance(item, ast.Constant | ast.UnaryOp) for item in items)
         case [ast.Call(func=ast.Attribute(attr="stride" | "size"), args=[]) | ast.Attribute(attr="shape")]:
-            return "ensor" in ast.unparse(call.func).rpartition(".")[2]
+            return takes_data
         case [_]:
             return first == one(NUMBER)
     return False

@@ -106,6 +106,7 @@ def test_shards(edit, expected):
         (("criterion(out, y)", "contrastive(out, y)"), "not one of torch's per-sample losses"),
         (("criterion(out, y)", "F.l1_loss(out, y, reduction='none').max()"), "not one of torch's per-sample"),
         (("loss.backward()", "(loss + dice(out, y)).backward()"), "also depends on `out`"),
+        (("out = model(x)", "net = model\n    out = net(x)"), "chosen inside the loop"),
         (("loss.backward()", "other.backward()"), "does not come from a per-sample loss"),
         (("loss.backward()", "if training:\n        loss.backward()"), "may also evaluate"),
         (("backward()", "backward(create_graph=True)"), "plain `backward()`"),

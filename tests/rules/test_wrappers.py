@@ -72,6 +72,10 @@ if torch.cuda.device_count() > 1:
         "model.best = 0\nprint(model.best)",
         "if hasattr(model, 'scale'):\n    print(model.scale)",
         "decayed = [p for name, p in model.named_parameters() if 'bias' not in name]",
+        "def biases(m):\n"
+        "    own = [p for name, p in m.named_parameters(recurse=False) if name == 'bias']\n"
+        "    return own + [p for child in m.children() for p in biases(child)]\n"
+        "biases(model)",
         "def reset(m):\n    for child in m.children():\n        if hasattr(child, 'weight'):\n"
         "            child.weight.data.zero_()\n        reset(child)\nreset(model)",
         "torch.save(model.state_dict(), 'a.pt')\nmodel.load_state_dict(torch.load('a.pt'))",

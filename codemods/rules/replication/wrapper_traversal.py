@@ -7,12 +7,14 @@ from codemods.analysis.classes import class_around, class_of, is_self, own_attri
 from codemods.analysis.project import Project
 from codemods.analysis.syntax import (
     Def,
+    argument,
     assigned_value,
     call_of,
     call_taking,
     conditions,
     function_of,
     inside,
+    is_constant,
     last_name,
     parent,
     string,
@@ -34,7 +36,7 @@ def find(project: Project) -> Iterator[Diagnosis]:
         if call is None or is_self(model) or isinstance(model, ast.Call) or _is_inner(model):
             continue
         if method.attr in _BY_NAME:
-            is_misled = _matches_whole_names(call)
+            is_misled = _matches_whole_names(call) and not _goes_layer_by_layer(project, call)
         else:
             is_misled = _stops_at_wrapper(project, call) or (
                 _is_listed(call) and may_be_wrapped(project, model)
@@ -79,6 +81,14 @@ def _stops_at_wrapper(project: Project, call: ast.Call) -> bool:
             if all(re.search("children|_modules", text(test)) for test in tests):
                 return False
     return any(map(_is_tested, uses))
+
+
+def _goes_layer_by_layer(project: Project, call: ast.Call) -> bool:
+    """Such a walk gets through a wrapper by itself, and would meet an unwrapped model twice."""
+    function = function_of(call)
+    if function is None or not is_constant(argument(call, 1, "recurse"), False):
+        return False
+    return any(inside(caller, function) for caller, _ in project.calls.callers(function))
 
 
 def _is_tested(use: ast.expr) -> bool:

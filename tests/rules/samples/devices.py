@@ -211,3 +211,80 @@ class CaseFallbackForTheInput(nn.Module):
         if x is not None:
             rows = x
         return rows * ones
+
+
+class CaseMadeBeforeItsPartner(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+
+    def forward(self, x):
+        positions = torch.arange(4)
+        hidden = F.linear(x, self.weight)
+        return hidden.view(-1, 4) + positions
+
+
+class CasePartnerMayBeUnset(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+
+    def forward(self, x):
+        if self.bias is None:
+            hidden = x * 2
+        positions = torch.arange(4)
+        if self.bias is None:
+            return hidden.float() + positions
+        return x + torch.ones(4)
+
+
+class CasePartnerIsMadeInALoop(nn.Module):
+    def forward(self, x):
+        rows = []
+        for scale in (1, 2):
+            positions = torch.arange(4)
+            hidden = x * scale
+            rows.append(hidden.float() + positions)
+        return sum(rows)
+
+
+class CasePartnerIsDeleted(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+
+    def forward(self, x):
+        parts = [x.float(), -x]
+        del x
+        return parts[0] + torch.arange(4)
+
+
+class CasePartnerMayBeNone(nn.Module):
+    def forward(self, x, mask=None):
+        positions = torch.arange(4)
+        if mask is not None:
+            return mask.float() + positions
+        return x + torch.ones(4)
+
+
+class CasePartnerMayBeNoneAfterAReturn(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+
+    def forward(self, x, mask=None):
+        positions = torch.arange(4)
+        if mask is None:
+            return F.linear(x, self.weight) + torch.ones(4)
+        return mask.float() + positions
+
+
+class Table(nn.Linear):
+    def forward(self, rows):
+        table = torch.ones(9, 4, device=DEVICE)
+        return super().forward(table[rows.long()])
+
+
+class CaseIndexOnTheHost(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = Table(4, 4)
+
+    def forward(self, x):
+        return self.table((x[:, 0] > 0).cpu()) + self.table(x[:, 1] > 0)

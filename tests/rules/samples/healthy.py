@@ -227,3 +227,8 @@ class CaseOnlyWhenTraced(nn.Module):
         if not torch.jit.is_tracing():
             return F.pad(x, (0, 1))
         return padded_for_export(x)
+
+
+class CaseOneRandomNumber(nn.Module):
+    def forward(self, x):
+        return x * (torch.randint(1, 2, (1,))[0] + 1)
