@@ -50,7 +50,7 @@ from codemods.support.startup import setup
 from codemods.support.wrapper import parallelize
 
 RANKS = 2
-ROUNDS = 20
+ROUNDS = 40
 SCALES = 1, 4
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
