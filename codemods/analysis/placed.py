@@ -149,6 +149,8 @@ def _call_sources(project: Project, call: ast.Call) -> bool | list[ast.AST]:
     name, external = last_name(call.func), project.names(call.func)
     if name in torch_api.METADATA or name in torch_api.READOUTS or name == "cpu":
         return False
+    if name == "pack_padded_sequence":  # its lengths stay on the CPU
+        return [*arguments(call)[:1]]
     if (isinstance(call.func, ast.Attribute) and torch_api.moves(name, call)) or keyword(call, "device"):
         return True
     if any(known.startswith("torch.") and "()" not in known for known in external):
@@ -193,9 +195,10 @@ def _can_anchor(project: Project, name: ast.Name, place: ast.expr, operands: lis
         return False
     if not scopes.means_the_same_at(name, place) or not is_placed(project, name):
         return False
-    if any(_tells_what_it_is(test, name) for test, _ in set(guards(name)) - set(guards(place))):
-        return False
     bindings = [binding for binding in scopes.bindings(name) if isinstance(binding, ast.Name | ast.arg)]
+    is_optional = any(isinstance(binding, ast.arg) and scopes.default_of(binding) for binding in bindings)
+    if any(is_optional or _tells_what_it_is(test, name) for test, _ in {*guards(name)} - {*guards(place)}):
+        return False
     return all(_is_surely_tensor(project, binding, operands) for binding in bindings)
 
 
@@ -209,22 +212,39 @@ def _is_surely_tensor(project: Project, binding: ast.Name | ast.arg, operands: l
     values = project.infer(binding)
     if all(isinstance(value, Tensor) and not value.on_host and value.shape != "scalar" for value in values):
         return True
-    function = function_of(binding)
-    is_batch = isinstance(function, Def) and function.name == "forward" and binding in function.args.args[1:2]
     for use in scopes.uses(binding):
         outer, call = parent(use), call_taking(use)
         if isinstance(outer, ast.Attribute) and outer.attr in _ONLY_TENSORS_HAVE:
             return outer.attr != "size" or call_of(outer) is not None
-        if is_batch and (use in operands or isinstance(outer, ast.BinOp)):
+        if isinstance(outer, ast.Subscript) and outer.value is use and _slices_dimensions(outer.slice):
+            return True
+        if isinstance(outer, ast.BinOp) and ast.List in (type(outer.left), type(outer.right)):
+            return False
+        if (use in operands or isinstance(outer, ast.BinOp)) and _is_batch(project, binding):
             return True
         if call and call.args[:1] == [use] and _takes_one_tensor(project, call):
             return True
     return False
 
 
+def _is_batch(project: Project, binding: ast.AST) -> bool:
+    """The first argument of `forward`, unless another goes into a layer: then it may be a number."""
+    function = function_of(binding)
+    if not isinstance(function, Def) or function.name != "forward" or binding not in function.args.args[1:2]:
+        return False
+    calls = (call_taking(use) for other in function.args.args[2:] for use in scopes.uses(other))
+    return not any(call and _calls_layer(project, call) for call in calls)
+
+
+def _calls_layer(project: Project, call: ast.Call) -> bool:
+    return all(map(project.classes.is_layer, project.infer(call.func)))
+
+
+def _slices_dimensions(index: ast.expr) -> bool:
+    return isinstance(index, ast.Tuple) and any(isinstance(part, ast.Slice) for part in index.elts)
+
+
 def _takes_one_tensor(project: Project, call: ast.Call) -> bool:
     if any(name.startswith("torch.nn.functional.") for name in project.names(call.func)):
         return True
-    return project.infer(call) == {Tensor("sized")} and all(
-        map(project.classes.is_layer, project.infer(call.func))
-    )
+    return project.infer(call) == {Tensor("sized")} and _calls_layer(project, call)

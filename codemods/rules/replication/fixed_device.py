@@ -82,7 +82,9 @@ def _may_be_on_host(project: Project, node: ast.AST) -> bool:
 
 
 def _own_device(project: Project, call: ast.Call, device: ast.expr, origins: list[ast.expr]) -> Fix | None:
-    if origins == [device] and (code := device_beside(project, Flow(project, [call]), call)):
+    # Off a replica `device_of` is sure to change nothing, so only a spelled-out device prefers a neighbour's.
+    is_spelled_out = origins == [device] and not isinstance(device, ast.Name | ast.Attribute | ast.Subscript)
+    if is_spelled_out and (code := device_beside(project, Flow(project, [call]), call)):
         return fix(replace(device, *code))
     codes = {origin: device_of_module(project, origin, (origin,)) for origin in origins}
     if all(codes.values()):
@@ -110,8 +112,9 @@ RULE = Rule(
     why="""The device was chosen before the replicas existed, so all of them put the tensor on the
         same GPU.""",
     error=DEVICE_MISMATCH,
-    remedy="""The device is taken from a tensor that the value is combined with. Failing that,
-        `device_of` gives the replica's device, and the old one on a module that is no replica.""",
+    remedy="""`device_of` gives the replica's device, and the old one on a module that is no replica. A
+        device that is spelled out, or used outside a module, is taken from a tensor that the value is
+        combined with.""",
     example=Example(
         """
         import torch

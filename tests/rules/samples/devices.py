@@ -288,3 +288,89 @@ class CaseIndexOnTheHost(nn.Module):
 
     def forward(self, x):
         return self.table((x[:, 0] > 0).cpu()) + self.table(x[:, 1] > 0)
+
+
+class CasePartnerIsOnlyGivenInOneMode(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.supervised = False
+
+    def forward(self, x, target=None):
+        gain = torch.linspace(1, 2, 4)
+        if self.supervised:
+            return target.float() * gain
+        return x * torch.ones(4)
+
+
+class Timed(nn.Linear):
+    def forward(self, time, x):
+        return super().forward(x) * (torch.ones(len(x), 1, device=DEVICE) * time)
+
+
+class CasePartnerIsANumber(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.step, self.gain = Timed(4, 4), Gain()
+
+    def forward(self, x):
+        return self.step(0.5, x) + self.step(torch.tensor(0.5), x) + self.gain(2.0, x)
+
+
+class Gain(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(4, 4)
+
+    def forward(self, factor, x):
+        return self.layer(x) * (torch.ones(4, device="cuda:0") * factor)
+
+
+class Padded(nn.Module):
+    def forward(self, parts):
+        pad = torch.zeros(len(parts[0]), 1, device="cuda:0")
+        return torch.cat(parts + [pad], dim=1)  # noqa: RUF005
+
+
+class CasePartnerIsAList(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.padded = Padded()
+
+    def forward(self, x):
+        return self.padded(list(x.chunk(2, dim=1)))
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.rnn = nn.Linear(1, 2), nn.GRU(2, 3, batch_first=True)
+
+    def forward(self, x, lengths):
+        start = torch.zeros(1, lengths.size(0), 3, device="cuda:0")
+        packed = nn.utils.rnn.pack_padded_sequence(self.embed(x[..., None]), lengths, batch_first=True)
+        return self.rnn(packed, start)[1][0]
+
+
+class CaseLengthsStayOnTheHost(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.recurrent = Recurrent()
+
+    def forward(self, x):
+        return self.recurrent(x, torch.full((len(x),), 3))
+
+
+class Masked(nn.Linear):
+    def forward(self, x, lengths):
+        mask = torch.arange(4)[None] < lengths[:, None]
+        return super().forward(x) * mask.to(x.device)
+
+
+class CaseMaskIsMadeWhereTheLengthsAre(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.masked = Masked(4, 4)
+
+    def forward(self, x):
+        lengths = (x > 0).sum(1)
+        return self.masked(x, lengths) + self.masked(x, lengths.cpu())
