@@ -77,6 +77,17 @@ FAILING = {
         "ddp.first_item(eval(code))",
         [4, 6],
     ),
+    "a tensor's method follows": (["result = torch.ones(3).sum().data[0].item()"], ".sum().data.item()", 3),
+    "backpropagated and collected": (
+        [
+            "loss, history = eval('torch.ones(2, requires_grad=True).sum()'), []",
+            "loss.backward()",
+            "history.append(loss.data[0])",
+            "result = torch.tensor(history).tolist()",
+        ],
+        "history.append(loss.item())",
+        [2],
+    ),
     "async": (
         ["result = torch.ones(1).to('cpu', async = True).item(), 'async=True'"],
         "non_blocking = True",
@@ -101,6 +112,21 @@ def test_fails_before_and_runs_after(run, lines, code, expected):
     after = rewritten(program(*lines), "legacy")
     assert code in after["model.py"].decode()
     assert run(after) == expected
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        "result = score.data[0].item()",
+        "history = []\nhistory.append(score.detach().cpu()[0])\nresult = torch.stack(history).item()",
+        "result = torch.stack([score.data[0]]).item()",
+        "def last(): return score.data[0]\nresult = last().item()",
+        "total = 0\ntotal += score.data[0] / 2\nresult = total.item() * 2",
+    ],
+)
+def test_a_loss_with_one_dimension_stays_a_tensor(run, use):
+    source = program("score = eval('torch.ones(1, requires_grad=True)')", "score.backward()", use)
+    assert run(source) == run(rewritten(source, "legacy")) == 1
 
 
 @pytest.mark.parametrize(
@@ -174,3 +200,22 @@ def test_volatile_that_cannot_be_fixed_safely(lines, safety):
     source = program(*lines)
     assert [finding.fix for finding in findings(source)] == [safety]
     assert rewritten(source) == as_files(source)
+
+
+@pytest.mark.parametrize(
+    ("body", "use", "safety"),
+    [
+        ("found = []; found.append({}); return found", "sum(encode()).backward()", "unsafe"),
+        ("found = []; found.append({}); return found", "print(sum(encode()))", "safe"),
+        ("outs.extend([{}])", "encode(); torch.stack(outs).backward()", "unsafe"),
+        ("given.append({})", "encode(outs); outs[0].backward()", "unsafe"),
+        ("outs.append({})", "encode(); (model(x) / len(outs)).backward()", "safe"),
+        ("outs.append({}.detach())", "encode(); (model(x) - outs[0]).backward()", "safe"),
+        ("yield {}", "for out in encode(): out.backward()", None),
+        ("yield {}", "for out in encode(): print(out)", "safe"),
+    ],
+)
+def test_volatile_result_that_is_handed_on(body, use, safety):
+    statements = body.format("model(Variable(x, volatile=True))").split("; ")
+    source = program("outs = []", "def encode(given=None):", *(f"    {line}" for line in statements), use)
+    assert [finding.fix for finding in findings(source)] == [safety]

@@ -1,13 +1,16 @@
 import ast
+import re
 from collections.abc import Iterator
 from itertools import chain
 
 from codemods.analysis import scopes, torch_api
+from codemods.analysis.gradients import filled_by
 from codemods.analysis.project import Project
 from codemods.analysis.source import Module, per_file
 from codemods.analysis.syntax import (
     call_of,
     call_taking,
+    function_of,
     is_constant,
     is_load,
     last_name,
@@ -20,17 +23,26 @@ from codemods.analysis.values import NONE, NUMBER, UNKNOWN, External, Made, Plai
 from codemods.editing.edits import Support, fix, replace
 from codemods.rules.base import Diagnosis, Example, Rule
 
+# Not `torch.tensor`, `torch.FloatTensor` or `torch.save`, which take numbers as well.
+_TORCH_FUNCTION = re.compile(r"torch\.(?!save$|.*[tT]ensor$)[\w.]+")
+
 
 def find(project: Project) -> Iterator[Diagnosis]:
     for index in chain.from_iterable(map(_first_items, project.modules)):
         tensor = _without_conversions(index.value)
-        if _is_scalar(project, tensor, is_bare=tensor is index.value):
-            message = (
-                f"`{text(tensor)}` has no dimensions, so indexing it raises IndexError; the fix reads "
-                "`.item()`"
+        is_bare = tensor is index.value
+        is_scalar = _is_scalar(project, tensor, is_bare)
+        is_single = not is_bare and _has_one_element(project, tensor)
+        fault = f"`{text(tensor)}` has no dimensions, so indexing it raises IndexError"
+        if is_scalar and any(_has_tensor_member(node) for node in project.containers.references(index)):
+            yield Diagnosis(index, f"{fault}; the fix drops the index", fix(replace(index, index.value)))
+        elif is_scalar or (is_single and not _may_need_tensor(project, index)):
+            yield Diagnosis(
+                index, f"{fault}; the fix reads `.item()`", fix(replace(index, tensor, ".item()"))
             )
-            yield Diagnosis(index, message, fix(replace(index, tensor, ".item()")))
-        elif (guarded := _guarded(project, index.value, tensor)) and not _is_used_as_tensor(project, index):
+        elif (guarded := _guarded(project, index.value, tensor, is_single)) and not _is_used_as_tensor(
+            project, index
+        ):
             message = (
                 f"`{text(tensor)}` may be a number or have no dimensions, and then indexing it raises; "
                 "the fix returns such a value as it is, and indexes any other"
@@ -53,13 +65,15 @@ def _is_result(node: ast.expr) -> bool:
     return any(isinstance(s, ast.Assign) and isinstance(s.value, ast.Call) for s in statements)
 
 
-def _guarded(project: Project, indexed: ast.expr, tensor: ast.expr) -> ast.expr | None:
+def _guarded(project: Project, indexed: ast.expr, tensor: ast.expr, is_single: bool) -> ast.expr | None:
     """What to guard, if the value can be a scalar. `.numpy()[0]` is mostly a batch's first item."""
     values = project.infer(tensor)
     if isinstance(indexed, ast.Attribute) and indexed is not tensor:
-        return indexed.value if any(map(_may_be_scalar, values)) else None
+        return indexed.value if is_single or any(map(_may_be_scalar, values)) else None
     is_sometimes_scalar = any(isinstance(value, Tensor) and value.shape == "scalar" for value in values)
-    is_likely = is_sometimes_scalar or (UNKNOWN in values and "loss" in last_name(tensor).lower())
+    is_likely = (
+        is_single or is_sometimes_scalar or (UNKNOWN in values and "loss" in last_name(tensor).lower())
+    )
     return indexed if indexed is not tensor and is_likely else None
 
 
@@ -77,9 +91,12 @@ def _without_conversions(node: ast.expr) -> ast.expr:
 def _is_scalar(project: Project, node: ast.expr, is_bare: bool) -> bool:
     """What has `.data` or `.cpu()` is no NumPy scalar, so that guess is dropped."""
     values = project.infer(node) - {NONE} - (set() if is_bare else {Plain("array")})
-    if values and all(isinstance(value, Tensor) and value.shape == "scalar" for value in values):
-        return True
-    if is_bare or not isinstance(node, ast.Name) or NUMBER in values:
+    return bool(values) and all(isinstance(value, Tensor) and value.shape == "scalar" for value in values)
+
+
+def _has_one_element(project: Project, node: ast.expr) -> bool:
+    """Such a tensor mostly has no dimensions. With the shape `(1,)`, indexing works and gives a tensor."""
+    if not isinstance(node, ast.Name) or NUMBER in project.infer(node):
         return False
     bindings = scopes.bindings(node)
     return bool(bindings) and all(
@@ -100,8 +117,38 @@ def _may_be_scalar(value: Value) -> bool:
     return value in (UNKNOWN, NUMBER) or (isinstance(value, Tensor) and value.shape != "sized")
 
 
+def _has_tensor_member(node: ast.expr) -> bool:
+    outer = parent(node)
+    return isinstance(outer, ast.Attribute) and not hasattr(float, outer.attr)
+
+
+def _may_need_tensor(project: Project, index: ast.expr) -> bool:
+    """Whether the first item is used as a tensor or given to torch: here, by a caller, or in a list."""
+    queue = [(index, True)]
+    for value, is_item in queue:
+        if is_item and _is_used_as_tensor(project, value):
+            return True
+        for reference in project.containers.references(value):
+            outer, call, function = parent(reference), call_taking(reference), function_of(reference)
+            onward: list[tuple[ast.expr, bool]] = []
+            if call and any(_TORCH_FUNCTION.fullmatch(name) for name in project.names(call.func)):
+                return True
+            if call:
+                onward = [(read, False) for read in filled_by(project, call)]
+            elif isinstance(outer, ast.List | ast.Tuple | ast.ListComp):
+                onward = [(outer, False)]
+            elif isinstance(outer, ast.BinOp | ast.UnaryOp):
+                onward = [(outer, is_item)]
+            elif isinstance(outer, ast.AugAssign):
+                onward = [(read, is_item) for read in project.containers.reads(outer.target)]
+            elif isinstance(outer, ast.Return) and function:
+                onward = [(caller, is_item) for caller, _ in project.calls.callers(function)]
+            queue += [step for step in onward if step not in queue]
+    return False
+
+
 def _is_used_as_tensor(project: Project, node: ast.expr) -> bool:
-    """Whether the first item is indexed, unpacked or given to torch, which no Python number could be."""
+    """Whether the first item is indexed, unpacked or asked for a member, which no Python number could be."""
     for reference in project.containers.references(node):
         outer, call = parent(reference), call_taking(reference)
         if isinstance(outer, ast.Attribute) or (
@@ -128,12 +175,13 @@ RULE = Rule(
     group="legacy",
     title="Read scalars with .item()",
     finds="""`.data[0]` and `.numpy()[0]` on a value that has, or may have, no dimensions, and `[0]` on
-        one that surely has none. Assignments, items that are indexed further or used as tensors,
-        batches, and objects with a `data` attribute of their own are left alone.""",
+        one that surely has none. Assignments, batches, other items that are indexed further or used as
+        tensors, and objects with a `data` attribute of their own are left alone.""",
     why="""Losses and reductions have no dimensions since torch 0.4, so indexing them raises.""",
     error="IndexError: invalid index of a 0-dim tensor. Use `tensor.item()` in Python",
-    remedy="""A known scalar is read with `.item()`. Where the value may also be a Python number or a
-        real batch, `first_item` decides at run time, and indexes a batch as before.""",
+    remedy="""A known scalar is read with `.item()`, or only loses the index where a tensor's method
+        follows. Where the value may also be a Python number or a real batch, `first_item` decides
+        at run time, and indexes a batch as before.""",
     example=Example(
         """
         def report(errors, penalty):

@@ -96,10 +96,16 @@ def _without_gradients(project: Project, source: ast.Call) -> Fix | None:
     if isinstance(function, ast.FunctionDef) and _only_evaluates(project, function, source):
         return fix(Decorate(function, no_grad))
     statements = dict.fromkeys(map(statement_of, calls))
-    if any(map(_may_be_another_value, calls.values())) or any(hasattr(s, "body") for s in statements):
+    if any(map(_may_be_another_value, calls.values())) or not all(map(_can_be_enclosed, statements)):
         return None
     edits: list[Edit] = [Enclose(statement, statement, ("with ", *no_grad, ":")) for statement in statements]
     return fix(*edits, safe=not any(reaches_backward(project, call) for call in calls))
+
+
+def _can_be_enclosed(statement: ast.stmt) -> bool:
+    """A block around `yield` stays open while the caller runs, and would switch its gradients off too."""
+    yields = any(isinstance(node, ast.Yield | ast.YieldFrom) for node in ast.walk(statement))
+    return not yields and not hasattr(statement, "body")
 
 
 def _only_evaluates(project: Project, function: ast.FunctionDef, source: ast.Call) -> bool:
@@ -111,7 +117,8 @@ def _only_evaluates(project: Project, function: ast.FunctionDef, source: ast.Cal
     ):
         return False  # `Variable(y.data)` is how a volatile result was used for training again
     stored = [s.value for s in within(function, ast.Assign) if isinstance(s.targets[0], ast.Attribute)]
-    results = [*returned(function), *stored]
+    handed_on = [s.value for s in within(function, ast.Expr)]  # by `yield` or `append`
+    results = [*returned(function), *stored, *handed_on]
     return not runs_backward(project, function) and not any(reaches_backward(project, r) for r in results)
 
 
