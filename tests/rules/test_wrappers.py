@@ -72,6 +72,8 @@ if torch.cuda.device_count() > 1:
         "model.best = 0\nprint(model.best)",
         "if hasattr(model, 'scale'):\n    print(model.scale)",
         "decayed = [p for name, p in model.named_parameters() if 'bias' not in name]",
+        "prefix = 'module.0' if torch.cuda.device_count() > 1 else '0'\n"
+        "head = [p for name, p in model.named_parameters() if name.startswith(prefix)]",
         "def biases(m):\n"
         "    own = [p for name, p in m.named_parameters(recurse=False) if name == 'bias']\n"
         "    return own + [p for child in m.children() for p in biases(child)]\n"
@@ -95,6 +97,40 @@ def test_a_walk_that_never_found_layers_changes_results():
         frozen = [layer for layer in model.children() if isinstance(layer, nn.Linear)]
     """
     assert [finding.fix for finding in findings(source, "wrapper-traversal")] == ["unsafe"]
+
+
+@pytest.mark.parametrize(
+    ("guard", "safety"),
+    [
+        ("torch.cuda.is_available()", "unsafe"),
+        ("len(args.gpus) > 0", "unsafe"),
+        ("args.cuda or torch.cuda.device_count() > 1", "unsafe"),
+        ("args.cuda and torch.cuda.device_count() > 1", "safe"),
+        ("2 <= len(args.gpus)", "safe"),
+        ("several", "safe"),
+        ("args.multi_gpu", "safe"),
+    ],
+)
+def test_a_walk_changes_results_if_one_gpu_is_wrapped_too(guard, safety):
+    source = "several = args.gpus > 1" + WRAPPED.replace("torch.cuda.device_count() > 1", guard)
+    source += "head = [p for name, p in model.named_parameters() if name.startswith('0.')]"
+    assert [finding.fix for finding in findings(source.encode(), "wrapper-traversal")] == [safety]
+
+
+@pytest.mark.parametrize(
+    ("use", "safety"),
+    [
+        ("p.data -= start[name]", "unsafe"),
+        ("p.data -= start.get(name)", "unsafe"),
+        ("p.requires_grad = name in start", "unsafe"),
+        ("chosen.append((name, p))", "unsafe"),
+        ("print(f'{name} is frozen')", "safe"),
+        ("p.requires_grad = 'bias' in name", "safe"),
+    ],
+)
+def test_names_that_outlive_the_walk(use, safety):
+    walk = f"for name, p in model.named_parameters():\n    if not name.startswith('0.'):\n        {use}"
+    assert [finding.fix for finding in findings((WRAPPED + walk).encode(), "wrapper-traversal")] == [safety]
 
 
 @pytest.mark.parametrize(("saved", "safety"), [("model.module", "safe"), ("model", "unsafe")])

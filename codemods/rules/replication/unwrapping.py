@@ -1,13 +1,36 @@
 """What the rules about wrappers share: whether a model is wrapped at some place, and how to get inside."""
 
 import ast
+import operator
+import re
+from collections.abc import Callable
+from typing import Any
 
 from codemods.analysis import scopes
 from codemods.analysis.project import Project
-from codemods.analysis.syntax import ancestors, function_of, inside, last_name, same, within
-from codemods.analysis.values import NONE
+from codemods.analysis.syntax import (
+    ancestors,
+    assigned_value,
+    function_of,
+    guards,
+    inside,
+    last_name,
+    same,
+    within,
+)
+from codemods.analysis.values import NONE, Instance, Made
 from codemods.analysis.wrapping import wraps
 from codemods.editing.edits import Replace, Support, replace
+
+_COMPARISONS: dict[type[ast.cmpop], Callable[[Any, Any], bool]] = {
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+}
+_PARALLEL_OPTION = re.compile("multi|parallel|mgpu", re.IGNORECASE)
 
 
 def may_be_wrapped(project: Project, model: ast.expr) -> bool:
@@ -19,6 +42,46 @@ def is_always_wrapped(project: Project, model: ast.expr) -> bool:
     return may_be_wrapped(project, model) and all(
         map(project.classes.is_wrapper, project.infer(model) - {NONE})
     )
+
+
+def is_wrapped_on_one_gpu(project: Project, model: ast.expr) -> bool:
+    """Whether one of the wraps that a model comes from does not wait for several GPUs."""
+    made = (value.call for value in project.infer(model) if isinstance(value, Instance | Made))
+    return is_always_wrapped(project, model) or any(
+        call and call in project.fact(wraps) and not _needs_several_gpus(project, call) for call in made
+    )
+
+
+def _needs_several_gpus(project: Project, wrap: ast.Call) -> bool:
+    def is_guarded(node: ast.AST) -> bool:
+        return any(_means_several(project, test, holds) for test, holds in guards(node))
+
+    function = function_of(wrap)
+    callers = [call for call, _ in project.calls.callers(function)] if function else []
+    return is_guarded(wrap) or (bool(callers) and all(map(is_guarded, callers)))
+
+
+def _means_several(project: Project, test: ast.expr, holds: bool, depth: int = 3) -> bool:
+    """Whether this outcome of a test says that a count is above one, or that the user asks for that."""
+    match test:
+        case ast.UnaryOp(op=ast.Not(), operand=operand):
+            return _means_several(project, operand, not holds, depth)
+        case ast.BoolOp(op=op, values=parts):
+            combine = any if isinstance(op, ast.And) == holds else all
+            return combine(_means_several(project, part, holds, depth) for part in parts)
+        case ast.Compare(left=left, ops=[op], comparators=[right]) if type(op) in _COMPARISONS:
+            limits = [side.value if isinstance(side, ast.Constant) else None for side in (left, right)]
+            if {type(limit) for limit in limits} != {int, type(None)}:
+                return False
+            sides = ([count if limit is None else limit for limit in limits] for count in range(1, 9))
+            on_one, *on_several = (_COMPARISONS[type(op)](*pair) == holds for pair in sides)
+            return not on_one and any(on_several)
+        case ast.Name() | ast.Attribute() if depth:
+            stores = scopes.bindings(test) if isinstance(test, ast.Name) else project.attributes(test.attr)
+            values = [v for v in map(assigned_value, stores) if v and not isinstance(v, ast.Constant)]
+            if values and all(_means_several(project, value, holds, depth - 1) for value in values):
+                return True
+    return holds and bool(_PARALLEL_OPTION.search(last_name(test)))
 
 
 def is_handled(model: ast.expr) -> bool:

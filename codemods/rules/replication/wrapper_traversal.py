@@ -4,8 +4,10 @@ from collections.abc import Iterator
 
 from codemods.analysis import scopes
 from codemods.analysis.classes import class_around, class_of, is_self, own_attribute
+from codemods.analysis.containers import mutation
 from codemods.analysis.project import Project
 from codemods.analysis.syntax import (
+    Comprehension,
     Def,
     argument,
     assigned_value,
@@ -21,13 +23,15 @@ from codemods.analysis.syntax import (
     text,
     within,
 )
+from codemods.analysis.values import Plain
 from codemods.analysis.wrapping import wraps
 from codemods.editing.edits import fix
 from codemods.rules.base import Diagnosis, Example, Rule
-from codemods.rules.replication.unwrapping import is_always_wrapped, is_handled, may_be_wrapped, unwrapped
+from codemods.rules.replication.unwrapping import is_handled, is_wrapped_on_one_gpu, may_be_wrapped, unwrapped
 
 _ONE_LEVEL = ("children", "named_children")
 _BY_NAME = ("named_modules", "named_parameters", "named_buffers")
+_KEEPERS = ast.Assign | ast.Return | ast.Yield | ast.Dict | Comprehension
 
 
 def find(project: Project) -> Iterator[Diagnosis]:
@@ -36,7 +40,7 @@ def find(project: Project) -> Iterator[Diagnosis]:
         if call is None or is_self(model) or isinstance(model, ast.Call) or _is_inner(model):
             continue
         if method.attr in _BY_NAME:
-            is_misled = _matches_whole_names(call) and not _goes_layer_by_layer(project, call)
+            is_misled = _matches_whole_names(project, call) and not _goes_layer_by_layer(project, call)
         else:
             is_misled = _stops_at_wrapper(project, call) or (
                 _is_listed(call) and may_be_wrapped(project, model)
@@ -49,9 +53,9 @@ def find(project: Project) -> Iterator[Diagnosis]:
                 f"if `{text(model)}` is a wrapper, this sees {seen} and skips its layers in silence; "
                 "the fix unwraps it first"
             )
-            yield Diagnosis(
-                call, message, fix(unwrapped(project, model), safe=not is_always_wrapped(project, model))
-            )
+            renames = method.attr in _BY_NAME and may_be_wrapped(project, model) and _keeps_names(call)
+            safe = not renames and not is_wrapped_on_one_gpu(project, model)
+            yield Diagnosis(call, message, fix(unwrapped(project, model), safe=safe))
 
 
 def _is_inner(model: ast.expr) -> bool:
@@ -98,9 +102,32 @@ def _is_tested(use: ast.expr) -> bool:
     return node is getattr(outer, "test", None) or node in getattr(outer, "ifs", ())
 
 
-def _matches_whole_names(call: ast.Call) -> bool:
+def _name_uses(call: ast.Call) -> list[ast.Name]:
+    return [use for variable in _loop_variables(call)[:1] for use in scopes.uses(variable)]
+
+
+def _keeps_names(call: ast.Call) -> bool:
+    """Whether names are keys or are stored, and so must agree with others that keep the wrapper's prefix."""
+    for use in _name_uses(call):
+        node: ast.AST = use
+        while isinstance(parent(node), ast.Tuple | ast.List | ast.BinOp | ast.FormattedValue | ast.JoinedStr):
+            node = parent(node)
+        outer, taker = parent(node), call_taking(node)
+        if isinstance(outer, _KEEPERS) or getattr(outer, "slice", None) is node:
+            return True
+        match taker or outer:
+            case ast.Compare(ops=[ast.In() | ast.NotIn()], comparators=[keys]) if keys is not node:
+                if isinstance(keys, ast.Name | ast.Attribute | ast.Call):
+                    return True
+            case ast.Call(func=ast.Attribute(attr=method, value=owner)):
+                if method == "get" or mutation(owner) is taker:
+                    return True
+    return False
+
+
+def _matches_whole_names(project: Project, call: ast.Call) -> bool:
     """Whether names are compared from their start, with something other than the wrapper's prefix."""
-    for use in (use for variable in _loop_variables(call)[:1] for use in scopes.uses(variable)):
+    for use in _name_uses(call):
         outer, taker = parent(use), call_taking(use)
         if last_name(outer) == "startswith" and (test := call_of(outer)):
             patterns = test.args
@@ -111,7 +138,9 @@ def _matches_whole_names(call: ast.Call) -> bool:
             patterns = [p for p in patterns if string(p) or isinstance(p, ast.List | ast.Tuple | ast.Set)]
         else:
             continue
-        spelled = [string(node) or "" for pattern in patterns for node in ast.walk(pattern)]
+        parts = (node for pattern in patterns for node in ast.walk(pattern) if isinstance(node, ast.expr))
+        values = project.containers.leaves(project.inference.union(parts))
+        spelled = [value.text for value in values if isinstance(value, Plain)]
         if patterns and not any(word.startswith(("module", "*")) for word in spelled):
             return True
     return False
@@ -156,8 +185,9 @@ RULE = Rule(
         and initialisers that pick layers find none, and are skipped in silence.""",
     error="AttributeError: 'float' object has no attribute 'data'",
     remedy="""The walk starts from the model inside, so it picks the same layers as on one GPU. The fix
-        is unsafe where the model is always wrapped, because the walk then finds layers that it
-        never found before.""",
+        is unsafe where the project wraps the model on one GPU too, because the walk then finds
+        layers that it never found before. It is also unsafe where the project wraps the model and
+        the names are stored or used as keys, because they lose their `module.`.""",
     example=Example(
         """
         from torch import nn
