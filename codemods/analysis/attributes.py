@@ -4,7 +4,7 @@ import ast
 from dataclasses import dataclass
 from functools import cached_property
 
-from codemods.analysis import scopes
+from codemods.analysis import scopes, torch_api
 from codemods.analysis.classes import is_constructor, own_attribute
 from codemods.analysis.containers import mutation
 from codemods.analysis.flow import Flow
@@ -99,10 +99,14 @@ class Attribute:
         )
 
     @cached_property
-    def flow(self) -> Flow:
+    def is_on_host(self) -> bool:
         tensors = [value for value in self.values | self.items if isinstance(value, Tensor)]
         on_host = bool(tensors) and all(map(_stays_on_host, tensors))
-        return Flow(self.project, self.reads, on_host and not self.project.fact(changes_default_device))
+        return on_host and not self.project.fact(changes_default_device)
+
+    @cached_property
+    def flow(self) -> Flow:
+        return Flow(self.project, self.reads, self.is_on_host)
 
     @cached_property
     def mutations(self) -> list[ast.Attribute]:
@@ -139,6 +143,7 @@ def all_attributes(project: Project) -> list[Attribute]:
         family, bases = classes.family(cls), classes.mro(cls)[1:]
         calls = classes.registrations(family, "register_buffer", "register_parameter")
         registered = {string(call.args[0]) for call in calls if call.args}
+        registered.update(*map(torch_api.own_buffers, classes.external_bases(cls)))
         for name in dict.fromkeys(node.attr for node in classes.accesses(cls)):
             others = [node for owner in family for node in foreign.get((owner, name), ())]
             is_own = bool(classes.stores([cls], name))

@@ -158,7 +158,8 @@ def _call_sources(project: Project, call: ast.Call) -> bool | list[ast.AST]:
         return any(".cuda." in known for known in external) if is_made else [*arguments(call)]
     if name == "getattr":
         return any(isinstance(value, Tensor) and _is_registered(value) for value in project.infer(call))
-    if name in REARRANGING or any(map(project.classes.is_layer, project.infer(call.func))):
+    is_built_in = name in REARRANGING and (external or isinstance(call.func, ast.Name))  # not `x.sum(0)`
+    if is_built_in or any(map(project.classes.is_layer, project.infer(call.func))):
         return [*arguments(call)]
     if targets := project.calls.targets(call):
         return [result for target in targets for result in returned(target.node)]

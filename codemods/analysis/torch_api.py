@@ -61,6 +61,7 @@ READOUTS = words("item tolist numpy")
 _STATEFUL_LAYER = re.compile(
     r"Linear|Bilinear|Conv|BatchNorm|GroupNorm|LayerNorm|RMSNorm|Embedding|RNN|LSTM|GRU|PReLU|Attention|Transformer"
 )
+_WEIGHTED_LOSS = re.compile(r"(CrossEntropy|NLL|BCE\w*|MultiLabelSoftMargin|MultiMargin|Weighted)Loss")
 _NOT_TENSORS = re.compile(
     r"(is_|get_|set_|use_|[A-Z_]).*|(load|save|compile|seed|manual_seed|initial_seed|no_grad|enable_grad|"
     r"inference_mode|autocast|numel|finfo|iinfo|equal|allclose|typename|result_type|promote_types|vmap|"
@@ -96,6 +97,14 @@ def is_layer(name: str) -> bool:
     if name.startswith("torch.nn."):
         return bool(re.fullmatch(r"torch\.nn\.(?!(Parameter|Buffer)$)[A-Z]\w*", name)) or name in WRAPPERS
     return name in WRAPPERS or bool(re.fullmatch(r"torchvision\.models\.[\w.]+|timm\.create_model", name))
+
+
+def own_buffers(name: str) -> frozenset[str]:
+    """The buffers that an external layer registers, and that a subclass may assign to."""
+    if _WEIGHTED_LOSS.search(name):
+        return words("weight pos_weight" if "WithLogits" in name else "weight")
+    is_tracked = "BatchNorm" in name or "InstanceNorm" in name
+    return words("running_mean running_var num_batches_tracked" if is_tracked else "")
 
 
 def has_weights(name: str) -> bool:
@@ -254,6 +263,10 @@ def _flattens(method: str, extra: list[ast.expr]) -> bool:
 
 def _names_a_dimension(extra: list[ast.expr], call: ast.Call) -> bool:
     return bool(keyword(call, "dim")) or any(isinstance(arg, ast.Constant | ast.UnaryOp) for arg in extra)
+
+
+def is_in_place(method: str) -> bool:
+    return method.endswith("_") and not method.startswith("_")
 
 
 def moves(method: str, call: ast.Call) -> bool:

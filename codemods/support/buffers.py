@@ -22,7 +22,7 @@ class Replicated:
     """
 
     def __set_name__(self, owner: type, name: str) -> None:
-        self.name, self.links = name, f"_links_of_{name}"
+        self.owner, self.name, self.links = owner, name, f"_links_of_{name}"
 
     def __set__(self, module: Any, value: Any) -> None:
         state = vars(module)
@@ -46,10 +46,10 @@ class Replicated:
 
     def __get__(self, module: Any, owner: type | None = None) -> Any:
         if module is None:
-            return self
+            return getattr(super(self.owner, owner), self.name, self)
         state = vars(module)
-        if self.name not in state:
-            raise AttributeError(self.name)  # it may be a parameter or a layer, which nn.Module then finds
+        if self.name not in state:  # an inherited method; failing that, nn.Module looks for a layer
+            return getattr(super(self.owner, module), self.name)
         # Moving a module replaces only its buffers. A replica has its own of everything.
         on_replica, links = state.get("_is_replica"), state.get(self.links, ())
         followed = (link for link in links if on_replica or _is_loose(link[1]))

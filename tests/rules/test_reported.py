@@ -66,11 +66,17 @@ CASES = {
         module("self.teacher = [nn.Linear(4, 4)]", "return self.teacher[0](x)"),
         ("unregistered-layer", None),
     ),
-    "read by NumPy too": (
+    "read by NumPy too, and changed in place": (
         module(
-            "self.mean = torch.ones(4)", "return x - self.mean", "def export(self): return self.mean.numpy()"
+            "self.total = torch.ones(4)",
+            "self.total.add_(x.sum(0)); return x",
+            "def export(self): return self.total.numpy()",
         ),
         ("tensor-attribute", None),
+    ),
+    "a global that is changed in place": (
+        module("pass", "self.total.data.add_(x.sum(0)); return x", "total = torch.zeros(4)"),
+        ("cpu-tensor", None),
     ),
     "lengths that must stay on the CPU": (
         module(

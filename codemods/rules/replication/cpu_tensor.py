@@ -13,7 +13,6 @@ from codemods.analysis.syntax import (
     assigned_value,
     function_of,
     guards,
-    inside,
     is_load,
     last_name,
     module_of,
@@ -21,9 +20,9 @@ from codemods.analysis.syntax import (
     text,
 )
 from codemods.analysis.values import Class, Namespace, Tensor
-from codemods.editing.edits import AddArgument, Edit, fix, quoted, replace
+from codemods.editing.edits import fix
 from codemods.rules.base import DEVICE_MISMATCH, Diagnosis, Example, Rule
-from codemods.rules.replication.devices import device_beside, device_of_module
+from codemods.rules.replication.devices import moves
 
 _BLOCKS = torch_api.words("body orelse finalbody handlers cases")
 _EXPORTING = ("is_tracing", "is_in_onnx_export", "is_exporting")
@@ -102,7 +101,7 @@ def _diagnosis(project: Project, node: ast.expr, problem: str, on_host: bool) ->
     flow = Flow(project, [node], on_host)
     is_needed = flow.meetings or (flow.must_be_placed and _is_filled(project, node))
     if is_needed and not is_device_aware(node) and not _is_only_exported(project, node):
-        edits = None if flow.needs_host else _moves(project, node, flow)
+        edits = moves(project, node, flow)
         remedy = "the fix puts it there" if edits else "move it with `.to(x.device)`"
         yield Diagnosis(
             node,
@@ -127,38 +126,6 @@ def _is_filled(project: Project, node: ast.expr) -> bool:
     items = map(parent, project.containers.references(node))
     values = (assigned_value(item) for item in items if isinstance(item, ast.Subscript) and not is_load(item))
     return any(value and is_placed(project, value) for value in values)
-
-
-def _moves(project: Project, node: ast.expr, flow: Flow, depth: int = 2) -> list[Edit] | None:
-    device = device_beside(project, flow, node)
-    if not device and depth and (edits := _moves_in_callers(project, node, flow, depth)):
-        return edits
-    # A result that is only returned works on one GPU as it is, so there it must not move.
-    device = device or device_of_module(project, node, () if flow.meetings else (quoted("cpu", node),))
-    if device is None or isinstance(parent(node), ast.AugAssign):
-        return None
-    if isinstance(node, ast.Call) and project.names(node.func) & {
-        f"torch.{name}" for name in torch_api.FACTORIES
-    }:
-        return [AddArgument(node, ("device=", *device))]
-    return [replace(node, node, ".to(", *device, ")")]
-
-
-def _moves_in_callers(project: Project, node: ast.expr, flow: Flow, depth: int) -> list[Edit] | None:
-    """A helper's result is moved where it is used, if the helper has no tensor to take the device from."""
-    function = function_of(node)
-    if not function or not flow.meetings or any(inside(meeting, function) for meeting in flow.meetings):
-        return None
-    callers = [call for call, _ in project.calls.callers(function)]
-    if not all(isinstance(value, Tensor) for value in project.inference.union(callers)):
-        return None
-    edits: list[Edit] = []
-    for call in dict.fromkeys(callers):
-        if not inside(call, function) and (further := Flow(project, [call], True)).meetings:
-            if (moves := _moves(project, call, further, depth - 1)) is None:
-                return None
-            edits += moves
-    return edits
 
 
 RULE = Rule(

@@ -1,12 +1,15 @@
-"""What the rules about devices share: how to name the replica's GPU at some place in `forward`."""
+"""What the rules about devices share: how to name the replica's GPU, and bring a tensor there."""
 
 import ast
 
+from codemods.analysis import torch_api, whole_models
 from codemods.analysis.classes import method_around, self_name
 from codemods.analysis.flow import Flow
 from codemods.analysis.placed import anchor
 from codemods.analysis.project import Project
-from codemods.editing.edits import Code, Support
+from codemods.analysis.syntax import function_of, inside, is_load, last_name, parent
+from codemods.analysis.values import Tensor
+from codemods.editing.edits import AddArgument, Code, Edit, Support, quoted, replace
 
 
 def device_beside(project: Project, flow: Flow, place: ast.expr) -> Code | None:
@@ -16,8 +19,55 @@ def device_beside(project: Project, flow: Flow, place: ast.expr) -> Code | None:
 
 
 def device_of_module(project: Project, place: ast.expr, otherwise: Code = ()) -> Code | None:
-    """The replica's device, and `otherwise` on a module that is no replica."""
-    instance = self_name(method_around(place))
-    if instance is None or not project.classes.module_around(place):
+    """The replica's device, and `otherwise` on a module that is no replica. TorchScript cannot compile it."""
+    instance, cls = self_name(method_around(place)), project.classes.module_around(place)
+    if instance is None or cls is None or cls in project.fact(whole_models.scripted):
         return None
     return (Support("device_of"), f"({instance}", *((", ", *otherwise) if otherwise else ()), ")")
+
+
+def moves(project: Project, node: ast.expr, flow: Flow, depth: int = 2) -> list[Edit] | None:
+    """The edits that bring a tensor to the replica's GPU where it is made or read."""
+    if flow.needs_host or (not isinstance(node, ast.Call) and _is_changed_in_place(project, node)):
+        return None
+    device = device_beside(project, flow, node)
+    if not device and depth and (edits := _moves_in_callers(project, node, flow, depth)):
+        return edits
+    # A result that is only returned works on one GPU as it is, so there it must not move.
+    device = device or device_of_module(project, node, () if flow.meetings else (quoted("cpu", node),))
+    if device is None or isinstance(parent(node), ast.AugAssign):
+        return None
+    if isinstance(node, ast.Call) and project.names(node.func) & {
+        f"torch.{name}" for name in torch_api.FACTORIES
+    }:
+        return [AddArgument(node, ("device=", *device))]
+    return [replace(node, node, ".to(", *device, ")")]
+
+
+def _moves_in_callers(project: Project, node: ast.expr, flow: Flow, depth: int) -> list[Edit] | None:
+    """A helper's result is moved where it is used, if the helper has no tensor to take the device from."""
+    function = function_of(node)
+    if not function or not flow.meetings or any(inside(meeting, function) for meeting in flow.meetings):
+        return None
+    callers = [call for call, _ in project.calls.callers(function)]
+    if not all(isinstance(value, Tensor) for value in project.inference.union(callers)):
+        return None
+    edits: list[Edit] = []
+    for call in dict.fromkeys(callers):
+        if not inside(call, function) and (further := Flow(project, [call], True)).meetings:
+            if (found := moves(project, call, further, depth - 1)) is None:
+                return None
+            edits += found
+    return edits
+
+
+def _is_changed_in_place(project: Project, node: ast.expr) -> bool:
+    """A change to a tensor that outlives the call would reach only the moved copy."""
+    for use in project.containers.references(node):
+        while isinstance(outer := parent(use), ast.Subscript | ast.Attribute) and outer.value is use:
+            if not is_load(outer) or torch_api.is_in_place(last_name(outer)):
+                return True
+            use = outer
+        if isinstance(outer, ast.AugAssign) and outer.target is use:
+            return True
+    return False

@@ -1,7 +1,7 @@
 import ast
 from collections.abc import Iterator
 
-from codemods.analysis import scopes
+from codemods.analysis import scopes, torch_api
 from codemods.analysis.classes import is_self, method_around, self_name
 from codemods.analysis.project import Project
 from codemods.analysis.syntax import call_taking, is_load, last_name, module_of, parent, root_of, within
@@ -77,7 +77,7 @@ def _changes_them(project: Project, call: ast.Call) -> bool:
     for use in (use for name in within(loop.target, ast.Name) for use in scopes.uses(name)):
         member = parent(use)
         while isinstance(member, ast.Attribute):
-            if not is_load(member) or (member.attr.endswith("_") and not member.attr.startswith("_")):
+            if not is_load(member) or torch_api.is_in_place(member.attr):
                 return True
             member = parent(member)
     return False

@@ -6,12 +6,23 @@ from codemods.analysis.attributes import Attribute
 from codemods.analysis.classes import is_constructor, is_self, method_around
 from codemods.analysis.flow import Flow
 from codemods.analysis.project import Project
-from codemods.analysis.syntax import assigned_value, call_of, parent, start, within
-from codemods.analysis.values import NONE, Tensor
+from codemods.analysis.syntax import (
+    assigned_value,
+    call_of,
+    enclosing,
+    inside,
+    is_load,
+    last_name,
+    parent,
+    start,
+    within,
+)
+from codemods.analysis.values import NONE, UNKNOWN, Tensor
 from codemods.editing.edits import Edit, Fix, fix, quoted, replace
 from codemods.rules.base import DEVICE_MISMATCH, Diagnosis, Example, Rule
+from codemods.rules.replication.buffering import buffered_or_moved, risk_in_class
 from codemods.rules.replication.declaring import declare, is_scripted, is_set_before_init
-from codemods.rules.replication.holdings import is_needed_on_host, with_fault
+from codemods.rules.replication.holdings import with_fault
 
 
 def find(project: Project) -> Iterator[Diagnosis]:
@@ -20,16 +31,8 @@ def find(project: Project) -> Iterator[Diagnosis]:
             f"`self.{attribute.name}` is a plain tensor, which stays on one device when the module is "
             "replicated"
         )
-        if is_needed_on_host(attribute):
-            yield Diagnosis(
-                attribute.place, f"{message}; NumPy reads it too, so move it where `forward` uses it"
-            )
-        elif found := _registered(attribute) or declare(attribute):
-            yield Diagnosis(attribute.place, f"{message}; the fix makes it a non-persistent buffer", found)
-        else:
-            yield Diagnosis(
-                attribute.place, f"{message}; move it where `forward` uses it, with `.to(x.device)`"
-            )
+        as_buffer = _registered(attribute) or declare(attribute)
+        yield buffered_or_moved(attribute, message, "the fix makes it a non-persistent buffer", as_buffer)
     yield from _set_by_name(project)
 
 
@@ -57,6 +60,8 @@ def _holds_only_tensors(attribute: Attribute) -> bool:
     """A buffer takes nothing else, and a caller outside the project may pass a list or a number."""
     project = attribute.project
     stores = [node for node in attribute.accesses if isinstance(node.ctx, ast.Store)]
+    others = (n for n in project.attributes(attribute.name) if not is_load(n) and not is_self(n.value))
+    stores += [node for node in others if UNKNOWN in project.infer(node.value)]
     names = (value for value in map(assigned_value, stores) if isinstance(value, ast.Name))
     is_passed = any(isinstance(binding, ast.arg) for name in names for binding in scopes.bindings(name))
     is_taken = any(
@@ -120,7 +125,33 @@ def _set_by_name(project: Project) -> Iterator[Diagnosis]:
                 "this plain tensor stays on one device when the module is replicated; the fix makes "
                 "it a non-persistent buffer"
             )
-            yield Diagnosis(call, message, fix(edit))
+            risk = "takes no dot in its name" if _may_have_dot(call.args[1]) else risk_in_class(project, cls)
+            yield Diagnosis(call, message + f", which {risk}" * bool(risk), fix(edit, safe=not risk))
+
+
+def _may_have_dot(name: ast.expr) -> bool:
+    """Whether a name is built from a float, a dotted string or the path of a member."""
+    queue: list[ast.AST] = [name]
+    for node in (node for source in queue for node in ast.walk(source)):
+        if isinstance(node, ast.Constant) and "." in str(node.value):
+            return True
+        if last_name(node).startswith("named_"):
+            return True
+        for binding in scopes.bindings(node) if isinstance(node, ast.Name) and is_load(node) else ():
+            queue += [source for source in _sources(binding) if source not in queue]
+    return False
+
+
+def _sources(binding: ast.AST) -> list[ast.expr]:
+    """What a variable is assigned, defaults to or loops over. The counter of `enumerate` has no source."""
+    if isinstance(binding, ast.arg):
+        return list(filter(None, [scopes.default_of(binding)]))
+    loop = enclosing(binding, ast.For)
+    if loop is None or not inside(binding, loop.target):
+        return list(filter(None, [assigned_value(binding)]))
+    maker = last_name(getattr(loop.iter, "func", loop))
+    is_counter = maker == "enumerate" and binding in getattr(loop.target, "elts", ())[:1]
+    return [] if is_counter or maker == "range" else [loop.iter]
 
 
 def _lookup(node: ast.AST) -> ast.Call | None:
@@ -140,7 +171,10 @@ RULE = Rule(
     error=DEVICE_MISMATCH,
     remedy="""The tensor becomes a non-persistent buffer, so checkpoints keep their keys. An attribute
         that also holds other values is declared `Replicated`, as in
-        [tensor-container](tensor-container.md).""",
+        [tensor-container](tensor-container.md). Where a buffer could change results, the tensor is moved
+        where `forward` uses it instead: if NumPy or other code needs it on the CPU, or the project
+        casts the model to a narrower type, scripts it or overwrites its `buffers()`. If that cannot be
+        done, the buffer is an unsafe fix.""",
     example=Example(
         """
         import torch

@@ -2,22 +2,16 @@ from collections.abc import Iterator
 
 from codemods.analysis.project import Project
 from codemods.rules.base import DEVICE_MISMATCH, Diagnosis, Example, Rule
+from codemods.rules.replication.buffering import buffered_or_moved
 from codemods.rules.replication.declaring import declare
-from codemods.rules.replication.holdings import is_needed_on_host, with_fault
+from codemods.rules.replication.holdings import with_fault
 
 
 def find(project: Project) -> Iterator[Diagnosis]:
     for attribute in with_fault(project, "tensors"):
         message = f"what `self.{attribute.name}` holds stays on one device when the module is replicated"
-        if not is_needed_on_host(attribute) and (found := declare(attribute)):
-            yield Diagnosis(
-                attribute.place, f"{message}; the fix makes its tensors non-persistent buffers", found
-            )
-        else:
-            yield Diagnosis(
-                attribute.place,
-                f"{message}; move its tensors where `forward` uses them, with `.to(x.device)`",
-            )
+        remedy = "the fix makes its tensors non-persistent buffers"
+        yield buffered_or_moved(attribute, message, remedy, declare(attribute))
 
 
 RULE = Rule(
@@ -33,7 +27,8 @@ RULE = Rule(
         non-persistent buffer. The attribute stays a real list or dict, so indexing, slicing,
         reassignment and a hand-written `cuda()` work as before, and checkpoints keep their keys.
         A method that adds to it in place ends with `ddp.refresh`; call that too if you add
-        tensors from elsewhere.""",
+        tensors from elsewhere. Where buffers could change results, the tensors are moved where they are
+        used, as in [tensor-attribute](tensor-attribute.md).""",
     example=Example(
         """
         import torch
