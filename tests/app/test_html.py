@@ -81,7 +81,7 @@ def test_source_paths_and_test_output_stay_text(page, project):
 def test_order_filters_and_keys(page, project):
     show(page, migrated(project, {"loss.py": BROKEN, "net.py": UNSAFE, **TRAINING}))
     sections = page.locator("section").evaluate_all("sections => sections.map(section => section.id)")
-    assert sections == ["verdict", "left", "changes", "withheld", "next"]
+    assert sections == ["verdict", "left", "changes", "withheld", "strategy", "next"]
     assert "ModuleList" in page.locator("#withheld .changed .new").first.text_content()
     everything = visible(page)
     page.get_by_label("Safety").select_option("unsafe")
