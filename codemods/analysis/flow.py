@@ -36,6 +36,8 @@ _ANY_DEVICE = torch_api.words(
 )
 """They take an argument from any device."""
 _OPTIONS = torch_api.words("groups stride padding dilation dim eps size scale_factor kernel_size")
+_TAKE_COUNTS = torch_api.words("multinomial topk kthvalue chunk narrow roll one_hot tril triu")
+"""They take one tensor, and read what follows it as numbers."""
 _HOST_ONLY = ("pack_padded_sequence", "tensor_split")
 _HAND_ON = torch_api.words(
     """collections.OrderedDict copy.copy copy.deepcopy itertools.chain itertools.chain.from_iterable
@@ -199,14 +201,13 @@ class Flow:
         elif name == "forward" or self._project.calls.targets(call) or self._is_layer(member):
             self.calls.append(call)
         elif not torch_api.moves(name, call):
-            self._combine(
-                call, [] if name in _ANY_DEVICE or name in ("get", "to", "type") else arguments(call)
-            )
+            takes_no_tensor = name in _ANY_DEVICE or name in _TAKE_COUNTS or name in ("get", "to", "type")
+            self._combine(call, [] if takes_no_tensor else arguments(call))
 
     def _passed(self, node: ast.expr, call: ast.Call, columns: Columns) -> None:
         project, name = self._project, last_name(call.func)
         callees, external = project.infer(call.func), project.names(call.func)
-        others = [other for other in arguments(call) if other is not node and other is not parent(node)]
+        others = [it for it in arguments(call) if it not in (node, parent(node)) and not _is_option(it, call)]
         if _is_option(node, call):
             return
         if receivers := project.calls.receivers(node, call):
@@ -302,5 +303,6 @@ def _is_other_key(index: ast.expr, columns: Columns) -> bool:
 
 def _is_option(node: ast.expr, call: ast.Call) -> bool:
     """Whether an argument is a size or the like, which torch reads as a number."""
-    is_late = last_name(call.func).startswith("conv") and node in call.args[3:]
-    return is_late or getattr(parent(node), "arg", "") in _OPTIONS
+    name = last_name(call.func)
+    tensors = 3 if name.startswith("conv") else 1 if name in _TAKE_COUNTS else len(call.args)
+    return node in call.args[tensors:] or getattr(parent(node), "arg", "") in _OPTIONS

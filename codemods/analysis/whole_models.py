@@ -48,7 +48,8 @@ def _feeds_a_writing_loop(walk: ast.Attribute) -> bool:
     if loop is None or walk not in within(loop.iter, ast.Attribute):
         return False
     members = (node for statement in loop.body for node in within(statement, ast.Attribute))
-    return any(torch_api.is_in_place(n.attr) or isinstance(n.ctx, ast.Store) for n in members)
+    writes = (n.attr for n in members if torch_api.is_in_place(n.attr) or isinstance(n.ctx, ast.Store))
+    return any(not name.startswith("requires_grad") for name in writes)
 
 
 def _classes_in(project: Project, models: Iterable[ast.expr]) -> set[ast.ClassDef]:

@@ -232,3 +232,10 @@ class CaseOnlyWhenTraced(nn.Module):
 class CaseOneRandomNumber(nn.Module):
     def forward(self, x):
         return x * (torch.randint(1, 2, (1,))[0] + 1)
+
+
+class CaseCountComesFromTheBatch(nn.Module):
+    def forward(self, x):
+        count = (x == x).sum(1).max()
+        first = torch.topk(torch.arange(4.0), count).indices
+        return x[:, first] + x[:, torch.arange(4.0).topk(count).indices]

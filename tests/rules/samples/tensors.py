@@ -275,3 +275,12 @@ class CaseReassignedMove(nn.Module):
 
     def forward(self, x):
         return x * self.filters["edge"]
+
+
+class CaseMeetsASum(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.offset = th.ones(1)
+
+    def forward(self, x):
+        return x * th.sigmoid(x.sum(1).add(self.offset)).to(x.device)[:, None]
