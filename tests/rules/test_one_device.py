@@ -152,8 +152,19 @@ def test_other_uses_leave_the_buffer(use):
     assert b"register_buffer" in rewritten(scale(use).encode())["model.py"]
 
 
-def test_a_risky_buffer_that_cannot_be_moved_is_unsafe():
-    source = scale("model = Net().half()", "[torch.ones(2)]", "x * torch.stack(self.gain)")
+@pytest.mark.parametrize(
+    ("gain", "forward"),
+    [
+        ("[torch.ones(2)]", "x * torch.stack(self.gain)"),
+        ("torch.ones(2)", "self.gain.view(1, -1).add_(x)"),
+        ("torch.ones(2)", "torch.add(x, 1, out=self.gain)"),
+        ("torch.ones(2)", "x * nn.init.normal_(self.gain)"),
+        ("torch.ones(2)", "nn.functional.batch_norm(x, self.gain, self.gain, training=True)"),
+        ("torch.ones(2)", "accumulate(self.gain, x)"),
+    ],
+)
+def test_a_risky_buffer_that_cannot_be_moved_is_unsafe(gain, forward):
+    source = scale("model = Net().half()\ndef accumulate(total, x):\n    total += x", gain, forward)
     assert [finding.fix for finding in findings(source.encode())] == ["unsafe"]
 
 

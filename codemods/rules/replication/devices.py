@@ -2,12 +2,12 @@
 
 import ast
 
-from codemods.analysis import torch_api, whole_models
+from codemods.analysis import scopes, torch_api, whole_models
 from codemods.analysis.classes import method_around, self_name
 from codemods.analysis.flow import Flow
 from codemods.analysis.placed import anchor
 from codemods.analysis.project import Project
-from codemods.analysis.syntax import function_of, inside, is_load, last_name, parent
+from codemods.analysis.syntax import call_of, call_taking, function_of, inside, is_load, last_name, parent
 from codemods.analysis.values import Tensor
 from codemods.editing.edits import AddArgument, Code, Edit, Support, quoted, replace
 
@@ -62,12 +62,24 @@ def _moves_in_callers(project: Project, node: ast.expr, flow: Flow, depth: int) 
 
 
 def _is_changed_in_place(project: Project, node: ast.expr) -> bool:
-    """A change to a tensor that outlives the call would reach only the moved copy."""
-    for use in project.containers.references(node):
-        while isinstance(outer := parent(use), ast.Subscript | ast.Attribute) and outer.value is use:
+    """A change to a tensor that outlives the call, or to a view of it, would reach only the moved copy."""
+    queue = [node]
+    for use in (use for view in queue for use in project.containers.references(view)):
+        outer, call = parent(use), call_taking(use)
+        views: list[ast.expr] = []
+        if isinstance(outer, ast.Subscript | ast.Attribute) and outer.value is use:
             if not is_load(outer) or torch_api.is_in_place(last_name(outer)):
                 return True
-            use = outer
-        if isinstance(outer, ast.AugAssign) and outer.target is use:
+            views = [] if last_name(outer) == "clone" else [call_of(outer) or outer]
+        elif call:
+            name = last_name(call.func)
+            is_first = call.args[:1] == [use] and bool(project.names(call.func))
+            if getattr(outer, "arg", "") == "out" or (is_first and torch_api.is_in_place(name)):
+                return True
+            if name in ("batch_norm", "instance_norm"):  # they update the statistics that they are given
+                return True
+            views = [read for arg in project.calls.receivers(use, call) for read in scopes.uses(arg)]
+        elif isinstance(outer, ast.AugAssign) and outer.target is use:
             return True
+        queue += [view for view in views if view not in queue]
     return False
