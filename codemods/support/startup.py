@@ -92,7 +92,7 @@ def _leave() -> None:
         if rank() != 0 and hasattr(sys, "last_value") and not isinstance(sys.stderr, _ErrorsOnly):
             # The program sent stderr to a file, which only rank 0 writes.
             traceback.print_last(file=sys.__stderr__)
-        _Job.pid = None
+        _Job.pid = -1  # still this rank for what runs at exit, but no longer able to meet
         _hang_up()
         if not _Job.stopped and not hasattr(sys, "last_value"):  # after an error it could wait for ever
             with suppress(RuntimeError):  # another rank has left already

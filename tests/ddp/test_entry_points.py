@@ -131,6 +131,8 @@ def test_left_alone(sources):
         ("scale = 2 if torch.distributed.is_initialized() else 1; use(scale)", "act on the ranks"),
         ("import sqlite3; sqlite3.connect('runs.db')", "every rank would write"),
         ("model.module.register_forward_hook(lambda m, i, out: seen.append(out))", "only its own chunk"),
+        ("import subprocess; job = subprocess.Popen(command); job.wait()", "start this process"),
+        ("import os; os.open('log', os.O_WRONLY | os.O_APPEND)", "every rank would write"),
         ("from mmcv.parallel import MMDataParallel; MMDataParallel(model)", "another package"),
     ],
 )

@@ -25,6 +25,7 @@ from codemods.rules.ddp.changes import (
     passed_through,
     renamed,
 )
+from codemods.rules.ddp.seeds import counts_gpus, gpu_of_state
 from codemods.rules.ddp.tracing import options, setting_name, sources
 from codemods.rules.ddp.workers import runs_in_worker
 from codemods.rules.ddp.wraps import pickles_wrapper
@@ -37,7 +38,7 @@ _TAKE_A_GPU = frozenset(
         """set_device device synchronize get_device_name get_device_properties get_device_capability Stream
         current_stream default_stream memory_allocated max_memory_allocated memory_reserved mem_get_info
         max_memory_reserved memory_summary memory_stats reset_peak_memory_stats reset_max_memory_allocated
-        get_rng_state utilization"""
+        utilization"""
     )
 ) | {
     "torch.set_default_device",
@@ -88,6 +89,8 @@ def _named_devices(project: Project, module: Module) -> Iterator[tuple[ast.expr,
     found += [(argument(call, 0, "device"), True) for call in module.calls("cuda")]
     found += [(argument(call, 0, "device"), True) for call in project.calls_in(module, _TAKE_A_GPU)]
     found += [(argument(call, 1), True) for call in project.calls_in(module, _TAKE_GPUS_SECOND)]
+    states = project.calls_in(module, words("torch.cuda.get_rng_state torch.cuda.set_rng_state"))
+    found += [(gpu, True) for gpu in map(gpu_of_state, states) if not counts_gpus(gpu)]
     found += [(argument(call, 0), False) for call in module.calls("to")]
     for call in project.calls_in(module, words("torch.device")):
         found.append((argument(call, 1, "index") or argument(call, 0), True))

@@ -8,22 +8,25 @@ from codemods.analysis.project import Project
 from codemods.analysis.source import Module
 from codemods.analysis.state import lost_state, may_be_replicated
 from codemods.analysis.syntax import (
-    Def,
     argument,
+    keyword,
     last_name,
     module_of,
     parent,
     statement_of,
     string,
+    targets_of,
     text,
     within,
 )
 from codemods.analysis.torch_api import words
 from codemods.analysis.values import Function
 from codemods.rules.ddp.changes import Obstacle
+from codemods.rules.ddp.collecting import collecting_obstacles
 from codemods.rules.ddp.entry_points import EntryPoint
 from codemods.rules.ddp.open_files import may_write
 from codemods.rules.ddp.tracing import is_only_logged
+from codemods.rules.ddp.workers import runs_in_worker
 from codemods.rules.ddp.wraps import is_foreign
 
 _ASK_FOR_RANKS = frozenset(
@@ -40,6 +43,7 @@ _STARTERS = words(
 
 
 def entry_obstacles(project: Project, entry: EntryPoint) -> Iterator[Obstacle]:
+    yield from project.fact(collecting_obstacles)
     for lost in project.fact(lost_state):
         # What only the next forward() reads was lost under DataParallel in the same way.
         is_needed = lost.is_read_outside and may_be_replicated(project, lost.cls)
@@ -98,12 +102,19 @@ def module_obstacles(project: Project, module: Module) -> Iterator[Obstacle]:
     for call in project.calls_in(module, _RUN_MANAGERS):
         reason = "this would make a run folder and a log for each rank"
         yield Obstacle(call, reason, "Give it a fixed folder, and turn its logging off on the other ranks.")
-    for call in module.calls("register_forward_hook", "register_forward_pre_hook"):
-        hooks = [v.node for v in project.infer(call.args[0]) if isinstance(v, Function)] if call.args else []
-        if any(map(_collects, hooks)):
-            reason = "this hook collects values from the replicas, and each rank would see only its own chunk"
-            yield Obstacle(call, reason, "Return the values from `forward` instead.")
+    yield from _unshared_effects(project, module)
 
 
-def _collects(hook: Def | ast.Lambda) -> bool:
-    return any(last_name(call.func) in ("append", "extend") for call in within(hook, ast.Call))
+def _unshared_effects(project: Project, module: Module) -> Iterator[Obstacle]:
+    for call in project.calls_in(module, words("subprocess.Popen")):
+        # One whose output is read only asks for something, which every rank may do.
+        asks = "PIPE" in text(argument(call, None, "stdout") or call.func) and not keyword(call, "stdin")
+        if targets_of(call) and not asks and not runs_in_worker(project, call):
+            yield Obstacle(call, "every rank would start this process", "Use `subprocess.run`.")
+    for call in project.calls_in(module, words("os.open")):
+        if re.search("O_(WRONLY|RDWR|CREAT)", text(call)) and "devnull" not in text(call):
+            yield Obstacle(call, "every rank would write to this file", "Use `open`.")
+    for call in module.calls("open"):
+        if (string(argument(call, 1, "mode")) or "").startswith("a") and project.calls.runs_on_replica(call):
+            reason = "each replica appends to this file, and only the first rank's lines would reach it"
+            yield Obstacle(call, reason, "Return the values from `forward`, and write them afterwards.")

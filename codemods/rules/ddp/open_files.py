@@ -26,7 +26,7 @@ from codemods.analysis.torch_api import words
 from codemods.analysis.values import Plain
 from codemods.editing.edits import AddArgument, Insert, Support
 from codemods.rules.ddp.changes import Change, deferred, renamed, routed
-from codemods.rules.ddp.workers import runs_in_worker
+from codemods.rules.ddp.workers import writes_apart
 from codemods.rules.ddp.writes import FAULT
 
 _OPEN = words("open io.open builtins.open")
@@ -64,7 +64,7 @@ def may_write(project: Project, mode: ast.expr | None) -> bool:
 
 
 def _opened_once(project: Project, call: ast.Call, is_method: bool) -> Change:
-    in_worker = runs_in_worker(project, call)
+    in_worker = writes_apart(project, call)
     user = None if in_worker else _only_user(call)
     if user and all(last_name(other.func) in _PURE for other in within(user, ast.Call) if other is not user):
         return deferred(user, "once", FAULT)

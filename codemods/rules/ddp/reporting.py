@@ -5,7 +5,16 @@ from collections.abc import Iterator
 
 from codemods.analysis.project import Project
 from codemods.analysis.source import Module
-from codemods.analysis.syntax import ancestors, argument, keyword, last_name, parent, statement_of
+from codemods.analysis.syntax import (
+    ancestors,
+    argument,
+    call_of,
+    function_of,
+    keyword,
+    last_name,
+    parent,
+    statement_of,
+)
 from codemods.analysis.torch_api import words
 from codemods.analysis.values import Class
 from codemods.editing.edits import AddArgument, Enclose, Support
@@ -16,6 +25,7 @@ from codemods.rules.ddp.changes import (
     passed_through,
     routed,
 )
+from codemods.rules.ddp.workers import runs_in_worker
 
 _FAULT = "every rank would report this"
 _HANDLERS = words(
@@ -111,7 +121,9 @@ def _background_processes(project: Project, module: Module) -> Iterator[Change]:
         statement = statement_of(call)
         if parent(call) is statement and isinstance(statement, ast.Expr):
             yield Change(call, fault, (Enclose(statement, statement, ("if ", Support("rank"), "() == 0:")),))
-        elif last_name(parent(call)) in ("wait", "communicate") and isinstance(
-            outer := parent(parent(call)), ast.Call
-        ):
-            yield deferred(outer, "once", fault)
+        elif outer := call_of(parent(call)):
+            # What a file asks as it is imported, a spawned loader worker asks too, and needs its own answer.
+            is_at_import = not function_of(call) and module.path in project.importers
+            reads = last_name(outer.func).startswith("read") and not runs_in_worker(project, call)
+            if last_name(outer.func) in ("wait", "communicate", "close") or (reads and not is_at_import):
+                yield deferred(outer, "once", fault)

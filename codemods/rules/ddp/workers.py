@@ -1,4 +1,4 @@
-"""Code that a loader or a pool runs, at its own pace on each rank, so that it cannot wait for the others."""
+"""Code that a loader, a pool or a replica runs, apart on each rank, so that it cannot wait for the others."""
 
 import ast
 
@@ -28,6 +28,11 @@ def runs_in_worker(project: Project, node: ast.AST, depth: int = 3) -> bool:
     if not depth or function.name == "__init__":
         return False
     return any(runs_in_worker(project, call, depth - 1) for call, _ in project.calls.callers(function))
+
+
+def writes_apart(project: Project, node: ast.AST) -> bool:
+    """Whether each rank comes here with samples of its own, and so has its own files to write."""
+    return runs_in_worker(project, node) or project.calls.runs_on_replica(node)
 
 
 def _lineage(project: Project, cls: ast.ClassDef) -> list[str]:

@@ -22,7 +22,7 @@ from codemods.analysis.torch_api import words
 from codemods.analysis.values import UNKNOWN, External, Made, Plain
 from codemods.editing.edits import Code, Support, replace
 from codemods.rules.ddp.changes import Change, is_handled, renamed, routed
-from codemods.rules.ddp.workers import runs_in_worker
+from codemods.rules.ddp.workers import writes_apart
 
 FAULT = "every rank would write this"
 _PATH_FUNCTIONS = words(
@@ -33,7 +33,8 @@ _PATH_FUNCTIONS = words(
 _COPIES = words("shutil.copy shutil.copy2 shutil.copyfile")
 _OTHER_FUNCTIONS = words(
     """os.system subprocess.run subprocess.call subprocess.check_call subprocess.check_output joblib.dump
-    tempfile.mkdtemp torch.onnx.export ffmpeg.run os.fsync os.fdatasync os.chmod"""
+    subprocess.getoutput subprocess.getstatusoutput tempfile.mkdtemp torch.onnx.export ffmpeg.run
+    os.fsync os.fdatasync os.chmod"""
 )
 _PATH_METHODS = words(
     """mkdir makedirs mkdir_p makedirs_p rmdir rmdir_p rmtree rmtree_p remove_p unlink touch symlink_to
@@ -158,7 +159,7 @@ def _is_stream(project: Project, node: ast.expr) -> bool:
 
 def _guarded(project: Project, name: str, call: ast.Call) -> Change:
     names = project.names(call.func)
-    if not runs_in_worker(project, call):
+    if not writes_apart(project, call):
         return renamed(call.func, "save", FAULT) if names == {"torch.save"} else routed(call, "once", FAULT)
     if name in _ON_THE_PATH and isinstance(call.func, ast.Attribute):
         path: ast.expr | None = call.func.value

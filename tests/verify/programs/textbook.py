@@ -1,5 +1,6 @@
 import os
 import shutil
+import time
 
 import torch
 import torch.distributed as dist
@@ -49,4 +50,5 @@ for epoch in range(EPOCHS):
             print(line, file=log)
     if rank == 0:
         torch.save(model.state_dict(), "checkpoints/last.pt")
+time.sleep(0.25)  # gloo can abort if Python exits while its threads still free tensors
 dist.destroy_process_group()

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import time
 
 import pytest
 import torch
@@ -85,5 +86,6 @@ ddp_equals_data_parallel_with_dropout()
 sync_batch_norm_equals_one_big_batch()
 a_rank_cannot_take_the_gpu_of_another()
 dist.barrier()
+time.sleep(0.25)  # gloo can abort if Python exits while its threads still free tensors
 dist.destroy_process_group()
 print(f"rank {RANK} finished")

@@ -1,0 +1,88 @@
+"""Replicas that gather values in one place keep DataParallel, since each rank would see only its own."""
+
+import pytest
+
+from tests.helpers import findings
+
+SCRIPT = """\
+import functools
+import torch
+from torch import nn
+
+SEEN, TABLE = [], {{}}
+
+
+class Net(nn.Linear):
+    def __init__(self):
+        super().__init__(2, 2)
+        self.gates, self.cache = [], {{}}
+        self.register_buffer("totals", torch.zeros(2))
+
+    def forward(self, x, ids):
+        out = super().forward(x)
+        {forward}
+        return out
+
+
+net = Net()
+model = nn.DataParallel(net)
+{rest}
+"""
+
+
+def verdicts(forward="pass", rest=""):
+    source = SCRIPT.format(forward=forward, rest=rest).encode()
+    return {(f.fix, "keeps DataParallel" in f.message) for f in findings({"train.py": source}, "ddp")}
+
+
+def hook(body, use, parameters="layer, given, out", registered="keep"):
+    return f"def keep({parameters}):\n    {body}\nnet.register_forward_hook({registered})\nprint({use})"
+
+
+TAP = "class Tap:\n    def {}(self, layer, given, out):\n        {}\ntap = Tap()\n"
+BLOCKED = {
+    "a list on the model": ("self.gates.append(out.detach().cpu())", "print(model.module.gates)"),
+    "a global list": ("SEEN.append(out.mean().item())", "print(sum(SEEN))"),
+    "by device": ("TABLE[x.device] = out", "print(TABLE)"),
+    "by sample": ("for i, row in zip(ids.tolist(), out): self.cache[i] = row.cpu()", ""),
+    "appended to a file": ("open('scores.txt', 'a').write(str(out))", ""),
+    "hook by device": ("pass", hook("TABLE[out.device] = out.detach()", "TABLE")),
+    "hook that counts": ("pass", hook("TABLE['n'] += int((out > 0).sum())", "TABLE")),
+    "hook with a global": ("pass", "last = None\n" + hook("global last; last = out", "last")),
+    "hook on its layer's list": ("pass", hook("layer.gates.append(out)", "net.gates")),
+    "partial": (
+        "pass",
+        hook("store['a'] = out", "TABLE", "store, layer, given, out", "functools.partial(keep, TABLE)"),
+    ),
+    "callable": (
+        "pass",
+        TAP.format("__call__", "self.rows.append(out)") + "net.register_forward_hook(tap)\nprint(tap.rows)",
+    ),
+    "method": (
+        "pass",
+        TAP.format("keep", "self.last = out") + "net.register_forward_hook(tap.keep)\nprint(tap.last)",
+    ),
+    "backward hook": ("pass", "net.register_full_backward_hook(lambda m, i, o: SEEN.append(o))\nuse(SEEN)"),
+}
+CONVERTED = {
+    "a cache by size": ("self.cache[x.size(1)] = torch.ones(x.size(1), device=x.device)", "print(net.cache)"),
+    "a local list": ("parts = []; parts.append(out)", ""),
+    "a list that is made anew": ("self.gates = []; self.gates.append(out)", ""),
+    "a buffer": ("self.totals[ids] = 1", "print(net.totals)"),
+    "a stack": ("SEEN.append(out); out = SEEN.pop() + len(SEEN)", ""),
+    "hook that notes a shape": ("pass", hook("TABLE['shape'] = out.shape[1:]", "TABLE")),
+    "hook that changes its output": ("pass", hook("out[:, 0] = 0; out.mul_(2)", "1")),
+    "hook with a local list": ("pass", hook("parts = []; parts.append(out); return parts[0]", "1")),
+    "hook that forward reads": ("out = out + TABLE['a']", hook("TABLE['a'] = out", "1")),
+    "hook on the wrapper": ("pass", "model.register_forward_hook(lambda m, i, o: SEEN.append(o))\nuse(SEEN)"),
+}
+
+
+@pytest.mark.parametrize("case", BLOCKED.values(), ids=BLOCKED)
+def test_keeps_data_parallel(case):
+    assert verdicts(*case) == {(None, True)}
+
+
+@pytest.mark.parametrize("case", CONVERTED.values(), ids=CONVERTED)
+def test_look_alikes_are_converted(case):
+    assert verdicts(*case) == {("safe", False)}
