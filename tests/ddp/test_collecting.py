@@ -40,7 +40,10 @@ def hook(body, use, parameters="layer, given, out", registered="keep"):
 
 
 TAP = "class Tap:\n    def {}(self, layer, given, out):\n        {}\ntap = Tap()\n"
+METER = "class Meter:\n    def __init__(self): self.sum = 0\n    def add(self, value): self.sum += value\n"
 BLOCKED = {
+    "a meter": ("meter.add(out.sum().item())", METER + "meter = Meter()\nprint(meter.sum)"),
+    "a global count": ("global COUNT; COUNT += len(x)", "COUNT = 0\nprint(COUNT)"),
     "a list on the model": ("self.gates.append(out.detach().cpu())", "print(model.module.gates)"),
     "a global list": ("SEEN.append(out.mean().item())", "print(sum(SEEN))"),
     "by device": ("TABLE[x.device] = out", "print(TABLE)"),
@@ -65,6 +68,8 @@ BLOCKED = {
     "backward hook": ("pass", "net.register_full_backward_hook(lambda m, i, o: SEEN.append(o))\nuse(SEEN)"),
 }
 CONVERTED = {
+    "a meter of its own": ("Meter().add(out.sum())", METER + "print(Meter().sum)"),
+    "a flag": ("global WARNED; WARNED = True", "WARNED = False\nprint(WARNED)"),
     "a cache by size": ("self.cache[x.size(1)] = torch.ones(x.size(1), device=x.device)", "print(net.cache)"),
     "a local list": ("parts = []; parts.append(out)", ""),
     "a list that is made anew": ("self.gates = []; self.gates.append(out)", ""),

@@ -55,7 +55,7 @@ def _in_forward(project: Project) -> Iterator[Obstacle]:
     for body in project.calls.on_replica:
         cls = class_around(body.args)
         for node in _holders(body):
-            change = mutation(node)
+            change = mutation(node) or (None if is_load(node) else node)
             if not change or not _is_shared(project, node, body) or not _gathers(project, change):
                 continue
             is_by_sample = isinstance(change, ast.Subscript) and _carries_data(project, change.slice)
@@ -106,7 +106,14 @@ def _outlives(node: _Holder, hook: Callable) -> bool:
 
 
 def _is_shared(project: Project, node: _Holder, body: Callable) -> bool:
-    """A global or an attribute that `forward` did not make. A buffer is the replica's own."""
+    """What `forward` did not make. A buffer, and a name on the model itself, are the replica's own."""
+    cls, calls = class_around(node), project.calls
+    if own_attribute(node) and cls and cls not in project.classes.modules:
+        constructors = project.classes.methods(cls, "__init__")
+        builders = [call for method in constructors for call, _ in calls.callers(method)]
+        return bool(builders) and not any(map(calls.runs_on_replica, builders))
+    if isinstance(node, ast.Name) and not is_load(node):
+        return any(node.id in shared.names for shared in within(body, ast.Global))
     if isinstance(node, ast.Name):
         is_old = not any(map(function_of, scopes.bindings(node)))
     else:
