@@ -30,6 +30,11 @@ class _Trainable(torch.nn.Module):
         pass
 
 
+def _is_hooked(parameter: torch.Tensor) -> bool:
+    """A hook must see the sum, which DistributedDataParallel has only at the end of the pass."""
+    return bool(parameter._backward_hooks or getattr(parameter, "_post_accumulate_grad_hooks", None))
+
+
 class _Reducer:
     """DistributedDataParallel for one set of parameters, prepared anew for each backward pass.
 
@@ -94,7 +99,7 @@ class _Backward:
                 gate._set_sequence_nr(2**62 if self.uses_reducer else gate.age)
 
     def fills_every_grad(self, gates: Sequence[Any]) -> bool:
-        if torch.is_grad_enabled() or any(p._backward_hooks or not p.requires_grad for p in self.parameters):
+        if torch.is_grad_enabled() or any(_is_hooked(p) or not p.requires_grad for p in self.parameters):
             return False
         will_run = torch._C._will_engine_execute_node
         try:

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from .chunks import _Join, _Packer, _Pick, _refill, _tensors_in, _Unpacker
-from .gradients import _Call, _Reducer
+from .gradients import _Call, _is_hooked, _Reducer
 from .job import _can_communicate, rank, world_size
 from .meeting import _expect_same, _meet, _portable, _stop
 from .members import _Members
@@ -142,6 +142,7 @@ def _run_own_chunk(replica: Any, chunk: Any, batch: Any, idle: bool) -> tuple[_P
     model, members = _models[module], vars(replica).get("_ddp_members") or _Members(module)
     gpu, error = model.device.type == "cuda", None
     _check_weights(model, parameters)
+    shapes = [buffer.shape for buffer in members.buffers]
     try:
         with model.written.watching(members, parameters):
             packed = _run_replica(replica, chunk, gpu, idle)
@@ -152,15 +153,18 @@ def _run_own_chunk(replica: Any, chunk: Any, batch: Any, idle: bool) -> tuple[_P
         model.check_for_leaks(mine, _tensors_in(chunk) + call.anchors)
 
     outline = packed.skeleton, [_layout_of(t) for t in mine], [t.requires_grad for t in mine]
-    hooked = any(p._backward_hooks for p in parameters)  # perhaps on rank 0 alone, by a tracker
-    state = _random_news(gpu), hooked, model.written.among(parameters)
+    hooked = any(map(_is_hooked, parameters))  # perhaps on rank 0 alone, by a tracker
+    resized = {k: buffer.shape for k, buffer in enumerate(members.buffers) if buffer.shape != shapes[k]}
+    state = _random_news(gpu), hooked, model.written.among(parameters), resized
     reports = _meet("a forward pass", (batch, error and _portable(error), *state, outline))
-    batches, errors, news, all_hooked, all_written, outlines = zip(*reports)
+    batches, errors, news, all_hooked, all_written, all_resized, outlines = zip(*reports)
     if any(all_hooked):
         call.backward.reducer = None
     if any(other != batch for other in batches):
         _stop(f"the ranks held different batches, {' and '.join(map(str, batches))}.")
     _follow_rank_zero(news[0], gpu)
+    for k in set(chain(*all_resized)) if rank() != 0 else ():  # as the observers of quantisation do
+        members.buffers[k].data = members.buffers[k].new_empty(all_resized[0].get(k, shapes[k]))
     for failure in (error, *errors):
         if failure is not None:
             raise failure

@@ -51,7 +51,10 @@ class Shards:
             return model(*inputs, **kwargs)
         own = self._step.sizes[rank()]
         if not _is_plain(model) or any(t.shape[:1] != (own,) for t in _tensors_in((inputs, kwargs))):
-            _stop("Shards.run() takes a wrapped model, and only tensors that come from the loop's batch.")
+            _stop(
+                "Shards.run() takes a wrapped model, and tensors with one row for each sample of the loop's "
+                "batch. Use the exact strategy if the loop folds crops or frames into the batch."
+            )
         step, twin = self._step, copy.copy(model)  # so that it is still called as a module
         vars(twin)["forward"] = lambda *args, **options: step.forward(model.module, (args, options))
         return twin(*inputs, **kwargs)

@@ -1,4 +1,4 @@
-"""Replicas that gather values in one place keep DataParallel, since each rank would see only its own."""
+"""Replicas that share a list or a generator keep DataParallel, since each rank would have its own."""
 
 import pytest
 
@@ -42,6 +42,11 @@ def hook(body, use, parameters="layer, given, out", registered="keep"):
 TAP = "class Tap:\n    def {}(self, layer, given, out):\n        {}\ntap = Tap()\n"
 METER = "class Meter:\n    def __init__(self): self.sum = 0\n    def add(self, value): self.sum += value\n"
 BLOCKED = {
+    "a generator": (
+        "out = out + torch.randn(out.shape, generator=G)",
+        "G = torch.Generator().manual_seed(0)",
+    ),
+    "NumPy's generator": ("out = out * RNG.random()", "import numpy\nRNG = numpy.random.default_rng(0)"),
     "a meter": ("meter.add(out.sum().item())", METER + "meter = Meter()\nprint(meter.sum)"),
     "a global count": ("global COUNT; COUNT += len(x)", "COUNT = 0\nprint(COUNT)"),
     "a list on the model": ("self.gates.append(out.detach().cpu())", "print(model.module.gates)"),
@@ -68,6 +73,8 @@ BLOCKED = {
     "backward hook": ("pass", "net.register_full_backward_hook(lambda m, i, o: SEEN.append(o))\nuse(SEEN)"),
 }
 CONVERTED = {
+    "a generator of its own": ("g = torch.Generator(); out = torch.randn(2, generator=g)", ""),
+    "a generator that is seeded": ("G.manual_seed(0); torch.randn(2, generator=G)", "G = torch.Generator()"),
     "a meter of its own": ("Meter().add(out.sum())", METER + "print(Meter().sum)"),
     "a flag": ("global WARNED; WARNED = True", "WARNED = False\nprint(WARNED)"),
     "a cache by size": ("self.cache[x.size(1)] = torch.ones(x.size(1), device=x.device)", "print(net.cache)"),

@@ -140,6 +140,24 @@ def test_gathers_a_field_alone_only_if_it_is_one_and_stays_as_it_is(fields, late
     assert expected in sharded(*edits)
 
 
+@pytest.mark.parametrize(
+    ("line", "is_sharded"),
+    [
+        ("self.visits[i] += 1", False),
+        ("self.seen.append(i)", False),
+        ("row = self.rows[i]; row -= 0.5", False),
+        ("self.cache[i] = read(i)", True),
+        ("row = self.rows[i].copy(); row -= 0.5", True),
+    ],
+)
+def test_a_dataset_that_adds_up_stays_exact(line, is_sharded):
+    dataset = f"class Rows:\n    def __len__(self): return 8\n    def __getitem__(self, i):\n        {line}\n"
+    source = script()["train.py"].replace(
+        b"loader = DataLoader(load()", f"{dataset}loader = DataLoader(Rows()".encode()
+    )
+    assert (b"Shards" in rewritten({"train.py": source}, "ddp", shard=True)["train.py"]) == is_sharded
+
+
 def test_looks_through_a_progress_bar_that_is_a_context():
     loop = "with tqdm(loader) as bar:\n" + indent(cleandoc(LOOP).replace("loader", "bar"), "    ")
     assert "with tqdm(shards) as bar:" in sharded((cleandoc(LOOP), loop))

@@ -25,6 +25,7 @@ from codemods.rules.ddp.changes import Obstacle
 from codemods.rules.ddp.collecting import collecting_obstacles
 from codemods.rules.ddp.entry_points import EntryPoint
 from codemods.rules.ddp.open_files import may_write
+from codemods.rules.ddp.seeds import repeated_draws
 from codemods.rules.ddp.tracing import is_only_logged
 from codemods.rules.ddp.workers import runs_in_worker
 from codemods.rules.ddp.wraps import is_foreign
@@ -44,6 +45,7 @@ _STARTERS = words(
 
 def entry_obstacles(project: Project, entry: EntryPoint) -> Iterator[Obstacle]:
     yield from project.fact(collecting_obstacles)
+    yield from project.fact(repeated_draws)
     for lost in project.fact(lost_state):
         # What only the next forward() reads was lost under DataParallel in the same way.
         is_needed = lost.is_read_outside and may_be_replicated(project, lost.cls)

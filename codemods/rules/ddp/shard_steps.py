@@ -28,6 +28,7 @@ from codemods.analysis.syntax import (
 )
 from codemods.analysis.torch_api import words
 from codemods.analysis.values import External, Made
+from codemods.rules.ddp.loaders import tally_in_dataset
 from codemods.rules.ddp.shard_rows import Kind, Rows, dimension_read, is_same_on_every_rank
 
 _LOSSES = words(
@@ -172,6 +173,8 @@ def _check_loader(project: Project, loader: ast.expr) -> None:
         raise Unfit(loader, "it does not take its batches from a loader")
     if made and all(argument(call, 6, "collate_fn") for call in made):
         raise Unfit(loader, "its loader has a `collate_fn`, which may pad or mix the samples of a batch")
+    if tally := tally_in_dataset(project, made):
+        raise Unfit(loader, f"loading a sample changes `{text(tally)}`, and a rank would load only its own")
 
 
 def _model_call(project: Project, rows: Rows, calls: list[ast.Call], loop: ast.For) -> ast.Call:

@@ -167,7 +167,8 @@ def traffic():
     module[2].register_buffer("small", torch.ones(3, dtype=torch.bool))
     module[2].frozen = nn.Parameter(torch.zeros(2**18), requires_grad=False)
     model = steps(module=module)
-    module[-1].weight.register_post_accumulate_grad_hook(lambda _: events.append("last layer's gradient"))
+    accumulator = torch.autograd.graph.get_gradient_edge(module[-1].weight).node
+    accumulator.register_hook(lambda *_: events.append("last layer's gradient"))
     module[0].register_full_backward_hook(lambda *_: events.append("first layer's backward"))
     random.random(), np.random.rand()  # so that every random state has to be sent
     with torch.profiler.profile() as profile, mock.patch.object(meeting, "_swap", wraps=_swap) as meetings:

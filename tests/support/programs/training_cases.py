@@ -275,6 +275,27 @@ def gradient_hooks():
 
 
 @case
+def hooks_on_accumulated_gradients():
+    def clip(parameter):
+        parameter.grad.clamp_(-0.02, 0.02)
+
+    module = mlp()
+    module[0].weight.register_post_accumulate_grad_hook(clip)
+    return classify(module)
+
+
+@case
+def buffer_that_grows():
+    def forward(m, x):
+        m.bank.data = torch.cat([m.bank, x.detach()])
+        return m.spare(x + m.bank.mean(0))
+
+    module = Custom(forward)
+    module.register_buffer("bank", torch.zeros(0, 4).cuda())
+    return classify(module, sizes=(8, 7, 1, 8))
+
+
+@case
 def inner_loop_in_forward():
     def forward(m, x):
         (grad,) = torch.autograd.grad(m.spare(x).square().mean(), m.spare.weight, create_graph=True)
