@@ -17,6 +17,7 @@ from codemods.rules.ddp.devices import device_changes
 from codemods.rules.ddp.downloads import download_changes
 from codemods.rules.ddp.entry_points import EntryPoint, entry_points, own_processes
 from codemods.rules.ddp.file_kinds import is_test
+from codemods.rules.ddp.generators import gpu_state_changes
 from codemods.rules.ddp.gpu_count import count_changes
 from codemods.rules.ddp.loaders import loader_changes, loading_note, unshared_loaders
 from codemods.rules.ddp.obstacles import entry_obstacles, module_obstacles
@@ -37,6 +38,7 @@ _FINDERS = (
     clock_changes,
     decision_changes,
     seed_changes,
+    gpu_state_changes,
 )
 
 

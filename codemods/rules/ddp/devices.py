@@ -25,7 +25,7 @@ from codemods.rules.ddp.changes import (
     passed_through,
     renamed,
 )
-from codemods.rules.ddp.seeds import counts_gpus, gpu_of_state
+from codemods.rules.ddp.generators import counts_gpus, gpu_of_state
 from codemods.rules.ddp.tracing import options, setting_name, sources
 from codemods.rules.ddp.workers import runs_in_worker
 from codemods.rules.ddp.wraps import pickles_wrapper

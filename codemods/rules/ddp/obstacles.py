@@ -24,8 +24,8 @@ from codemods.analysis.values import Function
 from codemods.rules.ddp.changes import Obstacle
 from codemods.rules.ddp.collecting import collecting_obstacles
 from codemods.rules.ddp.entry_points import EntryPoint
+from codemods.rules.ddp.generators import repeated_draws
 from codemods.rules.ddp.open_files import may_write
-from codemods.rules.ddp.seeds import repeated_draws
 from codemods.rules.ddp.tracing import is_only_logged
 from codemods.rules.ddp.workers import runs_in_worker
 from codemods.rules.ddp.wraps import is_foreign

@@ -3,38 +3,28 @@
 import ast
 from collections.abc import Iterator
 
-from codemods.analysis import scopes
 from codemods.analysis.project import Project
 from codemods.analysis.source import Module
 from codemods.analysis.syntax import (
     argument,
     arguments,
-    call_of,
     call_taking,
     conditions,
-    function_of,
     is_constant,
     last_name,
     parent,
-    same,
     targets_of,
-    text,
-    within,
 )
 from codemods.analysis.torch_api import words
 from codemods.analysis.values import NONE
 from codemods.editing.edits import AddArgument, Support
-from codemods.rules.ddp.changes import Change, Obstacle, is_support_call, passed_through, renamed, routed
+from codemods.rules.ddp.changes import Change, is_support_call, passed_through, routed
 from codemods.rules.ddp.tracing import options, reads, setting_name, sources
 
 _FAULT = "each rank would pick a seed of its own here"
 _SELF_SEEDING = words(
     """random.seed random.Random numpy.random.seed numpy.random.default_rng numpy.random.RandomState
     numpy.random.SeedSequence numpy.random.PCG64 numpy.random.MT19937"""
-)
-_GENERATORS = words("random.Random numpy.random.default_rng numpy.random.RandomState torch.Generator")
-_GPU_STATES = frozenset(
-    f"torch.cuda.{verb}_rng_state{which}" for verb in ("get", "set") for which in ("", "_all")
 )
 _IGNORE_ORDER = words("sorted len min max any all bool isinstance print issubset issuperset isdisjoint")
 _KEEP_A_SET = words("union intersection difference symmetric_difference copy list tuple set")
@@ -57,43 +47,6 @@ def seed_changes(project: Project, module: Module) -> Iterator[Change]:
             yield passed_through(seed, "fresh_seed", _FAULT)
     for call in project.calls_in(module, words("torch.seed torch.random.seed")):
         yield routed(call, "once", _FAULT)
-    for call in project.calls_in(module, _GPU_STATES):
-        if (name := last_name(call.func)).endswith("_all") or counts_gpus(gpu_of_state(call)):
-            yield renamed(call.func, name, "this would reach the generator of the rank's one GPU")
-
-
-def repeated_draws(project: Project) -> list[Obstacle]:
-    """Replicas took turns at a generator object. Each rank has a copy of it, in the same state."""
-    found = []
-    for maker in project.calls_to(*_GENERATORS):
-        value = call_of(parent(maker)) or maker  # `torch.Generator().manual_seed(0)` returns the generator
-        queue: list[ast.expr] = [] if project.calls.runs_on_replica(maker) else [value]
-        for use in queue:
-            taker, outer = call_taking(use), parent(use)
-            queue += [outer] if isinstance(outer, ast.BoolOp | ast.IfExp) and outer not in queue else []
-            places = [*targets_of(use), *(project.calls.receivers(use, taker) if taker else ())]
-            queue += [read for place in places for read in reads(project, place) if read not in queue]
-            draw = taker if getattr(outer, "arg", "") == "generator" else call_of(outer)
-            if draw and project.calls.runs_on_replica(draw) and not _is_seeded_before(draw, use):
-                reason = f"every rank would draw the same numbers from `{text(use)}` for its chunk"
-                found.append(Obstacle(draw, reason, "Draw from torch's or NumPy's global generator."))
-    return found
-
-
-def _is_seeded_before(draw: ast.Call, source: ast.expr) -> bool:
-    calls = (call.func for call in within(function_of(draw) or draw, ast.Call))
-    return any(isinstance(f, ast.Attribute) and "seed" in f.attr and same(f.value, source) for f in calls)
-
-
-def gpu_of_state(call: ast.Call) -> ast.expr | None:
-    return argument(call, int(last_name(call.func) == "set_rng_state"), "device")
-
-
-def counts_gpus(device: ast.expr | None) -> bool:
-    """Whether a device is the variable of a loop over GPUs, and not the one that the program runs on."""
-    bindings = scopes.bindings(device) if isinstance(device, ast.Name) else []
-    loops = (parent(parent(b)) if isinstance(parent(b), ast.Tuple) else parent(b) for b in bindings)
-    return any(last_name(getattr(getattr(o, "iter", o), "func", o)) in ("range", "enumerate") for o in loops)
 
 
 def _may_be_none(project: Project, seed: ast.expr, depth: int = 3) -> bool:

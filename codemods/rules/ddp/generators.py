@@ -1,0 +1,68 @@
+"""Random generators that the replicas shared, or had one of for each GPU."""
+
+import ast
+from collections.abc import Iterator
+
+from codemods.analysis import scopes
+from codemods.analysis.project import Project
+from codemods.analysis.source import Module
+from codemods.analysis.syntax import (
+    argument,
+    call_of,
+    call_taking,
+    function_of,
+    last_name,
+    parent,
+    same,
+    targets_of,
+    text,
+    within,
+)
+from codemods.analysis.torch_api import words
+from codemods.rules.ddp.changes import Change, Obstacle, renamed
+from codemods.rules.ddp.tracing import reads
+
+_GENERATORS = words("random.Random numpy.random.default_rng numpy.random.RandomState torch.Generator")
+_GPU_STATES = frozenset(
+    f"torch.cuda.{verb}_rng_state{which}" for verb in ("get", "set") for which in ("", "_all")
+)
+
+
+def gpu_state_changes(project: Project, module: Module) -> Iterator[Change]:
+    for call in project.calls_in(module, _GPU_STATES):
+        if (name := last_name(call.func)).endswith("_all") or counts_gpus(gpu_of_state(call)):
+            yield renamed(call.func, name, "this would reach the generator of the rank's one GPU")
+
+
+def repeated_draws(project: Project) -> list[Obstacle]:
+    """Replicas took turns at a generator object. Each rank has a copy of it, in the same state."""
+    found = []
+    for maker in project.calls_to(*_GENERATORS):
+        value = call_of(parent(maker)) or maker  # `torch.Generator().manual_seed(0)` returns the generator
+        queue: list[ast.expr] = [] if project.calls.runs_on_replica(maker) else [value]
+        for use in queue:
+            taker, outer = call_taking(use), parent(use)
+            queue += [outer] if isinstance(outer, ast.BoolOp | ast.IfExp) and outer not in queue else []
+            places = [*targets_of(use), *(project.calls.receivers(use, taker) if taker else ())]
+            queue += [read for place in places for read in reads(project, place) if read not in queue]
+            draw = taker if getattr(outer, "arg", "") == "generator" else call_of(outer)
+            if draw and project.calls.runs_on_replica(draw) and not _is_seeded_before(draw, use):
+                reason = f"every rank would draw the same numbers from `{text(use)}` for its chunk"
+                found.append(Obstacle(draw, reason, "Draw from torch's or NumPy's global generator."))
+    return found
+
+
+def _is_seeded_before(draw: ast.Call, source: ast.expr) -> bool:
+    calls = (call.func for call in within(function_of(draw) or draw, ast.Call))
+    return any(isinstance(f, ast.Attribute) and "seed" in f.attr and same(f.value, source) for f in calls)
+
+
+def gpu_of_state(call: ast.Call) -> ast.expr | None:
+    return argument(call, int(last_name(call.func) == "set_rng_state"), "device")
+
+
+def counts_gpus(device: ast.expr | None) -> bool:
+    """Whether a device is the variable of a loop over GPUs, and not the one that the program runs on."""
+    bindings = scopes.bindings(device) if isinstance(device, ast.Name) else []
+    loops = (parent(parent(b)) if isinstance(parent(b), ast.Tuple) else parent(b) for b in bindings)
+    return any(last_name(getattr(getattr(o, "iter", o), "func", o)) in ("range", "enumerate") for o in loops)
