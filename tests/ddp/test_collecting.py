@@ -73,6 +73,10 @@ BLOCKED = {
     "backward hook": ("pass", "net.register_full_backward_hook(lambda m, i, o: SEEN.append(o))\nuse(SEEN)"),
 }
 CONVERTED = {
+    "numbers drawn once": (
+        "out = out * MIX.sum()",
+        "import numpy\nMIX = numpy.random.RandomState(0).rand(2)",
+    ),
     "a generator of its own": ("g = torch.Generator(); out = torch.randn(2, generator=g)", ""),
     "a generator that is seeded": ("G.manual_seed(0); torch.randn(2, generator=G)", "G = torch.Generator()"),
     "a meter of its own": ("Meter().add(out.sum())", METER + "print(Meter().sum)"),

@@ -38,8 +38,8 @@ def repeated_draws(project: Project) -> list[Obstacle]:
     """Replicas took turns at a generator object. Each rank has a copy of it, in the same state."""
     found = []
     for maker in project.calls_to(*_GENERATORS):
-        value = call_of(parent(maker)) or maker  # `torch.Generator().manual_seed(0)` returns the generator
-        queue: list[ast.expr] = [] if project.calls.runs_on_replica(maker) else [value]
+        seeded = call_of(parent(maker)) if last_name(parent(maker)) == "manual_seed" else None
+        queue: list[ast.expr] = [] if project.calls.runs_on_replica(maker) else [seeded or maker]
         for use in queue:
             taker, outer = call_taking(use), parent(use)
             queue += [outer] if isinstance(outer, ast.BoolOp | ast.IfExp) and outer not in queue else []
