@@ -81,6 +81,11 @@ class Calls:
             self._searching.discard(function)
         return self._callers[function]
 
+    def constructions(self, cls: ast.ClassDef) -> list[ast.Call]:
+        """The calls that run the `__init__` of a class."""
+        constructors = self._project.classes.methods(cls, "__init__")
+        return [call for method in constructors for call, _ in self.callers(method)]
+
     def knows_callers(self, function: Callable) -> bool:
         return function in self._callers
 

@@ -112,6 +112,9 @@ class Classes:
         cls = class_around(node)
         return cls if cls in self.modules else None
 
+    def is_script_module(self, cls: ast.ClassDef) -> bool:
+        return any(base.endswith("ScriptModule") for base in self.external_bases(cls))
+
     def is_autograd_function(self, cls: ast.ClassDef) -> bool:
         return "torch.autograd.Function" in self.external_bases(cls)
 

@@ -16,10 +16,7 @@ _NARROW_TYPE = re.compile(r"dtype|half|float(16|32|8\w*)?$|FloatTensor", re.IGNO
 
 def scripted(project: Project) -> set[ast.ClassDef]:
     """The classes that TorchScript compiles."""
-    classes = project.classes
-    heirs = [
-        cls for cls in classes.modules if any(b.endswith("ScriptModule") for b in classes.external_bases(cls))
-    ]
+    heirs = list(filter(project.classes.is_script_module, project.classes.modules))
     models = (argument(call, 0, "obj") for call in project.calls_to("torch.jit.script"))
     return _with_parts(project, heirs) | _classes_in(project, filter(None, models))
 

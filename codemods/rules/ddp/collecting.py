@@ -109,16 +109,15 @@ def _is_shared(project: Project, node: _Holder, body: Callable) -> bool:
     """What `forward` did not make. A buffer, and a name on the model itself, are the replica's own."""
     cls, calls = class_around(node), project.calls
     if own_attribute(node) and cls and cls not in project.classes.modules:
-        constructors = project.classes.methods(cls, "__init__")
-        builders = [call for method in constructors for call, _ in calls.callers(method)]
+        builders = calls.constructions(cls)
         return bool(builders) and not any(map(calls.runs_on_replica, builders))
     if isinstance(node, ast.Name) and not is_load(node):
         return any(node.id in shared.names for shared in within(body, ast.Global))
     if isinstance(node, ast.Name):
         is_old = not any(map(function_of, scopes.bindings(node)))
     else:
-        stores = (other for other in project.attributes(node.attr) if isinstance(other.ctx, ast.Store))
-        is_old = not any(inside(store, body) for store in stores)
+        same_name = (other for other in within(body, ast.Attribute) if other.attr == node.attr)
+        is_old = not any(isinstance(other.ctx, ast.Store) for other in same_name)
     return is_old and any(
         isinstance(value, Container)
         or value == Plain("array")

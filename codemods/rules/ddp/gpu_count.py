@@ -1,9 +1,9 @@
 """A rank sees one GPU, so code that counts GPUs must count the ranks instead."""
 
 import ast
-import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
+from codemods.analysis.counts import tested_count
 from codemods.analysis.project import Project
 from codemods.analysis.source import Module
 from codemods.analysis.syntax import (
@@ -22,26 +22,6 @@ from codemods.rules.ddp.tracing import reads, sources
 from codemods.rules.ddp.wraps import wraps
 
 _COUNT = words("torch.cuda.device_count torch.accelerator.device_count")
-_COMPARISONS: dict[type[ast.cmpop], Callable[[int, int], bool]] = {
-    ast.Gt: operator.gt,
-    ast.GtE: operator.ge,
-    ast.Lt: operator.lt,
-    ast.LtE: operator.le,
-    ast.Eq: operator.eq,
-    ast.NotEq: operator.ne,
-}
-
-
-def tested_count(test: ast.AST) -> tuple[ast.expr | None, list[bool]]:
-    """What a test such as `n > 1` compares with a number, and its outcomes where that is 0, 1 and many."""
-    match test:
-        case ast.Compare(left=count, ops=[op], comparators=[ast.Constant(value=int(limit))]):
-            if type(op) in _COMPARISONS:
-                return count, [_COMPARISONS[type(op)](n, limit) for n in (0, 1, 2)]
-        case ast.Compare(left=ast.Constant(value=int(limit)), ops=[op], comparators=[count]):
-            if type(op) in _COMPARISONS:
-                return count, [_COMPARISONS[type(op)](limit, n) for n in (0, 1, 2)]
-    return None, []
 
 
 def _asks_for_any(count: ast.expr) -> bool:

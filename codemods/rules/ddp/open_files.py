@@ -64,16 +64,16 @@ def may_write(project: Project, mode: ast.expr | None) -> bool:
 
 
 def _opened_once(project: Project, call: ast.Call, is_method: bool) -> Change:
-    in_worker = writes_apart(project, call)
-    user = None if in_worker else _only_user(call)
+    is_apart = writes_apart(project, call)
+    user = None if is_apart else _only_user(call)
     if user and all(last_name(other.func) in _PURE for other in within(user, ast.Call) if other is not user):
         return deferred(user, "once", FAULT)
-    edits = list(renamed(call.func, "open_atomically" if in_worker else "open_once", FAULT).edits)
+    edits = list(renamed(call.func, "open_atomically" if is_apart else "open_once", FAULT).edits)
     if is_method and isinstance(call.func, ast.Attribute):
         edits.append(AddArgument(call, (call.func.value,), 0))
     if user:
         edits.append(Insert(statement_of(user), (Support("barrier"), "()"), after=True))
-    if not in_worker:
+    if not is_apart:
         edits += _closing(call)
     return Change(call, FAULT, tuple(edits))
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from codemods.analysis.counts import tested_count
 from codemods.analysis.project import Project
 from codemods.analysis.syntax import last_name, string, text
-from codemods.rules.ddp.gpu_count import tested_count
 from codemods.rules.ddp.tracing import setting_name, sources
 
 SEVERAL = re.compile(r"parallel|multi_?(gpu|device|card)|mgpu|(^|_)dp($|_)|^multi$", re.I)

@@ -37,9 +37,7 @@ def _declared_value(member: scopes.Binding) -> ast.expr | None:
 
 def is_scripted(attribute: Attribute) -> bool:
     """TorchScript knows neither descriptors nor buffers that are left out of checkpoints."""
-    return any(
-        base.endswith("ScriptModule") for base in attribute.project.classes.external_bases(attribute.cls)
-    )
+    return attribute.project.classes.is_script_module(attribute.cls)
 
 
 def declare(attribute: Attribute, registers_later: bool = False) -> Fix | None:

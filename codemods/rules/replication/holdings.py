@@ -75,10 +75,8 @@ def _fault(attribute: Attribute) -> Fault | None:
 
 def _is_made_on_replica(attribute: Attribute) -> bool:
     """Whether its whole module, or all that it holds, is made while `forward` runs."""
-    classes, calls = attribute.project.classes, attribute.project.calls
-    builders = [
-        call for method in classes.methods(attribute.cls, "__init__") for call, _ in calls.callers(method)
-    ]
+    calls = attribute.project.calls
+    builders = calls.constructions(attribute.cls)
     items = written_items(attribute) if attribute.mutations else []
     return any(nodes and all(map(calls.runs_on_replica, nodes)) for nodes in (builders, items))
 

@@ -1,12 +1,10 @@
 """What the rules about wrappers share: whether a model is wrapped at some place, and how to get inside."""
 
 import ast
-import operator
 import re
-from collections.abc import Callable
-from typing import Any
 
 from codemods.analysis import scopes
+from codemods.analysis.counts import tested_count
 from codemods.analysis.project import Project
 from codemods.analysis.syntax import (
     ancestors,
@@ -14,6 +12,7 @@ from codemods.analysis.syntax import (
     function_of,
     guards,
     inside,
+    is_constant,
     last_name,
     same,
     within,
@@ -22,14 +21,6 @@ from codemods.analysis.values import NONE, Instance, Made
 from codemods.analysis.wrapping import wraps
 from codemods.editing.edits import Replace, Support, replace
 
-_COMPARISONS: dict[type[ast.cmpop], Callable[[Any, Any], bool]] = {
-    ast.Gt: operator.gt,
-    ast.GtE: operator.ge,
-    ast.Lt: operator.lt,
-    ast.LtE: operator.le,
-    ast.Eq: operator.eq,
-    ast.NotEq: operator.ne,
-}
 _PARALLEL_OPTION = re.compile("multi|parallel|mgpu", re.IGNORECASE)
 
 
@@ -69,13 +60,10 @@ def _means_several(project: Project, test: ast.expr, holds: bool, depth: int = 3
         case ast.BoolOp(op=op, values=parts):
             combine = any if isinstance(op, ast.And) == holds else all
             return combine(_means_several(project, part, holds, depth) for part in parts)
-        case ast.Compare(left=left, ops=[op], comparators=[right]) if type(op) in _COMPARISONS:
-            limits = [side.value if isinstance(side, ast.Constant) else None for side in (left, right)]
-            if {type(limit) for limit in limits} != {int, type(None)}:
-                return False
-            sides = ([count if limit is None else limit for limit in limits] for count in range(1, 9))
-            on_one, *on_several = (_COMPARISONS[type(op)](*pair) == holds for pair in sides)
-            return not on_one and any(on_several)
+        case ast.Compare(left=left, comparators=[right]):
+            count, outcomes = tested_count(test)
+            is_flag = any(is_constant(side, value) for side in (left, right) for value in (True, False))
+            return count is not None and not is_flag and outcomes[1] != holds and holds in outcomes[2:]
         case ast.Name() | ast.Attribute() if depth:
             stores = scopes.bindings(test) if isinstance(test, ast.Name) else project.attributes(test.attr)
             values = [v for v in map(assigned_value, stores) if v and not isinstance(v, ast.Constant)]
