@@ -9,9 +9,9 @@ from typing import Any, Callable, Sequence
 import torch
 
 from .gradients import _Call, _Function
-from .job import rank, world_size
-from .meeting import _expect_same, _meet
-from .transfers import _gather_all, _layout_of
+from .job import rank
+from .meeting import _expect_same
+from .transfers import _meet_and_gather
 
 
 class _Pick(_Function):
@@ -19,14 +19,14 @@ class _Pick(_Function):
 
     @staticmethod
     def forward(ctx: Any, call: _Call, *chunks: torch.Tensor) -> Any:
-        ctx.call, ctx.layouts = call, [_layout_of(chunk) for chunk in chunks]
+        ctx.call, ctx.shapes = call, [tuple(chunk.shape) for chunk in chunks]
         return chunks[rank() if rank() < len(chunks) else 0].detach()
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
-        _meet(f"gathering gradients of shapes {[shape for shape, _ in ctx.layouts]}")
-        layouts = [[layout] for layout in ctx.layouts] + [[]] * (world_size() - len(ctx.layouts))
-        parts = [row[0] for row in _gather_all([grad], layouts, grad.device) if row]
+        purpose = f"gathering gradients of shapes {ctx.shapes}"
+        _, rows = _meet_and_gather(purpose, None, [grad] * (rank() < len(ctx.shapes)), grad.device)
+        parts = [row[0] for row in rows if row]
         return (None, *_Join.apply(ctx.call, parts, grad, *ctx.call.anchors))
 
 

@@ -8,7 +8,8 @@ import torch
 
 from .job import _in_lockstep, is_distributed, rank
 from .meeting import _meet
-from .randomness import _own_gpu_state, _state_bytes, _state_tensor, _Streams
+from .messages import _bytes_of, _tensor_of
+from .randomness import _own_gpu_state, _Streams
 
 
 def get_rng_state_all() -> list[torch.Tensor]:
@@ -17,9 +18,9 @@ def get_rng_state_all() -> list[torch.Tensor]:
         return torch.cuda.get_rng_state_all()
     shared = own = torch.cuda.get_rng_state()
     if rank() != 0:
-        own = _own_gpu_state(_state_bytes(shared))
+        own = _own_gpu_state(_bytes_of(shared))
         torch.cuda.set_rng_state(shared)
-    return list(map(_state_tensor, _meet("reading the GPUs' generators", _state_bytes(own))))
+    return list(map(_tensor_of, _meet("reading the GPUs' generators", _bytes_of(own))))
 
 
 def get_rng_state(device: int) -> torch.Tensor:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import inspect
 import weakref
+from operator import attrgetter
 from typing import Any, Callable, ClassVar, Sequence
 
 import torch
@@ -30,9 +31,12 @@ class _Trainable(torch.nn.Module):
         pass
 
 
-def _is_hooked(parameter: torch.Tensor) -> bool:
+def _any_hooked(parameters: Sequence[torch.Tensor]) -> bool:
     """A hook must see the sum, which DistributedDataParallel has only at the end of the pass."""
-    return bool(parameter._backward_hooks or getattr(parameter, "_post_accumulate_grad_hooks", None))
+    kinds = (
+        kind for kind in ("_backward_hooks", "_post_accumulate_grad_hooks") if hasattr(torch.Tensor, kind)
+    )
+    return any(any(map(attrgetter(kind), parameters)) for kind in kinds)
 
 
 class _Reducer:
@@ -88,7 +92,7 @@ class _Backward:
         gates = self.call().gates()
         self.task, self.waiting, self.early = task, set(range(len(gates))), {}
         self.uses_reducer = False
-        if self.reducer is not None and self.fills_every_grad(gates):
+        if self.reducer is not None and self.fills_every_grad():
             self.reducer.tried = True
             if self.reducer.ddp is not None:
                 self.uses_reducer = True
@@ -98,12 +102,12 @@ class _Backward:
             if hasattr(gate, "_set_sequence_nr"):
                 gate._set_sequence_nr(2**62 if self.uses_reducer else gate.age)
 
-    def fills_every_grad(self, gates: Sequence[Any]) -> bool:
-        if torch.is_grad_enabled() or any(_is_hooked(p) or not p.requires_grad for p in self.parameters):
+    def fills_every_grad(self) -> bool:
+        parameters = self.parameters
+        if torch.is_grad_enabled() or _any_hooked(parameters) or not all(p.requires_grad for p in parameters):
             return False
-        will_run = torch._C._will_engine_execute_node
         try:
-            return all(will_run(node) for gate in gates for node, _ in gate.next_functions)
+            return all(map(torch._C._will_engine_execute_node, self.call().accumulators))
         except RuntimeError:  # what torch answers under autograd.grad
             return False
 
@@ -163,6 +167,7 @@ class _Call:
             outputs = _Gate.apply(self.backward, index, *group)
             self.gated.update(zip(map(id, group), outputs))
             self.anchors.append(outputs[0])
+        self.accumulators = [node for gate in self.gates() for node, _ in gate.next_functions]
 
     def gates(self) -> list[Any]:
         return [anchor.grad_fn for anchor in self.anchors]

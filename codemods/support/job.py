@@ -18,6 +18,7 @@ class _Job(threading.local):
     """`alone` is per thread; the class attributes are shared by the whole process."""
 
     pid: int | None = None  # of the process that joined, so a forked worker is told apart
+    rank = size = local_size = 0  # from the environment, which is slow to read
     stopped = False
     alone = False
 
@@ -37,11 +38,13 @@ def is_distributed() -> bool:
 
 
 def rank() -> int:
+    if _Job.pid is not None:
+        return _Job.rank
     return int(os.environ["RANK"]) if is_distributed() else 0
 
 
 def world_size() -> int:
-    return int(os.environ["WORLD_SIZE"]) if is_distributed() else 1
+    return _Job.size or (int(os.environ["WORLD_SIZE"]) if is_distributed() else 1)
 
 
 def _can_communicate() -> bool:

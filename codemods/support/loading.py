@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copyreg
+import weakref
 from collections import deque
 from contextlib import suppress
 from types import SimpleNamespace
@@ -10,6 +11,7 @@ from typing import Any
 
 import torch
 
+from .dormant import _WithDormantWorkers
 from .job import _in_lockstep, rank, world_size
 from .meeting import _stop, _try_to_meet
 from .parcels import _Parcel
@@ -19,6 +21,8 @@ _TorchIterator: Any = torch.utils.data.dataloader._MultiProcessingDataLoaderIter
 
 class DataLoader(torch.utils.data.DataLoader):  # type: ignore[type-arg]
     """torch's DataLoader. Under torchrun, only rank 0's workers load, and every rank gets their batches."""
+
+    _shared_an_epoch = False  # from its first batch to its last
 
     def _get_iterator(self) -> Any:
         streams = isinstance(self.dataset, torch.utils.data.IterableDataset)
@@ -40,13 +44,17 @@ class _SharedBatches(_TorchIterator):  # type: ignore[misc]
 
     The other ranks run the sampler too, but hold its tasks back. If the ranks ever fail to meet for a batch,
     they hand all those tasks to their own workers, which then stand where rank 0's do, and go on alone.
+    Once a whole epoch has been shared, they no longer start those workers in advance.
     """
 
     _index_queues: list[Any]
+    _workers: list[Any]
 
     def __init__(self, loader: DataLoader) -> None:
         self._held: Any = deque(maxlen=1000) if rank() != 0 else None
-        super().__init__(loader)
+        self._dormant = rank() != 0 and loader._shared_an_epoch
+        self._owner = weakref.ref(loader)
+        super().__init__(_WithDormantWorkers(loader) if self._dormant else loader)
 
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
         self._sharing = rank() == 0 or self._held is not None
@@ -67,6 +75,8 @@ class _SharedBatches(_TorchIterator):  # type: ignore[misc]
             self._sharing = False
             if self._held is not None:
                 self._catch_up()
+        if self._rcvd_idx == self._send_idx and (loader := self._owner()) is not None:
+            loader._shared_an_epoch = self._sharing and self._rcvd_idx > 1
         return super()._next_data()
 
     def _share(self, number: int) -> bool:
@@ -74,12 +84,12 @@ class _SharedBatches(_TorchIterator):  # type: ignore[misc]
         if not _in_lockstep():
             return False
         fresh = self._pack(number) if rank() == 0 else None
-        sizes = None if fresh is None else {index: parcel.sizes for index, parcel in fresh.items()}
-        replies = _try_to_meet((self._base_seed, number, list(self._parcels)), sizes)
+        notices = None if fresh is None else {index: parcel.notice() for index, parcel in fresh.items()}
+        replies = _try_to_meet((self._base_seed, number, list(self._parcels)), notices)
         if replies is None or replies[0] is None:
             return False
-        for index, lengths in replies[0].items():
-            self._parcels[index] = fresh[index] if fresh else _Parcel.empty(lengths, self._pin_memory)
+        for index, notice in replies[0].items():
+            self._parcels[index] = fresh[index] if fresh else _Parcel.expected(notice, self._pin_memory)
             self._parcels[index].start()
         parcel = self._parcels.pop(number)
         parcel.wait()
@@ -107,11 +117,14 @@ class _SharedBatches(_TorchIterator):  # type: ignore[misc]
 
     def _catch_up(self) -> None:
         held, self._held = self._held, None
-        if len(held) == held.maxlen:
+        # A worker that starts within an epoch would see what the loop has changed in the dataset since.
+        if len(held) == held.maxlen or (self._dormant and self._rcvd_idx > 0):
             _stop(
                 "rank 0 no longer sends the batches of a loader. If it printed no error, the loader has "
                 "passed to a thread or to one rank: make it with torch's own DataLoader."
             )
+        if self._dormant:
+            self._workers = [worker.wake() for worker in self._workers]
         for position, (queue, number, indices) in enumerate(held):
             is_due = position >= len(held) - self._tasks_outstanding
             queue.put((number if is_due else -1, indices))

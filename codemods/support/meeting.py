@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 import pickle
@@ -61,14 +62,16 @@ def _stop(reason: str) -> NoReturn:
 
 
 def _caller() -> str:
-    frame: Any = sys._getframe()
-    while frame is not None:
-        module = frame.f_globals.get("__name__", "")
-        ours = module == __name__ or (__package__ and module.startswith(__package__ + "."))
-        if not ours and module.split(".")[0] not in ("torch", "contextlib"):
-            return f" at {os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+    frame: Any = sys._getframe(1)
+    while frame is not None and _is_library(frame.f_globals.get("__name__", "")):
         frame = frame.f_back
-    return ""
+    return "" if frame is None else f" at {os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+
+
+@functools.lru_cache(maxsize=None)
+def _is_library(module: str) -> bool:
+    ours = module == __name__ or bool(__package__ and module.startswith(__package__ + "."))
+    return ours or module.split(".")[0] in ("torch", "contextlib")
 
 
 def _meet(purpose: str, message: Any = None) -> list[Any]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
 from typing import Any
 
 import torch
@@ -19,17 +18,11 @@ class _Members:
             layer = pending.pop()
             if layer is not None and id(layer) not in found:
                 found[id(layer)] = layer
-                pending += reversed(layer._modules.values())
+                if layer._modules:
+                    pending += reversed(layer._modules.values())
         self.layers = list(found.values())
-        self.parameters = self._tensors("_parameters")
-        self.buffers = self._tensors("_buffers")
-
-    def _tensors(self, kind: str) -> list[torch.Tensor]:
-        found = {id(t): t for layer in self.layers for t in getattr(layer, kind).values() if t is not None}
-        return list(found.values())
-
-    def modules(self) -> list[nn.Module]:
-        return self.layers
+        self.parameters = _tensors_of([layer._parameters for layer in self.layers])
+        self.buffers = _tensors_of([layer._buffers for layer in self.layers])
 
     def trainable(self) -> list[torch.Tensor]:
         tensors = self.parameters + self.buffers if torch.is_grad_enabled() else []
@@ -47,16 +40,21 @@ class _Members:
                 private = follows and not isinstance(layer, nn.modules.batchnorm._BatchNorm)
                 own = buffer.clone() if private and buffer is not None else buffer
                 twin._buffers[name] = stand_ins.get(id(buffer), own)
-            weights = vars(twin)["_former_parameters"] = OrderedDict()
+            weights = twin.__dict__["_former_parameters"] = {}
             for name, parameter in layer._parameters.items():
                 twin._parameters[name] = weights[name] = stand_ins.get(id(parameter), parameter)
         replica: nn.Module = copies[id(self.layers[0])]
         return replica
 
 
+def _tensors_of(tables: list[Any]) -> list[torch.Tensor]:
+    return list({id(t): t for table in tables if table for t in table.values() if t is not None}.values())
+
+
 def _shallow_copy(layer: Any) -> Any:
     if type(layer)._replicate_for_data_parallel is not nn.Module._replicate_for_data_parallel:
         return layer._replicate_for_data_parallel()
     twin = layer.__new__(type(layer))  # what that method does, without four slow calls of __setattr__
-    vars(twin).update(vars(layer), _parameters={}, _buffers={}, _modules={}, _is_replica=True)
+    state = {**vars(layer), "_parameters": {}, "_buffers": {}, "_modules": {}, "_is_replica": True}
+    object.__setattr__(twin, "__dict__", state)
     return twin

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import pickle
+import select
 import socket
 import time
 import uuid
@@ -13,7 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .job import rank, world_size
+from .job import _Job, rank, world_size
 
 # Bytes that each rank sends through gloo at once: enough for the samples and all the random states.
 _FRAME = 24576
@@ -22,10 +23,20 @@ _FRAME = 24576
 _lines: list[Any] = []
 
 
+def _bytes_of(row: torch.Tensor) -> bytes:
+    data = bytearray(row.numel())
+    torch.frombuffer(data, dtype=torch.uint8).copy_(row)
+    return bytes(data)
+
+
+def _tensor_of(data: bytes) -> torch.Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+
 def _swap(message: Any) -> list[Any] | None:
     """Every rank's message, or None if one of them has left."""
     data = pickle.dumps(message)
-    on_one_node = os.name == "posix" and int(os.environ["LOCAL_WORLD_SIZE"]) == world_size() > 1
+    on_one_node = os.name == "posix" and _Job.local_size == world_size() > 1
     try:
         received = _swap_on_node(data) if on_one_node else _swap_over_gloo(data)
     except (RuntimeError, OSError, EOFError):
@@ -60,22 +71,24 @@ def _swap_on_node(data: bytes) -> list[Any]:
     try:
         if rank() != 0:
             _lines[0].send_bytes(data)
-            return list(_once_ready(_lines[0]).recv())
-        received = [data, *(_once_ready(line).recv_bytes() for line in _lines)]
-        for line in _lines:
-            line.send(received)
+            received = pickle.loads(_next_from(_lines[0]))
+            return [*received[: rank()], data, *received[rank() :]]
+        received = [data, *map(_next_from, _lines)]
+        for index, line in enumerate(_lines, 1):
+            line.send_bytes(pickle.dumps(received[:index] + received[index + 1 :]))
         return received
     except BaseException:  # after half an exchange, later messages would pair up wrongly
         _hang_up()
         raise
 
 
-def _once_ready(line: Any) -> Any:
+def _next_from(line: Any) -> Any:
     """Stays awake for a short wait, since falling asleep and waking would take longer than the message."""
-    deadline = time.perf_counter() + 0.003
-    while not line.poll() and time.perf_counter() < deadline:
+    watcher, deadline = select.poll(), time.perf_counter() + 0.003
+    watcher.register(line, select.POLLIN)
+    while not watcher.poll(0) and time.perf_counter() < deadline:
         os.sched_yield()
-    return line
+    return line.recv_bytes()
 
 
 def _connect() -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 import weakref
-from typing import Any, ClassVar, Sequence
+from typing import Any, Sequence
 
 import torch
 
@@ -12,25 +12,26 @@ from .job import _in_lockstep, world_size
 from .meeting import _meet, _Sample, _stop
 from .transfers import _copy_from_rank_zero
 
-
-class _Wrapped:
-    parameters: ClassVar[weakref.WeakValueDictionary[int, torch.Tensor]] = weakref.WeakValueDictionary()
+_wrapped_ids: set[int] = set()  # of the living parameters of wrapped models
 
 
 def _mark_as_wrapped(parameters: Sequence[torch.Tensor]) -> None:
-    _Wrapped.parameters.update({id(p): p for p in parameters if id(p) not in _Wrapped.parameters})
+    for parameter in [p for p in parameters if id(p) not in _wrapped_ids]:
+        _wrapped_ids.add(id(parameter))
+        weakref.finalize(parameter, _wrapped_ids.discard, id(parameter))
+
+
+def _dense_gradients(parameters: list[torch.Tensor]) -> list[torch.Tensor]:
+    return [p.grad for p in parameters if p.grad is not None and not p.grad.is_sparse]
 
 
 def _share_outside_gradients(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    inside: list[torch.Tensor] = []
-    outside: list[torch.Tensor] = []
-    for group in optimizer.param_groups:
-        for p in group["params"]:
-            if p.grad is not None and not p.grad.is_sparse:
-                (inside if id(p) in _Wrapped.parameters else outside).append(p.grad)
+    parameters = [p for group in optimizer.param_groups for p in group["params"]]
+    outside = _dense_gradients([p for p in parameters if id(p) not in _wrapped_ids])
     if not outside or world_size() == 1 or not _in_lockstep():
         return
-    if not _Wrapped.parameters:
+    inside = _dense_gradients([p for p in parameters if id(p) in _wrapped_ids])
+    if not _wrapped_ids:
         warnings.warn(
             "No model has been split between the ranks, so each computes the whole batch. "
             "Is the wrap switched off by an option?",

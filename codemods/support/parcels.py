@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from .messages import _bytes_of, _tensor_of
 from .transfers import _group_for, _under_way
 
 
@@ -34,9 +35,11 @@ class _Parcel:
 
     is_wasteful = False
 
-    def __init__(self, rows: list[torch.Tensor]) -> None:
+    def __init__(self, rows: list[torch.Tensor], enclosed: bytes | None = None) -> None:
         self.rows, self.sizes = rows, [len(row) for row in rows]
         self.short = [row for row in rows if len(row) < 2**16]
+        self.joined = _tensor_of(enclosed) if enclosed else torch.cat([*self.short, _row(1)])
+        self.is_enclosed = len(self.joined) <= 2**13
 
     @staticmethod
     def of(value: Any) -> _Parcel:
@@ -44,20 +47,24 @@ class _Parcel:
         packer.dump(value)
         with torch.inference_mode(False):
             rows = [_row(0).set_(storage) for _, storage in packer.storages.values()]
-            parcel = _Parcel([*rows, torch.frombuffer(bytearray(file.getbuffer()), dtype=torch.uint8)])
+            parcel = _Parcel([*rows, _tensor_of(file.getvalue())])
         parcel.is_wasteful = sum(parcel.sizes[:-1]) > 4 * packer.bytes_in_use
         return parcel
 
+    def notice(self) -> tuple[list[int], bytes | None]:
+        """What the other ranks must be told first. Labels and the like fit in, which saves a collective."""
+        return self.sizes, _bytes_of(self.joined) if self.is_enclosed else None
+
     @staticmethod
-    def empty(sizes: list[int], pinned: bool) -> _Parcel:
+    def expected(notice: tuple[list[int], bytes | None], pinned: bool) -> _Parcel:
+        sizes, enclosed = notice
         with torch.inference_mode(False):
-            return _Parcel([_row(size, pinned) for size in sizes])
+            return _Parcel([_row(size, pinned) for size in sizes], enclosed)
 
     def start(self) -> None:
         with torch.inference_mode(False):
-            self.joined = torch.cat([*self.short, _row(1)])
             group = _group_for(torch.device("cpu"))
-            rows = [self.joined, *(row for row in self.rows if len(row) >= 2**16)]
+            rows = [self.joined] * (not self.is_enclosed) + [row for row in self.rows if len(row) >= 2**16]
             self.transfers: list[Any] = [dist.broadcast(row, 0, group, async_op=True) for row in rows]
         _under_way[:] = [*(other for other in _under_way if not other.is_completed()), *self.transfers]
 
@@ -68,9 +75,7 @@ class _Parcel:
     def open(self) -> Any:
         for row, part in zip(self.short, self.joined.split([*map(len, self.short), 1])):
             row.copy_(part)
-        data = bytearray(self.sizes[-1])
-        torch.frombuffer(data, dtype=torch.uint8).copy_(self.rows[-1])
-        unpickler = _StorageUnpacker(io.BytesIO(data))
+        unpickler = _StorageUnpacker(io.BytesIO(_bytes_of(self.rows[-1])))
         unpickler.rows = self.rows
         return unpickler.load()
 

@@ -11,13 +11,21 @@ import torch
 from torch import nn
 
 from .chunks import _Join, _Packer, _Pick, _refill, _tensors_in, _Unpacker
-from .gradients import _Call, _is_hooked, _Reducer
+from .gradients import _any_hooked, _Call, _Reducer
 from .job import _can_communicate, rank, world_size
 from .meeting import _expect_same, _meet, _portable, _stop
 from .members import _Members
 from .optimizers import _mark_as_wrapped
 from .randomness import _follow_rank_zero, _own_randomness, _random_news
-from .transfers import _copy_from_rank_zero, _gather_and_copy, _layout_of
+from .transfers import (
+    _batches_of,
+    _copy_from_rank_zero,
+    _flatten,
+    _layout_of,
+    _meet_and_gather,
+    _overwrite,
+    _travels_along,
+)
 from .weights import _WrittenWeights
 
 # Kept beside the models rather than on them, so that copies and pickles carry none of it.
@@ -31,7 +39,8 @@ class _Model:
 
     def __init__(self, module: nn.Module) -> None:
         self.device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
-        self.calls = 0
+        self.calls = self.like_calls = self.checks = 0
+        self.training = module.training
         self.reducers: dict[Any, tuple[_Reducer, Any]] = {}
         self.written = _WrittenWeights()
         self.loose_leaves: list[weakref.ref[torch.Tensor]] = []
@@ -47,7 +56,7 @@ class _Model:
         call = _Call(trainable)
         if trainable and can_reduce:
             # Freezing, replacing or moving a parameter changes these nodes, on which a reducer is hooked.
-            nodes = [node for gate in call.gates() for node, _ in gate.next_functions]
+            nodes = call.accumulators
             key = (*map(id, nodes), *[parameter.shape for parameter in trainable])
             if key not in self.reducers:
                 self.calls, self.reducers[key] = 0, (_Reducer(trainable), nodes)
@@ -58,6 +67,19 @@ class _Model:
                 del self.reducers[next(iter(self.reducers))]
         self.calls += 1
         return call
+
+    def check_weights(self, parameters: list[torch.Tensor], training: bool) -> None:
+        """Reading them makes the host wait for the GPU, so of many like calls only each eighth does."""
+        self.like_calls = self.like_calls + 1 if training == self.training else 0
+        self.training = training
+        if self.like_calls < 8 or self.like_calls % 8 == 0:
+            self.checks, stride = self.checks + 1, -(-len(parameters) // 16) or 1
+            _expect_same(
+                parameters[self.checks % stride :: stride],
+                1e-4,
+                "the ranks held different weights. Something changes them on one rank only, or inside "
+                "forward().",
+            )
 
     def check_for_leaks(self, outputs: list[torch.Tensor], entrances: list[torch.Tensor]) -> None:
         """Stops if the replica trains a tensor that passed no gate, since its gradient would stay local."""
@@ -98,9 +120,8 @@ def _replica_of(module: nn.Module) -> nn.Module:
     sparse = any(vars(layer).get("sparse") is True for layer in members.layers)
     call = model.start_call(trainable, not sparse and all(type(t) is nn.Parameter for t in trainable))
     _mark_as_wrapped(members.parameters)
-    own = {id(p): model.written.for_replica(p, call.gated.get(id(p))) for p in members.parameters}
-    replica = members.copy({**call.gated, **own})
-    vars(replica).update(_ddp_origin=(module, call, members.parameters), _ddp_members=members)
+    replica = members.copy(model.written.stand_ins(members.parameters, call.gated))
+    vars(replica)["_ddp_origin"] = module, call, members
     return replica
 
 
@@ -124,27 +145,20 @@ def _own_inputs(call: _Call, chunks: list[Any], device: torch.device) -> list[to
     ]
 
 
-def _check_weights(model: _Model, parameters: list[torch.Tensor]) -> None:
-    stride = -(-len(parameters) // 6) or 1
-    _expect_same(
-        parameters[model.calls % stride :: stride],
-        1e-4,
-        "the ranks held different weights. Something changes them on one rank only, or inside forward().",
-    )
-
-
-def _run_own_chunk(replica: Any, chunk: Any, batch: Any, idle: bool) -> tuple[_Packer, Any, list[Any]]:
+def _run_own_chunk(
+    replica: Any, chunk: Any, batch: Any, idle: bool, gather: bool
+) -> tuple[_Packer, Any, Any]:
     """Runs this rank's replica, and meets the others, who must describe the same `batch`.
 
-    Returns its outputs, an outline of every rank's, and the tensors that rank 0 must now pass on.
+    Returns its outputs, an outline of every rank's, and if they are to be gathered their tensors.
     """
-    module, call, parameters = vars(replica)["_ddp_origin"]
-    model, members = _models[module], vars(replica).get("_ddp_members") or _Members(module)
+    module, call, members = vars(replica)["_ddp_origin"]
+    model, parameters, buffers = _models[module], members.parameters, members.buffers
     gpu, error = model.device.type == "cuda", None
-    _check_weights(model, parameters)
-    shapes = [buffer.shape for buffer in members.buffers]
+    model.check_weights(parameters, module.training)
+    shapes = [buffer.shape for buffer in buffers]
     try:
-        with model.written.watching(members, parameters):
+        with model.written.watching(members.layers, parameters):
             packed = _run_replica(replica, chunk, gpu, idle)
     except Exception as caught:  # DataParallel raised it in the caller, so every rank does
         error, packed = caught, _Packer(None)
@@ -152,11 +166,13 @@ def _run_own_chunk(replica: Any, chunk: Any, batch: Any, idle: bool) -> tuple[_P
     if model.calls <= 3 or model.calls % 100 < 2:
         model.check_for_leaks(mine, _tensors_in(chunk) + call.anchors)
 
-    outline = packed.skeleton, [_layout_of(t) for t in mine], [t.requires_grad for t in mine]
-    hooked = any(map(_is_hooked, parameters))  # perhaps on rank 0 alone, by a tracker
-    resized = {k: buffer.shape for k, buffer in enumerate(members.buffers) if buffer.shape != shapes[k]}
-    state = _random_news(gpu), hooked, model.written.among(parameters), resized
-    reports = _meet("a forward pass", (batch, error and _portable(error), *state, outline))
+    outline = packed.skeleton, [t.requires_grad for t in mine]
+    hooked = _any_hooked(parameters)  # perhaps on rank 0 alone, by a tracker
+    resized = {k: buffer.shape for k, buffer in enumerate(buffers) if buffer.shape != shapes[k]}
+    report = batch, error and _portable(error), _random_news(gpu), hooked, model.written.among(parameters)
+    along = map(_flatten, _batches_of(buffers)) if rank() == 0 and _travels_along(buffers) else ()
+    sent = [*(mine if gather else ()), *along]
+    reports, rows = _meet_and_gather("a forward pass", (*report, resized, outline), sent, model.device)
     batches, errors, news, all_hooked, all_written, all_resized, outlines = zip(*reports)
     if any(all_hooked):
         call.backward.reducer = None
@@ -164,11 +180,18 @@ def _run_own_chunk(replica: Any, chunk: Any, batch: Any, idle: bool) -> tuple[_P
         _stop(f"the ranks held different batches, {' and '.join(map(str, batches))}.")
     _follow_rank_zero(news[0], gpu)
     for k in set(chain(*all_resized)) if rank() != 0 else ():  # as the observers of quantisation do
-        members.buffers[k].data = members.buffers[k].new_empty(all_resized[0].get(k, shapes[k]))
+        buffers[k].data = buffers[k].new_empty(all_resized[0].get(k, shapes[k]))
+    state = [parameters[k] for k in sorted(set(chain(*all_written)))]
+    if _travels_along(buffers):
+        for group in reversed(_batches_of(buffers)):
+            _overwrite(group, rows[0].pop())
+    else:
+        state += buffers
+    _copy_from_rank_zero(state)
     for failure in (error, *errors):
         if failure is not None:
             raise failure
-    return packed, outlines, [*members.buffers, *(parameters[k] for k in sorted(set(chain(*all_written))))]
+    return packed, outlines, rows
 
 
 def _apply_replicas(replicas: Sequence[nn.Module], inputs: Sequence[Any], kwargs: Sequence[Any]) -> list[Any]:
@@ -188,9 +211,8 @@ def _apply_replicas(replicas: Sequence[nn.Module], inputs: Sequence[Any], kwargs
     )
     own = _refill(chunks[0 if idle else rank()], _own_inputs(call, chunks, device))
     shapes = [[tuple(tensor.shape) for tensor in _tensors_in(chunk)] for chunk in chunks]
-    packed, outlines, state = _run_own_chunk(replica, own, f"of shapes {shapes}", idle)
-    mine, (skeletons, layouts, tracked) = packed.tensors, zip(*outlines)
-    rows = _gather_and_copy(mine, layouts, device, state)[:count]
+    packed, outlines, rows = _run_own_chunk(replica, own, f"of shapes {shapes}", idle, gather=True)
+    mine, (skeletons, tracked), rows = packed.tensors, zip(*outlines), rows[:count]
     for k in range(max(map(len, rows))):
         if any(k < len(flags) and flags[k] for flags in tracked[:count]):
             parts = _Join.apply(call, [row[k] for row in rows], mine[k].to(device), *call.anchors)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 import numbers
 from typing import Any, Callable, Iterator, MutableMapping
 
@@ -16,7 +17,7 @@ from .losses import _part_of_loss
 from .meeting import _meet, _stop
 from .replication import _models, _replica_of, _run_own_chunk
 from .slices import _can_slice, _chunk_sizes, _is_fit, _slices_of
-from .transfers import _gather_all, _gather_and_copy, _group_for, _layout_of
+from .transfers import _group_for, _meet_and_gather
 from .wrapper import DataParallel
 
 
@@ -102,9 +103,7 @@ class _Step:
         self.call, device = vars(replica)["_ddp_origin"][1], _models[module].device
         chunk = _map_tensors(lambda tensor: tensor.to(device, copy=True), chunk)
         batch = f"of {sum(self.sizes)} samples from {self.first_indices}"
-        packed, _, state = _run_own_chunk(replica, chunk, batch, idle=False)
-        if state:
-            _gather_and_copy([], [[]] * world_size(), device, state)
+        packed, _, _ = _run_own_chunk(replica, chunk, batch, idle=False, gather=False)
         return _Unpacker(packed.skeleton, list(map(torch.atleast_1d, packed.tensors))).load()
 
     def combine(self, part: torch.Tensor, factor: Any, weight: Any) -> Any:
@@ -115,22 +114,22 @@ class _Step:
             sums = torch.stack([(part.detach() * factor).where(factor != 0, 0), one * weight])
             _meet("a loss")
             dist.all_reduce(sums, group=_group_for(sums.device))
+            loss, share = (sums[0] / sums[1]).to(part.dtype), factor / sums[1]
         else:
             factor = float(factor)
-            replies = _meet("a loss", (factor and factor * part.item(), float(weight)))
-            sums = part.new_tensor([*map(sum, zip(*replies))], dtype=torch.float64)
-        total, weights = sums
-        loss = (total / weights).to(part.dtype)
-        return self._link(loss, part, lambda grad: grad * (factor / weights)) if part.requires_grad else loss
+            total, weights = map(sum, zip(*_meet("a loss", (factor and factor * part.item(), float(weight)))))
+            scale = 1 / weights if weights else math.inf
+            loss, share = part.new_full((), total * scale), factor * scale
+        return self._link(loss, part, lambda grad: grad * share) if part.requires_grad else loss
 
     def whole(self, value: Any) -> Any:
         if id(value) not in self.gathered:
             packed = _Packer(value)
             mine = packed.tensors
-            outline = packed.skeleton, [_layout_of(t) for t in mine], [t.requires_grad for t in mine]
-            skeletons, layouts, tracked = zip(*_meet("gathering a batch", outline))
+            outline = packed.skeleton, [t.requires_grad for t in mine]
             device = next((t.device for t in mine if t.is_cuda), torch.device("cpu"))
-            rows = _gather_all(mine, layouts, device)[: len(self.sizes)]
+            outlines, rows = _meet_and_gather("gathering a batch", outline, mine, device)
+            (skeletons, tracked), rows = zip(*outlines), rows[: len(self.sizes)]
             joined = list(map(self._join, mine, zip(*rows), map(any, zip(*tracked))))
             parts = [_Unpacker(skeleton, joined).load() for skeleton in skeletons[: len(self.sizes)]]
             self.gathered[id(value)] = value, _with_all_strings(parts)

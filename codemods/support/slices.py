@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import numbers
 import os
-import random
-import sys
 import types
 import weakref
 import zlib
@@ -16,10 +14,10 @@ from typing import Any, Iterator
 
 import torch
 
-from .job import rank, world_size
+from .job import _Job, rank, world_size
 from .loading import DataLoader
 from .meeting import _meet
-from .randomness import _random_states, _set_random_states
+from .randomness import _random_states, _seed_apart, _set_random_states
 
 _sliceable: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 # Loaders with persistent workers, which must outlive an epoch.
@@ -96,15 +94,6 @@ def _digest_of(dataset: Any) -> int | None:
     return digest
 
 
-def _seed_apart(*inputs: int) -> None:
-    """Gives this rank other augmentations than the rest."""
-    seeds = random.Random(repr((inputs, rank())))
-    random.seed(seeds.getrandbits(64))
-    torch.default_generator.manual_seed(seeds.getrandbits(63))
-    if "numpy" in sys.modules:
-        sys.modules["numpy"].random.seed([seeds.getrandbits(32), seeds.getrandbits(32)])
-
-
 def _start_worker(initialise: Any, worker: int) -> None:
     """Numbers the workers of all ranks in one row, for datasets that seed themselves by that."""
     info: Any = torch.utils.data.get_worker_info()
@@ -113,12 +102,12 @@ def _start_worker(initialise: Any, worker: int) -> None:
         object.__setattr__(info, name, value)
     if initialise is not None:
         initialise(info.id)
-    _seed_apart(*map(zlib.crc32, _random_states(gpu=False).values()))
+    _seed_apart()
 
 
 def _sliced(loader: Any) -> Any:
     twin = object.__new__(torch.utils.data.DataLoader)
-    workers = -(-loader.num_workers // int(os.environ["LOCAL_WORLD_SIZE"]))
+    workers = -(-loader.num_workers // _Job.local_size)
     vars(twin).update(vars(loader), batch_sampler=_Slices(loader.batch_sampler), _iterator=None)
     if workers:
         twin.num_workers, twin.worker_init_fn = workers, partial(_start_worker, loader.worker_init_fn)

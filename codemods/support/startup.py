@@ -50,7 +50,8 @@ def setup(name: str = "__main__") -> None:
     if name != "__main__" or not _started_by_torchrun():
         return
     os.environ[_JOINED] = "1"
-    _Job.pid = os.getpid()
+    _Job.rank, _Job.size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    _Job.pid, _Job.local_size = os.getpid(), int(os.environ["LOCAL_WORLD_SIZE"])
     if torch.cuda.is_initialized():
         _stop("CUDA was used before setup(), so this rank cannot choose its GPU. Call setup() earlier.")
     gpu = _own_gpu(os.environ.get("CUDA_VISIBLE_DEVICES"))
@@ -77,7 +78,7 @@ def setup(name: str = "__main__") -> None:
 
 def _own_gpu(visible: str | None) -> str | None:
     """This rank's entry in a CUDA_VISIBLE_DEVICES list, if the list has one for every rank."""
-    count = int(os.environ["LOCAL_WORLD_SIZE"])
+    count = _Job.local_size
     if visible is None:
         visible = ",".join(map(str, range(count)))
     elif visible.strip() in ("", "-1"):

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
+import math
+from itertools import accumulate
 from typing import Any, Sequence, Tuple
 
 import torch
 import torch.distributed as dist
 
-from .job import rank
+from .job import rank, world_size
 from .meeting import _meet
 
 # The shape and dtype of a tensor.
@@ -59,52 +62,48 @@ def _copy_from_rank_zero(tensors: Sequence[torch.Tensor]) -> None:
         _overwrite(batch, flat)
 
 
-def _gather_and_copy(
-    mine: Sequence[torch.Tensor],
-    layouts: Sequence[Sequence[_Layout]],
-    device: torch.device,
-    state: Sequence[torch.Tensor],
-) -> list[list[torch.Tensor]]:
-    """`_gather_all`, and `_copy_from_rank_zero` for `state`, which travels along if it is small."""
-    if sum(tensor.numel() for tensor in state) > 2**17:
-        _copy_from_rank_zero(state)
-        state = []
-    batches = _batches_of(state)
-    extra = [((sum(tensor.numel() for tensor in batch),), batch[0].dtype) for batch in batches]
-    sent = [*mine, *map(_flatten, batches)] if rank() == 0 else mine
-    rows = _gather_all(sent, [[*layouts[0], *extra], *layouts[1:]], device)
-    for batch in reversed(batches):
-        _overwrite(batch, rows[0].pop())
-    return rows
+def _travels_along(state: Sequence[torch.Tensor]) -> bool:
+    """Whether rank 0's tensors are small enough to be sent with something that is gathered."""
+    return sum(tensor.numel() for tensor in state) <= 2**17
 
 
-def _gather_all(
-    mine: Sequence[torch.Tensor], layouts: Sequence[Sequence[_Layout]], device: torch.device
-) -> list[list[torch.Tensor]]:
-    """Every rank's tensors, in one collective. `layouts` says what each rank sends."""
-    sizes = [[_byte_size(layout) for layout in row] for row in layouts]
-    starts = [[sum(-(-size // 16) * 16 for size in row[:k]) for k in range(len(row) + 1)] for row in sizes]
-    longest = max(16, *(row[-1] for row in starts))
-
-    def unpack(data: torch.Tensor, source: int) -> list[torch.Tensor]:
-        parts = zip(starts[source], sizes[source], layouts[source])
-        return [data[start : start + size].view(dtype).view(shape) for start, size, (shape, dtype) in parts]
+def _meet_and_gather(
+    purpose: str, message: Any, mine: Sequence[torch.Tensor], device: torch.device
+) -> tuple[Sequence[Any], list[list[torch.Tensor]]]:
+    """`_meet`, and every rank's tensors: within the messages if they are small, else in one collective."""
+    own, enclosed = [_layout_of(tensor) for tensor in mine], None
 
     def filled(data: torch.Tensor) -> torch.Tensor:
-        for slot, tensor in zip(unpack(data, rank()), mine):
+        for slot, tensor in zip(_slots(data, own), mine):
             slot.copy_(tensor)
         return data
 
     with torch.inference_mode(False), torch.no_grad():
-        if device.type == "cpu" and longest * len(layouts) <= 2**18:  # a meeting is quicker than gloo
-            filled(torch.frombuffer(message := bytearray(longest), dtype=torch.uint8))
-            received = [torch.frombuffer(data, dtype=torch.uint8) for data in _meet("a transfer", message)]
+        if mine and device.type == "cpu" and (size := _starts(own)[-1]) * world_size() <= 2**18:
+            filled(torch.frombuffer(enclosed := bytearray(size + 16), dtype=torch.uint8))
+        messages, layouts, enclosures = zip(*_meet(purpose, (message, own, enclosed)))
+        if all(data or not row for data, row in zip(enclosures, layouts)):
+            received = [data and torch.frombuffer(data, dtype=torch.uint8) for data in enclosures]
         else:
+            longest = max(16, *(_starts(row)[-1] for row in layouts))
             sent, *received = (torch.empty(longest, dtype=torch.uint8, device=device) for _ in [0, *layouts])
             dist.all_gather(received, filled(sent), _group_for(device))
-        return [[part.data for part in unpack(data, source)] for source, data in enumerate(received)]
+        return messages, [[slot.data for slot in _slots(*pair)] for pair in zip(received, layouts)]
 
 
-def _byte_size(layout: _Layout) -> int:
-    shape, dtype = layout
-    return torch.Size(shape).numel() * torch.empty(0, dtype=dtype, device="cpu").element_size()
+def _slots(data: torch.Tensor, layouts: Sequence[_Layout]) -> list[torch.Tensor]:
+    """The tensors that lie in a row of bytes."""
+    return [
+        data[start : start + _byte_size(shape, dtype)].view(dtype).view(shape)
+        for start, (shape, dtype) in zip(_starts(layouts), layouts)
+    ]
+
+
+def _starts(layouts: Sequence[_Layout]) -> list[int]:
+    """Where each tensor begins in a row of bytes, aligned for any dtype, and last where the row ends."""
+    return [0, *accumulate(-(-_byte_size(*layout) // 16) * 16 for layout in layouts)]
+
+
+@functools.lru_cache(maxsize=256)
+def _byte_size(shape: tuple[int, ...], dtype: torch.dtype) -> int:
+    return math.prod(shape) * torch.empty(0, dtype=dtype, device="cpu").element_size()

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import compress
 from typing import Any, Iterator, Sequence
 
 import torch
@@ -19,29 +21,39 @@ class _WrittenWeights:
         self.calls: Counter[Any] = Counter()
 
     @contextmanager
-    def watching(self, module: Any, parameters: Sequence[torch.Tensor]) -> Iterator[None]:
+    def watching(self, layers: Sequence[Any], parameters: Sequence[torch.Tensor]) -> Iterator[None]:
         # A write through `.data` shows only in the values. Reading them stalls the GPU, so it is done for
         # the first calls in each mode.
-        mode = torch.is_grad_enabled(), len(parameters), *[layer.training for layer in module.modules()]
+        mode = torch.is_grad_enabled(), len(parameters), *[layer.training for layer in layers]
         self.calls[hash(mode)] += 1
         thorough = self.calls[hash(mode)] <= 3
-        before = [_mark_of(p, thorough) for p in parameters]
+        before = _marks_of(parameters, thorough)
         yield
-        for parameter, mark in zip(parameters, before):
-            if _mark_of(parameter, thorough) != mark:
-                self.known.add(id(parameter))
-                if rank() != 0 and torch.is_grad_enabled():
-                    # Rank 0's values are about to land here, and backward needs those that the replica wrote.
-                    parameter.data = parameter.data.clone()
+        after = _marks_of(parameters, thorough)
+        for parameter in compress(parameters, map(operator.ne, before, after)):
+            self.known.add(id(parameter))
+            if rank() != 0 and torch.is_grad_enabled():
+                # Rank 0's values are about to land here, and backward needs those that the replica wrote.
+                parameter.data = parameter.data.clone()
 
-    def for_replica(self, parameter: torch.Tensor, gated: torch.Tensor | None) -> torch.Tensor:
+    def stand_ins(self, parameters: Sequence[torch.Tensor], gated: dict[int, Any]) -> dict[int, Any]:
+        """What a replica holds for each tensor's id. `.data =` on those is lost, as under DataParallel."""
         if not torch.is_grad_enabled() and rank() == 0:
-            return parameter
-        alias = parameter.detach() if gated is None else gated  # `.data =` is lost, as under DataParallel
-        return alias.clone() if id(parameter) in self.known and rank() != 0 else alias
+            return {}
+        aliases = {**{id(p): p.detach() for p in parameters if id(p) not in gated}, **gated}
+        if self.known and rank() != 0:
+            aliases.update({key: aliases[key].clone() for key in self.known.intersection(aliases)})
+        return aliases
 
     def among(self, parameters: Sequence[torch.Tensor]) -> list[int]:
-        return [index for index, p in enumerate(parameters) if id(p) in self.known]
+        return [index for index, p in enumerate(parameters) if id(p) in self.known] if self.known else []
+
+
+def _marks_of(parameters: Sequence[torch.Tensor], thorough: bool) -> list[Any]:
+    if not thorough:
+        with suppress(RuntimeError):  # a sparse tensor has no address, and one for inference no version
+            return [(parameter._version, parameter.data_ptr()) for parameter in parameters]
+    return [_mark_of(parameter, thorough) for parameter in parameters]
 
 
 def _mark_of(parameter: torch.Tensor, thorough: bool) -> Any:

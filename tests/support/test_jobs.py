@@ -82,7 +82,7 @@ def test_ddp_reduces_during_backward_with_few_collectives(jobs):
     events, (meetings, collectives), backend, names = reports(jobs / "traffic")[0]
     assert events == ["last layer's gradient", "first layer's backward"]
     assert "DistributedDataParallel.forward" in names
-    assert (meetings, collectives, backend) == (3, 1, "gloo")  # one meeting carries the outputs and buffers
+    assert (meetings, collectives, backend) == (2, 1, "gloo")  # the first carries the outputs and buffers
     assert "aten::item" not in names  # it would stall a GPU
 
 
