@@ -1,6 +1,7 @@
 """Builds a repository's support file from the definitions in `codemods.support` that it uses."""
 
 import ast
+import hashlib
 import re
 import symtable
 import sys
@@ -12,6 +13,7 @@ from pathlib import Path
 from codemods import support
 from codemods.analysis.scopes import bound_name
 from codemods.analysis.source import Module
+from codemods.editing.transformer import EditError
 
 _HEADER = '''"""Helpers for running this repository on several GPUs. They need only torch.
 
@@ -20,6 +22,7 @@ Added by migrate-ddp. The file is yours: edit it freely.
 
 from __future__ import annotations
 '''
+_RELEASED = Path(__file__).with_name("released_support.txt")
 
 
 @dataclass(frozen=True)
@@ -132,13 +135,66 @@ def is_bundle(module: Module) -> bool:
     )
 
 
+def _digest(part: str) -> str:
+    return hashlib.sha256(part.replace("\r\n", "\n").encode()).hexdigest()[:10]
+
+
+def digests() -> set[str]:
+    """Of today's definitions and imports. `_RELEASED` lists them, with those of every earlier release."""
+    definitions, imports = _library()
+    parts = [definition.code for definition in definitions] + [" ".join(entry[1:]) for entry in imports]
+    return set(map(_digest, parts))
+
+
+@cache
+def _released() -> set[str]:
+    return set(_RELEASED.read_text(encoding="ascii").split())
+
+
+def _is_unedited(module: Module) -> bool:
+    """Whether a support file holds nothing but what some release put there."""
+    parts, texts = [], [_HEADER]
+    for statement in module.tree.body[2:]:  # after the header
+        if isinstance(statement, ast.Import | ast.ImportFrom):
+            parts += [f"{getattr(statement, 'module', '')} {ast.unparse(alias)}" for alias in statement.names]
+            texts.append(ast.unparse(statement))
+        else:
+            parts.append(_with_comments(module, statement))
+            texts.append(parts[-1])
+    is_known = set(map(_digest, parts)) <= _released() | digests()
+    return is_known and module.text.split() == "\n".join(texts).split()
+
+
+def _check_fit(module: Module, code: str) -> None:
+    """Private helpers change between releases, so today's code cannot lean on those of an earlier one."""
+    current, ours = digests(), _names()
+    held = {name: _digest(_with_comments(module, it)) for it in module.tree.body for name in _defined(it)}
+    other = {name for name in held.keys() & ours if held[name] not in current}
+    is_earlier = any(held[name] in _released() for name in other)
+    if is_earlier and any(name.startswith("_") for name in other & _free_names(code)):
+        raise EditError(
+            f"{module.path} is from an earlier release and was edited, so it can be neither replaced nor "
+            "added to; undo the edits, and make them again afterwards"
+        )
+
+
+def _names() -> set[str]:
+    return {name for definition in _library()[0] for name in definition.names}
+
+
 def bundle(names: Iterable[str], existing: Module | None = None) -> str:
     """A support file that defines these names. One that the user has edited is only added to."""
     if existing is None:
         return _HEADER + "".join(_closure(names, set()))
     present = {name for statement in existing.tree.body for name in _defined(statement)}
-    ours = present & {name for definition in _library()[0] for name in definition.names}
     newline = "\r\n" if "\r\n" in existing.text else "\n"
-    if existing.text == bundle(ours).replace("\n", newline):
-        return bundle({*ours, *names}).replace("\n", newline)
-    return existing.text + "".join(_closure(names, present)).replace("\n", newline)
+    if _is_unedited(existing):
+        public = {name for name in present & _names() if not name.startswith("_")}
+        return bundle({*public, *names}).replace("\n", newline)
+    imports, code = _closure(names, present)
+    _check_fit(existing, code)
+    return existing.text + (imports + code).replace("\n", newline)
+
+
+if __name__ == "__main__":
+    _RELEASED.write_text("".join(f"{it}\n" for it in sorted(_released() | digests())), encoding="ascii")

@@ -5,7 +5,6 @@ from dataclasses import replace
 import pytest
 
 from codemods import engine, rules
-from codemods.editing.bundle import _library, bundle
 from codemods.editing.edits import fix
 from codemods.editing.edits import replace as replace_node
 from codemods.options import MAX_SOURCE_BYTES, Options
@@ -111,22 +110,3 @@ def test_a_notebook_keeps_its_outputs_and_metadata():
         return json.dumps({"cells": cells, "metadata": {"z": 1.0}, "nbformat": 4}, indent=1).encode()
 
     assert rewritten({"a.ipynb": notebook("loss.data[0]")}) == {"a.ipynb": notebook("loss.item()")}
-
-
-def test_the_support_file_holds_only_what_is_used():
-    support = rewritten(GUARDED)["ddp_support.py"].decode()
-    assert [node.name for node in ast.parse(support).body if hasattr(node, "name")] == ["first_item"]
-
-
-def test_an_edited_support_file_is_only_added_to():
-    mine = bundle(["unwrap"]) + "\n# mine\n"
-    support = rewritten({"model.py": GUARDED, "ddp_support.py": mine.encode()})["ddp_support.py"].decode()
-    assert support.startswith(mine) and "def first_item" in support
-
-
-def test_the_support_code_has_unique_names_and_parses_as_python_3_8():
-    names = [name for definition in _library()[0] for name in definition.names]
-    assert len(names) == len(set(names))
-    scope = {}
-    exec(compile(ast.parse(bundle(names), feature_version=(3, 8)), "ddp_support.py", "exec"), scope)
-    assert scope.keys() >= set(names)

@@ -101,6 +101,8 @@ def test_a_large_buffer_follows_rank_zero(jobs):
         ("different_batch_sizes", "the ranks held different batches"),
         ("different_labels", "computed different losses"),
         ("different_weights", "the ranks held different weights"),
+        ("different_weights_late_in_training", "the ranks held different weights"),
+        ("different_weights_in_a_short_evaluation", "the ranks held different weights"),
         ("different_models", "built different models"),
         ("different_paths_under_a_bare_except", "rank 1: a forward pass at job_cases.py:"),
         ("one_rank_finishes_early", "another rank failed or finished"),
@@ -112,6 +114,7 @@ def test_a_large_buffer_follows_rank_zero(jobs):
         ("layer_outside_the_model", "the model cannot be split"),
         ("loss_reads_a_stored_tensor", "without passing through its outputs"),
         ("loader_passes_to_a_thread_too_late", "make it with torch's own DataLoader"),
+        ("loader_passes_to_a_thread_within_a_later_epoch", "make it with torch's own DataLoader"),
         ("output_is_a_number", "returns this float cannot be split"),
     ],
 )

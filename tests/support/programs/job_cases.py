@@ -43,10 +43,10 @@ def report(value):
     Path(f"report{rank()}.json").write_text(json.dumps(value))
 
 
-def steps(each=lambda model, x, step: x, loss=lambda out: out.square().sum(), module=None):
+def steps(each=lambda model, x, step: x, loss=lambda out: out.square().sum(), module=None, count=6):
     model = parallelize(module or nn.Linear(4, 2))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    for step in range(6):
+    for step in range(count):
         optimizer.zero_grad()
         loss(model(each(model, torch.randn(6, 4), step))).backward()
         optimizer.step()
@@ -201,6 +201,15 @@ def loader_passes_to_a_thread_too_late():
 
 
 @case
+def loader_passes_to_a_thread_within_a_later_epoch():
+    loader = loading.DataLoader(range(8), None, num_workers=1)
+    list(loader)
+    next(batches := iter(loader))
+    ThreadPoolExecutor().submit(next, batches).result()
+    effects.barrier()
+
+
+@case
 def hooks_on_one_rank():
     module = nn.Linear(4, 2)
     if rank() == 0:
@@ -252,6 +261,22 @@ def different_weights():
         return x
 
     steps(disturb)
+
+
+@case
+def different_weights_late_in_training():
+    def disturb(model, x, step):
+        model.module.weight.data += 0.01 * rank() * (step == 20)
+        return x
+
+    steps(disturb, count=28)
+
+
+@case
+def different_weights_in_a_short_evaluation():
+    model = steps(count=10).eval()
+    model.module.weight.data += 0.01 * rank()
+    model(torch.randn(6, 4))
 
 
 @case

@@ -163,6 +163,32 @@ def passes_to_a_thread(kind):
         return seen, take(batches, 3), pool.submit(take, batches, 2).result(), take(batches), take(loader)
 
 
+@case(shared=True)
+def no_idle_workers_after_a_shared_epoch(kind):
+    started = multiprocessing.Value("i")
+
+    def count(worker):
+        with started.get_lock():
+            started.value += 1
+
+    loader = kind(Noisy(), 4, True, num_workers=2, worker_init_fn=count, pin_memory=True)
+    seen = take(loader)
+    started.value = 0
+    seen += take(loader) + take(loader, 2) + take(loader)
+    assert (started.value == 0) == (rank() > 0 and kind is loading.DataLoader)
+    return seen
+
+
+@case(shared=False)
+def a_later_epoch_in_a_thread(kind):
+    loader = kind(Noisy(), 4, True, num_workers=2)
+    seen, batches = take(loader), iter(loader)
+    with ThreadPoolExecutor() as pool:
+        seen += pool.submit(take, batches).result()
+        batches = iter(loader)
+        return seen, take(batches, 1), pool.submit(take, batches).result()
+
+
 class Fragile:
     """Comes out of a worker, but cannot be pickled again."""
 

@@ -15,7 +15,6 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset, WeightedRandomS
 
 from codemods.support import meeting
 from codemods.support.job import is_distributed, rank, world_size
-from codemods.support.messages import _swap
 from codemods.support.shards import Shards
 from codemods.support.wrapper import parallelize
 
@@ -296,16 +295,30 @@ def no_augmentation_is_repeated():
     return counts
 
 
+class HostReads(torch.overrides.TorchFunctionMode):
+    """Counts the calls that make the host wait for the GPU."""
+
+    count = 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function.__name__ in ("item", "tolist", "cpu", "__bool__", "__float__", "__int__", "__index__"):
+            self.count += args[0].is_cuda
+        return function(*args, **(kwargs or {}))
+
+
 @case
 def nothing_is_gathered_in_a_step():
-    """Beside the gradients: three short meetings, and a sum for the loss."""
+    """Beside the gradients: three short meetings, a sum for the loss, and in one step of 8 a sample of weights."""
     model = parallelize(Net())
-    shards, steps = Shards(labelled(96), model), []
+    shards, steps = Shards(labelled(12 * 24), model), []
     for x, y in shards:
         kinds = "all_gather", "all_reduce", "broadcast"
         spies = {name: mock.Mock(wraps=getattr(dist, name)) for name in kinds}
-        with mock.patch.multiple(dist, **spies), mock.patch.object(meeting, "_swap", wraps=_swap) as meetings:
+        own = {name: mock.Mock(wraps=getattr(meeting, name)) for name in ("_swap", "_Sample")}
+        with mock.patch.multiple(dist, **spies), mock.patch.multiple(meeting, **own), HostReads() as reads:
             cross_entropy(shards, shards.run(model, x.cuda()), y.cuda()).backward()
-        steps.append([spy.call_count for spy in (meetings, *spies.values())])
-    assert not is_distributed() or steps[-3:] == [[3, 0, 1, 0]] * 3, steps
+        steps.append([spy.call_count for spy in (*own.values(), *spies.values())] + [reads.count])
+    if is_distributed():
+        assert sorted(steps[-8:]) == [[3, 0, 0, 1, 0, 0]] * 7 + [[3, 1, 0, 1, 0, 0]], steps
+        assert steps[0][-1]  # the first steps look for weights that forward() writes
     return len(steps)

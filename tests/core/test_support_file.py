@@ -1,0 +1,102 @@
+"""How ddp_support.py is written, added to, and brought up from an earlier release."""
+
+import ast
+
+import pytest
+
+from codemods import engine
+from codemods.analysis.source import Module
+from codemods.editing.bundle import _HEADER, _library, _released, bundle, digests
+from codemods.editing.transformer import EditError
+from codemods.options import Options
+from tests.helpers import as_files, rewritten
+
+GUARDED = "def report(loss): return loss.data[0]"
+# What 0.1.0 and 0.2.0 wrote for `is_distributed`.
+EARLIER = (
+    _HEADER
+    + '''
+import multiprocessing
+import os
+import threading
+
+
+# Set by setup() and inherited by child processes, which must not join the job again.
+_JOINED = "DDP_SUPPORT_JOINED"
+
+
+class _Job(threading.local):
+    """`alone` is per thread; the class attributes are shared by the whole process."""
+
+    pid: int | None = None  # of the process that joined, so a forked worker is told apart
+    stopped = False
+    alone = False
+
+
+def is_distributed() -> bool:
+    """Whether this is a rank of a torchrun job, or a loader worker of one."""
+    if _Job.pid is not None:
+        return True
+    return _JOINED in os.environ and multiprocessing.current_process().name != "MainProcess"
+'''
+)
+
+
+def after_a_fix(support):
+    return rewritten({"model.py": GUARDED, "ddp_support.py": support.encode()})["ddp_support.py"].decode()
+
+
+def test_it_holds_only_what_is_used():
+    support = rewritten(GUARDED)["ddp_support.py"].decode()
+    assert [node.name for node in ast.parse(support).body if hasattr(node, "name")] == ["first_item"]
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_one_from_an_earlier_release_is_replaced(newline):
+    today = bundle(["is_distributed", "first_item"])
+    assert after_a_fix(EARLIER.replace("\n", newline)) == today.replace("\n", newline)
+
+
+@pytest.mark.parametrize("original", [EARLIER, bundle(["is_distributed"])], ids=["earlier", "today's"])
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("import os\n", "import os  # mine\n"),
+        ("import os\n", "import os\nimport mine\n"),
+        ("import os\n", "import os\n\nos.umask(0)\n"),
+        ("stopped = False", "stopped = 0"),
+        ("edit it freely.", "edit it freely. We did."),
+        ('"MainProcess"\n', '"MainProcess"\n\n# mine\n'),
+    ],
+)
+def test_an_edited_one_is_only_added_to(original, old, new):
+    mine = original.replace(old, new)
+    support = after_a_fix(mine)
+    assert mine != original and support.startswith(mine) and "def first_item" in support
+
+
+def test_new_code_never_leans_on_an_earlier_releases_private_helpers():
+    with pytest.raises(EditError, match="earlier release and was edited"):
+        bundle(["rank"], Module("ddp_support.py", f"{EARLIER}# mine\n".encode()))
+    mine = bundle(["is_distributed"]).replace("stopped = False", "stopped = 0")
+    assert "def rank" in bundle(["rank"], Module("ddp_support.py", mine.encode()))
+
+
+def test_a_script_is_then_left_whole_and_the_cause_is_named():
+    script = "import torch\nnet = torch.nn.DataParallel(torch.nn.Linear(2, 2))\nnet(torch.ones(2, 2))"
+    files = as_files({"train.py": script, "ddp_support.py": f"{EARLIER}# mine\n".encode()})
+    result = engine.rewrite(files, Options())
+    assert not result.changes
+    assert "earlier release and was edited" in str(result.problems)
+
+
+def test_todays_code_is_listed_for_later_releases():
+    assert digests() <= _released(), "run: python -m codemods.editing.bundle"
+
+
+def test_the_code_has_unique_names_and_parses_as_python_3_8():
+    names = [name for definition in _library()[0] for name in definition.names]
+    assert len(names) == len(set(names))
+    scope = {}
+    exec(compile(ast.parse(bundle(names), feature_version=(3, 8)), "ddp_support.py", "exec"), scope)
+    assert scope.keys() >= set(names)
