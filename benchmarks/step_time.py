@@ -8,10 +8,11 @@ same models with SGD on the same global batch size.
 - Sharded and Exact: the DataParallel loop with the helpers of `codemods.support`, as the rules write it.
 - Accelerate: `Accelerator.prepare`, sized like DDP. It is left out if it is not installed.
 
-The jobs take turns at one short epoch each, in rotating order, so that other load on the machine hits all
-alike. A step is the epoch's wall time over its number of batches, loading and worker start included. After
-one round of warm-up, times are medians of the rounds, and ratios are medians of each round's ratio to DDP.
-Bytes are the mean of those that both ranks sent over TCP, as Linux counts them. Freed memory is kept for
+The jobs take turns at two short epochs each, in rotating order, so that other load on the machine hits all
+alike. A step is their wall time over their number of batches, loading and worker start included. Where a
+process lands in memory moves its speed by a few hundredths, so all jobs are started anew several times, each
+time with one round of warm-up. Times are medians of the rounds, and ratios medians of each round's ratio to
+DDP. Bytes are the mean of those that both ranks sent over TCP, as Linux counts them. Freed memory is kept for
 reuse, as CUDA's allocator does: glibc's own choice of when to return it moves a step by a tenth, and depends
 on what a process has imported. Real GPUs will give other figures.
 
@@ -28,12 +29,12 @@ import os
 import socket
 import struct
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import find_spec
-from itertools import pairwise, product
+from itertools import chain, pairwise, product
 from multiprocessing.connection import Connection
 from pathlib import Path
 from statistics import fmean, median
@@ -50,7 +51,7 @@ from codemods.support.startup import setup
 from codemods.support.wrapper import parallelize
 
 RANKS = 2
-ROUNDS = 40
+STARTS, ROUNDS, EPOCHS = 10, 5, 2
 SCALES = 1, 4
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
@@ -160,47 +161,61 @@ def epoch(model: Any, loader: Any, optimizer: Any) -> tuple[float, float]:
     return (time.perf_counter() - start) / len(loader), (bytes_sent() - sent) / len(loader)
 
 
-def serve(prepare: Callable[[Workload], tuple[Any, Any]], rank: int, port: int, orders: Connection) -> None:
+def serve(variant: str, workload: int, rank: int, port: int, orders: Connection) -> None:
     """One rank, with the environment that torchrun would give it."""
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(RANKS), CUDA_VISIBLE_DEVICES="")
     os.environ.update(LOCAL_WORLD_SIZE=str(RANKS), TORCHELASTIC_RUN_ID="benchmark", OMP_NUM_THREADS="1")
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    jobs = [prepare(make(scale)) for make, scale in WORKLOADS]
-    optimizers = [torch.optim.SGD(model.parameters(), 0.001, momentum=0.9) for model, _ in jobs]
-    for index in iter(orders.recv, None):
-        model, loader = jobs[index]
-        orders.send(epoch(model, loader, optimizers[index]))
+    make, scale = WORKLOADS[workload]
+    model, loader = VARIANTS[variant](make(scale))
+    optimizer = torch.optim.SGD(model.parameters(), 0.001, momentum=0.9)
+    while orders.recv():
+        seconds, sent = zip(*(epoch(model, loader, optimizer) for _ in range(EPOCHS)), strict=True)
+        orders.send((fmean(seconds), fmean(sent)))
 
 
-def launch(prepare: Callable[[Workload], tuple[Any, Any]]) -> list[Connection]:
+@contextmanager
+def job_of(variant: str, workload: int) -> Iterator[list[Connection]]:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    ranks = []
+    ranks, processes, context = [], [], multiprocessing.get_context("fork")
     for rank in range(RANKS):
         ours, theirs = multiprocessing.Pipe()
-        multiprocessing.get_context("fork").Process(target=serve, args=(prepare, rank, port, theirs)).start()
+        processes.append(context.Process(target=serve, args=(variant, workload, rank, port, theirs)))
+        processes[-1].start()
         theirs.close()
         ranks.append(ours)
-    return ranks
+    try:
+        measure(ranks)
+        yield ranks
+    finally:
+        for line in ranks:
+            with suppress(OSError):
+                line.send(False)
+        for process in processes:
+            process.join()
 
 
-def measure(ranks: list[Connection], workload: int) -> tuple[float, float]:
+def measure(ranks: list[Connection]) -> tuple[float, float]:
     for rank in ranks:
-        rank.send(workload)
+        rank.send(True)
     seconds, sent = zip(*(rank.recv() for rank in ranks), strict=True)
     return max(seconds), sum(sent)
 
 
-def row(jobs: dict[str, list[Connection]], workload: int) -> list[str]:
-    names = list(jobs)
+def rotated(names: list[str], turn: int) -> list[str]:
+    return names[turn % len(names) :] + names[: turn % len(names)]
+
+
+def row(names: list[str], workload: int) -> list[str]:
     rounds = []
-    for turn in range(ROUNDS + 1):
-        order = names[turn % len(names) :] + names[: turn % len(names)]
-        rounds.append({name: measure(jobs[name], workload) for name in order})
-    del rounds[0]
+    for start in range(STARTS):
+        with ExitStack() as running:
+            jobs = {name: running.enter_context(job_of(name, workload)) for name in rotated(names, start)}
+            rounds += [{name: measure(jobs[name]) for name in rotated(names, turn)} for turn in range(ROUNDS)]
     make, scale = WORKLOADS[workload]
     return [
         f"{make.__name__.replace('_', ' ').capitalize()}, batch {make(scale).batch}",
@@ -215,22 +230,17 @@ def main() -> None:
     ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**25)
     import_module("torch._dynamo")  # the optimizers need it, and here it is loaded once for all ranks
     names = [name for name in VARIANTS if name != "Accelerate" or find_spec("accelerate")]
-    jobs = {name: launch(VARIANTS[name]) for name in names}
     header = [
         "Job",
         "DDP step",
         *(f"{n} / DDP" for n in names[1:]),
         *(f"{n}, kB" for n in names if n != "Control"),
     ]
-    try:
-        rows = [row(jobs, workload) for workload in range(len(WORKLOADS))]
-    finally:
-        for rank in (rank for ranks in jobs.values() for rank in ranks):
-            with suppress(OSError):
-                rank.send(None)
-    print(f"torch {torch.__version__}, {RANKS} CPU ranks on {os.cpu_count()} cores, {ROUNDS} rounds\n")
-    for cells in (header, ["---"] * len(header), *rows):
-        print(f"| {' | '.join(cells)} |")
+    print(
+        f"torch {torch.__version__}, {RANKS} CPU ranks on {os.cpu_count()} cores, {STARTS * ROUNDS} rounds\n"
+    )
+    for cells in chain([header, ["---"] * len(header)], (row(names, k) for k in range(len(WORKLOADS)))):
+        print(f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -308,7 +308,7 @@ class HostReads(torch.overrides.TorchFunctionMode):
 
 @case
 def nothing_is_gathered_in_a_step():
-    """Beside the gradients: three short meetings, a sum for the loss, and in one step of 8 a sample of weights."""
+    """Beside the gradients: three short meetings, a sum for the loss, and at times a sample of weights."""
     model = parallelize(Net())
     shards, steps = Shards(labelled(12 * 24), model), []
     for x, y in shards:
