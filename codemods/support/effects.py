@@ -10,6 +10,7 @@ from typing import Any, Callable
 
 import torch
 
+from .drift import _meet_with_equal_weights
 from .job import _alone, _in_lockstep, _job, is_distributed, rank
 from .meeting import _meet, _portable
 from .randomness import _follow_rank_zero, _random_news, _random_states, _set_random_states
@@ -17,7 +18,8 @@ from .randomness import _follow_rank_zero, _random_news, _random_states, _set_ra
 
 def _on_ranks(chosen: bool, action: Callable[[], Any], describe: Callable[[Any], Any]) -> tuple[Any, Any]:
     """Runs `action` where `chosen` while the rest wait. Returns its result, and rank 0's description."""
-    _meet("a side effect")  # or a slow rank would see the effect early, and take another branch
+    # Or a slow rank would see the effect early, and take another branch.
+    _meet_with_equal_weights("a side effect")
     result = error = description = None
     if chosen:
         try:

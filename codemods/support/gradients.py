@@ -47,11 +47,14 @@ class _Reducer:
     """
 
     def __init__(self, parameters: Sequence[torch.Tensor]) -> None:
-        self.parameters = parameters
+        self.parameters, self.shapes = parameters, [parameter.shape for parameter in parameters]
         self.ddp: Any = None
         self.tried = self.reentrant = False
         self.task = -1
         self.passes = 0
+
+    def is_outgrown(self) -> bool:
+        return self.shapes != [parameter.shape for parameter in self.parameters]
 
     def build_if_useful(self) -> None:
         if self.ddp is None and self.tried and not any(_meet("starting DDP", self.reentrant)):

@@ -13,7 +13,7 @@ import torch
 
 from .dormant import _WithDormantWorkers
 from .job import _in_lockstep, rank, world_size
-from .meeting import _stop, _try_to_meet
+from .meeting import _call_path, _stop, _try_to_meet
 from .parcels import _Parcel
 
 _TorchIterator: Any = torch.utils.data.dataloader._MultiProcessingDataLoaderIter
@@ -22,7 +22,7 @@ _TorchIterator: Any = torch.utils.data.dataloader._MultiProcessingDataLoaderIter
 class DataLoader(torch.utils.data.DataLoader):  # type: ignore[type-arg]
     """torch's DataLoader. Under torchrun, only rank 0's workers load, and every rank gets their batches."""
 
-    _shared_an_epoch = False  # from its first batch to its last
+    _shared_from: Any = None  # the place in the program from which a whole epoch was last shared
 
     def _get_iterator(self) -> Any:
         streams = isinstance(self.dataset, torch.utils.data.IterableDataset)
@@ -44,7 +44,7 @@ class _SharedBatches(_TorchIterator):  # type: ignore[misc]
 
     The other ranks run the sampler too, but hold its tasks back. If the ranks ever fail to meet for a batch,
     they hand all those tasks to their own workers, which then stand where rank 0's do, and go on alone.
-    Once a whole epoch has been shared, they no longer start those workers in advance.
+    Once a loop has had a whole epoch shared, they no longer start those workers in advance for it.
     """
 
     _index_queues: list[Any]
@@ -52,8 +52,8 @@ class _SharedBatches(_TorchIterator):  # type: ignore[misc]
 
     def __init__(self, loader: DataLoader) -> None:
         self._held: Any = deque(maxlen=1000) if rank() != 0 else None
-        self._dormant = rank() != 0 and loader._shared_an_epoch
-        self._owner = weakref.ref(loader)
+        self._owner, self._place = weakref.ref(loader), _call_path()
+        self._dormant = rank() != 0 and loader._shared_from == self._place and not loader.persistent_workers
         super().__init__(_WithDormantWorkers(loader) if self._dormant else loader)
 
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
@@ -73,10 +73,12 @@ class _SharedBatches(_TorchIterator):  # type: ignore[misc]
     def _next_data(self) -> Any:
         if self._sharing and self._rcvd_idx < self._send_idx and not self._share(self._rcvd_idx):
             self._sharing = False
+            if (loader := self._owner()) is not None:
+                loader._shared_from = None
             if self._held is not None:
                 self._catch_up()
-        if self._rcvd_idx == self._send_idx and (loader := self._owner()) is not None:
-            loader._shared_an_epoch = self._sharing and self._rcvd_idx > 1
+        if self._sharing and 1 < self._rcvd_idx == self._send_idx and (loader := self._owner()) is not None:
+            loader._shared_from = self._place
         return super()._next_data()
 
     def _share(self, number: int) -> bool:

@@ -97,10 +97,13 @@ def _meet(purpose: str, message: Any = None) -> list[Any]:
     return list(messages)
 
 
+def _call_path() -> list[tuple[str, int]]:
+    return [(frame.f_code.co_name, line) for frame, line in traceback.walk_stack(sys._getframe(1))]
+
+
 def _try_to_meet(purpose: Any, message: Any) -> list[Any] | None:
     """Every rank's message if all have come here next, by the same calls and for the same purpose."""
-    path = [(frame.f_code.co_name, line) for frame, line in traceback.walk_stack(sys._getframe())]
-    replies = None if _Job.stopped else _swap((None, (purpose, path), message))
+    replies = None if _Job.stopped else _swap((None, (purpose, _call_path()), message))
     if replies is None or any(reply[:2] != replies[rank()][:2] for reply in replies):
         return None
     return [reply[2] for reply in replies]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import threading
 import weakref
 from itertools import chain
@@ -11,6 +12,7 @@ import torch
 from torch import nn
 
 from .chunks import _Join, _Packer, _Pick, _refill, _tensors_in, _Unpacker
+from .drift import _compare_sums, _sums_of, _Watch
 from .gradients import _any_hooked, _Call, _Reducer
 from .job import _can_communicate, rank, world_size
 from .meeting import _expect_same, _meet, _portable, _stop
@@ -39,8 +41,7 @@ class _Model:
 
     def __init__(self, module: nn.Module) -> None:
         self.device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
-        self.calls = self.like_calls = self.checks = 0
-        self.training = module.training
+        self.calls, self.watch = 0, _Watch(module)
         self.reducers: dict[Any, tuple[_Reducer, Any]] = {}
         self.written = _WrittenWeights()
         self.loose_leaves: list[weakref.ref[torch.Tensor]] = []
@@ -53,13 +54,15 @@ class _Model:
         _copy_from_rank_zero(state)
 
     def start_call(self, trainable: list[torch.Tensor], can_reduce: bool) -> _Call:
+        if any(reducer.is_outgrown() for reducer, _ in self.reducers.values()):
+            self.reducers.clear()  # or the nodes that they keep alive would expect the old shapes
+            gc.collect()
         call = _Call(trainable)
         if trainable and can_reduce:
             # Freezing, replacing or moving a parameter changes these nodes, on which a reducer is hooked.
-            nodes = call.accumulators
-            key = (*map(id, nodes), *[parameter.shape for parameter in trainable])
+            key = tuple(map(id, call.accumulators))
             if key not in self.reducers:
-                self.calls, self.reducers[key] = 0, (_Reducer(trainable), nodes)
+                self.calls, self.reducers[key] = 0, (_Reducer(trainable), call.accumulators)
             self.reducers[key] = self.reducers.pop(key)  # the most recently used comes last
             call.backward.reducer = reducer = self.reducers[key][0]
             reducer.build_if_useful()
@@ -67,19 +70,6 @@ class _Model:
                 del self.reducers[next(iter(self.reducers))]
         self.calls += 1
         return call
-
-    def check_weights(self, parameters: list[torch.Tensor], training: bool) -> None:
-        """Reading them makes the host wait for the GPU, so of many like calls only each eighth does."""
-        self.like_calls = self.like_calls + 1 if training == self.training else 0
-        self.training = training
-        if self.like_calls < 8 or self.like_calls % 8 == 0:
-            self.checks, stride = self.checks + 1, -(-len(parameters) // 16) or 1
-            _expect_same(
-                parameters[self.checks % stride :: stride],
-                1e-4,
-                "the ranks held different weights. Something changes them on one rank only, or inside "
-                "forward().",
-            )
 
     def check_for_leaks(self, outputs: list[torch.Tensor], entrances: list[torch.Tensor]) -> None:
         """Stops if the replica trains a tensor that passed no gate, since its gradient would stay local."""
@@ -155,7 +145,7 @@ def _run_own_chunk(
     module, call, members = vars(replica)["_ddp_origin"]
     model, parameters, buffers = _models[module], members.parameters, members.buffers
     gpu, error = model.device.type == "cuda", None
-    model.check_weights(parameters, module.training)
+    sums = _sums_of(parameters) if model.watch.is_due(module.training) else None
     shapes = [buffer.shape for buffer in buffers]
     try:
         with model.written.watching(members.layers, parameters):
@@ -172,8 +162,9 @@ def _run_own_chunk(
     report = batch, error and _portable(error), _random_news(gpu), hooked, model.written.among(parameters)
     along = map(_flatten, _batches_of(buffers)) if rank() == 0 and _travels_along(buffers) else ()
     sent = [*(mine if gather else ()), *along]
-    reports, rows = _meet_and_gather("a forward pass", (*report, resized, outline), sent, model.device)
-    batches, errors, news, all_hooked, all_written, all_resized, outlines = zip(*reports)
+    reports, rows = _meet_and_gather("a forward pass", (*report, resized, sums, outline), sent, model.device)
+    batches, errors, news, all_hooked, all_written, all_resized, all_sums, outlines = zip(*reports)
+    _compare_sums(parameters, all_sums)
     if any(all_hooked):
         call.backward.reducer = None
     if any(other != batch for other in batches):

@@ -20,8 +20,6 @@ from .meeting import _meet
 from .randomness import _random_states, _seed_apart, _set_random_states
 
 _sliceable: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
-# Loaders with persistent workers, which must outlive an epoch.
-_sliced_loaders: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 def _chunk_sizes(count: int) -> list[int]:
@@ -60,7 +58,7 @@ def _can_slice(loader: Any) -> bool:
         and loader.collate_fn is torch.utils.data.default_collate
         and not isinstance(loader.dataset, torch.utils.data.IterableDataset)
         and loader.batch_sampler is not None
-        and loader._iterator is None
+        and not loader.persistent_workers  # they outlive the loop, and serve whatever else reads the loader
         and getattr(loader, "in_order", True)
         and _is_fit(_chunk_sizes(loader.batch_size or world_size()))
     )
@@ -107,19 +105,19 @@ def _start_worker(initialise: Any, worker: int) -> None:
 
 def _sliced(loader: Any) -> Any:
     twin = object.__new__(torch.utils.data.DataLoader)
-    workers = -(-loader.num_workers // _Job.local_size)
-    vars(twin).update(vars(loader), batch_sampler=_Slices(loader.batch_sampler), _iterator=None)
-    if workers:
-        twin.num_workers, twin.worker_init_fn = workers, partial(_start_worker, loader.worker_init_fn)
-        twin.prefetch_factor = -(-loader.prefetch_factor * loader.num_workers // workers)
+    vars(twin).update(vars(loader), batch_sampler=_Slices(loader.batch_sampler))
+    if loader.num_workers:
+        # The sampler must be read exactly as far ahead as before, since it may draw, or follow the loop.
+        ahead, share = loader.prefetch_factor * loader.num_workers, -(-loader.num_workers // _Job.local_size)
+        twin.num_workers = next(workers for workers in range(share, ahead + 1) if ahead % workers == 0)
+        twin.prefetch_factor = ahead // twin.num_workers
+        twin.worker_init_fn = partial(_start_worker, loader.worker_init_fn)
     return twin
 
 
 def _slices_of(loader: Any) -> Iterator[tuple[Any, list[Any]]]:
     """This rank's slice of each batch, with the indices of the whole."""
     twin = _sliced(loader)
-    if loader.persistent_workers:
-        twin = _sliced_loaders.setdefault(loader, twin)
     batches = iter(twin)
     if not twin.num_workers:
         fetch = batches._dataset_fetcher.fetch

@@ -33,10 +33,10 @@ def _layout_of(tensor: torch.Tensor) -> _Layout:
 
 
 def _batches_of(tensors: Sequence[torch.Tensor]) -> list[list[torch.Tensor]]:
-    """Groups tensors that can travel as one, up to about 16 million elements."""
+    """Groups the dense tensors that can travel as one, up to about 16 million elements."""
     batches: dict[Any, list[torch.Tensor]] = {}
     seen = 0
-    for tensor in tensors:
+    for tensor in (tensor for tensor in tensors if tensor.layout == torch.strided):
         seen += tensor.numel()
         batches.setdefault((tensor.device, tensor.dtype, seen >> 24), []).append(tensor)
     return list(batches.values())
@@ -50,7 +50,11 @@ def _flatten(batch: Sequence[torch.Tensor]) -> torch.Tensor:
 def _overwrite(batch: Sequence[torch.Tensor], flat: torch.Tensor) -> None:
     if rank() != 0:
         for tensor, part in zip(batch, flat.split([tensor.numel() for tensor in batch])):
-            tensor.data.copy_(part.view(tensor.shape))
+            target, source = tensor.data, part.view(tensor.shape)
+            if 0 in tensor.stride():  # an expanded tensor refuses to be written to as a whole
+                held = tuple(slice(None if stride else 1) for stride in tensor.stride())
+                target, source = target[held], source[held]
+            target.copy_(source)
 
 
 def _copy_from_rank_zero(tensors: Sequence[torch.Tensor]) -> None:
@@ -64,7 +68,7 @@ def _copy_from_rank_zero(tensors: Sequence[torch.Tensor]) -> None:
 
 def _travels_along(state: Sequence[torch.Tensor]) -> bool:
     """Whether rank 0's tensors are small enough to be sent with something that is gathered."""
-    return sum(tensor.numel() for tensor in state) <= 2**17
+    return sum(tensor.numel() for tensor in state if tensor.layout == torch.strided) <= 2**17
 
 
 def _meet_and_gather(

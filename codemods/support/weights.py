@@ -23,8 +23,8 @@ class _WrittenWeights:
     @contextmanager
     def watching(self, layers: Sequence[Any], parameters: Sequence[torch.Tensor]) -> Iterator[None]:
         # A write through `.data` shows only in the values. Reading them stalls the GPU, so it is done for
-        # the first calls in each mode.
-        mode = torch.is_grad_enabled(), len(parameters), *[layer.training for layer in layers]
+        # the first calls in each mode and with each new parameter.
+        mode = torch.is_grad_enabled(), *map(id, parameters), *[layer.training for layer in layers]
         self.calls[hash(mode)] += 1
         thorough = self.calls[hash(mode)] <= 3
         before = _marks_of(parameters, thorough)

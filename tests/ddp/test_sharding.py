@@ -170,10 +170,19 @@ def test_a_trial_leaves_a_loop_that_another_script_runs_too():
     assert (finding.fix, "b.py runs it too" in finding.message) == (None, True)
 
 
-def test_a_collate_function_keeps_a_loop_exact():
-    files = {"train.py": script()["train.py"].replace(b"load(), 8", b"load(), 8, collate_fn=pad")}
+@pytest.mark.parametrize(
+    ("option", "words"),
+    [
+        ("collate_fn=pad", "has a `collate_fn`"),
+        ("persistent_workers=True", "has persistent workers"),
+        ("persistent_workers=workers > 0", "has persistent workers"),
+        ("persistent_workers=False", "needs to load and compute only its own slice"),
+    ],
+)
+def test_options_of_the_loader_keep_a_loop_exact(option, words):
+    files = {"train.py": script()["train.py"].replace(b"load(), 8", f"load(), 8, {option}".encode())}
     (finding,) = findings(rewritten(files, "ddp"), "ddp", shard=True)
-    assert "collate_fn" in finding.message
+    assert words in finding.message
 
 
 def test_nothing_is_sharded_or_reported_unless_asked():

@@ -103,6 +103,7 @@ def test_a_large_buffer_follows_rank_zero(jobs):
         ("different_weights", "the ranks held different weights"),
         ("different_weights_late_in_training", "the ranks held different weights"),
         ("different_weights_in_a_short_evaluation", "the ranks held different weights"),
+        ("one_different_weight_just_before_a_save", "the ranks held different weights"),
         ("different_models", "built different models"),
         ("different_paths_under_a_bare_except", "rank 1: a forward pass at job_cases.py:"),
         ("one_rank_finishes_early", "another rank failed or finished"),

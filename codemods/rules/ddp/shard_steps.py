@@ -17,6 +17,7 @@ from codemods.analysis.syntax import (
     conditions,
     function_of,
     inside,
+    is_constant,
     keyword,
     last_name,
     parent,
@@ -173,6 +174,9 @@ def _check_loader(project: Project, loader: ast.expr) -> None:
         raise Unfit(loader, "it does not take its batches from a loader")
     if made and all(argument(call, 6, "collate_fn") for call in made):
         raise Unfit(loader, "its loader has a `collate_fn`, which may pad or mix the samples of a batch")
+    lasting = [argument(call, None, "persistent_workers") for call in made]
+    if made and all(flag and not is_constant(flag, False) for flag in lasting):
+        raise Unfit(loader, "its loader has persistent workers, which keep their own copy of the dataset")
     if tally := tally_in_dataset(project, made):
         raise Unfit(loader, f"loading a sample changes `{text(tally)}`, and a rank would load only its own")
 

@@ -3,6 +3,7 @@
 import csv
 import gc
 import gzip
+import itertools
 import json
 import logging
 import os
@@ -203,9 +204,9 @@ def loader_passes_to_a_thread_too_late():
 @case
 def loader_passes_to_a_thread_within_a_later_epoch():
     loader = loading.DataLoader(range(8), None, num_workers=1)
-    list(loader)
-    next(batches := iter(loader))
-    ThreadPoolExecutor().submit(next, batches).result()
+    for shared in (9, 1):
+        list(itertools.islice(batches := iter(loader), shared))
+        ThreadPoolExecutor().submit(list, batches).result()
     effects.barrier()
 
 
@@ -277,6 +278,13 @@ def different_weights_in_a_short_evaluation():
     model = steps(count=10).eval()
     model.module.weight.data += 0.01 * rank()
     model(torch.randn(6, 4))
+
+
+@case
+def one_different_weight_just_before_a_save():
+    model = steps(module=nn.Linear(4, 2000), count=10)
+    model.module.weight.data[1001, 1] += rank()
+    effects.save(model.state_dict(), "model.pt")
 
 
 @case

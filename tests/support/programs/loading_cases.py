@@ -172,20 +172,33 @@ def no_idle_workers_after_a_shared_epoch(kind):
             started.value += 1
 
     loader = kind(Noisy(), 4, True, num_workers=2, worker_init_fn=count, pin_memory=True)
-    seen = take(loader)
-    started.value = 0
-    seen += take(loader) + take(loader, 2) + take(loader)
+    seen = []
+    for count_of_batches in (None, None, 2, None):
+        started.value = 0
+        seen += take(loader, count_of_batches)
     assert (started.value == 0) == (rank() > 0 and kind is loading.DataLoader)
     return seen
 
 
+@case(shared=True)
+def persistent_workers_that_are_restarted(kind):
+    loader, seen = kind(Noisy(), 4, True, num_workers=1, persistent_workers=True), []
+    for epoch in range(4):
+        seen += take(loader)
+        if epoch == 1:
+            loader.dataset.calls, loader._iterator = 100, None
+    return seen
+
+
 @case(shared=False)
-def a_later_epoch_in_a_thread(kind):
-    loader = kind(Noisy(), 4, True, num_workers=2)
-    seen, batches = take(loader), iter(loader)
+def later_epochs_in_a_thread(kind):
+    loader, seen = kind(Noisy(), 4, True, num_workers=2), []
     with ThreadPoolExecutor() as pool:
-        seen += pool.submit(take, batches).result()
-        batches = iter(loader)
+        for threaded in (False, True):
+            batches = iter(loader)
+            seen += pool.submit(take, batches).result() if threaded else take(batches)
+        seen += take(loader)
+        batches = iter(loader)  # another place in the program, which may treat it otherwise
         return seen, take(batches, 1), pool.submit(take, batches).result()
 
 

@@ -240,10 +240,33 @@ def own_collate_function():
 
 
 @case
-def weighted_sampler_and_persistent_workers():
+def weighted_sampler_and_workers():
     data = labelled().dataset
     sampler = WeightedRandomSampler(torch.rand(len(data)), 35)
-    return train(loader=DataLoader(data, 12, sampler=sampler, num_workers=2, persistent_workers=True))
+    return train(loader=DataLoader(data, 12, sampler=sampler, num_workers=2))
+
+
+@case
+def persistent_workers_that_also_serve_an_evaluation():
+    loader = labelled(num_workers=1, persistent_workers=True)
+    return train(loader=loader, between=lambda model, step: step % 4 or [y for _, y in loader], sliced=False)
+
+
+@case
+def sampler_that_follows_the_loop():
+    """It is read as far ahead as the original's workers read it."""
+
+    class Curriculum:
+        limit = 5
+
+        def __len__(self):
+            return 12 * 14
+
+        def __iter__(self):
+            return (int(torch.randint(self.limit, ())) for _ in range(len(self)))
+
+    loader = DataLoader(labelled(60).dataset, 12, sampler=Curriculum(), num_workers=5)
+    return train(loader=loader, between=lambda model, step: setattr(loader.sampler, "limit", 5 + step))
 
 
 class Named(Dataset):
@@ -308,17 +331,16 @@ class HostReads(torch.overrides.TorchFunctionMode):
 
 @case
 def nothing_is_gathered_in_a_step():
-    """Beside the gradients: three short meetings, a sum for the loss, and at times a sample of weights."""
+    """Beside the gradients: three short meetings, a sum for the loss, and one read of the GPU in 8 steps."""
     model = parallelize(Net())
     shards, steps = Shards(labelled(12 * 24), model), []
     for x, y in shards:
         kinds = "all_gather", "all_reduce", "broadcast"
         spies = {name: mock.Mock(wraps=getattr(dist, name)) for name in kinds}
-        own = {name: mock.Mock(wraps=getattr(meeting, name)) for name in ("_swap", "_Sample")}
+        own = {"_swap": mock.Mock(wraps=meeting._swap)}
         with mock.patch.multiple(dist, **spies), mock.patch.multiple(meeting, **own), HostReads() as reads:
             cross_entropy(shards, shards.run(model, x.cuda()), y.cuda()).backward()
         steps.append([spy.call_count for spy in (*own.values(), *spies.values())] + [reads.count])
     if is_distributed():
-        assert sorted(steps[-8:]) == [[3, 0, 0, 1, 0, 0]] * 7 + [[3, 1, 0, 1, 0, 0]], steps
-        assert steps[0][-1]  # the first steps look for weights that forward() writes
+        assert sorted(steps[-8:]) == [[3, 0, 1, 0, 0]] * 7 + [[3, 0, 1, 0, 1]], steps
     return len(steps)

@@ -296,6 +296,49 @@ def buffer_that_grows():
 
 
 @case
+def expanded_and_sparse_buffers():
+    def forward(m, x):
+        m.grid[0].add_(x.mean(0))
+        return m.spare(torch.sparse.mm(m.graph, x.T).T + m.grid.sum(0))
+
+    module = Custom(forward)
+    module.register_buffer("grid", torch.arange(4.0).cuda().expand(3, 4))
+    module.register_buffer("graph", torch.eye(4).flip(0).to_sparse().cuda(), persistent=False)
+    return classify(module)
+
+
+@case
+def head_that_is_widened_in_place():
+    model, results = parallelize(mlp()), []
+    for _ in range(3):
+        results.append(train(model, lambda x, y: F.cross_entropy(model(x), y))[0])
+        for parameter in model.module[-1].parameters():
+            parameter.data, parameter.grad = torch.cat([parameter.data, parameter.data[:2] / 2]), None
+    return results
+
+
+@case
+def new_layer_that_initialises_itself_from_its_first_batch():
+    def forward(m, x):
+        if m.is_new:
+            m.spare.bias.data.copy_(x.mean(0)[:3])
+        return m.spare(x)
+
+    module, results = Custom(forward), []
+    model = parallelize(module)
+
+    def step(x, y):
+        loss = F.cross_entropy(model(x), y)
+        module.is_new = False
+        return loss
+
+    for module.is_new in (False, True):
+        module.spare = nn.Linear(4, 3).cuda()
+        results.append(train(model, step)[0])
+    return results
+
+
+@case
 def inner_loop_in_forward():
     def forward(m, x):
         (grad,) = torch.autograd.grad(m.spare(x).square().mean(), m.spare.weight, create_graph=True)
