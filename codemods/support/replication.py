@@ -19,15 +19,7 @@ from .meeting import _expect_same, _meet, _portable, _stop
 from .members import _Members
 from .optimizers import _mark_as_wrapped
 from .randomness import _follow_rank_zero, _own_randomness, _random_news
-from .transfers import (
-    _batches_of,
-    _copy_from_rank_zero,
-    _flatten,
-    _layout_of,
-    _meet_and_gather,
-    _overwrite,
-    _travels_along,
-)
+from .transfers import _copy_from_rank_zero, _layout_of, _meet_and_gather, _sent_along, _take_over
 from .weights import _WrittenWeights
 
 # Kept beside the models rather than on them, so that copies and pickles carry none of it.
@@ -160,8 +152,7 @@ def _run_own_chunk(
     hooked = _any_hooked(parameters)  # perhaps on rank 0 alone, by a tracker
     resized = {k: buffer.shape for k, buffer in enumerate(buffers) if buffer.shape != shapes[k]}
     report = batch, error and _portable(error), _random_news(gpu), hooked, model.written.among(parameters)
-    along = map(_flatten, _batches_of(buffers)) if rank() == 0 and _travels_along(buffers) else ()
-    sent = [*(mine if gather else ()), *along]
+    sent = [*(mine if gather else ()), *_sent_along(buffers)]
     reports, rows = _meet_and_gather("a forward pass", (*report, resized, sums, outline), sent, model.device)
     batches, errors, news, all_hooked, all_written, all_resized, all_sums, outlines = zip(*reports)
     _compare_sums(parameters, all_sums)
@@ -172,13 +163,8 @@ def _run_own_chunk(
     _follow_rank_zero(news[0], gpu)
     for k in set(chain(*all_resized)) if rank() != 0 else ():  # as the observers of quantisation do
         buffers[k].data = buffers[k].new_empty(all_resized[0].get(k, shapes[k]))
-    state = [parameters[k] for k in sorted(set(chain(*all_written)))]
-    if _travels_along(buffers):
-        for group in reversed(_batches_of(buffers)):
-            _overwrite(group, rows[0].pop())
-    else:
-        state += buffers
-    _copy_from_rank_zero(state)
+    _take_over(buffers, rows[0])
+    _copy_from_rank_zero([parameters[k] for k in sorted(set(chain(*all_written)))])
     for failure in (error, *errors):
         if failure is not None:
             raise failure

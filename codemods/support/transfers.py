@@ -66,9 +66,22 @@ def _copy_from_rank_zero(tensors: Sequence[torch.Tensor]) -> None:
         _overwrite(batch, flat)
 
 
-def _travels_along(state: Sequence[torch.Tensor]) -> bool:
-    """Whether rank 0's tensors are small enough to be sent with something that is gathered."""
+def _is_small(state: Sequence[torch.Tensor]) -> bool:
     return sum(tensor.numel() for tensor in state if tensor.layout == torch.strided) <= 2**17
+
+
+def _sent_along(state: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Rank 0's tensors, flattened, if they are small enough to travel behind something that is gathered."""
+    return list(map(_flatten, _batches_of(state))) if rank() == 0 and _is_small(state) else []
+
+
+def _take_over(state: Sequence[torch.Tensor], received: list[torch.Tensor]) -> None:
+    """`_copy_from_rank_zero`, which takes what was sent along off the end of rank 0's tensors."""
+    if _is_small(state):
+        for batch in reversed(_batches_of(state)):
+            _overwrite(batch, received.pop())
+    else:
+        _copy_from_rank_zero(state)
 
 
 def _meet_and_gather(
