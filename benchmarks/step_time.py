@@ -24,8 +24,10 @@ two batch sizes, since much of the extra work is the same for any batch.
 from __future__ import annotations
 
 import ctypes
+import faulthandler
 import multiprocessing
 import os
+import signal
 import socket
 import struct
 import time
@@ -52,6 +54,7 @@ from codemods.support.wrapper import parallelize
 
 RANKS = 2
 STARTS, ROUNDS, EPOCHS = 10, 5, 2
+PATIENCE = 120  # seconds
 SCALES = 1, 4
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
@@ -196,12 +199,16 @@ def job_of(variant: str, workload: int) -> Iterator[list[Connection]]:
             with suppress(OSError):
                 line.send(False)
         for process in processes:
-            process.join()
+            process.join(10)
+            if process.pid and process.is_alive():
+                os.kill(process.pid, signal.SIGABRT)  # faulthandler then shows where it hangs
 
 
 def measure(ranks: list[Connection]) -> tuple[float, float]:
     for rank in ranks:
         rank.send(True)
+    if not all(rank.poll(PATIENCE) for rank in ranks):
+        raise TimeoutError("a job hangs")
     seconds, sent = zip(*(rank.recv() for rank in ranks), strict=True)
     return max(seconds), sum(sent)
 
@@ -226,6 +233,7 @@ def row(names: list[str], workload: int) -> list[str]:
 
 
 def main() -> None:
+    faulthandler.enable()
     ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 2**30)
     ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**25)
     import_module("torch._dynamo")  # the optimizers need it, and here it is loaded once for all ranks
