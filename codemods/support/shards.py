@@ -119,7 +119,7 @@ class _Step:
             factor = float(factor)
             total, weights = map(sum, zip(*_meet("a loss", (factor and factor * part.item(), float(weight)))))
             scale = 1 / weights if weights else math.inf
-            loss, share = part.new_full((), total * scale), factor * scale
+            loss, share = part.new_tensor(total * scale), factor * scale
         return self._link(loss, part, lambda grad: grad * share) if part.requires_grad else loss
 
     def whole(self, value: Any) -> Any:

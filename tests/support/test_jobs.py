@@ -124,3 +124,7 @@ def test_stops_with_the_cause(jobs, name, message):
     assert message in text(jobs / name, "stderr")
     assert codes[0] != 0
     assert -signal.SIGALRM not in codes, "it hung"
+
+
+def test_a_sharded_loss_overflows_to_infinity(jobs):
+    assert reports(jobs / "sharded_loss_that_overflows") == [[float("inf")]] * 2

@@ -28,6 +28,7 @@ from torch.utils.data import DataLoader
 from codemods.support import devices, effects, files, loading, meeting, trackers
 from codemods.support.job import rank
 from codemods.support.messages import _swap
+from codemods.support.shards import Shards
 from codemods.support.startup import setup
 from codemods.support.wrapper import parallelize
 from tests.support.launching import free_port
@@ -177,6 +178,13 @@ def traffic():
     names = [event.name for event in profile.events()]
     sent = meetings.call_count, sum(name.startswith("c10d::") for name in names)
     report([events, sent, dist.get_backend(), sorted(set(names))])
+
+
+@case
+def sharded_loss_that_overflows():
+    model = parallelize(nn.Linear(1, 1).requires_grad_(False))
+    shards = Shards(DataLoader([(torch.zeros(1), torch.tensor([3e38]))] * 2, 2), model)
+    report([shards.loss(nn.L1Loss(reduction="sum"), shards.run(model, x), y).item() for x, y in shards])
 
 
 @case
