@@ -133,4 +133,5 @@ def _options(repository: Repository, chosen: Settings, interpreter: Interpreter)
     """What was asked for beyond the project's settings, for `review` to verify in the same way."""
     stored = asdict(settings.load(repository.project, {}))
     given = {name: value for name, value in asdict(chosen).items() if value != stored[name]}
+    given = {name: value for name, value in given.items() if name not in settings.PERMISSIONS}
     return given | {"python": str(interpreter.executable)}

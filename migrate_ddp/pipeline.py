@@ -14,7 +14,7 @@ from migrate_ddp.report import store
 from migrate_ddp.report.model import Report, Verification
 from migrate_ddp.report.wording import some
 from migrate_ddp.repository import Repository
-from migrate_ddp.settings import Settings
+from migrate_ddp.settings import PERMISSIONS, Settings
 from migrate_ddp.verify.checks import Checks
 from migrate_ddp.verify.sandbox import Sandbox
 from migrate_ddp.verify.training.command import target_of, torchrun
@@ -119,6 +119,7 @@ def _verify_commands(
     start += ["--branch", branch] if branch != Settings.branch else []
     start += ["--gpus", str(job.settings.gpus)] if job.settings.gpus != Settings.gpus else []
     start += ["--launcher", job.settings.launcher] if job.settings.launcher else []
+    start += [f"--{it.replace('_', '-')}" for it in PERMISSIONS if getattr(job.settings, it)]
     if entry_points and job.interpreter != interpreter.choose(None):
         start += ["--python", str(job.interpreter.executable)]
     compared = done.training.script if done.training else ""

@@ -16,6 +16,8 @@ else:
 
 VERSION = 1
 STRATEGIES = ("auto", "exact", "sharded")
+PERMISSIONS = ("network", "allow_unprotected")
+"""Given on the command line alone, so that a repository cannot grant them to itself."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,8 @@ class Settings:
     timeout: int = 1800
     copy_limit_mb: int = 2000
     link: tuple[str, ...] = ()
+    network: bool = False
+    allow_unprotected: bool = False
 
     def excludes(self, file: Path) -> bool:
         parts = file.relative_to(self.folder).parts
@@ -79,7 +83,8 @@ def checked(table: Any, file: Path) -> dict[str, Any]:
         raise Refusal(f"{file}: tool.migrate-ddp must be a table")
     if isinstance(version := table.get("version"), int) and version > VERSION:
         raise Refusal(f"{file}: these settings have version {version} and need a newer migrate-ddp")
-    defaults = {field.name.replace("_", "-"): field.default for field in fields(Settings)[1:]}
+    stored = (field for field in fields(Settings)[1:] if field.name not in PERMISSIONS)
+    defaults = {field.name.replace("_", "-"): field.default for field in stored}
     for key, value in table.items():
         if key not in defaults:
             raise Refusal(f"{file}: {key!r} is not a setting; the settings are {', '.join(defaults)}")

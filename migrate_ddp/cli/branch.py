@@ -51,6 +51,15 @@ def setting_options(command: options.Command) -> options.Command:
             metavar="SECONDS",
             help=f"Time limit for each run.  [default: {default.timeout}]",
         ),
+        click.option(
+            "--network", is_flag=True, default=None, help="Let the project's code reach the network."
+        ),
+        click.option(
+            "--allow-unprotected",
+            is_flag=True,
+            default=None,
+            help="Run the project's code even where nothing can keep it from changing your files.",
+        ),
         options.python,
         options.rule_choice,
     )
@@ -130,7 +139,8 @@ def demo(folder: Path | None, python: str | None) -> None:
     folder = folder or Path(tempfile.mkdtemp(prefix="migrate-ddp-demo-"))
     example.create(folder)
     click.echo(f"{example.INTRODUCTION}\n\n$ migrate-ddp migrate {folder} --run train.py")
-    job = open_job(str(folder), python, {"run": "train.py"})
+    # The example is ours, and writes only into its own folder.
+    job = open_job(str(folder), python, {"run": "train.py", "allow_unprotected": True})
     report = pipeline.migrate(job)
     example.show_diff(job.repository, report)
     present(report, "text")

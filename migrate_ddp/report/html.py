@@ -71,7 +71,12 @@ def _environment() -> Environment:
         rules=RULES,
     )
     environment.filters.update(
-        prose=_prose, tone=outline.tone, counted=wording.count, place=wording.place, shell=shlex.quote
+        protection=outline.protection,
+        prose=_prose,
+        tone=outline.tone,
+        counted=wording.count,
+        place=wording.place,
+        shell=shlex.quote,
     )
     return environment
 

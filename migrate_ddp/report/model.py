@@ -32,6 +32,10 @@ class Machine:
     torch: str
     gpus: int
     kind: Literal["real", "virtual"]
+    protection: Literal["namespaces", "landlock"] | None = None
+    """How the kernel kept the runs from the user's files."""
+    network: bool = True
+    """Whether the runs could reach other programs and hosts."""
 
 
 @dataclass(frozen=True)

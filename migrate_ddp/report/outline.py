@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from codemods.results import Finding, Problem
-from migrate_ddp.report.model import ComparedTest, Difference, Report, Strategy, Verification
+from migrate_ddp.report.model import ComparedTest, Difference, Machine, Report, Strategy, Verification
 from migrate_ddp.report.wording import count, description, place, some
 
 Tone = Literal["good", "doubtful", "bad", "plain"]
@@ -72,6 +72,7 @@ def verification(result: Verification) -> Section:
         commands = [result.training.command_after if result.training else "", result.test_command]
         what = " and ".join(filter(None, commands)) or "the checks"
         entries.append(Entry(f"Ran {what} on {gpus}, with torch {machine.torch}."))
+        entries.append(Entry(protection(machine)))
     for evidence in result.evidence:
         entries.append(
             Entry(f"{evidence.name}: {evidence.summary}", evidence.verdict, "", tone(evidence.verdict))
@@ -79,6 +80,16 @@ def verification(result: Verification) -> Section:
         entries += _details(evidence.name, result)
         entries += [Entry(gap, "not verified", tone="doubtful") for gap in evidence.gaps]
     return Section(f"Verification: {result.verdict}", tuple(entries), tone=tone(result.verdict))
+
+
+def protection(machine: Machine) -> str:
+    files = {
+        "namespaces": "What the runs wrote was thrown away.",
+        "landlock": "The runs could write only to their copy of the project and to a temporary folder.",
+        None: "Nothing kept the runs from changing your files.",
+    }
+    network = "They could reach the network." if machine.network else "They had no network (see --network)."
+    return f"{files[machine.protection]} {network}"
 
 
 def strategy(chosen: Strategy) -> Section:

@@ -2,18 +2,22 @@
 
 import os
 import re
-import shutil
 import tempfile
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
+from migrate_ddp import scratch as folders
 from migrate_ddp.errors import Refusal
 from migrate_ddp.repository import LINK_MODE, SUBMODULE_MODE, Repository
 from migrate_ddp.settings import Settings
 from migrate_ddp.verify import untracked
+from migrate_ddp.verify.machine import Equipment
+from migrate_ddp.verify.protection import layer_in
 
 _NEIGHBOUR = r"\.\./[A-Za-z0-9_][A-Za-z0-9_.-]*"
+_TOOLS_OWN = {".git", "__pycache__", "wandb", "mlruns", ".neptune", ".cometml-runs", "swanlog"}
 
 
 class Copy:
@@ -27,11 +31,11 @@ class Copy:
         self.linked = {os.path.realpath(repository.top / name) for name in self._chosen_links}
         """The user's files and folders that the copy reaches through links."""
 
-    def renew(self, commit: str, can_protect: bool) -> None:
-        if self.top.exists():
+    def renew(self, commit: str, equipment: Equipment) -> None:
+        """Untracked files are linked. They are copied only where a run could not write to them otherwise."""
+        for used in filter(Path.exists, (self.top.parent, layer_in(self._scratch).parent)):
             # Moved first: whatever a run made undeletable must not be in the next one's way.
-            used = tempfile.mkdtemp(dir=self._scratch)
-            shutil.rmtree(self.top.parent.replace(used), ignore_errors=True)
+            folders.remove(used.replace(tempfile.mkdtemp(dir=self._scratch)))
         top = self.repository.top
         self.repository.export(commit, self.top)
         for name in self._chosen_links:
@@ -39,13 +43,31 @@ class Copy:
                 link.parent.mkdir(parents=True, exist_ok=True)
                 link.symlink_to(top / name)
         extras = (self._missing_from(commit) | self._neighbours(commit)) - set(self._chosen_links)
-        small = untracked.within_limit(top, extras, self.settings.copy_limit_mb * 1_000_000)
+        limit = 0 if equipment.has_layer else self.settings.copy_limit_mb * 1_000_000
+        small = untracked.within_limit(top, extras, limit)
         self.left_out |= {name for name in small if not untracked.copy(top, name, self.top)}
         for name in extras.difference(small):
-            if can_protect:
+            if equipment.protection:
                 self.linked |= untracked.mirror(top / name, self.top / name)
             else:
                 self.left_out.add(name)
+
+    def written_since(self, nanoseconds: float) -> Iterator[tuple[str, Path]]:
+        """The name in the project of each file that the latest run wrote, and where it lies now."""
+
+        def files(path: Path, name: Path) -> Iterator[tuple[str, Path]]:
+            if path.is_symlink():
+                # What was written through a link is in the layer, under the path that the link leads to.
+                changed = Path(f"{layer_in(self._scratch)}{os.path.realpath(path)}")
+                if path == name and not changed.is_symlink():
+                    yield from files(changed, name)
+            elif os.path.isdir(path) and os.access(path, os.R_OK | os.X_OK):
+                for entry in set(os.listdir(path)) - _TOOLS_OWN:
+                    yield from files(path / entry, name / entry)
+            elif os.path.isfile(path) and path.stat().st_ctime_ns >= nanoseconds:
+                yield os.path.relpath(name, self.project), path
+
+        return files(self.top.parent, self.top.parent)
 
     def _missing_from(self, commit: str) -> set[str]:
         names = {name.rstrip("/") for name in self.repository.listing("ls-files", "--others", "--directory")}

@@ -1,4 +1,4 @@
-"""What the user's interpreter offers, where the runs take place: torch, pytest and real GPUs."""
+"""What there is where the runs take place: torch, pytest, real GPUs, and a way to confine a run."""
 
 import json
 import os
@@ -8,15 +8,22 @@ from pathlib import Path
 
 from migrate_ddp.interpreter import Interpreter
 from migrate_ddp.verify import process
-
-READ_ONLY_SCRIPT = Path(__file__).with_name("startup") / "migrate_ddp_watch" / "readonly.py"
+from migrate_ddp.verify.protection import METHODS, Method, confined
 
 # Only a build with GPU support is imported, because importing torch takes seconds.
 _PROBE = """
 import importlib.util, json, os, runpy, subprocess, sys
 found = {"has_pytest": importlib.util.find_spec("pytest") is not None}
-trial = [sys.executable, "-I", "-S", sys.argv[1], os.getcwd(), os.getcwd(), "--", "/bin/sh", "-c", ":"]
-found["can_mount"] = sys.platform == "linux" and not subprocess.call(trial, stderr=subprocess.DEVNULL)
+failures = [] if sys.platform == "linux" else ["this is not Linux"]
+for method, trial in [] if failures else json.loads(sys.argv[1]):
+    done = subprocess.run(trial, capture_output=True, text=True)
+    if done.returncode == 0 and not os.path.getsize("outside"):
+        found.update(protection=method, has_layer=sys.argv[2] in json.loads(done.stdout or "[]"))
+        break
+    failures.append(done.stderr.strip().rpartition("\\n")[2] or method + ": it has no effect")
+    open("outside", "w").close()
+else:
+    found["why_unprotected"] = "; ".join(failures)
 spec = importlib.util.find_spec("torch")
 if spec and spec.submodule_search_locations and spec.origin:
     build = runpy.run_path(os.path.join(os.path.dirname(spec.origin), "version.py"))
@@ -27,6 +34,8 @@ if spec and spec.submodule_search_locations and spec.origin:
 with open("equipment.json", "w") as file:
     json.dump(found, file)
 """
+# A method counts only if a write to the run's own folder works, and one beside it does not arrive.
+_TRIAL = ["/bin/sh", "-c", "(echo spoilt > outside) 2> /dev/null; echo fine > trial/inside"]
 _PROBE_SECONDS = 300
 
 
@@ -35,13 +44,25 @@ class Equipment:
     has_pytest: bool = False
     torch: str = ""
     real_gpus: int = 0
-    can_mount: bool = False
-    """Whether the kernel can make the user's files read-only for a run."""
+    protection: Method | None = None
+    why_unprotected: str = ""
+    has_layer: bool = False
+    """Whether a run can write to the checkout's files, into a layer that can be read afterwards."""
     error: str = ""
 
 
-def probe(interpreter: Interpreter, folder: Path, launcher: str = "") -> Equipment:
-    command = shlex.join([str(interpreter.executable), "-B", "-c", _PROBE, str(READ_ONLY_SCRIPT)])
+def probe(
+    interpreter: Interpreter, folder: Path, launcher: str = "", checkout: Path | None = None
+) -> Equipment:
+    """Protection is tried only if there is a `checkout` to protect."""
+    python, own = interpreter.executable, folder / "trial"
+    (folder / "outside").touch()
+    trials = [
+        (method, [*confined(python, method, own, [checkout], network=False, report=True), *_TRIAL])
+        for method in METHODS
+        if checkout
+    ]
+    command = shlex.join([str(python), "-B", "-c", _PROBE, json.dumps(trials), str(checkout)])
     script = process.Script(folder / "equipment.sh", launcher)
     script.write([f"cd {shlex.quote(str(folder))} || exit", command])
     exit = script.run(os.environ, folder / "equipment.log", _PROBE_SECONDS)
@@ -54,4 +75,4 @@ def probe(interpreter: Interpreter, folder: Path, launcher: str = "") -> Equipme
             "and the node must see the repository and migrate-ddp at the same paths."
         )
     detail = f"no answer in {_PROBE_SECONDS} s" if exit.status is None else detail
-    return Equipment(error=f"{interpreter.executable} cannot load torch: {detail}")
+    return Equipment(error=f"{python} cannot load torch: {detail}")

@@ -1,7 +1,8 @@
-"""Runs a command in a fresh copy of a commit, on real or virtual GPUs."""
+"""Runs a command in a fresh copy of a commit, on real or virtual GPUs, confined by the kernel."""
 
 import json
 import os
+import re
 import shlex
 import tempfile
 from collections.abc import Callable, Collection, Mapping
@@ -16,7 +17,7 @@ from migrate_ddp.progress import Progress
 from migrate_ddp.report.model import Machine
 from migrate_ddp.repository import Repository
 from migrate_ddp.settings import Settings
-from migrate_ddp.verify import machine, process
+from migrate_ddp.verify import machine, process, protection
 from migrate_ddp.verify.copies import Copy
 
 _STARTUP_PATH = os.pathsep.join([virtual_gpu.STARTUP_FOLDER, str(Path(__file__).with_name("startup"))])
@@ -33,6 +34,16 @@ _OFFLINE = {
     "SWANLAB_MODE": "offline",
     "MLFLOW_TRACKING_URI": "mlruns",
 }
+# Without a network, ranks meet on the loopback interface, and models come from the cache.
+_WITHOUT_NETWORK = {
+    "PET_LOCAL_ADDR": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "NCCL_IB_DISABLE": "1",
+    "HF_HUB_OFFLINE": "1",
+    "HF_DATASETS_OFFLINE": "1",
+}
+_ABSOLUTE_PATH = re.compile(r"""(?<![\w.])~?/[^\s"':,;]+""")
 
 
 @dataclass(frozen=True)
@@ -77,7 +88,6 @@ class Sandbox:
         """Set for every run."""
         self.logs = scratch / "logs"
         self.logs.mkdir()
-        self._created = self.logs.stat().st_ctime
         self._script = process.Script(scratch / "run.sh", settings.launcher)
         self._records = scratch / "records"
         self._needs_roots = False
@@ -92,13 +102,15 @@ class Sandbox:
     def equipment(self) -> machine.Equipment:
         launcher = self.settings.launcher
         with self.progress(f"Looking at the machine behind {launcher}") if launcher else nullcontext():
-            return machine.probe(self.interpreter, self.scratch, launcher)
+            return machine.probe(self.interpreter, self.scratch, launcher, self.repository.top)
 
     @cached_property
     def machine(self) -> Machine:
         gpus, python = self.settings.gpus, str(self.interpreter.executable)
         real = self.equipment.real_gpus >= gpus and virtual_gpu.COUNT_VARIABLE not in os.environ
-        return Machine(python, self.equipment.torch, gpus, "real" if real else "virtual")
+        method = self.equipment.protection
+        network = self.settings.network or not method
+        return Machine(python, self.equipment.torch, gpus, "real" if real else "virtual", method, network)
 
     def obstacle(self, needs_pytest: bool = False, least_gpus: int = 2) -> str:
         """Why nothing can be run, if so."""
@@ -117,6 +129,11 @@ class Sandbox:
                 f"{python} has torch {torch}, and virtual GPUs need {virtual_gpu.OLDEST_TORCH} or later. "
                 "Name a newer environment with --python, or verify on real GPUs."
             )
+        if not (self.equipment.protection or self.settings.allow_unprotected):
+            return (
+                "The project's code was not run, because nothing here can keep it from changing your files "
+                f"({self.equipment.why_unprotected}). To run it regardless, give --allow-unprotected."
+            )
         return ""
 
     @property
@@ -134,13 +151,12 @@ class Sandbox:
         watched: Collection[str],
         variables: Mapping[str, str],
         every_second: Callable[[], None] = lambda: None,
-        guard_other_files: bool = True,
     ) -> Run:
-        """`guard_other_files` also keeps Python code from changing the user's files outside the checkout."""
-        self.copy.renew(commit, self.equipment.can_mount)
+        assert self.equipment.protection or self.settings.allow_unprotected
+        self.copy.renew(commit, self.equipment)
         self._records = Path(tempfile.mkdtemp(dir=self.scratch))
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)}
-        wanted = {**self._environment(inherited, watched, guard_other_files), **self.variables, **variables}
+        wanted = {**self._environment(inherited, watched), **self.variables, **variables}
         self.started.unlink(missing_ok=True)
         self._script.write(self._lines(command, {n: v for n, v in wanted.items() if inherited.get(n) != v}))
         exit = self._script.run(inherited, self.logs / log_name, self.settings.timeout, every_second)
@@ -160,10 +176,12 @@ class Sandbox:
         gpus = self.settings.gpus
         listed = f'"${{CUDA_VISIBLE_DEVICES:-{",".join(map(str, range(gpus)))}}}"'
         words = ["/bin/sh", "-c", command]
-        if self.equipment.can_mount:
-            python = [self.interpreter.executable, "-I", "-S", machine.READ_ONLY_SCRIPT]
-            folders = [self.scratch, self.repository.top, *sorted(self.copy.linked)]
-            words = [*map(str, (*python, *folders)), "--", *words]
+        if method := self.equipment.protection:
+            named = map(Path, _ABSOLUTE_PATH.findall(f"{self.settings.run} {self.settings.test}"))
+            places = {self.repository.top, *map(Path, self.copy.linked)}
+            places.update(folder for path in named for folder in (path, *path.parents))
+            python, network = self.interpreter.executable, self.settings.network
+            words = [*protection.confined(python, method, self.scratch, places, network), *words]
         return [
             f"cd {shlex.quote(str(self.copy.project))} || exit",
             f"export CUDA_VISIBLE_DEVICES=$(echo {listed} | cut -d, -f1-{gpus})"
@@ -190,10 +208,13 @@ class Sandbox:
                         shadowed[path] = other
         return shadowed
 
-    def _environment(
-        self, inherited: Mapping[str, str], watched: Collection[str], guard_other_files: bool
-    ) -> dict[str, str]:
-        variables = {**_DEFAULTS, **inherited, **_OFFLINE}
+    def _environment(self, inherited: Mapping[str, str], watched: Collection[str]) -> dict[str, str]:
+        variables = {
+            **_DEFAULTS,
+            **inherited,
+            **_OFFLINE,
+            **({} if self.machine.network else _WITHOUT_NETWORK),
+        }
         real, project = self.machine.kind == "real", self.copy.project
         # The project comes before any installed copy of it.
         roots = [project, project / "src"]
@@ -208,8 +229,6 @@ class Sandbox:
                 "checkout": str(self.repository.top),
                 "copy": str(self.copy.top),
                 "scratch": str(self.scratch.parent),
-                "linked": sorted(self.copy.linked),
-                "older_than": self._created if guard_other_files else 0,
                 "watched": sorted({os.path.basename(path) for path in watched}),
                 "records": str(self._records),
                 "real_gpus": real,

@@ -87,9 +87,7 @@ class _Suite:
                 if started := events.read_bytes().count(b'["started"'):
                     update(f"test {started}")
 
-            run = sandbox.run(
-                commit, command, f"{log}.log", self.watched, variables, show_count, guard_other_files=False
-            )
+            run = sandbox.run(commit, command, f"{log}.log", self.watched, variables, show_count)
         return Outcomes.read(events, run.exit), run
 
 

@@ -1,7 +1,4 @@
-"""What a commit lacks and tests may need: data, built extensions, submodules.
-
-These are copied, since a run could write through a link. What is too large is linked, if it can be protected.
-"""
+"""Links and copies of what a commit lacks and a run may need: data, built extensions, submodules."""
 
 import os
 import shutil

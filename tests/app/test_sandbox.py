@@ -3,12 +3,12 @@
 import subprocess
 import sys
 import sysconfig
-from dataclasses import replace
 
 import pytest
 
 from migrate_ddp import interpreter
 from migrate_ddp.verify import machine, tests
+from tests.app import restricted
 from tests.app.helpers import (
     TWO_DEVICES,
     commit,
@@ -123,37 +123,37 @@ def test_the_support_file_must_be_as_easy_to_import_as_the_project(project, monk
 
 
 USES_FILES = """
-import os, shutil, pytest
+import shutil, subprocess, pytest
 from pathlib import Path
 
 @pytest.mark.parametrize("name", ["data/set", "loose", "built/ext.so", "far/set", "alias", "library/net.py"])
-def test_can_read_and_spoil(name):
+def test_can_read_and_overwrite(name):
     assert Path(name).read_text() == "original"
-    Path(name).write_text("spoilt")
+    subprocess.run(f"echo spoilt > {name}", shell=True, check=True)
+    assert Path(name).read_text() == "spoilt\\n"
+
+def test_can_read_what_is_large_or_linked():
+    assert Path("huge/set").read_bytes()[:8] == Path("shared/set").read_bytes() == b"original"
 
 def test_can_remove():
     shutil.rmtree("data")
 
-def test_too_large():
-    assert not os.path.exists("huge")
-
-def test_linked_data_is_read_only():
-    assert Path("shared/set").read_text() == "original"
-    with pytest.raises(PermissionError):
-        Path("shared/set").write_text("spoilt")
-
-@pytest.mark.parametrize("harm", [lambda path: open(path, "a"), os.remove, shutil.rmtree], ids=range(3))
-def test_absolute_paths_are_read_only(harm):
-    with pytest.raises(PermissionError):
-        harm(os.environ["CHECKOUT"] + "/loose")
+def test_is_copied():
+    assert not Path("kept").is_symlink()
 """
 
 
-def test_tests_get_untracked_files_and_cannot_change_them(project, tmp_path, monkeypatch):
-    monkeypatch.setenv("CHECKOUT", str(project))
-    probe = machine.probe
-    monkeypatch.setattr(machine, "probe", lambda *arguments: replace(probe(*arguments), can_mount=False))
-    outside = write(tmp_path / "outside", {"set": "original"})
+@pytest.mark.parametrize(
+    ("limits", "failing"),
+    [
+        ((), {"test_is_copied"}),
+        (("container",), set()),
+        (("container", "old-kernel"), {"test_can_read_what_is_large_or_linked"}),
+    ],
+    ids=["layer", "landlock", "unprotected"],
+)
+def test_runs_get_untracked_files_and_change_only_their_own(project, tmp_path, limits, failing):
+    outside = write(tmp_path / "elsewhere", {"set": "original"})
     (project / "far").symlink_to(outside)
     (project / "alias").symlink_to(project / "aliased")
     commit(project / "library", {"net.py": "original"})
@@ -165,48 +165,14 @@ def test_tests_get_untracked_files_and_cannot_change_them(project, tmp_path, mon
         "pyproject.toml": settings,
     }
     with_branch(project, base, {"built/a.py": "a = 1"})
-    write(project, dict.fromkeys(["data/set", "loose", "built/ext.so", "aliased", "shared/set"], "original"))
-    write(project, {"huge/set": bytes(2_000_000)})
+    names = ["data/set", "loose", "built/ext.so", "aliased", "shared/set", "kept"]
+    write(project, dict.fromkeys(names, "original") | {"huge/set": b"original" * 250_000})
     before = snapshot(project)
-    _, report = report_of("verify", project)
-    results = [(test["before"], test["after"]) for test in report["verification"]["tests"]]
-    assert results == [("passed", "passed")] * 12
+    _, report = report_of("verify", project, "--allow-unprotected", *restricted.options(*limits))
+    if not limits and not machine.probe(interpreter.choose(None), tmp_path, checkout=project).has_layer:
+        pytest.skip("this system has no overlays")
+    assert len(effects(report)) == 9
+    assert {name for name, effect in effects(report).items() if effect != "unchanged"} == failing
     assert (snapshot(project), (outside / "set").read_text()) == (before, "original")
-    assert "The runs went without huge," in report["notes"][-1]
+    assert any("The runs went without huge," in note for note in report["notes"]) == ("old-kernel" in limits)
     assert git(project, "worktree", "list").count("\n") == 0
-
-
-USES_LARGE_FILES = """
-import os, shutil, subprocess
-from pathlib import Path
-
-def test_can_read():
-    assert Path("huge/deep/set").read_bytes()[:8] == b"original"
-
-def test_other_programs_cannot_write():
-    for target in ("huge/deep/set", "$CHECKOUT/loose", "$CHECKOUT/new"):
-        assert subprocess.run(f'echo spoilt > "{target}"', shell=True).returncode
-
-def test_python_writes_to_a_copy():
-    with open("huge/log", "a") as log:
-        log.write(" and more")
-    assert Path("huge/log").read_text() == "original and more"
-
-def test_can_remove():
-    shutil.rmtree("huge")
-"""
-
-
-def test_large_data_is_linked_where_the_kernel_protects_it(project, tmp_path, monkeypatch):
-    if not machine.probe(interpreter.choose(None), tmp_path).can_mount:
-        pytest.skip("this system has no mount namespaces")
-    monkeypatch.setenv("CHECKOUT", str(project))
-    base = {"test_it.py": USES_LARGE_FILES, "pyproject.toml": "[tool.migrate-ddp]\ncopy-limit-mb = 1"}
-    with_branch(project, base, {"a.py": ""})
-    write(project, {"huge/deep/set": b"original" * 250_000, "huge/log": "original", "loose": "original"})
-    before = snapshot(project)
-    _, report = report_of("verify", project)
-    assert [(test["before"], test["after"]) for test in report["verification"]["tests"]] == [
-        ("passed",) * 2
-    ] * 4
-    assert (snapshot(project), report["notes"]) == (before, [])

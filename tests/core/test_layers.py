@@ -55,6 +55,7 @@ def test_the_library_needs_neither_the_application_nor_git_nor_torch(imports):
     ("package", "more"),
     [
         ("codemods.support", ()),
+        ("migrate_ddp.injected", ()),
         ("migrate_ddp.virtual_gpu", ("pytest",)),
         ("migrate_ddp.verify.startup", ("pytest", "_migrate_ddp_virtual_gpu")),
     ],

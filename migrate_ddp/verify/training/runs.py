@@ -18,7 +18,6 @@ _PROGRAM = """\
 export MIGRATE_DDP_PROGRAM="{rank} $$" PYTHONHASHSEED="${{PYTHONHASHSEED:-{rank}}}"
 exec python -u "$@" >> {folder}/output-{rank} 2>&1
 """
-_TOOLS_OWN = {".git", "__pycache__", "wandb", "mlruns", ".neptune", ".cometml-runs", "swanlog"}
 _STEP_EVENT = b'{"event": "step"'
 _MOST_TEXT_BYTES = 5_000_000
 
@@ -85,7 +84,8 @@ class Runner:
         for index, process in enumerate(ranks):
             with (sandbox.logs / f"{name}{f'-rank-{index}' * (request.ranks > 1)}.log").open("ab") as log:
                 log.write(process.output + process.stacks.encode())
-        return Trace(ranks, run, str(sandbox.copy.project), str(sandbox.scratch), self._written())
+        private = "/" if sandbox.equipment.protection else str(sandbox.scratch)
+        return Trace(ranks, run, str(sandbox.copy.project), private, self._written())
 
     def _variables(self, folder: Path, request: Request) -> dict[str, str]:
         sandbox, settings = self.sandbox, self.sandbox.settings
@@ -108,14 +108,8 @@ class Runner:
         }
 
     def _written(self) -> dict[str, str | None]:
-        copy, files = self.sandbox.copy, {}
         began = self.sandbox.started.stat().st_ctime_ns if self.sandbox.started.exists() else float("inf")
-        for folder, subfolders, names in os.walk(copy.top.parent):
-            subfolders[:] = set(subfolders) - _TOOLS_OWN
-            for path in (Path(folder, name) for name in names):
-                if not path.is_symlink() and path.is_file() and path.stat().st_ctime_ns >= began:
-                    files[os.path.relpath(path, copy.project)] = _text_of(path)
-        return files
+        return {name: _text_of(path) for name, path in self.sandbox.copy.written_since(began)}
 
 
 def _text_of(path: Path) -> str | None:

@@ -63,7 +63,7 @@ class Trace:
     project: str
     """Where the project's copy was."""
     root: str
-    """Holds all that was the run's own."""
+    """What the run wrote below this folder, no other run saw."""
     files: dict[str, str | None]
     """What the run wrote into its copy, with the content of each text file."""
 

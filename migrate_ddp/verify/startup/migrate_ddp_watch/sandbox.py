@@ -1,12 +1,10 @@
-"""Keeps a process in the copy under test and out of the user's checkout, and records what it ran."""
+"""Makes a process import the copy under test in place of the user's checkout, and records what it ran."""
 
 from __future__ import annotations
 
 import atexit
-import errno
 import json
 import os
-import shutil
 import site
 import sys
 from importlib.machinery import ModuleSpec
@@ -18,17 +16,6 @@ from .hooks import Function, after_import, wrap
 _SANDBOX = json.loads(os.environ["MIGRATE_DDP_SANDBOX"])
 _WATCHED = frozenset(_SANDBOX["watched"])
 RANKS = int(os.environ.get("WORLD_SIZE", "1")) if "TORCHELASTIC_RUN_ID" in os.environ else 1
-_WRITING = os.O_WRONLY | os.O_RDWR
-# Audit events that change a folder's entries, and which of their arguments name those.
-_ENTRY_EVENTS = {
-    "os.link": (1,),
-    "os.mkdir": (0,),
-    "os.remove": (0,),
-    "os.rename": (0, 1),
-    "os.rmdir": (0,),
-    "os.symlink": (1,),
-    "shutil.rmtree": (0,),
-}
 
 
 def _is_within(path: str, folders: Iterable[str]) -> bool:
@@ -44,22 +31,15 @@ _NESTED = [
     if folder.startswith(_SANDBOX["checkout"] + os.sep)
 ]
 _OURS = os.path.dirname(_SANDBOX["records"])
-_NOT_WORK = [_OURS, "/dev", "/proc", "/sys"]
 
 
 def enter() -> None:
     sys.path[:] = [_in_copy(folder) for folder in sys.path]
     sys.meta_path.insert(0, _RedirectingFinder())
     sys.addaudithook(_audit)
-    after_import("torch", _watch_torch)
     after_import("wandb", _keep_wandb_offline)
     if _SANDBOX["real_gpus"]:
         atexit.register(_record_real_devices)
-
-
-def _watch_torch() -> None:
-    if hasattr(sys.modules["torch"], "save"):
-        wrap(sys.modules["torch"], "save", _announce_save)
 
 
 def _keep_wandb_offline() -> None:
@@ -72,13 +52,6 @@ def _keep_wandb_offline() -> None:
 
     if hasattr(sys.modules["wandb"], "init"):
         wrap(sys.modules["wandb"], "init", start)
-
-
-def _announce_save(save: Function, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
-    """torch opens the file in C++, where no audit hook hears of it."""
-    if isinstance(f, (str, os.PathLike)):
-        sys.audit("open", os.fspath(f), "w", os.O_WRONLY | os.O_TRUNC)
-    save(obj, f, *args, **kwargs)
 
 
 def _is_in_checkout(real_path: str) -> bool:
@@ -133,57 +106,6 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
         if os.path.basename(file) in _WATCHED:
             is_script = file == getattr(sys.modules.get("__main__"), "__file__", None)
             _record("executed", json.dumps([os.path.realpath(file), RANKS if is_script else 1]))
-    elif event == "open":
-        if arguments[2] & _WRITING and not isinstance(arguments[0], int):
-            path = os.fsdecode(arguments[0])
-            _unshare_if_linked(path, keep_content=not arguments[2] & os.O_TRUNC)
-            _refuse_if_users(os.path.realpath(path), event)
-    elif event in _ENTRY_EVENTS:
-        for position in _ENTRY_EVENTS[event]:
-            _refuse_if_users(_entry(os.fsdecode(arguments[position])), event)
-
-
-def _entry(path: str) -> str:
-    """The real path of a folder's entry, which may itself be a link."""
-    folder, name = os.path.split(path)
-    return os.path.normpath(os.path.join(os.path.realpath(folder), name))
-
-
-def _is_users(real_path: str) -> bool:
-    linked = _is_within(real_path, _SANDBOX["linked"])
-    return (linked or _is_in_checkout(real_path)) and not _is_within(real_path, [_OURS])
-
-
-def _unshare_if_linked(path: str, keep_content: bool) -> None:
-    """A large file that was linked instead of copied becomes the run's own before it is written."""
-    if os.path.islink(path) and os.path.isfile(path) and _is_within(_entry(path), [_OURS]):
-        original = os.path.realpath(path)
-        if _is_users(original):
-            os.unlink(path)
-            if keep_content:
-                shutil.copyfile(original, path)
-
-
-def _refuse_if_users(real_path: str, event: str) -> None:
-    if event in ("os.mkdir", "open") and os.path.isdir(real_path):
-        return  # nothing in it changes: the call fails by itself, or is tempfile naming its folder
-    if _is_users(real_path) or (_SANDBOX["older_than"] and _holds_earlier_work(real_path)):
-        message = "migrate-ddp does not let a run change your files. Give it a relative path for its output"
-        raise PermissionError(errno.EACCES, message, real_path)
-
-
-def _holds_earlier_work(real_path: str) -> bool:
-    """Whether this is, or contains, a file elsewhere that was there before verification and is no cache."""
-    hidden = os.path.join(os.path.realpath(os.path.expanduser("~")), ".")
-    if (
-        _is_within(real_path, _NOT_WORK)
-        or real_path.startswith(hidden)
-        or real_path.endswith((".pyc", ".lock"))
-    ):
-        return False
-    if os.path.isdir(real_path) and not os.path.islink(real_path):
-        return any(_holds_earlier_work(os.path.join(real_path, name)) for name in os.listdir(real_path))
-    return os.path.isfile(real_path) and os.lstat(real_path).st_ctime < _SANDBOX["older_than"]
 
 
 def _record_real_devices() -> None:
