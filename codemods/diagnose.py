@@ -9,7 +9,7 @@ from codemods.analysis.project import Project
 from codemods.analysis.source import Source
 from codemods.analysis.syntax import module_of
 from codemods.editing.edits import Fix, source_of
-from codemods.results import Finding, Problem
+from codemods.results import Finding, Note, Problem
 from codemods.rules.base import Diagnosis, Rule
 
 _FRAMES = 4000
@@ -26,10 +26,13 @@ def diagnose(rule: Rule, project: Project) -> tuple[dict[Finding, Fix | None], l
     only = project.options.only
     found: dict[Finding, Fix | None] = {}
     blocked: set[Fix | None] = set()
+    notes: list[Problem] = []
     for diagnosis in diagnoses:
         source, line, column = _locate(diagnosis)
         fix = diagnosis.fix
-        if rule.is_silenced(source.line(line)):
+        if diagnosis.is_note:
+            notes.append(Note(source.path, source.line_in_file(line), diagnosis.message))
+        elif rule.is_silenced(source.line(line)):
             blocked.add(fix)
         elif only is None or source.path in only:
             if fix and only is not None and any(source_of(edit).path not in only for edit in fix.edits):
@@ -45,7 +48,7 @@ def diagnose(rule: Rule, project: Project) -> tuple[dict[Finding, Fix | None], l
             )
             found.setdefault(finding, fix)
     kept = {f: fix for f, fix in found.items() if fix not in blocked}
-    return kept | {replace(f, fix=None): None for f in found if f not in kept}, []
+    return kept | {replace(f, fix=None): None for f in found if f not in kept}, notes
 
 
 def _locate(diagnosis: Diagnosis) -> tuple[Source, int, int]:

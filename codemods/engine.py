@@ -1,10 +1,11 @@
 """The two ways in: `check` finds faults, and `rewrite` also fixes them. Neither touches the disk."""
 
 import gc
+import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
+from dataclasses import astuple, replace
 from functools import partial
-from itertools import cycle, islice
+from itertools import chain, cycle, islice
 
 from codemods import rules
 from codemods.analysis.project import Project
@@ -12,14 +13,16 @@ from codemods.analysis.reading import read
 from codemods.analysis.source import Source
 from codemods.analysis.syntax import module_of
 from codemods.diagnose import diagnose
-from codemods.editing.edits import Fix
-from codemods.options import Options
+from codemods.editing.edits import Fix, helpers_by_path
+from codemods.options import SHELL_SUFFIXES, Options
 from codemods.proposals import Choose, Keys, Preview, Proposal, together
-from codemods.results import Analysis, Finding, Problem, Rewrite, Step
+from codemods.results import Analysis, Finding, Note, Problem, Rewrite, Step
 from codemods.rules.base import Rule
+from codemods.rules.ddp.scripts.entry_points import entry_points
 
 _MAX_ROUNDS = 4
 _MAX_PASSES = 4
+_TORCH = re.compile(rb"torch|DataParallel|\.cuda\(|\.data\[0\]")
 
 
 def index(files: Mapping[str, bytes], options: Options) -> tuple[Project, list[Problem]]:
@@ -27,7 +30,24 @@ def index(files: Mapping[str, bytes], options: Options) -> tuple[Project, list[P
     sources = {result.path: result for result in results if isinstance(result, Source)}
     problems = [result for result in results if isinstance(result, Problem)]
     project = Project(sources, frozenset(problem.path for problem in problems), options)
-    return project, [problem for problem in problems if options.only is None or problem.path in options.only]
+    wanted = (problem for problem in problems if options.only is None or problem.path in options.only)
+    return project, [
+        it if _concerns_torch(project, it.path, files[it.path]) else Note(*astuple(it)) for it in wanted
+    ]
+
+
+def _concerns_torch(project: Project, path: str, content: bytes) -> bool:
+    """Whether a file that cannot be read may hold work for a rule."""
+    if not path.endswith(".py"):
+        return path.endswith(SHELL_SUFFIXES)
+    importers = (module.content for module in project.importers.get(path, ()))
+    return any(map(_TORCH.search, [content.replace(b"\0", b""), *importers]))  # UTF-16 has such bytes
+
+
+def _apart(problems: Iterable[Problem]) -> tuple[tuple[Problem, ...], tuple[Note, ...]]:
+    distinct = set(problems)
+    notes = {it for it in distinct if isinstance(it, Note)}
+    return tuple(sorted(distinct - notes)), tuple(sorted(notes))
 
 
 def check(files: Mapping[str, bytes], options: Options) -> Analysis:
@@ -38,7 +58,7 @@ def check(files: Mapping[str, bytes], options: Options) -> Analysis:
         found, failures = diagnose(rule, project)
         findings += found
         problems += failures
-    return Analysis(tuple(sorted(findings)), tuple(sorted(problems)))
+    return Analysis(tuple(sorted(findings)), *_apart(problems))
 
 
 def rewrite(files: Mapping[str, bytes], options: Options, choose: Choose | None = None) -> Rewrite:
@@ -52,14 +72,22 @@ def rewrite(files: Mapping[str, bytes], options: Options, choose: Choose | None 
     for rule in enabled:  # fixes that never settle must not hide what is left
         if rule.name not in run.remaining:
             run.remaining[rule.name] = run.diagnose(rule)
-    entry_points = {module_of(call).path for call in run.project.calls_to("ddp_support.setup")}
+    converted = {module_of(call).path for call in run.project.calls_to("ddp_support.setup")}
+    training = (
+        [it.script.path for it in run.project.fact(entry_points) if it.is_converted and it.trains]
+        if converted
+        else []
+    )
     withheld = tuple(run.withheld())
+    problems, notes = _apart(chain(run.problems, *run.notes.values()))
     return Rewrite(
         steps=tuple(run.steps),
         remaining=tuple(sorted(finding for findings in run.remaining.values() for finding in findings)),
-        problems=tuple(sorted(set(run.problems))),
-        entry_points=tuple(sorted(entry_points)),
+        problems=problems,
+        entry_points=tuple(sorted(converted)),
         withheld=withheld,
+        notes=notes,
+        training_scripts=tuple(training),
     )
 
 
@@ -71,28 +99,41 @@ def load() -> None:
     bundle(())
 
 
-def _apply(project: Project, fixes: Iterable[Fix]) -> tuple[dict[str, Source], dict[Fix, str]]:
-    from codemods.editing.apply import apply  # loads LibCST, which only a rewrite needs
-
-    return apply(project, list(dict.fromkeys(fixes)))
-
-
-def _preview(project: Project, fixes: Iterable[Fix]) -> Preview:
-    changed, _ = _apply(project, fixes)
-    before = {path: project.sources[path].content for path in changed if path in project.sources}
-    return Preview(before, {path: source.content for path, source in changed.items()})
-
-
 class _Run:
     def __init__(self, project: Project, problems: list[Problem], choose: Choose | None, keys: Keys) -> None:
         self.project, self.problems, self._choose, self._keys = project, problems, choose, keys
         self.steps: list[Step] = []
         self.remaining: dict[str, dict[Finding, Fix | None]] = {}
         """What is left, for each rule that has seen the files as they are now."""
+        self.notes: dict[str, tuple[Note, ...]] = {}
+        self._helpers: dict[str, set[str]] | None = None
+
+    def _foresee(self) -> dict[str, set[str]]:
+        """The helpers that each file is going to need. It takes a whole check, so it is found only once."""
+        if self._helpers is None:
+            project = self.project
+            fixes = {
+                fix for rule in rules.enabled(project.options) for fix in diagnose(rule, project)[0].values()
+            }
+            self._helpers = helpers_by_path(
+                it for it in fixes if it and (it.safe or project.options.unsafe_fixes)
+            )
+        return self._helpers
+
+    def _apply(self, fixes: Iterable[Fix]) -> tuple[dict[str, Source], dict[Fix, str]]:
+        from codemods.editing.apply import apply  # loads LibCST, which only a rewrite needs
+
+        return apply(self.project, list(dict.fromkeys(fixes)), self._foresee)
+
+    def _preview(self, fixes: Iterable[Fix]) -> Preview:
+        changed, sources = self._apply(fixes)[0], self.project.sources
+        before = {path: sources[path].content for path in changed if path in sources}
+        return Preview(before, {path: source.content for path, source in changed.items()})
 
     def diagnose(self, rule: Rule) -> dict[Finding, Fix | None]:
         found, failures = diagnose(rule, self.project)
-        self.problems += failures
+        problems, self.notes[rule.name] = _apart(failures)
+        self.problems += problems
         return found
 
     def fix(self, rule: Rule) -> None:
@@ -102,7 +143,7 @@ class _Run:
             if not due or attempt == _MAX_PASSES:
                 self.remaining[rule.name] = found
                 return
-            changed, undone = _apply(self.project, due.values())
+            changed, undone = self._apply(due.values())
             for finding, fix in due.items():
                 if fix in undone:
                     message = f"the fix for {rule.name} was undone: {undone[fix]}"
@@ -116,7 +157,7 @@ class _Run:
     def withheld(self) -> Iterator[Step]:
         for rule, found in self.remaining.items():
             fixes = {finding: fix for finding, fix in found.items() if fix}
-            if fixes and (changes := _preview(self.project, fixes.values()).after):
+            if fixes and (changes := self._preview(fixes.values()).after):
                 yield Step(rule, tuple(sorted(fixes)), changes)
 
     def _due(self, fixes: dict[Finding, Fix]) -> dict[Finding, Fix]:
@@ -131,7 +172,7 @@ class _Run:
                 findings=tuple(group),
                 keys=frozenset(keys[finding] for finding in group),
                 by_default=all(finding in allowed for finding in group),
-                preview=partial(_preview, project, [fixes[finding] for finding in group]),
+                preview=partial(self._preview, [fixes[finding] for finding in group]),
             )
             if self._choose(proposal):
                 chosen.update(group)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 SHELL_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch")
-SUFFIXES = (".py", ".ipynb", *SHELL_SUFFIXES, "pyproject.toml", "setup.cfg")
+SUFFIXES = (".py", ".ipynb", *SHELL_SUFFIXES, "pyproject.toml", "setup.cfg", "README.md")
 """The kinds of file that belong to a project."""
 
 MAX_SOURCE_BYTES = 2_000_000

@@ -29,10 +29,15 @@ class Problem:
     message: str
 
 
+class Note(Problem):
+    """Something that was left alone and needs no action: a wrap in a notebook, an unrelated broken file."""
+
+
 @dataclass(frozen=True)
 class Analysis:
     findings: tuple[Finding, ...]
     problems: tuple[Problem, ...]
+    notes: tuple[Note, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -46,7 +51,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Rewrite:
-    """`remaining` points into the files as the last step left them."""
+    """`remaining` and `notes` point into the files as the last step left them."""
 
     steps: tuple[Step, ...]
     remaining: tuple[Finding, ...]
@@ -55,6 +60,9 @@ class Rewrite:
     """The scripts that can be started with torchrun once the steps are applied."""
     withheld: tuple[Step, ...] = ()
     """The fixes that were not applied, by rule. Each is what that rule alone would do after the last step."""
+    notes: tuple[Note, ...] = ()
+    training_scripts: tuple[str, ...] = ()
+    """The entry points that train a model."""
 
     @property
     def changes(self) -> dict[str, bytes]:

@@ -1,6 +1,7 @@
 """Runs the codemods on a project's sources, under its settings."""
 
 from dataclasses import replace
+from typing import TypeVar
 
 from codemods import engine, rules
 from codemods.options import Options
@@ -12,13 +13,14 @@ from migrate_ddp.errors import Refusal
 from migrate_ddp.interpreter import Interpreter
 from migrate_ddp.settings import Settings
 
+Result = TypeVar("Result", Analysis, Rewrite)
 _LFS_POINTER = b"version https://git-lfs."
 
 
 def check(sources: Sources, settings: Settings, interpreter: Interpreter) -> Analysis:
     with collector.postponed(_size(sources)):
         result = engine.check(sources.files, _options(sources, settings, interpreter))
-    return replace(result, problems=_problems(sources, result.problems))
+    return _completed(result, sources)
 
 
 def rewrite(
@@ -34,21 +36,20 @@ def rewrite(
         options = replace(options, shard=True, shard_script=on_trial)
     with collector.postponed(_size(sources)):
         result = engine.rewrite(sources.files, options, choose)
-    return replace(result, problems=_problems(sources, result.problems))
+    return _completed(result, sources)
 
 
 def _size(sources: Sources) -> int:
     return sum(len(content) for path, content in sources.files.items() if path.endswith(".py"))
 
 
-def _problems(sources: Sources, found: tuple[Problem, ...]) -> tuple[Problem, ...]:
+def _completed(result: Result, sources: Sources) -> Result:
     """A pointer to Git LFS does not parse, but that is not the cause."""
     cause = "skipped: it is stored in Git LFS, and only its pointer was read"
-    named = (
-        Problem(it.path, 0, cause) if sources.files.get(it.path, b"").startswith(_LFS_POINTER) else it
-        for it in found
-    )
-    return (*sources.problems, *named)
+    pointers = [it for it in result.notes if sources.files.get(it.path, b"").startswith(_LFS_POINTER)]
+    problems = sources.problems + result.problems + tuple([Problem(it.path, 0, cause) for it in pointers])
+    notes = (it for it in result.notes if it not in pointers and it.path in (sources.named or sources.files))
+    return replace(result, problems=problems, notes=tuple(notes))
 
 
 def _options(sources: Sources, settings: Settings, interpreter: Interpreter) -> Options:

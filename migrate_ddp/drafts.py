@@ -6,7 +6,7 @@ from functools import partial
 from inspect import cleandoc
 from typing import Any
 
-from codemods.results import Finding, Problem, Rewrite, Step
+from codemods.results import Finding, Note, Problem, Rewrite, Step
 from codemods.rules import RULES
 from codemods.rules.ddp.sharding import RULE as SHARDING
 from migrate_ddp import analysis, settings
@@ -31,6 +31,8 @@ class Draft:
     remaining: tuple[Finding, ...]
     problems: tuple[Problem, ...]
     entry_points: tuple[str, ...]
+    training_scripts: tuple[str, ...]
+    out_of_scope: tuple[Note, ...]
     branch: str | None = None
     not_sharded: tuple[Finding, ...] = ()
     """The training loops that a trial of the sharded strategy left exact."""
@@ -83,7 +85,7 @@ def prepare(
     tip = destination.tip_after(last)
     if tip != last:  # a person's commits may have mended or moved what was left
         left = analysis.check(repository.sources(tip), chosen, interpreter)
-        result = replace(result, remaining=left.findings, problems=left.problems)
+        result = replace(result, remaining=left.findings, problems=left.problems, notes=left.notes)
     return Draft(
         destination=destination,
         options=_options(repository, chosen, interpreter),
@@ -93,6 +95,8 @@ def prepare(
         remaining=result.remaining,
         problems=result.problems,
         entry_points=result.entry_points,
+        training_scripts=result.training_scripts,
+        out_of_scope=result.notes,
         not_sharded=not_sharded,
         exact=exact if on_trial and is_sharded else None,
     )

@@ -4,20 +4,24 @@ import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 
 from migrate_ddp import analysis, drafts, interpreter, scratch, strategies
+from migrate_ddp.discovery import Sources
 from migrate_ddp.drafts import Draft
 from migrate_ddp.errors import Refusal
 from migrate_ddp.interpreter import Interpreter
 from migrate_ddp.progress import Progress
 from migrate_ddp.report import store
+from migrate_ddp.report.checkout_lines import CheckoutLines
 from migrate_ddp.report.model import Report, Verification
-from migrate_ddp.report.wording import some
+from migrate_ddp.report.wording import count, some
 from migrate_ddp.repository import Repository
 from migrate_ddp.settings import PERMISSIONS, Settings
 from migrate_ddp.verify.checks import Checks
 from migrate_ddp.verify.sandbox import Sandbox
-from migrate_ddp.verify.training.command import target_of, torchrun
+from migrate_ddp.verify.starts.ways import Way, Ways
+from migrate_ddp.verify.training.command import torchrun
 
 
 @dataclass(frozen=True)
@@ -44,22 +48,29 @@ def migrate(job: Job, verify: bool = True, draft: Draft | None = None) -> Report
                 "--no-verify was given." if draft.tip else "Nothing changed."
             )
         draft = draft.published(verification)
+        sources = repository.sources(draft.tip or draft.base)
+        ways, lines = (
+            _ways(job, sources, draft.entry_points, checks),
+            CheckoutLines(repository.project, sources.files),
+        )
         report = Report(
             project=str(repository.project),
             base=draft.base,
             branch=draft.branch,
             commit=draft.tip,
             changes=draft.changes,
-            remaining=draft.remaining,
-            problems=draft.problems,
-            launch_commands=_launch_commands(draft.entry_points, job.settings),
+            remaining=lines.of(draft.remaining),
+            problems=lines.of(draft.problems),
+            launch_commands=_launch_commands(ways, job.settings),
             verification=verification,
-            notes=_notes(repository, sandbox),
+            notes=_notes(repository, sandbox, verification),
             folder=str(repository.report_folder(draft.branch or job.settings.branch, "migrate")),
-            verify_commands=_verify_commands(job, draft.branch or "", draft.entry_points, verification),
+            verify_commands=_verify_commands(job, draft.branch or "", ways, verification),
             withheld=draft.withheld,
             checked_out=bool(draft.branch and repository.checkouts_of(draft.branch)),
             strategy=strategy,
+            out_of_scope=lines.of(draft.out_of_scope),
+            training_scripts=draft.training_scripts,
         )
         store.save(report, sandbox.logs)
     return report
@@ -75,25 +86,33 @@ def verify(job: Job, base_name: str | None) -> Report:
     if base == commit:
         raise Refusal(f"{branch} adds nothing to {base_name or 'HEAD'}; name the original with --base")
     with job.progress("Analysing"):
-        left = analysis.check(repository.sources(commit), job.settings, job.interpreter)
+        sources = repository.sources(commit)
+        left = analysis.check(sources, job.settings, job.interpreter)
         original = analysis.rewrite(repository.sources(base), job.settings, job.interpreter)
     converted = not any(finding.group == "ddp" and finding.fix for finding in left.findings)
     entry_points = original.entry_points if converted else ()
     with _sandbox(job) as sandbox:
-        verification = Checks(sandbox, base).all(commit, entry_points)
+        checks = Checks(sandbox, base)
+        verification = checks.all(commit, entry_points)
+        ways, lines = (
+            _ways(job, sources, entry_points, checks),
+            CheckoutLines(repository.project, sources.files),
+        )
         report = Report(
             project=str(repository.project),
             base=base,
             branch=branch,
             commit=commit,
             changes=(),
-            remaining=left.findings,
-            problems=left.problems,
-            launch_commands=_launch_commands(entry_points, job.settings),
+            remaining=lines.of(left.findings),
+            problems=lines.of(left.problems),
+            launch_commands=_launch_commands(ways, job.settings),
             verification=verification,
-            notes=_notes(repository, sandbox),
+            notes=_notes(repository, sandbox, verification),
             folder=str(repository.report_folder(branch, "verify")),
-            verify_commands=_verify_commands(job, branch, entry_points, verification),
+            verify_commands=_verify_commands(job, branch, ways, verification),
+            out_of_scope=lines.of(left.notes),
+            training_scripts=original.training_scripts if converted else (),
         )
         store.save(report, sandbox.logs)
     return report
@@ -107,28 +126,33 @@ def _sandbox(job: Job) -> Iterator[Sandbox]:
         yield Sandbox(job.repository, job.settings, job.interpreter, job.progress, folder)
 
 
-def _launch_commands(entry_points: Sequence[str], settings: Settings) -> tuple[str, ...]:
-    start = torchrun(settings.gpus, settings.run)
-    return tuple(shlex.join([*start, *target_of(path)]) for path in entry_points)
+def _ways(job: Job, sources: Sources, entry_points: Sequence[str], checks: Checks) -> dict[str, Way]:
+    """How each script was started, or else how the repository seems to start it."""
+    likely = cache(lambda: Ways(sources, job.settings.run))
+    return {path: checks.ways.get(path) or likely().to_start(path)[0] for path in entry_points}
 
 
-def _verify_commands(
-    job: Job, branch: str, entry_points: Sequence[str], done: Verification
-) -> tuple[str, ...]:
+def _launch_commands(ways: dict[str, Way], settings: Settings) -> tuple[str, ...]:
+    return tuple(way.command(torchrun(settings.gpus, settings.run)) for way in ways.values())
+
+
+def _verify_commands(job: Job, branch: str, ways: dict[str, Way], done: Verification) -> tuple[str, ...]:
     start = ["migrate-ddp", "verify", str(job.repository.project)]
     start += ["--branch", branch] if branch != Settings.branch else []
     start += ["--gpus", str(job.settings.gpus)] if job.settings.gpus != Settings.gpus else []
     start += ["--launcher", job.settings.launcher] if job.settings.launcher else []
     start += [f"--{it.replace('_', '-')}" for it in PERMISSIONS if getattr(job.settings, it)]
-    if entry_points and job.interpreter != interpreter.choose(None):
+    if ways and job.interpreter != interpreter.choose(None):
         start += ["--python", str(job.interpreter.executable)]
     compared = done.training.script if done.training else ""
-    calls = (shlex.join(target_of(path)) for path in entry_points if path != compared)
+    calls = (way.command(()) for path, way in ways.items() if path != compared)
     return tuple(shlex.join([*start, "--run", f"{call} ARGS"]) for call in calls)
 
 
-def _notes(repository: Repository, sandbox: Sandbox) -> tuple[str, ...]:
+def _notes(repository: Repository, sandbox: Sandbox, done: Verification) -> tuple[str, ...]:
     notes = []
+    if failing := [test.name for test in done.tests if test.effect == "still failing"]:
+        notes.append(f"{count(len(failing), 'test')} failed in the original too: {some(failing)}.")
     if uncommitted := repository.uncommitted():
         notes.append(f"Uncommitted changes were left out: {some(uncommitted)}.")
     if sandbox.copy.left_out:

@@ -200,6 +200,8 @@ def _external(project: Project, name: str, call: ast.Call) -> Values:
     if name.startswith("ddp_support.") and (listed := _module_listing(name.rpartition(".")[2], call)):
         return listed
     match name:
+        case "ddp_support.unprefixed" | "ddp_support.as_listed":
+            return given()
         case "ddp_support.unwrap":
             return _unwrapped(project, given())
         case "getattr" if string(argument(call, 1)) == "module" and len(call.args) > 2:

@@ -1,6 +1,7 @@
 """Applies fixes, each whole or not at all."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 from itertools import pairwise
 
 from codemods.analysis.project import Project
@@ -8,23 +9,27 @@ from codemods.analysis.reading import read
 from codemods.analysis.source import Module, Source
 from codemods.editing.bundle import bundle, is_bundle
 from codemods.editing.chunks import edited
-from codemods.editing.edits import Edit, Fix, Splice, Support, source_of
-from codemods.editing.importing import imports_for, wanted
-from codemods.editing.placement import Placement
+from codemods.editing.edits import Edit, Fix, Insert, Splice, helpers_by_path, source_of
+from codemods.editing.importing import path_edits, with_imports
+from codemods.editing.placement import Foresee, Placement
+from codemods.editing.sites import Site
 from codemods.editing.transformer import EditError
 from codemods.results import Problem
 
 
-def apply(project: Project, fixes: Sequence[Fix]) -> tuple[dict[str, Source], dict[Fix, str]]:
+def apply(
+    project: Project, fixes: Sequence[Fix], foresee: Foresee = dict
+) -> tuple[dict[str, Source], dict[Fix, str]]:
     """The files that change, and the fixes that had to be undone, each with the reason."""
     kept: list[Fix] = []
     undone: dict[Fix, str] = {}
     changed: dict[str, Source] = {}
+    placement = cache(lambda: Placement(project, fixes, foresee))
     groups = [fixes]
     while groups:  # halving finds a bad fix among many in a few tries
         group = groups.pop()
         try:
-            changed = _all_of(project, [*kept, *group])
+            changed = _all_of(project, [*kept, *group], placement)
             kept += group
         except EditError as error:
             if half := len(group) // 2:
@@ -34,23 +39,30 @@ def apply(project: Project, fixes: Sequence[Fix]) -> tuple[dict[str, Source], di
     return changed, undone
 
 
-def _all_of(project: Project, fixes: Sequence[Fix]) -> dict[str, Source]:
+def _all_of(project: Project, fixes: Sequence[Fix], placement: Callable[[], Placement]) -> dict[str, Source]:
     by_source: dict[Source, list[Edit]] = {}
     for edit in dict.fromkeys(edit for fix in fixes for edit in fix.edits):
         by_source.setdefault(source_of(edit), []).append(edit)
-    contents = {source.path: _edit(project, source, edits) for source, edits in by_source.items()}
-    tree_edits = [edit for edits in by_source.values() for edit in edits if not isinstance(edit, Splice)]
-    if names := {part.name for part in wanted(tree_edits) if isinstance(part, Support)}:
-        path = project.fact(Placement).path
-        if path in project.unreadable:
-            raise EditError(f"{path} does not parse")
-        existing = project.module(path)
-        if project.imports.is_package(package := path.removesuffix(".py")):
-            raise EditError(f"the package {package} would hide the support file; rename it")
-        if existing and not is_bundle(existing):
-            raise EditError(f"{path} was not written by migrate-ddp, which needs that name; rename it")
-        text = bundle(names, existing)
-        contents[path] = existing.encode(text) if existing else text.encode()
+    sites: dict[Source, Site] = {}
+    paths: dict[Source, Insert] = {}
+    helpers: dict[str, set[str]] = {}
+    for path, names in helpers_by_path(fixes).items():
+        module = project.module(path)
+        assert module
+        site = sites[module] = placement().site_for(module, names)
+        helpers.setdefault(site.path, set()).update(names)
+        tree_edits = [edit for edit in by_source[module] if not isinstance(edit, Splice)]
+        for change in path_edits(project, module, tree_edits, site):
+            script = source_of(change)
+            if project.options.only is not None and script.path not in project.options.only:
+                raise EditError(f"{script.path} must change too, or {path} would not find {site.path}")
+            if paths.setdefault(script, change) != change:
+                raise EditError(f"{script.path} would need two folders on sys.path")
+    contents = {
+        source.path: _edit(project, source, by_source.get(source, []), sites.get(source), paths.get(source))
+        for source in {**by_source, **paths}
+    }
+    contents |= {path: _support_file(project, path, names) for path, names in helpers.items()}
     changed = {}
     for path, content in contents.items():
         if path not in project.sources or project.sources[path].content != content:
@@ -61,18 +73,33 @@ def _all_of(project: Project, fixes: Sequence[Fix]) -> dict[str, Source]:
     return changed
 
 
-def _edit(project: Project, source: Source, edits: list[Edit]) -> bytes:
+def _support_file(project: Project, path: str, names: set[str]) -> bytes:
+    if path in project.unreadable:
+        raise EditError(f"{path} does not parse")
+    existing = project.module(path)
+    if project.imports.is_package(package := path.removesuffix(".py")):
+        raise EditError(f"the package {package} would hide the support file; rename it")
+    if existing and not is_bundle(existing):
+        raise EditError(f"{path} was not written by migrate-ddp, which needs that name; rename it")
+    text = bundle(names, existing)
+    return existing.encode(text) if existing else text.encode()
+
+
+def _edit(
+    project: Project, source: Source, edits: list[Edit], site: Site | None, path: Insert | None
+) -> bytes:
     splices = sorted((edit for edit in edits if isinstance(edit, Splice)), key=lambda edit: edit.start)
     tree_edits = [edit for edit in edits if not isinstance(edit, Splice)]
-    if (splices and tree_edits) or any(first.end > second.start for first, second in pairwise(splices)):
+    if (splices and (tree_edits or path)) or any(
+        first.end > second.start for first, second in pairwise(splices)
+    ):
         raise EditError(f"two edits to {source.path} overlap")
     text = source.text
     for splice in reversed(splices):
         text = text[: splice.start] + splice.text + text[splice.end :]
-    if tree_edits:
+    if tree_edits or path:
         assert isinstance(source, Module)
-        imports, names = imports_for(project, source, tree_edits)
-        text = edited(source, [*imports, *tree_edits], names)
+        text = edited(source, *with_imports(project, source, tree_edits, site, path))
     try:
         return source.encode(text)
     except UnicodeEncodeError as error:

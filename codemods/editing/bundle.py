@@ -128,6 +128,16 @@ def _closure(names: Iterable[str], present: set[str]) -> tuple[str, str]:
     return _import_lines(entry for entry in imports if entry[0] in needed), code
 
 
+def joins_the_job(names: Iterable[str]) -> bool:
+    """Whether any of these helpers depends on `setup()`, and so must come from the same file."""
+    return any(map(_reads_the_job, names))
+
+
+@cache
+def _reads_the_job(name: str) -> bool:
+    return "class _Job(" in _closure([name], set())[1]
+
+
 def is_bundle(module: Module) -> bool:
     """Whether a file began as a support file, however it was edited since."""
     return "migrate-ddp" in module.text or any(

@@ -1,6 +1,7 @@
 """Edits as rules describe them. Nothing here needs LibCST, so `check` never loads it."""
 
 import ast
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from codemods.analysis.source import Source
@@ -107,6 +108,15 @@ def fix(*edits: Edit, safe: bool = True) -> Fix:
 
 def source_of(edit: Edit) -> Source:
     return edit.source if isinstance(edit, Splice) else module_of(edit.node)
+
+
+def helpers_by_path(fixes: Iterable[Fix]) -> dict[str, set[str]]:
+    """The names from the support file that these fixes write into each file."""
+    found: dict[str, set[str]] = {}
+    for edit in (edit for it in fixes for edit in it.edits):
+        if names := {part.name for part in getattr(edit, "code", ()) if isinstance(part, Support)}:
+            found.setdefault(source_of(edit).path, set()).update(names)
+    return found
 
 
 def quoted(text: str, near: ast.AST) -> str:

@@ -1,15 +1,17 @@
 """Adds the imports that a file's edits need."""
 
 import ast
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import chain, count, takewhile
 
 from codemods.analysis import scopes
 from codemods.analysis.imports import SUPPORT_MODULE
+from codemods.analysis.loading import Loading, past_path_changes
 from codemods.analysis.project import Project
 from codemods.analysis.source import Module
-from codemods.analysis.syntax import ancestors, parent
+from codemods.analysis.syntax import ancestors, parent, text
 from codemods.editing.edits import Code, Imported, Insert, Support, TreeEdit
-from codemods.editing.placement import Placement, free_name
+from codemods.editing.sites import Site
 
 
 def wanted(edits: Sequence[TreeEdit]) -> list[Support | Imported]:
@@ -17,25 +19,67 @@ def wanted(edits: Sequence[TreeEdit]) -> list[Support | Imported]:
     return list(dict.fromkeys(part for part in parts if isinstance(part, Support | Imported)))
 
 
-def imports_for(
-    project: Project, module: Module, edits: Sequence[TreeEdit]
+def path_edits(project: Project, module: Module, edits: Sequence[TreeEdit], site: Site) -> Iterator[Insert]:
+    """Changes sys.path in the scripts that would otherwise not let `module` find the support file."""
+    anchor, after = _place(module, _needing(edits, Support))
+    line, loading = anchor.lineno + after, project.fact(Loading)
+    if _existing(project, module, SUPPORT_MODULE, line):
+        return
+    lines = {module: line}
+    if not site.is_seen_when_imported(module, line):
+        loaders = loading.loaders_of([module])
+        paths = {loader.path for loader in loaders}
+        for script in filter(loading.start_roots, loaders[1:]):
+            lines[script] = min(
+                it.lineno for it in script.imports if paths.intersection(project.loaded_by(it))
+            )
+    for script, line in lines.items():
+        if not site.is_seen_when_started(script, line):
+            anchor, after = _after_leading_imports(project, script)
+            yield Insert(anchor, site.path_code(script), after)
+
+
+def _after_leading_imports(project: Project, script: Module) -> tuple[ast.stmt, bool]:
+    """Before anything that could come to need the support file, so that a script never needs two changes."""
+    body = script.tree.body[ast.get_docstring(script.tree) is not None :]
+    body = [node for node in body if not isinstance(node, ast.Pass)] or body  # see `_place`
+    leading = list(
+        takewhile(lambda it: isinstance(it, ast.Import | ast.ImportFrom) and not project.loaded_by(it), body)
+    )
+    return (leading[-1], True) if leading else (body[0], False)
+
+
+def _needing(edits: Sequence[TreeEdit], kind: type) -> list[TreeEdit]:
+    return [edit for edit in edits if any(isinstance(part, kind) for part in wanted([edit]))]
+
+
+def with_imports(
+    project: Project, module: Module, edits: Sequence[TreeEdit], site: Site | None, path: Insert | None
 ) -> tuple[list[TreeEdit], dict[Support | Imported, str]]:
-    """The edits that add the missing imports, and how the file then spells each name."""
-    needy = [edit for edit in edits if wanted([edit])]
-    if not needy:
-        return [], {}
-    anchor, after = _place(module, needy)
-    line = anchor.lineno + after
-    lines: list[Code] = []
-    names: dict[Support | Imported, str] = {}
-    parts = wanted(needy)
-    if any(isinstance(part, Support) for part in parts):
-        alias = _existing(project, module, SUPPORT_MODULE, line)
+    """The edits, after those that add the imports and `path`; and how the file spells each name."""
+    first: list[TreeEdit] = [path] if path else []
+    names = _library_imports(project, module, [*first, *edits], first)
+    if site:
+        anchor, after = _place(module, _needing(edits, Support))
+        alias = _existing(project, module, SUPPORT_MODULE, anchor.lineno + after)
         if alias is None:
-            alias = free_name(project, module, "ddp", SUPPORT_MODULE, f"_{SUPPORT_MODULE}")
-            lines.append(project.fact(Placement).import_code(module, alias, line))
-            parts += [part for part in lines[0] if isinstance(part, Imported)]
-        names |= {part: f"{alias}.{part.name}" for part in parts if isinstance(part, Support)}
+            alias = _free_name(project, module, "ddp", SUPPORT_MODULE, f"_{SUPPORT_MODULE}")
+            if path and (anchor.lineno, after) < (path.node.lineno, path.after):
+                anchor, after = path.node, path.after
+            first.append(Insert(anchor, site.import_code(module, alias), after))
+        names |= {part: f"{alias}.{part.name}" for part in wanted(edits) if isinstance(part, Support)}
+    return [*first, *edits], names
+
+
+def _library_imports(
+    project: Project, module: Module, edits: Sequence[TreeEdit], first: list[TreeEdit]
+) -> dict[Support | Imported, str]:
+    """Puts the missing imports at the front of `first`."""
+    names: dict[Support | Imported, str] = {}
+    if not (needy := _needing(edits, Imported)):
+        return names
+    anchor, after = _place(module, needy)
+    line, parts = anchor.lineno + after, wanted(needy)
     for part in dict.fromkeys(part for part in parts if isinstance(part, Imported)):
         name = _existing(project, module, part.name, line)
         if name is None:
@@ -45,11 +89,12 @@ def imports_for(
             name = (
                 part.name
                 if is_only_imported
-                else free_name(project, module, f"_{part.name}", f"{part.name}_")
+                else _free_name(project, module, f"_{part.name}", f"{part.name}_")
             )
-            lines.insert(0, (f"import {part.name}" + (f" as {name}" if name != part.name else ""),))
+            code: Code = (f"import {part.name}" + (f" as {name}" if name != part.name else ""),)
+            first.insert(0, Insert(anchor, code, after))
         names[part] = name
-    return [Insert(anchor, code, after) for code in lines], names
+    return names
 
 
 def _bindings(module: Module, name: str) -> list[scopes.Binding]:
@@ -59,11 +104,19 @@ def _bindings(module: Module, name: str) -> list[scopes.Binding]:
 def _existing(project: Project, module: Module, external: str, line: int) -> str | None:
     """The name under which the file has imported something by this line, if nothing else takes that name."""
     for alias in module.nodes(ast.alias):
-        if alias.lineno < line and parent(parent(alias)) is module.tree and external in alias.name:
+        if alias.lineno < line and external in alias.name and _always_runs(module, parent(alias)):
             name = scopes.bound_name(alias)
             if all(project.names(node) == {external} for node in _bindings(module, name)):
                 return name
     return None
+
+
+def _always_runs(module: Module, statement: ast.AST) -> bool:
+    """At the top level, or in the choice between a relative and an absolute import that `Site` writes."""
+    outer = parent(statement)
+    if isinstance(outer, ast.If) and outer.orelse and "__package__" in text(outer.test):
+        outer = parent(outer)
+    return outer is module.tree
 
 
 def _place(module: Module, edits: Sequence[TreeEdit]) -> tuple[ast.stmt, bool]:
@@ -79,8 +132,35 @@ def _place(module: Module, edits: Sequence[TreeEdit]) -> tuple[ast.stmt, bool]:
     definitions = (node.lineno for node in earlier if isinstance(node, ast.FunctionDef | ast.ClassDef))
     first_definition = next(definitions, len(module.line_starts))
     if imports:
-        return max(imports, key=lambda node: (node.lineno < first_definition, node.lineno)), True
+        last = max(imports, key=lambda node: (node.lineno < first_definition, node.lineno))
+        return next((it for it in [past_path_changes(last)] if it in earlier), last), True
     if earlier and ast.get_docstring(module.tree) is not None:
         return body[0], True
     # In a notebook, `pass` stands for a line such as `%%time`, which must stay the first of its cell.
     return next((node for node in body if not isinstance(node, ast.Pass)), body[0]), False
+
+
+def _free_name(project: Project, module: Module, *candidates: str) -> str:
+    """The first name that neither the file uses nor, if a star import leads in or out, another file."""
+    has_star = bool(_star_imports(module)) or module.path in project.fact(_star_imported)
+
+    def is_taken(name: str) -> bool:
+        others = [other for other in project.modules if name in other.text] if has_star else []
+        bound = [
+            node for other in others for node in scopes.bindings_by_scope(other, name).get(other.tree, ())
+        ]
+        ours = all(project.names(node) <= {SUPPORT_MODULE, name} and project.names(node) for node in bound)
+        return bool(scopes.bindings_by_scope(module, name)) or not ours
+
+    numbered = (f"{candidates[-1]}{number}" for number in count(2))
+    return next(name for name in chain(candidates, numbered) if not is_taken(name))
+
+
+def _star_imports(module: Module) -> list[ast.ImportFrom]:
+    return [statement for statement in module.nodes(ast.ImportFrom) if statement.names[0].name == "*"]
+
+
+def _star_imported(project: Project) -> set[str | None]:
+    imports = project.imports
+    origins = (imports.origin(m.path, statement) for m in project.modules for statement in _star_imports(m))
+    return {imports.file(origin) for origin in origins if origin is not None}

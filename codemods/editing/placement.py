@@ -1,191 +1,213 @@
-"""Where a project's support file lives, and how each file imports it."""
+"""Chooses the support file that each module imports.
+
+A program gets one file, since the helpers of a job share their state. Programs that share no code each get
+their own, and so does an installed package, which must be complete in itself.
+"""
 
 import ast
-from collections import Counter
-from itertools import chain, count
-from keyword import iskeyword
-from posixpath import basename, commonpath, dirname, join, relpath
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from functools import cache, cached_property
+from posixpath import basename, commonpath, dirname, join
 
-from codemods.analysis import scopes
+from codemods.analysis.file_kinds import is_test
 from codemods.analysis.imports import SUPPORT_MODULE, folders_above
+from codemods.analysis.loading import ABOVE, SPLITS_A_MODEL, Loading, root_of_top
 from codemods.analysis.notebook import Notebook
+from codemods.analysis.packaging import PACKAGING_FILES
 from codemods.analysis.project import SUPPORT_FILE, Project
 from codemods.analysis.source import Module
-from codemods.analysis.syntax import has_main_guard, module_of, parent
-from codemods.analysis.wrapping import wraps
-from codemods.editing.edits import Code, Imported
+from codemods.editing.bundle import joins_the_job
+from codemods.editing.edits import Fix, helpers_by_path
+from codemods.editing.sites import Site, support_imports
+from codemods.editing.transformer import EditError
 
-_NOT_THE_LIBRARY = ("test", "tests", "docs", "doc", "example", "examples", "scripts", "tools", "benchmarks")
+Foresee = Callable[[], Mapping[str, set[str]]]
+"""Gives the helpers that each file will need once all the rules have run."""
 
 
 class Placement:
-    """In a library the file goes into the package, so that it is installed; else next to the scripts."""
+    def __init__(self, project: Project, fixes: Sequence[Fix], foresee: Foresee) -> None:
+        self._project, self._fixes, self._foresee = project, fixes, foresee
+        self._loading = project.fact(Loading)
+        self._needs = helpers_by_path(fixes)
+        self._leaders: dict[Hashable, Hashable] = {}
+        self._site_of_program = cache(self._choose)
+        self._is_needy = cache(self._needs_helpers)
 
-    def __init__(self, project: Project) -> None:
-        self._project = project
-        existing = sorted(
-            (path for path in (*project.sources, *project.unreadable) if basename(path) == SUPPORT_FILE),
-            key=len,
-        )
-        self._home = dirname(existing[0]) if existing else self._choose_home()
-        self.path = join(self._home, SUPPORT_FILE)
-        self._root = self._import_root(self.path)
-        self._package = relpath(self._home or ".", self._root or ".").replace("/", ".").strip(".")
-
-    def _import_root(self, path: str) -> str:
-        """The folder that must be on sys.path to import a file by its full name."""
-        is_package = self._project.imports.is_package
-        return next((it for it in folders_above(path) if not (is_package(it) and _is_name(basename(it)))), "")
-
-    def _choose_home(self) -> str:
-        project = self._project
-        users = [module.path for module in project.mentioning("torch") or project.modules]
-        users = [path for path in users if path.endswith(".py")] or users
-        packages: Counter[str] = Counter()
-        for path in users:
-            root = self._import_root(path)
-            top = join(root, relpath(path, root or ".").split("/")[0])
-            if top != path and basename(top) not in _NOT_THE_LIBRARY:
-                packages[top] += 1
-        for package, _ in packages.most_common(1):
-            has_no_scripts = all(
-                m.path.startswith(f"{package}/") or _is_auxiliary(m.path) for m in project.modules
+    def site_for(self, module: Module, helpers: set[str]) -> Site:
+        site = self._site_of_program(self._programs[module])
+        distribution = self._loading.distribution(module)
+        own = self._imported_site(module, site)
+        if own is None and distribution is not None and not self._may_use(distribution, site):
+            own = self._in_distribution(distribution)
+        if own and own.path != site.path and joins_the_job(helpers):
+            raise EditError(
+                f"{module.path} can only use {own.path}, and the rest of its program uses {site.path}, "
+                "but a job needs one file; make the one package import the other"
             )
-            if has_no_scripts or (self._is_installed(package) and not self._is_flat()):
-                return package
-        models = {module_of(node).path for node in (*project.classes.modules, *project.fact(wraps))}
-        core = [path for path in users if path in models and not _is_auxiliary(path)]
-        return commonpath([self._import_root(path) for path in core or users])
+        return own or site
 
-    def _is_installed(self, package: str) -> bool:
-        files = (
-            join(folder, name)
-            for folder in folders_above(package)
-            for name in ("setup.py", "pyproject.toml", "setup.cfg")
-        )
-        sources = (source.text for path in files if (source := self._project.sources.get(path)))
-        return any(
-            word in text
-            for text in sources
-            for word in ("packages", "[project]", "[build-system]", "[tool.poetry]")
-        )
+    # Which modules form a program
 
-    def _is_flat(self) -> bool:
-        """Whether the project's own folder is a package, so that the packages in it are not top-level."""
-        return self._project.imports.is_package("")
+    def _leader(self, member: Hashable) -> Hashable:
+        while (above := self._leaders.get(member, member)) != member:
+            self._leaders[member] = self._leaders.get(above, above)
+            member = above
+        return member
 
-    def import_code(self, module: Module, alias: str, before_line: int) -> Code:
-        """The statements that bind the support file to `alias`, for a place in a module."""
-        imports = self._project.imports
-        renamed = SUPPORT_MODULE + (f" as {alias}" if alias != SUPPORT_MODULE else "")
-        is_relative = any(statement.level for statement in module.nodes(ast.ImportFrom))
-        if imports.is_package(self._home) and self._home in folders_above(module.path):
-            depth = list(folders_above(module.path)).index(self._home)
-            if is_relative or not self._may_run_as_script(module, depth):
-                return (f"from {'.' * (depth + 1)} import {renamed}",)
-        statement = f"from {self._package} import {renamed}" if self._package else f"import {renamed}"
-        if self._root_is_on_path(module, before_line, is_relative):
-            return (statement,)
-        steps = relpath(self._root or ".", dirname(module.path) or ".")
-        if isinstance(module, Notebook):
-            return (Imported("sys"), f".path.append({steps!r})\n{statement}")
-        os = Imported("os")
-        here = (os, ".path.dirname(", os, ".path.abspath(__file__))")
-        return (Imported("sys"), ".path.append(", os, ".path.join(", *here, f", {steps!r}))\n{statement}")
+    def _join(self, first: Hashable, *others: Hashable) -> None:
+        for other in others:
+            self._leaders[self._leader(other)] = self._leader(first)
 
-    def _may_run_as_script(self, module: Module, depth: int) -> bool:
-        """Whether a file in the support file's package may be run, or imported, without that package."""
-        if not module.path.endswith(".py") or has_main_guard(module):
+    @cached_property
+    def _programs(self) -> dict[Module, tuple[Module, ...]]:
+        project, loading = self._project, self._loading
+        own = [module for module in project.modules if loading.distribution(module) is None]
+        for module in project.modules:
+            if (distribution := loading.distribution(module)) is not None:
+                self._join(("distribution", distribution), module)
+        roots = {root_of_top(top) for module in own for top in loading.tops[module]}
+        for module in own:
+            self._join(module, *map(root_of_top, loading.tops[module]))
+        splitting = loading.loaders_of(it for it in project.modules if SPLITS_A_MODEL.search(it.text))
+        for module in filter(self._counts, loading.loaded_from(filter(_can_be_converted, splitting))):
+            self._join(module, *self._imports_of(module))
+        for paths in (helpers_by_path([fix]) for fix in self._fixes):
+            if len(paths) > 1 and joins_the_job({name for names in paths.values() for name in names}):
+                self._join(*map(project.module, paths))
+        for script in (module for module in own if not loading.tops[module]):
+            beside = [root for root in loading.start_roots(script) if root in roots][:1]
+            above = (folder for folder in folders_above(script.path) if folder in roots)
+            self._join(script, (*beside, *self._imports_of(script), *above, "scripts alone")[0])
+        members: dict[Hashable, list[Module]] = {}
+        for module in project.modules:
+            members.setdefault(self._leader(module), []).append(module)
+        return {module: program for program in map(tuple, members.values()) for module in program}
+
+    def _imports_of(self, module: Module) -> list[Module]:
+        imported = filter(None, map(self._project.module, self._project.imported_by(module)))
+        return list(filter(self._counts, imported))
+
+    def _counts(self, module: Module) -> bool:
+        """An installed package that needs no helper is left as it is, like any other library."""
+        distribution = self._loading.distribution(module)
+        return distribution is None or self._is_needy(distribution)
+
+    def _needs_helpers(self, distribution: str) -> bool:
+        modules = self._modules_of(distribution)
+        if any(it.path in self._needs or any(support_imports(it)) for it in modules):
             return True
-        roots = self._roots_used_for(module.path)
-        named = module.path in self._project.importers
-        if self._home == self._root:
-            return bool(roots) or not (named or basename(module.path) == "__init__.py" or depth)
-        return bool(roots - {self._root})
+        return any(module.path in self._foresee() for module in modules)
 
-    def _absolute_imports(self, module: Module) -> list[tuple[ast.stmt, str, str]]:
-        """Each absolute import of the project's files: its statement, its dotted name and its root."""
-        named: list[tuple[ast.stmt, str]] = [
-            (node, alias.name) for node in module.nodes(ast.Import) for alias in node.names
-        ]
-        for node in module.nodes(ast.ImportFrom):
-            if not node.level:
-                named += [
-                    (node, node.module or ""),
-                    *((node, f"{node.module}.{alias.name}") for alias in node.names),
-                ]
-        found = ((node, name, self._project.imports.root(module.path, name)) for node, name in named)
-        return [(node, name, dirname(top)) for node, name, top in found if top]
+    def _modules_of(self, distribution: str) -> list[Module]:
+        return [it for it in self._project.modules if self._loading.distribution(it) == distribution]
 
-    def _roots_used_for(self, path: str) -> set[str]:
-        """The folders from which absolute imports reach a file."""
-        stem = (
-            basename(dirname(path)) if basename(path) == "__init__.py" else basename(path).removesuffix(".py")
-        )
-        imports = self._project.imports
-        found = (
-            entry
-            for module in self._project.modules
-            if stem in module.text
-            for entry in self._absolute_imports(module)
-        )
-        return {root for _, name, root in found if imports.file(join(root, *name.split("."))) == path}
+    # Where a program's file goes
 
-    def _scripts_above(self, path: str) -> list[str]:
-        """The files that can be started and then import this one, however indirectly."""
-        queue, importers = [path], self._project.importers
-        for imported in queue:
-            queue += [importer.path for importer in importers.get(imported, ()) if importer.path not in queue]
-        modules = filter(None, map(self._project.module, queue))
-        return [m.path for m in modules if m.path not in importers or has_main_guard(m)]
+    def _choose(self, program: tuple[Module, ...]) -> Site:
+        project, loading = self._project, self._loading
+        if used := next(
+            filter(None, (self._imported_site(module, None, program) for module in program)), None
+        ):
+            return used
+        distributions = sorted({it for it in map(loading.distribution, program) if it is not None})
+        sites = [self._in_distribution(it) for it in distributions]
+        if not sites:
+            folder = self._best(program, self._flat_candidates(program))
+            return Site(project, folder, folder)
 
-    def _root_is_on_path(self, module: Module, before_line: int, is_relative: bool) -> bool:
-        if dirname(module.path) == self._root:
+        def merit(site: Site) -> int:
+            needs = {**self._foresee(), **self._needs}
+            served = (
+                it for name in distributions if self._may_use(name, site) for it in self._modules_of(name)
+            )
+            return sum(joins_the_job(needs.get(module.path, set())) for module in served)
+
+        return max(sites, key=merit) if len(sites) > 1 else sites[0]
+
+    def _flat_candidates(self, program: Sequence[Module]) -> set[str]:
+        loading, imports = self._loading, self._project.imports
+        tops = {top for module in program for top in loading.tops[module] if top}
+        if not tops:
+            scripts = [it for it in program if "torch" in it.text and _can_be_converted(it)] or program
+            return {
+                commonpath(
+                    [root.removeprefix(ABOVE) for it in scripts for root in loading.start_roots(it)] or [""]
+                )
+            }
+        # A module on sys.path hides a folder of its name that has no `__init__.py`, wherever that is.
+        folders = [top for top in tops if not imports.file(top)]
+        roots = {*map(dirname, tops), *(it for module in program for it in loading.start_roots(module))}
+        return {
+            it for it in roots - {ABOVE} if not any(imports.file(join(it, basename(top))) for top in folders)
+        }
+
+    def _best(self, program: Sequence[Module], folders: Iterable[str]) -> str:
+        """The folder that the most imported modules see by themselves, and then the most scripts."""
+
+        def cost(folder: str) -> tuple[int, int, int, str]:
+            site, modules = (
+                Site(self._project, folder, folder),
+                [it for it in program if _can_be_converted(it)],
+            )
+            blind = sum(not site.is_seen_when_imported(it, len(it.line_starts)) for it in modules)
+            appends = sum(not site.is_seen_when_started(it, len(it.line_starts)) for it in modules)
+            return blind, appends, -len(commonpath([folder, program[0].path])), folder
+
+        return min(folders, key=cost, default="")
+
+    def _imported_site(
+        self, module: Module, likely: Site | None, program: Sequence[Module] = ()
+    ) -> Site | None:
+        """The support file that a module imports already."""
+        project = self._project
+        for statement in support_imports(module):
+            if isinstance(statement, ast.ImportFrom) and statement.module != SUPPORT_MODULE:
+                folder = project.imports.origin(module.path, statement) or ""
+                folder = folder.removesuffix(SUPPORT_MODULE).rstrip("/")
+                initial = project.module_at(folder)
+                return Site(
+                    project, folder, root_of_top(self._loading.package_top(initial) if initial else folder)
+                )
+            existing = [
+                dirname(it) for it in (*project.sources, *project.unreadable) if basename(it) == SUPPORT_FILE
+            ]
+            if likely and likely.root in (likely.folder, ABOVE) and likely.folder in existing:
+                return likely
+            if existing:
+                folder = self._best(program or [module], existing)
+                is_package = folder == "" and "" in self._loading.installed
+                return Site(project, folder, ABOVE if is_package else folder)
+        return None
+
+    def _in_distribution(self, distribution: str) -> Site:
+        """The package whose `__init__.py` loads the least of the others, which could then not import it."""
+        project, loading = self._project, self._loading
+        tops = sorted(top for top, folder in loading.installed.items() if folder == distribution)
+        packages = [top for top in tops if top in project.imports.children]
+        if not packages:
+            paths = (join(distribution, name) for name in PACKAGING_FILES)
+            if not any(SUPPORT_MODULE in project.sources[it].text for it in paths if it in project.sources):
+                raise EditError(f"{tops[0]}.py is installed alone; add {SUPPORT_MODULE} to its `py_modules`")
+            return Site(project, dirname(tops[0]), dirname(tops[0]))
+
+        def cost(package: str) -> tuple[bool, int, int]:
+            loaded = loading.loaded_from(filter(None, [project.module_at(package)]))
+            outside = sum(not it.path.startswith(f"{package}/") for it in loaded)
+            size = sum(it.path.startswith(f"{package}/") for it in project.modules)
+            return join(package, SUPPORT_FILE) not in project.sources, outside, -size
+
+        package = min(packages, key=cost)
+        return Site(project, package, root_of_top(package))
+
+    def _may_use(self, distribution: str, site: Site) -> bool:
+        """Whether a site is in a distribution, or in a package that it depends on already."""
+        loading = self._loading
+        if loading.installed.get(site.folder) == distribution:
             return True
-        # A later import shows the same, unless the file changes sys.path in between.
-        last_line = before_line if "sys.path" in module.text else len(module.line_starts)
-        earlier = (entry for entry in self._absolute_imports(module) if entry[0].lineno < last_line)
-        if any(root == self._root and parent(node) is module.tree for node, _, root in earlier):
-            return True
-        if isinstance(module, Notebook) or (has_main_guard(module) and not is_relative):
-            return False
-        scripts = self._scripts_above(module.path)
-        if module.path not in scripts and {dirname(path) for path in scripts} == {self._root}:
-            return True
-        in_package = self._project.imports.is_package(dirname(module.path))
-        roots = self._roots_used_for(module.path)
-        return roots == {self._root} if roots else in_package and self._import_root(module.path) == self._root
+        tops = (top for it in self._modules_of(distribution) for _, top in loading.absolute_imports(it))
+        return site.folder != site.root and site.folder in tops
 
 
-def _is_name(text: str) -> bool:
-    return text.isidentifier() and not iskeyword(text)
-
-
-def _is_auxiliary(path: str) -> bool:
-    return path.split("/")[0] in ("test", "tests", "docs") or basename(path) in ("setup.py", "conftest.py")
-
-
-def free_name(project: Project, module: Module, *candidates: str) -> str:
-    """The first name that neither the file uses nor, if a star import leads in or out, another file."""
-    has_star = bool(_star_imports(module)) or module.path in project.fact(_star_imported)
-
-    def is_taken(name: str) -> bool:
-        others = [other for other in project.modules if name in other.text] if has_star else []
-        bound = [
-            node for other in others for node in scopes.bindings_by_scope(other, name).get(other.tree, ())
-        ]
-        ours = all(project.names(node) <= {SUPPORT_MODULE, name} and project.names(node) for node in bound)
-        return bool(scopes.bindings_by_scope(module, name)) or not ours
-
-    numbered = (f"{candidates[-1]}{number}" for number in count(2))
-    return next(name for name in chain(candidates, numbered) if not is_taken(name))
-
-
-def _star_imports(module: Module) -> list[ast.ImportFrom]:
-    return [statement for statement in module.nodes(ast.ImportFrom) if statement.names[0].name == "*"]
-
-
-def _star_imported(project: Project) -> set[str | None]:
-    imports = project.imports
-    origins = (imports.origin(m.path, statement) for m in project.modules for statement in _star_imports(m))
-    return {imports.file(origin) for origin in origins if origin is not None}
+def _can_be_converted(module: Module) -> bool:
+    return not isinstance(module, Notebook) and not is_test(module)

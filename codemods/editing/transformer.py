@@ -60,6 +60,8 @@ def transform(
         raise EditError(f"line {editor.pending[0].node.lineno} could not be located")
     if not header and newline and not re.search(r"[\r\n]", lines):  # a last line with no line end
         result = result.with_changes(default_newline=newline[0])
+    if not (result.body or result.header or result.footer):  # LibCST would write an empty line
+        return page_break
     result = result.with_changes(has_trailing_newline=lines.endswith(("\r", "\n")))
     return page_break + result.code.removeprefix(header)
 

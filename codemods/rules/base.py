@@ -25,6 +25,8 @@ class Diagnosis:
     place: ast.AST | tuple[Source, int]
     message: str
     fix: Fix | None = None
+    is_note: bool = False
+    """Whether it only tells what is left alone on purpose."""
 
 
 @dataclass(frozen=True)

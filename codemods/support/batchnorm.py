@@ -10,7 +10,7 @@ from .gradients import _Spread, _sum_over_ranks
 from .job import is_distributed, rank
 from .meeting import _meet
 from .replication import _can_split
-from .wrapper import DataParallel
+from .wrapper import DataParallel, _real_wrapper
 
 
 class _RankMaster:
@@ -53,5 +53,5 @@ def synchronized(function: Callable[..., Any], module: Any, /, *args: Any, **kwa
     if not is_distributed():
         return function(module, *args, **kwargs)
     wrapper = module if isinstance(module, DataParallel) else DataParallel(module, *args, **kwargs)
-    wrapper.__class__ = _Synchronized
+    _real_wrapper(wrapper).__class__ = _Synchronized
     return wrapper

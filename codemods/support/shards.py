@@ -18,7 +18,7 @@ from .meeting import _meet, _stop
 from .replication import _models, _replica_of, _run_own_chunk
 from .slices import _can_slice, _chunk_sizes, _is_fit, _slices_of
 from .transfers import _group_for, _meet_and_gather
-from .wrapper import DataParallel
+from .wrapper import DataParallel, _real_wrapper
 
 
 class Shards:
@@ -81,11 +81,12 @@ class Shards:
 def _is_plain(model: Any) -> bool:
     """Whether a wrapper cuts and joins batches as DataParallel does."""
     methods = "forward", "scatter", "replicate", "parallel_apply", "gather"
+    wrapper = _real_wrapper(model)
     return (
-        isinstance(model, DataParallel)
-        and all(getattr(type(model), name) is getattr(DataParallel, name) for name in methods)
-        and not (model.dim or model._forward_hooks or model._forward_pre_hooks)
-        and vars(model).keys().isdisjoint(methods)
+        isinstance(wrapper, DataParallel)
+        and all(getattr(type(wrapper), name) is getattr(DataParallel, name) for name in methods)
+        and not (wrapper.dim or wrapper._on_one_gpu or model._forward_hooks or model._forward_pre_hooks)
+        and vars(wrapper).keys().isdisjoint(methods)
     )
 
 

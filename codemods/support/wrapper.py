@@ -16,6 +16,16 @@ from .job import _started_by_torchrun, is_distributed, world_size
 from .replication import _apply_replicas, _can_split, _replica_of
 
 
+class _OneGpu(list):  # type: ignore[type-arg]
+    """`device_ids` that must not be replaced by all the ranks."""
+
+
+def as_listed(device_ids: Any) -> Any:
+    """For a wrap's `device_ids`. If they name one GPU, each rank runs that model on the whole batch."""
+    is_one = is_distributed() and device_ids is not None and len(device_ids) == 1
+    return _OneGpu(device_ids) if is_one else device_ids
+
+
 class DataParallel(nn.DataParallel):  # type: ignore[type-arg]
     """nn.DataParallel's contract, kept across processes on top of DistributedDataParallel.
 
@@ -23,18 +33,22 @@ class DataParallel(nn.DataParallel):  # type: ignore[type-arg]
     computes the same loss, metrics and decisions. Without torchrun it is nn.DataParallel.
     """
 
+    _on_one_gpu = False
+
     def __init__(self, module: Any, device_ids: Any = None, output_device: Any = None, dim: int = 0) -> None:
         if not is_distributed():
             super().__init__(module, device_ids, output_device, dim)
             return
         nn.Module.__init__(self)
         self.module, self.dim = module, dim
+        if isinstance(device_ids, _OneGpu):
+            self._on_one_gpu = True
         self._use_all_ranks()
         if device_ids is not None and len(device_ids) == 1 and torch.cuda.is_available():
             module.cuda()  # as nn.DataParallel does for a single device
 
     def _use_all_ranks(self) -> None:
-        self.device_ids, self.output_device = [0] * world_size(), 0
+        self.device_ids, self.output_device = [0] * (1 if self._on_one_gpu else world_size()), 0
         self.src_device_obj = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 
     def cuda(self, device: Any = None) -> Any:
@@ -43,7 +57,7 @@ class DataParallel(nn.DataParallel):  # type: ignore[type-arg]
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         if not is_distributed():
             return super().forward(*inputs, **kwargs)
-        if not _can_split():
+        if self._on_one_gpu or not _can_split():
             self.module.to(self.src_device_obj)
             chunks, options = self.scatter(inputs, kwargs, [0])
             tensors = [t.to(self.src_device_obj) for t in _tensors_in((chunks[0], options[0]))]
@@ -70,7 +84,7 @@ class DataParallel(nn.DataParallel):  # type: ignore[type-arg]
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Pickles as the wrapper that it replaces, so that the file loads without this module."""
         state = dict(vars(self))
-        if is_distributed():
+        if is_distributed() and not self._on_one_gpu:
             state["device_ids"] = list(range(int(os.environ["LOCAL_WORLD_SIZE"])))
         kind = nn.DataParallel if type(self) is DataParallel else type(self)
         return copyreg._reconstructor, (kind, object, None), state  # type: ignore[attr-defined]
@@ -93,6 +107,11 @@ def parallelize(module: Any, device_ids: Any = None, output_device: Any = None, 
     return (DataParallel if is_distributed() else nn.DataParallel)(module, device_ids, output_device, dim)
 
 
+def _real_wrapper(model: Any) -> Any:
+    """Looks through what `unprefixed` returned."""
+    return vars(model).get("_wrapper", model) if isinstance(model, DataParallel) else model
+
+
 def plain_type(kind: type) -> type:
     """nn.DataParallel in place of its replacement, for code that compares types exactly."""
     return nn.DataParallel if kind is DataParallel else kind
@@ -111,7 +130,7 @@ def data_parallel(
         return nn.parallel.data_parallel(module, inputs, device_ids, output_device, dim, module_kwargs)
     if not isinstance(inputs, tuple):
         inputs = () if inputs is None else (inputs,)
-    return DataParallel(module, dim=dim)(*inputs, **(module_kwargs or {}))
+    return DataParallel(module, device_ids, dim=dim)(*inputs, **(module_kwargs or {}))
 
 
 def replicate(network: Any, devices: Sequence[Any], detach: bool = False) -> Any:

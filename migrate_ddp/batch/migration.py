@@ -23,6 +23,7 @@ from migrate_ddp.errors import Refusal
 from migrate_ddp.git_command import without_credentials
 from migrate_ddp.pipeline import Job
 from migrate_ddp.progress import Progress, Update
+from migrate_ddp.report.checkout_lines import CheckoutLines
 from migrate_ddp.report.model import Report
 from migrate_ddp.repository import Repository, is_url
 from migrate_ddp.sharing import Sharing
@@ -65,7 +66,11 @@ class Plan:
         repository, base = job.repository, job.repository.commit_of("HEAD")
         result = replace(result, project=None if url and self.dry_run else str(repository.project), base=base)
         if self.dry_run:
-            return result.of_survey(drafts.rewrite(repository, base, job.settings, job.interpreter))
+            rewrite = drafts.rewrite(repository, base, job.settings, job.interpreter)
+            lines = CheckoutLines(repository.project, rewrite.changes)
+            return result.of_survey(
+                replace(rewrite, remaining=lines.of(rewrite.remaining), notes=lines.of(rewrite.notes))
+            )
 
         file, verify = self.state / f"{target.slug}.json", self.verify and target.options.get("verify", True)
         fingerprint, record = self._fingerprint(job, base, verify), records.read(file)

@@ -5,22 +5,33 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, get_args
 
-from codemods.results import Finding, Problem, Rewrite
+from codemods.results import Finding, Note, Problem, Rewrite
 from migrate_ddp.report.model import Report
-from migrate_ddp.report.outline import Tone
+from migrate_ddp.report.outline import Tone, start_failure
 from migrate_ddp.report.wording import description, place
 
 Outcome = Literal[
-    "failed", "needs a hand", "would be converted", "converted but not verified", "verified", "nothing to do"
+    "failed",
+    "needs a hand",
+    "would be converted",
+    "would be fixed",
+    "converted but not verified",
+    "fixed but not converted",
+    "verified",
+    "nothing to do",
 ]
+"""Converted means that a training script runs on several ranks."""
 TONES: dict[Outcome, Tone] = {
     "failed": "bad",
     "needs a hand": "doubtful",
     "would be converted": "plain",
     "converted but not verified": "plain",
+    "would be fixed": "plain",
+    "fixed but not converted": "plain",
     "verified": "good",
     "nothing to do": "plain",
 }
+_PENDING: tuple[Outcome, ...] = "would be converted", "would be fixed"
 _MOST_REASONS = 3
 
 
@@ -49,6 +60,8 @@ class Result:
     """A copy of the HTML report, relative to the summary."""
     shared: str = ""
     reused: bool = False
+    training_scripts: Sequence[str] = ()
+    """Those that run on several ranks."""
 
     @property
     def left(self) -> int:
@@ -57,8 +70,11 @@ class Result:
     def of_report(self, report: Report) -> "Result":
         verification, machine = report.verification, report.verification.machine
         reasons = [f"{test.name}: {test.effect}" for test in report.failing_tests]
+        reasons += [f"{start.path}: {start_failure(start)}" for start in report.failing_starts]
         doubts = [it for it in verification.evidence if it.verdict != "passed" and report.branch]
-        outcome: Outcome = "verified" if verification.verdict == "passed" else "converted but not verified"
+        outcome: Outcome = (
+            "verified" if verification.verdict == "passed" else _unverified(report.training_scripts)
+        )
         if verification.verdict == "failed":
             outcome = "failed"
             reasons += [f"{it.name}: {it.summary}" for it in doubts if it.verdict == "failed"]
@@ -68,6 +84,8 @@ class Result:
             reasons += dict.fromkeys(text for it in doubts for text in it.gaps or [it.summary])
         else:
             outcome = "nothing to do"
+        if not report.training_scripts and outcome not in ("failed", "needs a hand"):
+            reasons = [*_kept(report.out_of_scope), *reasons]
         fixed = (finding for change in report.changes for finding in change.fixed)
         return replace(
             self._counted(outcome, reasons, fixed, report.remaining, report.problems),
@@ -75,23 +93,28 @@ class Result:
             verdict=verification.verdict if report.branch else None,
             gpus=f"{machine.gpus} {machine.kind}" if machine else None,
             launch_commands=report.launch_commands,
+            training_scripts=report.training_scripts,
             folder=report.folder,
         )
 
     def of_moved_branch(self) -> "Result":
         """A verdict holds for the commit that was verified, not for what has become of its branch."""
         reason = f"{self.branch} has changed since this report. Check it with `migrate-ddp verify`."
-        outcome = "converted but not verified" if self.outcome == "verified" else self.outcome
+        outcome = _unverified(self.training_scripts) if self.outcome == "verified" else self.outcome
         return replace(
             self, outcome=outcome, verdict="not verified", gpus=None, reasons=[reason, *self.reasons]
         )
 
     def of_survey(self, rewrite: Rewrite) -> "Result":
-        outcome: Outcome = "would be converted" if rewrite.steps else "nothing to do"
+        outcome: Outcome = "would be converted" if rewrite.training_scripts else "would be fixed"
         if rewrite.remaining or rewrite.problems:
             outcome = "needs a hand"
+        elif not rewrite.steps:
+            outcome = "nothing to do"
         fixed = (finding for step in rewrite.steps for finding in step.fixed)
-        return self._counted(outcome, [], fixed, rewrite.remaining, rewrite.problems)
+        reasons = [] if rewrite.training_scripts or outcome == "needs a hand" else _kept(rewrite.notes)
+        counted = self._counted(outcome, reasons, fixed, rewrite.remaining, rewrite.problems)
+        return replace(counted, training_scripts=rewrite.training_scripts)
 
     def _counted(
         self,
@@ -113,6 +136,15 @@ class Result:
         )
 
 
+def _unverified(training_scripts: Sequence[str]) -> Outcome:
+    return "converted but not verified" if training_scripts else "fixed but not converted"
+
+
+def _kept(notes: Sequence[Note]) -> list[str]:
+    """Why a repository that has a DataParallel was not converted."""
+    return [f"{place(note)}: {note.message}" for note in notes if "DataParallel" in note.message][:1]
+
+
 @dataclass(frozen=True)
 class Summary:
     repositories: Sequence[Result]
@@ -122,7 +154,8 @@ class Summary:
     @property
     def groups(self) -> dict[Outcome, list[Result]]:
         """Every outcome that this kind of run can have, the most urgent first."""
-        impossible = ("converted but not verified", "verified") if self.dry_run else ("would be converted",)
+        done: tuple[Outcome, ...] = "converted but not verified", "fixed but not converted", "verified"
+        impossible = done if self.dry_run else _PENDING
         return {
             outcome: [result for result in self.repositories if result.outcome == outcome]
             for outcome in get_args(Outcome)
@@ -139,4 +172,4 @@ class Summary:
     def exit_code(self) -> int:
         if any(result.error for result in self.repositories):
             return 2
-        return int(any(self.groups.get(it) for it in ("failed", "needs a hand", "would be converted")))
+        return int(any(self.groups.get(it) for it in ("failed", "needs a hand", *_PENDING)))

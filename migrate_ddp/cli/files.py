@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 
 import click
 
-from codemods.results import Finding, Problem, Rewrite
+from codemods.results import Finding, Note, Problem, Rewrite
 from migrate_ddp import discovery, interpreter, progress, settings
 from migrate_ddp.cli import options
 from migrate_ddp.report.wording import count, description, place
 
-Item = TypeVar("Item", Finding, Problem)
+Item = TypeVar("Item", bound=Finding | Problem)
 
 _paths = click.argument("paths", nargs=-1, type=click.Path(path_type=Path))
 
@@ -44,6 +44,7 @@ def check(paths: Sequence[Path], form: str, python: str | None, **overrides: Any
         start = discovery.work_tree_top(start) or start
     findings: list[Finding] = []
     problems: list[Problem] = []
+    notes: list[Note] = []
     files = 0
     with progress.when_slow("Checking") as update:
         for sources in discovery.read_projects(paths or [Path()]):
@@ -51,15 +52,17 @@ def check(paths: Sequence[Path], form: str, python: str | None, **overrides: Any
             result = analysis.check(sources, settings.load(sources.root, overrides), chosen)
             findings += _as_seen_from(start, result.findings, sources.root)
             problems += _as_seen_from(start, result.problems, sources.root)
+            notes += _as_seen_from(start, result.notes, sources.root)
             files += len(sources.named or sources.files)
     if form == "json":
         click.echo(forms.as_json(findings), nl=False)
     elif form == "sarif":
-        click.echo(forms.as_sarif(findings, problems, start), nl=False)
+        click.echo(forms.as_sarif(findings, [*problems, *notes], start), nl=False)
     elif form == "github":
-        click.echo(click.format_filename(forms.as_annotations(findings, problems)), nl=False)
+        click.echo(click.format_filename(forms.as_annotations(findings, [*problems, *notes])), nl=False)
     else:
         _show(findings)
+    _show(notes, err=True)
     _conclude(f"Read {count(files, 'file')}: {count(len(findings), 'finding')}.", findings, problems)
 
 
@@ -117,11 +120,15 @@ def _rewritten(
 def _conclude_rewrites(
     verb: str, results: Sequence[tuple[discovery.Sources, Rewrite]], pending: bool = False
 ) -> None:
+    from migrate_ddp.report.checkout_lines import CheckoutLines
+
     remaining: list[Finding] = []
     problems: list[Problem] = []
     for sources, result in results:
-        remaining += _as_seen_from(Path.cwd(), result.remaining, sources.root)
+        lines = CheckoutLines(sources.root, result.changes)
+        remaining += _as_seen_from(Path.cwd(), lines.of(result.remaining), sources.root)
         problems += _as_seen_from(Path.cwd(), result.problems, sources.root)
+        _show(_as_seen_from(Path.cwd(), lines.of(result.notes), sources.root), err=True)
     fixed = sum(len(step.fixed) for _, result in results for step in result.steps)
     files = sum(len(result.changes) for _, result in results)
     _show(remaining, err=True)

@@ -63,13 +63,13 @@ def shown_changes(repository: Repository, report: Report) -> Iterator[ShownChang
 
 
 def excerpts(repository: Repository, report: Report) -> dict[Finding, Markup]:
-    """The line of each finding that is left."""
+    """The line of each finding that is left, from the checkout if that has its file."""
     if not (paths := {finding.path for finding in report.remaining}):
         return {}
-    tree = repository.tree(report.commit or report.base, [repository.prefix + path for path in paths])
-    shas = {path: tree[repository.prefix + path].sha for path in paths}
-    contents = repository.blobs(shas.values())
-    lines = {path: diffs.lines_of(path, contents[sha]) for path, sha in shas.items()}
+    contents = {path: file.read_bytes() for path in paths if (file := repository.project / path).is_file()}
+    if paths - contents.keys():
+        contents = repository.sources(report.commit or report.base).files | contents
+    lines = {path: diffs.lines_of(path, contents[path]) for path in paths}
     return {it: diffs.excerpt(it.path, lines[it.path], it.line) for it in report.remaining}
 
 

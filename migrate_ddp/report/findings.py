@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from codemods.results import Finding, Problem
+from codemods.results import Finding, Note, Problem
 from codemods.rules import RULES
 from codemods.rules.base import Rule
 
@@ -28,10 +28,12 @@ def as_json(findings: Sequence[Finding]) -> str:
 
 def as_annotations(findings: Sequence[Finding], problems: Sequence[Problem]) -> str:
     """Workflow commands, which GitHub Actions shows beside the lines of a pull request."""
-    lines = [_command(it.message, file=it.path, line=it.line, title="migrate-ddp") for it in problems]
+    lines = [_command(it, it.message, file=it.path, line=it.line, title="migrate-ddp") for it in problems]
     for it in findings:
         place: dict[str, str | int] = {"file": it.path, "line": it.line, "col": _column(it)}
-        lines.append(_command(it.message + _FIX_ADVICE[it.fix], **place, title=f"migrate-ddp ({it.rule})"))
+        lines.append(
+            _command(it, it.message + _FIX_ADVICE[it.fix], **place, title=f"migrate-ddp ({it.rule})")
+        )
     return "".join(lines)
 
 
@@ -40,12 +42,12 @@ def _column(item: Finding | Problem) -> int:
     return item.column if isinstance(item, Finding) and not item.path.endswith(".ipynb") else 0
 
 
-def _command(message: str, **properties: str | int) -> str:
+def _command(item: Finding | Problem, message: str, **properties: str | int) -> str:
     def escaped(text: str, characters: str) -> str:
         return re.sub(f"[%\r\n{characters}]", lambda match: f"%{ord(match[0]):02X}", text)
 
     listed = ",".join(f"{name}={escaped(str(value), ':,')}" for name, value in properties.items() if value)
-    return f"::error {listed}::{escaped(message, '')}\n"
+    return f"::{'notice' if isinstance(item, Note) else 'error'} {listed}::{escaped(message, '')}\n"
 
 
 def as_sarif(findings: Sequence[Finding], problems: Sequence[Problem], root: Path) -> str:
@@ -62,7 +64,10 @@ def as_sarif(findings: Sequence[Finding], problems: Sequence[Problem], root: Pat
         "originalUriBaseIds": {"SRCROOT": {"uri": root.as_uri().rstrip("/") + "/"}},
         "columnKind": "unicodeCodePoints",
         "invocations": [
-            {"executionSuccessful": not problems, "toolExecutionNotifications": list(map(_error, problems))}
+            {
+                "executionSuccessful": all(isinstance(it, Note) for it in problems),
+                "toolExecutionNotifications": list(map(_error, problems)),
+            }
         ],
         "results": [{"ruleId": it.rule, **_error(it), "properties": {"fix": it.fix}} for it in findings],
     }
@@ -95,7 +100,7 @@ def _error(item: Finding | Problem) -> dict[str, Any]:
     if column := _column(item):
         location["region"]["startColumn"] = column
     return {
-        "level": "error",
+        "level": "note" if isinstance(item, Note) else "error",
         "message": {"text": _without_placeholders(item.message)},
         "locations": [{"physicalLocation": location}],
     }

@@ -72,6 +72,7 @@ def _environment() -> Environment:
     )
     environment.filters.update(
         protection=outline.protection,
+        start_failure=outline.start_failure,
         prose=_prose,
         tone=outline.tone,
         counted=wording.count,

@@ -31,13 +31,13 @@ def render(report: Report) -> str:
         fence = _longer_than_any_backticks(commands) + "``"
         advice = "The old commands still work. For one process on each GPU, followed by your usual arguments:"
         blocks += ["## Launching", advice, f"{fence}sh\n{commands}\n{fence}"]
-    if report.notes:
-        blocks += ["## Notes", *map(_text, report.notes)]
+    if notes := outline.notes(report).entries:
+        blocks += ["## Notes", *_within_limit([_entry(entry) for entry in notes])]
     return re.sub(r"(?m)^(- .*\n)\n(?=- )", r"\1", "\n\n".join(blocks) + "\n")
 
 
 def _title(report: Report) -> str:
-    if report.launch_commands:
+    if report.training_scripts:
         return "Train with DistributedDataParallel"
     return "Make the code safe to run on several GPUs" if report.changes else "migrate-ddp report"
 

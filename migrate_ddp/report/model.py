@@ -3,12 +3,16 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from codemods.results import Finding, Problem
+from codemods.results import Finding, Note, Problem
 
 Verdict = Literal["passed", "partly verified", "not verified", "failed"]
 Status = Literal["passed", "failed", "skipped", "missing", "not run"]
 """A test is `missing` from a run that had no such test, and `not run` if the run ended before its result."""
 Effect = Literal["broken", "still failing", "flaky", "not compared", "fixed", "unchanged"]
+StartEffect = Literal["broken", "crashes", "stops", "works"]
+"""Only `broken` is the branch's doing. A converted script `crashes` at import, and anything else `stops`."""
+START = "start"
+"""The name of the evidence from importing modules and starting scripts."""
 DifferenceKind = Literal[
     "crash", "hang", "steps", "batch", "loss", "gradient", "parameter", "buffer", "ranks", "file", "output"
 ]
@@ -119,6 +123,17 @@ class Probe:
 
 
 @dataclass(frozen=True)
+class Start:
+    """One import of a changed module, or one start of a converted script as far as its argument parser."""
+
+    path: str
+    command: str
+    effect: StartEffect
+    error_before: str
+    error_after: str
+
+
+@dataclass(frozen=True)
 class Verification:
     evidence: tuple[Evidence, ...]
     machine: Machine | None = None
@@ -126,6 +141,7 @@ class Verification:
     tests: tuple[ComparedTest, ...] = ()
     training: Training | None = None
     probes: tuple[Probe, ...] = ()
+    starts: tuple[Start, ...] = ()
 
     @classmethod
     def impossible(cls, reason: str) -> "Verification":
@@ -133,7 +149,8 @@ class Verification:
 
     @property
     def verdict(self) -> Verdict:
-        verdicts = {evidence.verdict for evidence in self.evidence}
+        """That the code starts can fail a branch, but is no evidence that it computes the same."""
+        verdicts = {it.verdict for it in self.evidence if it.name != START or it.verdict == "failed"}
         if "failed" in verdicts:
             return "failed"
         return verdicts.pop() if len(verdicts) == 1 else "partly verified"
@@ -180,12 +197,20 @@ class Report:
     """Whether the branch is the one in a work tree."""
     strategy: Strategy | None = None
     """None unless this run converted a script."""
+    out_of_scope: tuple[Note, ...] = ()
+    """Each DataParallel that is left on purpose, and each unreadable file that does not use torch."""
+    training_scripts: tuple[str, ...] = ()
+    """The scripts that train on several ranks."""
 
     @property
     def failing_tests(self) -> tuple[ComparedTest, ...]:
-        return tuple(test for test in self.verification.tests if test.effect in ("broken", "still failing"))
+        return tuple(test for test in self.verification.tests if test.effect == "broken")
+
+    @property
+    def failing_starts(self) -> tuple[Start, ...]:
+        return tuple(start for start in self.verification.starts if start.effect in ("broken", "crashes"))
 
     @property
     def needs_a_hand(self) -> bool:
         failed = self.verification.verdict == "failed"
-        return failed or bool(self.remaining or self.problems or self.failing_tests)
+        return failed or bool(self.remaining or self.problems or self.failing_tests or self.failing_starts)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from codemods.results import Finding, Problem
-from migrate_ddp.report.model import ComparedTest, Difference, Machine, Report, Strategy, Verification
+from migrate_ddp.report.model import ComparedTest, Difference, Machine, Report, Start, Strategy, Verification
 from migrate_ddp.report.wording import count, description, place, some
 
 Tone = Literal["good", "doubtful", "bad", "plain"]
@@ -36,9 +36,7 @@ def sections(report: Report) -> list[Section]:
     if report.branch:
         found += [verification(report.verification), _branch(report, report.branch)]
     else:
-        kept = "Notebooks, tests and scripts that start their own process group keep DataParallel."
-        nothing = Entry("There was nothing to rewrite, so nothing was run.")
-        found.append(Section("No branch", (nothing, Entry(kept))))
+        found.append(Section("No branch", (Entry("There was nothing to rewrite, so nothing was run."),)))
     if report.strategy:
         found.append(strategy(report.strategy))
     if report.launch_commands:
@@ -47,15 +45,30 @@ def sections(report: Report) -> list[Section]:
     if report.verify_commands:
         advice = Entry("To show that it trains as before, put your own arguments in place of ARGS:")
         found.append(Section("Compare the training", (advice,), report.verify_commands))
-    if report.notes:
-        found.append(Section("Notes", tuple(Entry(note) for note in report.notes)))
+    if (section := notes(report)).entries:
+        found.append(section)
     return found
+
+
+def notes(report: Report) -> Section:
+    left = (Entry(note.message, "out of scope", place(note)) for note in report.out_of_scope)
+    return Section("Notes", (*map(Entry, report.notes), *left))
+
+
+def start_failure(start: Start) -> str:
+    if start.effect == "broken":
+        before = f"stopped with {start.error_before}" if start.error_before else "did not"
+        return f"`{start.command}` fails with {start.error_after}. The original {before}."
+    is_missing = start.error_after.startswith("ModuleNotFoundError")
+    advice = " Install what is missing, or name the project's interpreter with --python." * is_missing
+    return f"It crashes at import, as the original does: {start.error_after}.{advice}"
 
 
 def left_by_hand(report: Report) -> Section:
     items: list[Finding | Problem] = [*report.problems, *report.remaining]
     entries = [
         *(_test(test) for test in report.failing_tests),
+        *(Entry(start_failure(it), it.effect, it.path, tone(it.effect)) for it in report.failing_starts),
         *(Entry(description(item), "to do", place(item), "doubtful") for item in items),
     ]
     if any(finding.fix == "unsafe" for finding in report.remaining):
@@ -108,7 +121,7 @@ def step_time(result: Verification) -> str:
 
 def _details(check: str, result: Verification) -> list[Entry]:
     if check == "tests":
-        return [_test(test) for test in result.tests if test.effect in ("fixed", "flaky")]
+        return [_test(test) for test in result.tests if test.effect in ("fixed", "flaky", "still failing")]
     if check == "probes":
         return [
             Entry(it.summary, it.verdict, f"{it.path}::{it.name}", tone(it.verdict)) for it in result.probes

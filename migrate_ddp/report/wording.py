@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from codemods.results import Finding, Problem
+from codemods.results import Finding, Note, Problem
 
 _FIX_MARKS = {"safe": " [safe fix]", "unsafe": " [unsafe fix]", None: ""}
 
@@ -24,4 +24,4 @@ def place(item: Finding | Problem) -> str:
 def description(item: Finding | Problem) -> str:
     if isinstance(item, Finding):
         return f"{item.rule}: {item.message}{_FIX_MARKS[item.fix]}"
-    return f"error: {item.message}"
+    return f"{'note' if isinstance(item, Note) else 'error'}: {item.message}"

@@ -11,6 +11,8 @@ from migrate_ddp.verify.history import rules_behind
 from migrate_ddp.verify.probes.probing import record_calls, verify_by_probes
 from migrate_ddp.verify.probes.targets import Target, find
 from migrate_ddp.verify.sandbox import Sandbox
+from migrate_ddp.verify.starts.check import verify_by_starting
+from migrate_ddp.verify.starts.ways import Way
 from migrate_ddp.verify.tests import verify_by_tests
 from migrate_ddp.verify.training.command import Command
 from migrate_ddp.verify.training.comparison import verify_by_training
@@ -28,6 +30,8 @@ class Checks:
         command = Command.parse(run, sandbox.repository.sources(base).files) if run else None
         self._runner = Runner(sandbox, command, ()) if command else None
         self._trained: dict[str, tuple[Evidence, Training | None]] = {}
+        self.ways: dict[str, Way] = {}
+        """How each converted script was started."""
         self._targets: dict[str, tuple[Sequence[Target], dict[str, Any]]] = {}
 
     def training(self, commit: str) -> tuple[Evidence, Training | None]:
@@ -46,11 +50,13 @@ class Checks:
         targets, defaults = self._probed(commit)
         tested, on_ranks = verify_by_tests(sandbox, base, commit, changed, entry_points)
         evidence, training = list(tested.evidence), None
+        scripts, trained_on_ranks = entry_points, ""
         if self._runner:
             trained, training = self.training(commit)
             evidence.insert(0, trained)
             if training and training.command_after != training.command_before:
                 entry_points = [path for path in entry_points if path != training.script]
+                trained_on_ranks = training.script
         elif not evidence:
             advice = "If it has, name their command with --test."
             evidence.append(Evidence("tests", "not verified", f"The project has no tests. {advice}"))
@@ -59,6 +65,9 @@ class Checks:
             probed, probes = verify_by_probes(sandbox, base, commit, targets, defaults)
             evidence.append(probed)
         evidence += _unchecked(evidence, changed, entry_points, on_ranks)
+        started, starts, self.ways = verify_by_starting(sandbox, base, commit, scripts, trained_on_ranks)
+        if started and started.summary not in (it.summary for it in evidence):
+            evidence.append(started)
         has_run = any(sandbox.logs.iterdir())
         return replace(
             tested,
@@ -66,6 +75,7 @@ class Checks:
             machine=sandbox.machine if has_run else None,
             training=training,
             probes=probes,
+            starts=starts,
         )
 
     def _probed(self, commit: str) -> tuple[Sequence[Target], dict[str, Any]]:
@@ -102,7 +112,7 @@ def _unchecked(
     if all(it.verdict == "not verified" for it in evidence):
         return
     if idle := [path for path in entry_points if path not in on_ranks]:
-        yield Evidence("torchrun", "not verified", f"Nothing started {some(idle)} on several ranks.")
+        yield Evidence("torchrun", "not verified", f"Nothing trained with {some(idle)} on several ranks.")
     known = {*idle, *(path for it in evidence for path in it.files)}
     if untouched := [path for path in changed if path.endswith(_CODE) and path not in known]:
-        yield Evidence("other changes", "not verified", f"Nothing ran {some(untouched)}.")
+        yield Evidence("other changes", "not verified", f"No test, probe or training ran {some(untouched)}.")

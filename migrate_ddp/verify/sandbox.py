@@ -141,7 +141,11 @@ class Sandbox:
         """The start of a command that puts one rank on each GPU of this node."""
         rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
         # Without the `--`, torchrun refuses a script's option that abbreviates two of its own.
-        return ["torchrun", f"--nproc-per-node={self.settings.gpus}", *rendezvous, "--no-python", "--"]
+        return ["torchrun", f"--nproc-per-node={self.settings.gpus}", *rendezvous, "--"]
+
+    def on_each_gpu(self, *words: str) -> list[str]:
+        """A command that runs these words, which need not start Python, as the ranks of a job."""
+        return [*self.torchrun[:-1], "--no-python", "--", *words]
 
     def run(
         self,
@@ -151,12 +155,14 @@ class Sandbox:
         watched: Collection[str],
         variables: Mapping[str, str],
         every_second: Callable[[], None] = lambda: None,
+        with_roots: bool = True,
     ) -> Run:
+        """`with_roots` puts the project's folder on sys.path, before any installed copy of it."""
         assert self.equipment.protection or self.settings.allow_unprotected
         self.copy.renew(commit, self.equipment)
         self._records = Path(tempfile.mkdtemp(dir=self.scratch))
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)}
-        wanted = {**self._environment(inherited, watched), **self.variables, **variables}
+        wanted = {**self._environment(inherited, watched, with_roots), **self.variables, **variables}
         self.started.unlink(missing_ok=True)
         self._script.write(self._lines(command, {n: v for n, v in wanted.items() if inherited.get(n) != v}))
         exit = self._script.run(inherited, self.logs / log_name, self.settings.timeout, every_second)
@@ -208,7 +214,9 @@ class Sandbox:
                         shadowed[path] = other
         return shadowed
 
-    def _environment(self, inherited: Mapping[str, str], watched: Collection[str]) -> dict[str, str]:
+    def _environment(
+        self, inherited: Mapping[str, str], watched: Collection[str], with_roots: bool
+    ) -> dict[str, str]:
         variables = {
             **_DEFAULTS,
             **inherited,
@@ -216,11 +224,11 @@ class Sandbox:
             **({} if self.machine.network else _WITHOUT_NETWORK),
         }
         real, project = self.machine.kind == "real", self.copy.project
-        # The project comes before any installed copy of it.
         roots = [project, project / "src"]
         python_path = filter(None, variables.get("PYTHONPATH", "").split(os.pathsep))
         if not roots[-1].is_dir() or (roots[-1] / "__init__.py").exists():
             roots.pop()
+        roots *= with_roots
         programs = [self._shims, self.interpreter.executable.parent, variables.get("PATH", os.defpath)]
         variables["PYTHONPATH"] = os.pathsep.join(map(str, [_STARTUP_PATH, *roots, *python_path]))
         variables["PATH"] = os.pathsep.join(map(str, programs))

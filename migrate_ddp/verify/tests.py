@@ -77,7 +77,7 @@ class _Suite:
         command, log = self.command, f"tests-{side}"
         step = f"Testing {side} the rewrite on {machine.gpus} {machine.kind} GPUs"
         if on_ranks:
-            command = shlex.join([*sandbox.torchrun, "/bin/sh", "-c", command])
+            command = shlex.join(sandbox.on_each_gpu("/bin/sh", "-c", command))
             step, log = f"{step} under torchrun", f"{log}-torchrun"
         if attempt:
             step, log = f"{step}, retry {attempt} of {RETRIES}", f"{log}-retry-{attempt}"

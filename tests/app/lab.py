@@ -1,11 +1,13 @@
 """Samples and stand-ins for the tests of review, batch and sharing."""
 
+import glob
 import json
 import os
 import subprocess
 import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
@@ -108,9 +110,11 @@ def is_over(pid):
     return True
 
 
-def wait_for(file, process):
-    """The text that a process, or one that it starts, writes to a file."""
-    while not (file.exists() and file.read_text()):
-        assert process.poll() is None, f"it ended without writing {file}"
+def wait_for(folder, name, process):
+    """The text that a run writes to a file in its copy, which is made somewhere in `folder`."""
+    while True:
+        for file in glob.glob(f"{glob.escape(str(folder))}/*/copy/*/{name}"):
+            if text := Path(file).read_text():
+                return text
+        assert process.poll() is None, f"it ended without writing {name}"
         time.sleep(0.05)
-    return file.read_text()

@@ -17,7 +17,7 @@ from migrate_ddp import pipeline
 from migrate_ddp.report.model import Evidence, Verification
 from migrate_ddp.verify import machine
 from tests.app.helpers import BROKEN, COMMAND, FIXED, cli, commit, git, report_of, snapshot, write
-from tests.app.lab import UNSAFE, is_over, on_branch, program, stand_in_gh, wait_for, with_remote
+from tests.app.lab import TRAINING, UNSAFE, is_over, on_branch, program, stand_in_gh, wait_for, with_remote
 
 OUTPUT = Path("migrate-ddp-batch")
 
@@ -49,7 +49,8 @@ def verifying_by(monkeypatch, verify):
 
 
 def test_the_summary_groups_by_outcome_and_links_to_each_report(monkeypatch):
-    repositories = lab("passed", "not verified", "failed", "unsafe", "clean")
+    repositories = lab("passed", "not verified", "failed", "unsafe", "clean", "trains")
+    commit(repositories[5], TRAINING)
     commit(repositories[3], {"net.py": UNSAFE})
     commit(repositories[4], {"loss.py": FIXED})
     git(write(Path("lab/empty"), {"a.py": ""}), "init")
@@ -62,19 +63,14 @@ def test_the_summary_groups_by_outcome_and_links_to_each_report(monkeypatch):
     assert summary["groups"] == {
         "failed": ["empty", "failed", "absent"],
         "needs a hand": ["unsafe"],
-        "converted but not verified": ["not verified"],
+        "converted but not verified": ["trains"],
+        "fixed but not converted": ["not verified"],
         "verified": ["passed"],
         "nothing to do": ["clean"],
     }
     assert all(text in result.stdout for text in ("Failed (3)", "has no commits yet", "net.py:"))
     reports = [it["report"] for it in summary["repositories"] if not it["error"]]
-    assert [(OUTPUT / it).exists() and it in result.stdout for it in reports] == [
-        False,
-        True,
-        True,
-        True,
-        True,
-    ]
+    assert [(OUTPUT / it).exists() and it in result.stdout for it in reports] == [False] + [True] * 5
     assert list(map(snapshot, repositories)) == before
     assert [cli("batch", f"lab/{name}").exit_code for name in ("passed", "unsafe", "failed")] == [0, 1, 1]
 
@@ -101,7 +97,7 @@ def test_a_verdict_does_not_pass_to_commits_that_were_added_later(tmp_path, monk
     git(project, "switch", "migrate-ddp")
     git(commit(project, {"loss.py": "raise SystemExit"}), "switch", "main")
     result = batch("lab", "--pr")[1]["a"]
-    assert (result["outcome"], result["verdict"]) == ("converted but not verified", "not verified")
+    assert (result["outcome"], result["verdict"]) == ("fixed but not converted", "not verified")
     arguments, body = calls()[-1].values()
     assert "--draft" in arguments and body.startswith("The branch has changed since this report")
 
@@ -114,13 +110,15 @@ def test_a_branch_of_the_users_own_is_not_taken_for_ours():
 
 
 def test_a_dry_run_writes_nothing(tmp_path):
-    project, _ = lab("a", "b")
+    project, _, training = lab("a", "b", "c")
+    commit(training, TRAINING)
     commit(project, {"net.py": UNSAFE})
     url = with_remote(commit(tmp_path / "far", {"loss.py": FIXED})).as_uri()
     before = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")}
     status, results = batch("lab", url, "--dry-run", "--test", "touch ran")
     assert list(column(results, "outcome").values()) == [
         "needs a hand",
+        "would be fixed",
         "would be converted",
         "nothing to do",
     ]
@@ -148,7 +146,7 @@ def test_a_hang_or_a_crash_costs_only_its_own_repository(monkeypatch):
 def test_after_a_stop_nothing_is_left_running_and_a_rerun_goes_on(tmp_path, monkeypatch, stop):
     repositories = lab("a", "b", "c")
     monkeypatch.setenv("TMPDIR", str(write(tmp_path / "scratch", {".keep": ""})))
-    wait = f"test -e '{tmp_path}/started' || {{ echo $$ > '{tmp_path}/started'; sleep 100; }}"
+    wait = f"test -e '{tmp_path}/stopped' || {{ echo $$ > started; sleep 100; }}"
     entries = [
         "path = 'lab/a'\nverify = false",
         f'path = "lab/b"\ntest = "{wait}"',
@@ -156,7 +154,8 @@ def test_after_a_stop_nothing_is_left_running_and_a_rerun_goes_on(tmp_path, monk
     ]
     write(tmp_path, {"lab.toml": "".join(f"[[repository]]\n{entry}\n" for entry in entries)})
     with subprocess.Popen([*COMMAND, "batch", "lab.toml", "--jobs=1"]) as tool:
-        wait_for(Path("started"), tool)
+        wait_for("scratch", "started", tool)
+        Path("stopped").touch()
         started = [process.pid for process in psutil.Process(tool.pid).children(recursive=True)]
         tool.send_signal(stop)
     status, results = batch("lab.toml")
@@ -231,7 +230,7 @@ def test_in_a_terminal_no_password_is_asked_for_or_shown(project, server, tmp_pa
     )
     groups = json.loads((OUTPUT / "summary.json").read_text())["groups"]
     assert (status, groups["failed"]) == (2, ["wrong", "asks", "token", "by-ssh"])
-    assert groups["converted but not verified"] == ["good"]
+    assert groups["fixed but not converted"] == ["good"]
     assert b"of 5 done" in shown
     assert not any(
         b"hunter" in text for text in [shown, *(it.read_bytes() for it in OUTPUT.rglob("*") if it.is_file())]

@@ -43,7 +43,7 @@ def test_the_checkout_is_untouched_and_uncommitted_work_is_left_out(project):
 
 
 def test_the_report_is_stored_and_starts_with_what_is_left(project):
-    result = cli("migrate", commit(project, {"loss.py": BROKEN, "bad.py": "def f(:\n"}))
+    result = cli("migrate", commit(project, {"loss.py": BROKEN, "bad.py": "import torch(\n"}))
     assert result.exit_code == 1
     assert result.stdout.split()[:8] == ["Left", "to", "do", "by", "hand", "to", "do", "bad.py:1"]
     assert "Verification: not verified" in result.stdout
@@ -198,9 +198,9 @@ def test_what_cannot_be_migrated_is_refused(project):
 def test_a_killed_run_leaves_no_process_copy_or_branch(project, tmp_path, monkeypatch, stop):
     monkeypatch.setenv("TMPDIR", str(write(tmp_path / "scratch", {".keep": ""})))
     commit(project, {"loss.py": BROKEN})
-    test = f"(setsid sleep 100 & echo $! > '{tmp_path}/started'); sleep 100"
+    test = "(setsid sleep 100 & echo $! > started); sleep 100"
     with subprocess.Popen([*COMMAND, "migrate", project, "--test", test]) as tool:
-        orphan = psutil.Process(int(wait_for(tmp_path / "started", tool)))
+        orphan = psutil.Process(int(wait_for("scratch", "started", tool)))
         started = psutil.Process(tool.pid).children(recursive=True)
         tool.send_signal(stop)
     assert orphan in started
@@ -208,3 +208,27 @@ def test_a_killed_run_leaves_no_process_copy_or_branch(project, tmp_path, monkey
     assert os.listdir("scratch") == [".keep"]
     assert git(project, "branch") == "* main"
     assert not list(project.rglob("*.lock"))
+
+
+def test_what_does_not_concern_the_migration_is_only_a_note(project):
+    notebook = json.dumps({"cells": [{"cell_type": "code", "source": "import torch("}], "nbformat": 4})
+    files = {"loss.py": BROKEN, "tf/old.py": "import tensorflow\nprint 'loss'\n", "tour.ipynb": notebook}
+    status, report = report_of("migrate", commit(project, files), "--no-verify")
+    assert (status, [note["path"] for note in report["out_of_scope"]]) == (0, ["tf/old.py", "tour.ipynb"])
+    checked = cli("check", project, "--select", "ddp")
+    assert (checked.exit_code, checked.stderr.count(": note: skipped")) == (0, 2)
+
+
+def test_a_refusal_gives_the_line_in_the_checkout(project):
+    script = """\
+        import torch
+        def read(loss): return loss.data[0]
+        model = torch.nn.DataParallel(net)
+        torch.distributed.init_process_group("nccl")
+    """
+    commit(project, {"train.py": script})
+    assert "train.py:4:1: data-parallel" in cli("diff", project).stderr
+    write(project, {"train.py": "# Not committed\n# yet.\n" + (project / "train.py").read_text()})
+    [refusal] = report_of("migrate", project, "--no-verify")[1]["remaining"]
+    assert git(project, "show", "migrate-ddp:train.py").splitlines()[1] == "import ddp_support as ddp"
+    assert (refusal["line"], "(train.py:5)" in refusal["message"]) == (6, True)

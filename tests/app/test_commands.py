@@ -40,7 +40,7 @@ def test_check_loads_nothing_slow_and_runs_no_code(project):
 
 
 def test_fix_goes_on_after_a_file_that_does_not_parse(project):
-    result = cli("fix", write(project, {"bad.py": "def f(:\n", "loss.py": BROKEN}))
+    result = cli("fix", write(project, {"bad.py": "import torch(\n", "loss.py": BROKEN}))
     assert result.exit_code == 1
     assert "my project/bad.py:1: error:" in result.stderr
     assert (project / "loss.py").read_text() == FIXED

@@ -22,7 +22,7 @@ ODD_PATH = "part/a b,c:%ü#.py"
 
 @pytest.fixture
 def in_a_subfolder(project, monkeypatch):
-    monkeypatch.chdir(commit(project, {ODD_PATH: BROKEN, "part/bad.py": "def f(:\n"}) / "part")
+    monkeypatch.chdir(commit(project, {ODD_PATH: BROKEN, "part/bad.py": "import torch(\n"}) / "part")
 
 
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="the package with the schema needs Python 3.11")

@@ -151,7 +151,7 @@ def test_the_summary_leads_to_each_report(page, tmp_path):
     assert page.locator("h2").all_text_contents()[:3] == [
         "Failed",
         "Needs a hand",
-        "Converted but not verified",
+        "Fixed but not converted",
     ]
     page.get_by_label("Rule").select_option("scalar-index")
     assert visible(page) == [odd]

@@ -1,14 +1,16 @@
 """What a suite's results before and after add up to."""
 
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from migrate_ddp.verify import tests
 from tests.app.helpers import TWO_DEVICES, cli, effects, reasons, report_of, with_branch
 
-HEAD = "import os, pytest, random, time\nfrom lib import NEW\n"
+HEAD = "import json, os, pytest, random, time\nfrom lib import NEW\n"
 
 
 def verify(project, suite, *options, **files):
@@ -27,22 +29,18 @@ def test_still_failing(): assert False, "the cause"
 def test_fixed(): assert NEW
 def test_broken(): assert not NEW
 def test_unchanged(): pass
-def test_same_numbers():
-    with open(os.environ["DRAWS"], "a") as file: print(random.random(), file=file)
+def test_same_numbers(): assert False, random.random()
 @pytest.mark.skipif(NEW, reason="")
 def test_now_skipped(): pass
 @pytest.mark.xfail(strict=True)
 def test_known_bug(): assert NEW
 def test_flaky():
-    if NEW and not os.path.exists(os.environ["DRAWS"] + ".flaked"):
-        open(os.environ["DRAWS"] + ".flaked", "w").close()
-        assert False
+    assert not NEW or json.loads(os.environ["MIGRATE_DDP_TESTS"])["attempt"]
 """
 
 
 @pytest.mark.parametrize("command", ["pytest -x", "pytest -p xdist.plugin -n 1"])
-def test_each_test_gets_its_effect(project, tmp_path, monkeypatch, command):
-    monkeypatch.setenv("DRAWS", str(tmp_path / "draws"))
+def test_each_test_gets_its_effect(project, command):
     status, report = verify(
         project,
         EVERY_EFFECT,
@@ -56,14 +54,18 @@ def test_each_test_gets_its_effect(project, tmp_path, monkeypatch, command):
         "test_fixed": "fixed",
         "test_broken": "broken",
         "test_unchanged": "unchanged",
-        "test_same_numbers": "unchanged",
+        "test_same_numbers": "still failing",
         "test_now_skipped": "broken",
         "test_known_bug": "unchanged",
         "test_flaky": "flaky",
         "test_importable": "fixed",
         "test_unimportable": "broken",
     }
-    before, after, retry, _ = (tmp_path / "draws").read_text().split()
+    logs = Path(report["folder"])
+    before, after, retry = (
+        re.search(r"AssertionError: 0\.\d+", (logs / f"tests-{run}.log").read_text())[0]
+        for run in ("before", "after", "after-retry-1")
+    )
     assert before == after != retry
     assert "AssertionError: the cause" in [test["error_after"] for test in report["verification"]["tests"]]
 
@@ -98,9 +100,10 @@ def test_an_interpreter_without_torch_or_pytest_is_named(project):
     assert "bare/bin/python lacks torch and pytest" in reasons(report)
 
 
-def test_a_test_that_still_fails_is_left_to_do(project):
+def test_a_test_that_failed_before_is_a_note(project):
     status, report = verify(project, "def test_a(): pass\ndef test_b(): assert False")
-    assert (status, report["verdict"]) == (1, "partly verified")
+    assert (status, report["verdict"]) == (0, "partly verified")
+    assert report["notes"] == ["1 test failed in the original too: test_it.py::test_b."]
 
 
 @pytest.mark.parametrize(("condition", "effect"), [("NEW", "fixed"), ("not NEW", "broken")])

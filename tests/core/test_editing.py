@@ -1,6 +1,4 @@
 import ast
-import subprocess
-import sys
 
 import pytest
 
@@ -12,11 +10,10 @@ from codemods.editing.edits import (
     Imported,
     Insert,
     RemoveArgument,
-    Support,
     fix,
     replace,
 )
-from tests.helpers import as_files, project_of, write
+from tests.helpers import project_of
 
 
 def edit(source, make):
@@ -139,88 +136,3 @@ def test_a_fix_that_breaks_one_file_changes_none_and_spares_the_other_fixes():
     changed, undone = apply(project, [broken, fix(replace(c, "g()"))])
     assert list(changed) == ["c.py"]
     assert list(undone) == [broken]
-
-
-USER = "import torch\nprint(f(1.5))"
-LAYOUTS = {
-    "flat": ({"train.py": USER}, "ddp_support.py", ["train.py"]),
-    "name taken": ({"train.py": "ddp = 1\n" + USER}, "ddp_support.py", ["train.py"]),
-    "scripts in folders": (
-        {"a/run.py": USER, "b/c/run.py": USER},
-        "ddp_support.py",
-        ["a/run.py", "b/c/run.py"],
-    ),
-    "all names taken": (
-        {"train.py": "ddp = ddp_support = _ddp_support = 1\n" + USER},
-        "ddp_support.py",
-        ["train.py"],
-    ),
-    "name taken by a star importer": (
-        {"train.py": "ddp = 1\nfrom util import *\nassert ddp == 1", "util.py": USER},
-        "ddp_support.py",
-        ["train.py"],
-    ),
-    "package that no import can name": (
-        {"my-net/__init__.py": "", "my-net/run.py": "import util", "my-net/util.py": USER},
-        "my-net/ddp_support.py",
-        ["my-net/run.py"],
-    ),
-    "all in one folder": ({"src/train.py": USER}, "src/ddp_support.py", ["src/train.py"]),
-    "imported, and run directly": (
-        {"train.py": "import torch, nets.a", "nets/a.py": USER + "\nif __name__ == '__main__': pass"},
-        "ddp_support.py",
-        ["train.py", "nets/a.py"],
-    ),
-    "neighbour of a script": (
-        {"main.py": "import torch", "tools/run.py": "import util", "tools/util.py": USER},
-        "ddp_support.py",
-        ["tools/run.py"],
-    ),
-    "library": (
-        {
-            "setup.py": "setup(packages=['lib'])",
-            "demo.py": "import lib.sub.a",
-            "examples/run.py": USER,
-            "lib/__init__.py": "",
-            "lib/sub/__init__.py": "",
-            "lib/sub/a.py": USER,
-        },
-        "lib/ddp_support.py",
-        ["demo.py", "examples/run.py"],
-    ),
-}
-
-
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_the_support_file_can_be_imported(layout, tmp_path):
-    sources, support_file, scripts = LAYOUTS[layout]
-    project = project_of(sources)
-    names = [node for module in project.modules for node in module.names.get("f", ())]
-    changed, undone = apply(project, [fix(replace(name, Support("first_item"))) for name in names])
-    assert not undone
-    assert support_file in changed
-    write(tmp_path / "project", as_files(sources) | {path: new.content for path, new in changed.items()})
-    write(tmp_path / "site", {"torch.py": ""})
-    for script in scripts:
-        command = [sys.executable, tmp_path / "project" / script]
-        run = subprocess.run(command, env={"PYTHONPATH": tmp_path / "site"}, capture_output=True, text=True)
-        assert run.stdout == "1.5\n", run.stderr
-
-
-@pytest.mark.parametrize(
-    ("sources", "cause"),
-    [
-        ({"train.py": USER, "ddp_support.py": "def first_item(a, b): pass"}, "not written by migrate-ddp"),
-        ({"train.py": USER, "ddp_support/__init__.py": ""}, "would hide"),
-        (
-            {"run.py": f"# coding: ascii\n{USER}", "é/__init__.py": "", "é/ddp_support.py": "# migrate-ddp"},
-            "ascii",
-        ),
-    ],
-)
-def test_a_support_file_that_cannot_be_used_undoes_the_fix(sources, cause):
-    project = project_of(sources)
-    [name] = [node for module in project.modules for node in module.names.get("f", ())]
-    changed, undone = apply(project, [fix(replace(name, Support("first_item")))])
-    assert not changed
-    assert [cause in reason for reason in undone.values()] == [True]

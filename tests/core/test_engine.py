@@ -51,9 +51,11 @@ def test_a_comment_silences_its_line(comment, count):
     ],
 )
 def test_an_unreadable_file_is_named_and_the_rest_is_fixed(content, cause):
-    result = engine.rewrite(as_files({"bad.py": content, "good.py": OLD}), Options())
-    (problem,) = result.problems
-    assert problem.path == "bad.py" and cause in problem.message
+    files = {"bad.py": b"import torch\n\n" + content, "unrelated.py": content, "good.py": OLD}
+    result = engine.rewrite(as_files(files), Options())
+    (problem,), (note,) = result.problems, result.notes
+    assert (problem.path, note.path) == ("bad.py", "unrelated.py")
+    assert cause in note.message
     assert list(result.changes) == ["good.py"]
 
 

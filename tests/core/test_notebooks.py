@@ -58,5 +58,5 @@ def test_a_finding_has_its_line_in_the_file():
 
 
 def test_the_cell_that_does_not_parse_is_named():
-    [problem] = engine.check(notebook(OLD, "a = 1\nb = = 2", "c = 3"), Options()).problems
+    [problem] = engine.check(notebook(OLD, "a = 1\nb = = 2", "c = 3"), Options()).notes
     assert "line 2 of cell 2" in problem.message

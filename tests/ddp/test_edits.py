@@ -144,24 +144,33 @@ def test_look_alikes_stay(code):
 
 
 @pytest.mark.parametrize(
-    ("before", "after"),
+    ("before", "after", "asked"),
     [
-        ("torch.cuda.device_count() > 1", "ddp.device_count() > 1"),
-        ("len(cfg.gpus) >= 2", "ddp.device_count(len(cfg.gpus)) >= 2"),
-        ("cfg['data_parallel']", "cfg['data_parallel'] or ddp.is_distributed()"),
-        ("not cfg.single_gpu", "not cfg.single_gpu or ddp.is_distributed()"),
-        ("device.type == 'cuda'", "device.type == 'cuda' or ddp.ranks_without_gpus()"),
-        ("ok and cfg.multi_gpu", "ok and (cfg.multi_gpu or ddp.is_distributed())"),
-        ("',' in cfg.gpu", "',' in cfg.gpu or ddp.is_distributed()"),
-        ("arch == 'vgg'", "arch == 'vgg'"),
-        ("not isinstance(net, nn.DataParallel)", "not isinstance(net, nn.DataParallel)"),
+        ("torch.cuda.device_count() > 1", "ddp.device_count() > 1", ""),
+        ("len(cfg.gpus) >= 2", "ddp.device_count(len(cfg.gpus)) >= 2", "len(cfg.gpus) >= 2"),
+        ("cfg['data_parallel']", "cfg['data_parallel'] or ddp.is_distributed()", "cfg['data_parallel']"),
+        ("not cfg.single_gpu", "not cfg.single_gpu or ddp.is_distributed()", "not cfg.single_gpu"),
+        ("device.type == 'cuda'", "device.type == 'cuda' or ddp.ranks_without_gpus()", ""),
+        ("ok and cfg.multi_gpu", "ok and (cfg.multi_gpu or ddp.is_distributed())", "cfg.multi_gpu"),
+        ("big or cfg.multi_gpu", "big or cfg.multi_gpu or ddp.is_distributed()", "big or cfg.multi_gpu"),
+        (
+            "cfg.multi_gpu and torch.cuda.device_count() > 1",
+            "(cfg.multi_gpu or ddp.is_distributed()) and ddp.device_count() > 1",
+            "cfg.multi_gpu",
+        ),
+        (
+            "cfg.multi_gpu or torch.cuda.device_count() > 1",
+            "cfg.multi_gpu or ddp.is_distributed() or ddp.device_count() > 1",
+            "",
+        ),
+        ("',' in cfg.gpu", "',' in cfg.gpu or ddp.is_distributed()", "',' in cfg.gpu"),
+        ("arch == 'vgg'", "arch == 'vgg'", ""),
+        ("not isinstance(net, nn.DataParallel)", "not isinstance(net, nn.DataParallel)", ""),
     ],
 )
-def test_a_wrap_under_a_condition_is_active_on_several_ranks(before, after):
-    assert (
-        converted(f"if {before}:\n    {WRAP}\nfit()")
-        == f"if {after}:\n    model = ddp.parallelize(net)\nfit()"
-    )
+def test_a_wrap_under_a_condition_is_active_on_several_ranks(before, after, asked):
+    wrap = f"ddp.unprefixed(ddp.parallelize(net), unless={asked})" if asked else "ddp.parallelize(net)"
+    assert converted(f"if {before}:\n    {WRAP}\nfit()") == f"if {after}:\n    model = {wrap}\nfit()"
 
 
 def test_code_that_depends_on_the_wrap_follows_it():
@@ -228,3 +237,14 @@ def test_the_finding_names_the_loaders_that_every_rank_runs():
     messages = [findings({"train.py": LOADERS.format(workers)}, "ddp")[0].message for workers in (0, 2)]
     assert "Every rank will load every sample at train.py:4:" in messages[0]
     assert "Every rank" not in messages[1]
+
+
+def test_a_scripts_only_wrap_is_split_whatever_its_device_ids():
+    assert converted("fit(nn.DataParallel(net, [0]))") == "fit(ddp.parallelize(net, [0]))"
+
+
+def test_a_script_that_asks_for_one_gpu_everywhere_is_told_so():
+    build = "import torch\ndef build(gpus):\n    return torch.nn.DataParallel(net) if gpus > 1 else net\n"
+    files = rewritten({"train.py": build + "fit(build(gpus=1))"}, "ddp")
+    assert b"if gpus > 1 else" in files["train.py"]
+    assert ["splits no model" in finding.message for finding in findings(files, "ddp")] == [True]

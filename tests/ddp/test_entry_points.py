@@ -107,7 +107,6 @@ def test_only_scripts_that_reach_a_wrap_are_converted():
 @pytest.mark.parametrize(
     "sources",
     [
-        {"train.py": script("torch.distributed.init_process_group('nccl')")},
         {"train.py": script().replace("nn.DataParallel", "nn.parallel.DistributedDataParallel")},
         {"train.py": script().replace("nn.DataParallel", "nn.Sequential")},
         {"tests/test_fit.py": "import pytest\n" + script()},
@@ -117,7 +116,7 @@ def test_only_scripts_that_reach_a_wrap_are_converted():
             )
         },
     ],
-    ids=["own process group", "DDP", "no wrap", "test", "notebook"],
+    ids=["DDP", "no wrap", "test", "notebook"],
 )
 def test_left_alone(sources):
     assert is_unchanged(sources)
@@ -129,6 +128,7 @@ def test_left_alone(sources):
     [
         ("model = nn.SyncBatchNorm.convert_sync_batchnorm(model)", "SyncBatchNorm"),
         ("scale = 2 if torch.distributed.is_initialized() else 1; use(scale)", "act on the ranks"),
+        ("local_rank == -1 or torch.distributed.init_process_group('nccl')", "distributed path of its own"),
         ("import sqlite3; sqlite3.connect('runs.db')", "every rank would write"),
         ("model.module.register_forward_hook(lambda m, i, out: seen.append(out))", "only its own chunk"),
         ("import subprocess; job = subprocess.Popen(command); job.wait()", "start this process"),
@@ -142,7 +142,7 @@ def test_an_obstacle_keeps_the_whole_script_and_says_why(line, reason):
     (finding,) = findings(sources, "ddp")
     assert (finding.line, finding.fix) == (7, None)
     assert "train.py keeps DataParallel" in finding.message
-    assert reason in finding.message
+    assert reason in finding.message and "# migrate-ddp: ignore[data-parallel]" in finding.message
     silenced = {"train.py": script(f"{line}  # migrate-ddp: ignore[data-parallel]")}
     assert b"ddp.setup()" in rewritten(silenced, "ddp")["train.py"]
 

@@ -32,6 +32,7 @@ def jobs(name, root):
         runs["cpu"] = runs["ranks"]
     for kind, (files, ranks, arguments) in runs.items():
         variables = {"CUDA_VISIBLE_DEVICES": ""} if kind == "cpu" else {}
+        variables["SHARES"] = str(ranks or 1)
         folder = str(write(root / name / kind, files))
         yield {"folder": folder, "ranks": ranks, "command": [script, *arguments], "variables": variables}
 

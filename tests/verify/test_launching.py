@@ -66,7 +66,7 @@ def test_every_run_goes_through_the_launcher(project, tmp_path, monkeypatch):
     suite = "import lib, os\ndef test_it(): assert lib.NEW and os.environ['JOB'] and '/.git/' in os.getcwd()"
     status, report = verify(project, suite, "--launcher", "sh srun --gpus=2")
     assert (status, effects(report)) == (0, {"test_it": "fixed"})
-    assert (tmp_path / "srun.jobs").read_text().split() == ["--gpus=2"] * 3
+    assert (tmp_path / "srun.jobs").read_text().split() == ["--gpus=2"] * 5
     assert not list(project.glob(".git/migrate-ddp-*"))
 
 

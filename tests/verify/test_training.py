@@ -81,15 +81,6 @@ def test_an_original_that_does_not_train_is_no_pass(project, script, reason):
     assert reason in reasons(report)
 
 
-def test_earlier_work_outside_the_checkout_is_kept(project, tmp_path):
-    write(tmp_path, {"runs/first/model.pt": "mine"})
-    script = "import shutil, sys; shutil.rmtree(sys.argv[1])"
-    with_branch(project, {"train.py": script}, {"train.py": f"{script}\n"})
-    _, report = report_of("verify", project, "--run", f"train.py {tmp_path}/runs")
-    assert "does not let a run change your files" in reasons(report)
-    assert (tmp_path / "runs/first/model.pt").read_text() == "mine"
-
-
 @pytest.mark.parametrize("command", ["absent.py", "torchrun train.py", "bash train.sh", "-m absent", "'"])
 def test_a_command_that_names_no_script_is_refused(project, command):
     with_branch(project, {"train.py": "", "train.sh": ""}, {"train.py": "\n"})

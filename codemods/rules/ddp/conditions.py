@@ -10,27 +10,29 @@ from codemods.analysis.syntax import (
     ancestors,
     argument,
     block_of,
-    call_of,
+    call_taking,
     conditions,
     function_of,
     guards,
     inside,
-    is_constant,
     last_name,
     parent,
     returned,
     same,
     statement_of,
-    string,
+    targets_of,
     text,
     within,
 )
-from codemods.editing.edits import AddArgument, Code, Insert, Support, replace
+from codemods.editing.edits import Code, Insert, Support, replace
 from codemods.rules.ddp.changes import Change, is_support_call, passed_through
-from codemods.rules.ddp.entry_points import EntryPoint
 from codemods.rules.ddp.gpu_count import comes_from_count
+from codemods.rules.ddp.keys import as_asked, can_keep_keys, has_keys, is_about_keys, key_change, unprefixed
+from codemods.rules.ddp.one_gpu import asks_for_one, origins
+from codemods.rules.ddp.scripts.entry_points import EntryPoint
 from codemods.rules.ddp.switches import SEVERAL, Switch, parts, switch_of, switches
-from codemods.rules.ddp.tracing import is_only_logged, options
+from codemods.rules.ddp.tracing import is_only_logged, options, reads, setting_name
+from codemods.rules.ddp.wraps import wrapper_calls
 
 _FAULT = "this would be decided as if the job had one GPU"
 _NEEDS_GPU = re.compile(r"\bcuda\b(?!\.(device_count|is_available|manual_seed|empty_cache))|\.to\([^)]*gpu")
@@ -38,12 +40,7 @@ _NEEDS_GPU = re.compile(r"\bcuda\b(?!\.(device_count|is_available|manual_seed|em
 
 def _uses(project: Project, wrap: ast.expr) -> list[ast.Call]:
     """The calls that make a wrapper: directly, through a subclass, or through a function that returns it."""
-    owner = parent(wrap)
-    found = [call for call in [call_of(wrap)] if call]
-    if isinstance(owner, ast.ClassDef):
-        names = [cls.name for cls in (owner, *project.classes.descendants(owner))]
-        mentions = [n for name in names for m in project.mentioning(name) for n in m.names.get(name, ())]
-        found += filter(None, map(call_of, [*mentions, *project.attributes(*names)]))
+    found = wrapper_calls(project, wrap)
     for call in list(found):
         function = function_of(call)
         if isinstance(function, Def) and len(function.body) <= 12 and function.name != "__init__":
@@ -82,6 +79,8 @@ def _needs_gpu(switch: Switch, uses: list[ast.Call]) -> bool:
 
 def _forced(project: Project, switch: Switch) -> Iterator[Change]:
     node, on = switch.node, switch.on
+    if any(asks_for_one(project, switch)):
+        return
     if any(is_support_call(project, call) for call in within(node, ast.Call)) and switch.kind != "presence":
         return
     if switch.kind == "count":
@@ -100,14 +99,17 @@ def _forced(project: Project, switch: Switch) -> Iterator[Change]:
         yield Change(node, _FAULT, (replace(node, *(("(", *code, ")") if binds_tighter else code)),))
 
 
-def _wrap_on_cpu(project: Project, switch: Switch, call: ast.Call, is_plain: bool) -> Iterator[Change]:
+def _wrap_on_cpu(
+    project: Project, switch: Switch, call: ast.Call, is_plain: bool, asked: str
+) -> Iterator[Change]:
     """Repeats `model = DataParallel(model)` after a branch that needs a GPU."""
     choice, statement, module = _branching(switch.node), statement_of(call), argument(call, 0, "module")
     if not (isinstance(choice, ast.If) and isinstance(statement, ast.Assign) and module):
         return
     target, following = statement.targets[0], block_of(choice)[block_of(choice).index(choice) + 1 :]
     tests = [test for test, _ in conditions(call) if inside(test, choice)]
-    if not all(switch_of(project, part) for test in tests for part, _ in parts(test, True)):
+    around = [switch_of(project, part) for test in tests for part, _ in parts(test, True)]
+    if not all(it and not any(asks_for_one(project, it)) for it in around):
         return
     if text(choice).startswith("elif") or (following and "ranks_without_gpus" in text(following[0])):
         return
@@ -116,33 +118,16 @@ def _wrap_on_cpu(project: Project, switch: Switch, call: ast.Call, is_plain: boo
     if same(target, module):
         dim = argument(call, 3, "dim")
         maker = Support("parallelize") if is_plain else text(call.func)
-        wrap = (f"{text(target)} = ", maker, f"({text(target)}{f', dim={text(dim)}' if dim else ''})")
-        code = ("if ", Support("ranks_without_gpus"), "():\n    ", *wrap)
+        wrap: Code = (maker, f"({text(target)}{f', dim={text(dim)}' if dim else ''})")
+        wrap = unprefixed(wrap, asked) if asked else wrap
+        code = ("if ", Support("ranks_without_gpus"), f"():\n    {text(target)} = ", *wrap)
         yield Change(call, _FAULT, (Insert(choice, code, after=True),))
 
 
-def _switched_on_by_default(entry: EntryPoint, switch: Switch) -> list[Change] | None:
-    """For a flag such as `--parallel`, one edit to its option in place of one to every test of it."""
-    declared = (options(module).get(switch.name) for module in entry.reach.modules)
-    calls = [call for call in declared if call and call in entry.reach]
-    if switch.kind != "flag" or not switch.on or not calls:
-        return None
-    found = []
-    for call in calls:
-        default = argument(call, None, "default")
-        if string(argument(call, None, "action")) != "store_true":
-            return None
-        if default is None:
-            edit = AddArgument(call, ("default=", Support("is_distributed"), "()"))
-            found.append(Change(call, _FAULT, (edit,)))
-        elif is_constant(default, False):
-            found.append(Change(call, _FAULT, (replace(default, Support("is_distributed"), "()"),)))
-    return found
-
-
-def condition_changes(project: Project, entry: EntryPoint) -> Iterator[Change]:
+def guards_of_wraps(project: Project, entry: EntryPoint) -> list[tuple[Switch, ast.Call]]:
+    """The tests of the hardware that decide whether a script wraps, each with its wrap."""
     uses = [call for wrap in entry.wraps for call in _uses(project, wrap) if call in entry.reach]
-    guarding = [
+    return [
         (switch, call)
         for call in uses
         for test, outcome in guards(call)
@@ -150,6 +135,17 @@ def condition_changes(project: Project, entry: EntryPoint) -> Iterator[Change]:
         if not is_support_call(project, switch.node)
         and not any(inside(other, node) for node in _branch(switch, taken=False) for other in uses)
     ]
+
+
+def _is_on_by_default(entry: EntryPoint, switch: Switch) -> bool:
+    """Whether a flag's option has `default=ddp.is_distributed()`."""
+    declared = (options(module).get(switch.name) for module in entry.reach.modules)
+    return any(call and "is_distributed()" in text(call) for call in declared)
+
+
+def condition_changes(project: Project, entry: EntryPoint) -> Iterator[Change]:
+    uses = [call for wrap in entry.wraps for call in _uses(project, wrap) if call in entry.reach]
+    guarding = guards_of_wraps(project, entry)
     if not guarding:
         return
     unwrapping = [
@@ -161,11 +157,30 @@ def condition_changes(project: Project, entry: EntryPoint) -> Iterator[Change]:
         if access in entry.reach and not is_support_call(project, switch.node)
     ]
     several = [switch for switch, _ in guarding if switch.kind != "presence"]
+    # These stay as the script's arguments set them: forcing them could not keep the checkpoint's keys.
+    kept = {switch.name for switch, call in guarding if not can_keep_keys(project, call)} - {""}
+
+    def forced(switch: Switch) -> list[Change]:
+        return (
+            [] if switch.name in kept or _is_on_by_default(entry, switch) else list(_forced(project, switch))
+        )
+
+    overruled = {switch.node for switch in several if forced(switch)}
+    asked = {call: as_asked(project, call, overruled) for _, call in guarding}
+    yield from (
+        key_change(call, condition) for call, condition in asked.items() if condition and has_keys(call)
+    )
+    keeps_keys = overruled or any(call in entry.reach for call in project.calls_to("ddp_support.unprefixed"))
     if several:
-        several += [switch for switch in unwrapping if switch.kind != "presence"]
-        for switch in dict.fromkeys([*several, *_namesakes(project, entry, several)]):
-            changes = _switched_on_by_default(entry, switch)
-            yield from _forced(project, switch) if changes is None else changes
+        followers = [switch for switch in unwrapping if switch.kind != "presence"]
+        followers += [
+            *_namesakes(project, entry, [*several, *followers]),
+            *_passed_on(project, entry, several),
+        ]
+        for switch in dict.fromkeys([*several, *followers]):
+            # The keys are those of the arguments as given, so code about the keys must go by them too.
+            if switch in several or not (keeps_keys and is_about_keys(_branching(switch.node))):
+                yield from forced(switch)
 
     # On the CPU the wrap is switched on only if everything that expects it can follow.
     present = [(switch, call) for switch, call in guarding if switch.kind == "presence"]
@@ -174,7 +189,7 @@ def condition_changes(project: Project, entry: EntryPoint) -> Iterator[Change]:
     if present and not by_hand and not any(_needs_gpu(switch, uses) for switch in expecting):
         for switch, call in present:
             if _needs_gpu(switch, uses):
-                yield from _wrap_on_cpu(project, switch, call, call.func in entry.wraps)
+                yield from _wrap_on_cpu(project, switch, call, call.func in entry.wraps, asked[call])
             else:
                 yield from _forced(project, switch)
         # `if use_gpu and multi_gpu: device_ids = ...` prepares what the wrap reads.
@@ -205,3 +220,21 @@ def _namesakes(project: Project, entry: EntryPoint, known: list[Switch]) -> Iter
             for test in (choice.test for choice in choices):
                 if any(name in text(test) for name in names) and test in entry.reach:
                     yield from (s for s in switches(project, test) if (s.kind, s.name) in wanted)
+
+
+def _passed_on(project: Project, entry: EntryPoint, known: list[Switch]) -> Iterator[Switch]:
+    """The tests of the same flags under other names, as after `fit(model, averaged=args.multi_gpu)`."""
+    flags = [switch for switch in known if switch.kind == "flag" and setting_name(switch.node)]
+    for switch in flags:
+        starts = [switch.node, *(origin.value for origin in origins(project, switch.node) if origin.value)]
+        queue = [
+            *starts,
+            *(read for it in starts if isinstance(it, ast.Attribute) for read in reads(project, it)),
+        ]
+        for node in queue:
+            call = call_taking(node)
+            holders = [*targets_of(node), *(project.calls.receivers(node, call) if call else ())]
+            queue += [read for holder in holders for read in reads(project, holder) if read not in queue]
+            test = next((it.test for it in ancestors(node) if isinstance(it, ast.If | ast.IfExp)), None)
+            if test and node in dict(parts(test, True)) and node in entry.reach:
+                yield Switch("flag", node, switch.on)

@@ -1,8 +1,9 @@
 """Converts each entry point from DataParallel to DistributedDataParallel, whole or not at all."""
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cache, partial
 
 from codemods.analysis.project import Project
 from codemods.analysis.source import Module
@@ -11,21 +12,23 @@ from codemods.editing.edits import fix
 from codemods.rules.base import Diagnosis, Example, Rule
 from codemods.rules.ddp.changes import Change, Obstacle, is_support_call
 from codemods.rules.ddp.clocks import clock_changes
-from codemods.rules.ddp.conditions import condition_changes
+from codemods.rules.ddp.conditions import condition_changes, guards_of_wraps
 from codemods.rules.ddp.decisions import decision_changes
 from codemods.rules.ddp.devices import device_changes
 from codemods.rules.ddp.downloads import download_changes
-from codemods.rules.ddp.entry_points import EntryPoint, entry_points, own_processes
-from codemods.rules.ddp.file_kinds import is_test
 from codemods.rules.ddp.generators import gpu_state_changes
 from codemods.rules.ddp.gpu_count import count_changes
 from codemods.rules.ddp.loaders import loader_changes, loading_note, unshared_loaders
-from codemods.rules.ddp.obstacles import entry_obstacles, module_obstacles
+from codemods.rules.ddp.obstacles import entry_obstacles, module_obstacles, own_process_obstacles
+from codemods.rules.ddp.one_gpu import asks_for_one, listed_as_one, one_gpu_changes
 from codemods.rules.ddp.open_files import open_changes
 from codemods.rules.ddp.reporting import inside_reporter, reporting_changes
+from codemods.rules.ddp.scripts.accounting import account
+from codemods.rules.ddp.scripts.dead_code import is_dead
+from codemods.rules.ddp.scripts.entry_points import EntryPoint, entry_points
+from codemods.rules.ddp.scripts.startup import setup_edits
 from codemods.rules.ddp.seeds import hash_dependent, seed_changes
-from codemods.rules.ddp.startup import setup_edits
-from codemods.rules.ddp.wraps import is_foreign, unused_imports, wrap_changes, wraps
+from codemods.rules.ddp.wraps import is_foreign, unused_imports, wrap_changes, wrapper_calls
 from codemods.rules.ddp.writes import write_changes
 
 _FINDERS = (
@@ -68,13 +71,30 @@ def _is_settled(project: Project, node: ast.AST) -> bool:
 
 
 def _find(project: Project) -> Iterator[Diagnosis]:
-    entries = entry_points(project)
-    if not entries:
-        yield from _without_a_script(project)
-    modules = dict.fromkeys(module for entry in entries for module in entry.reach.modules)
-    surveys = {module: _survey(project, module) for module in modules}
+    entries, survey = project.fact(entry_points), cache(partial(_survey, project))
+    yield from account(project, entries, RULE)
     for entry in entries:
-        yield from _convert(project, entry, [surveys[module] for module in entry.reach.modules])
+        if all(RULE.is_silenced(module_of(wrap).line(wrap.lineno)) for wrap in entry.wraps):
+            continue
+        if refusals := _refusals(project, entry, own_process_obstacles(project, entry)):
+            yield from refusals  # alone, since all that such a script does with its ranks would be listed too
+        else:
+            yield from _convert(project, entry, list(map(survey, entry.reach.modules)))
+
+
+def _refusals(project: Project, entry: EntryPoint, obstacles: Iterable[Obstacle]) -> list[Diagnosis]:
+    outcome = "is not safe under torchrun" if entry.is_converted else "keeps DataParallel"
+    way_out = "To accept it" if entry.is_converted else "To convert the script regardless"
+    way_out += ", end this line with `# migrate-ddp: ignore[data-parallel]`."
+    return [
+        Diagnosis(
+            it.node,
+            f"{entry.script.path} {outcome}: {it.reason}. {it.remedy} {way_out}",
+        )
+        for it in obstacles
+        if it.node in entry.reach
+        and not (_is_settled(project, it.node) or is_dead(project, entry.reach, it.node))
+    ]
 
 
 def _convert(project: Project, entry: EntryPoint, surveys: list[_Survey]) -> Iterator[Diagnosis]:
@@ -83,13 +103,13 @@ def _convert(project: Project, entry: EntryPoint, surveys: list[_Survey]) -> Ite
 
     path = entry.script.path
     obstacles = [*entry_obstacles(project, entry), *(o for survey in surveys for o in survey.obstacles)]
-    obstacles = [obstacle for obstacle in obstacles if is_due(obstacle.node)]
-    for obstacle in obstacles:
-        outcome = "is not safe under torchrun" if entry.is_converted else "keeps DataParallel"
-        yield Diagnosis(obstacle.node, f"{path} {outcome}: {obstacle.reason}. {obstacle.remedy}")
-    if obstacles and not entry.is_converted:
+    yield from (refusals := _refusals(project, entry, obstacles))
+    if refusals and not entry.is_converted:
         return
+    calls = [call for wrap in entry.wraps for call in wrapper_calls(project, wrap) if call in entry.reach]
+    yield from _without_a_split(project, entry, calls)
     changes = [*project.fact(wrap_changes), *project.fact(loader_changes), *condition_changes(project, entry)]
+    changes += one_gpu_changes(project, calls)
     changes += [change for survey in surveys for change in survey.changes]
     changes = [change for change in dict.fromkeys(changes) if is_due(change.node)]
     edits = [edit for change in changes for edit in change.edits]
@@ -102,18 +122,25 @@ def _convert(project: Project, entry: EntryPoint, surveys: list[_Survey]) -> Ite
     whole = fix(*setup_edits(project, entry, changes, share_hashes), *edits)
     message = f"{path} runs this on DataParallel. The fix lets torchrun start it with one process per GPU."
     message += loading_note(filter(is_due, project.fact(unshared_loaders)))
-    for wrap in (wrap for wrap in entry.wraps if not is_foreign(project, wrap)):
-        yield Diagnosis(wrap, message, whole)
+    converted = [wrap for wrap in entry.wraps if not is_foreign(project, wrap)]
+    yield from (Diagnosis(wrap, message, whole) for wrap in converted)
+    only, files = project.options.only, sorted({module_of(wrap).path for wrap in converted})
+    if only is not None and files and only.isdisjoint(files):
+        message = f"{path} keeps DataParallel: it wraps its model in {files[0]}, which is not to be edited."
+        yield Diagnosis(entry.script.tree.body[0], message)
 
 
-def _without_a_script(project: Project) -> Iterator[Diagnosis]:
-    found = [wrap for wrap in project.fact(wraps) if not is_test(module_of(wrap))]
-    if found and not any(any(own_processes(project, module)) for module in project.modules):
+def _without_a_split(project: Project, entry: EntryPoint, calls: list[ast.Call]) -> Iterator[Diagnosis]:
+    """A script whose code keeps every wrap on one GPU gives the right results, and gains nothing."""
+    reasons = [*listed_as_one(project, calls).items()]
+    reasons += [(call, asks_for_one(project, switch)) for switch, call in guards_of_wraps(project, entry)]
+    ones = {call: values[0] for call, values in reasons if values[0] and all(values)}
+    if calls and ones.keys() >= set(calls):
         message = (
-            "DataParallel is kept: no script in this project runs it, so nothing can start the ranks. "
-            'Add the script that does, with an `if __name__ == "__main__":` block.'
+            f"{entry.script.path} splits no model: this asks for one GPU, so each rank would compute the "
+            "whole batch. Ask for several."
         )
-        yield from (Diagnosis(wrap, message) for wrap in found)
+        yield from (Diagnosis(value, message) for value in dict.fromkeys(ones.values()) if value)
 
 
 RULE = Rule(
@@ -139,8 +166,8 @@ RULE = Rule(
 
         A script is converted whole or not at all. Where something in it is not safe, the finding names the
         line and the edit to make; `# migrate-ddp: ignore[data-parallel]` on that line converts the script
-        regardless. On the line of the wrap, the same comment keeps DataParallel. Notebooks, tests and
-        scripts that start their own process group are left alone.
+        regardless. On the line of the wrap, the same comment keeps DataParallel. A wrap in a notebook,
+        in a test or in code that no script runs is left as it is, and listed in a note.
     """,
     example=Example(
         before="""

@@ -3,17 +3,19 @@
 import ast
 import re
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
+from functools import cache, lru_cache
 from posixpath import join, normpath
 
 from codemods.analysis.imports import folders_above
 from codemods.analysis.project import SUPPORT_FILE, Project
 from codemods.analysis.source import Source
-from codemods.analysis.syntax import argument, last_name, string
+from codemods.analysis.syntax import argument, string
 from codemods.editing.edits import Splice, fix
 from codemods.rules.base import Diagnosis, Example, Rule
-from codemods.rules.ddp.entry_points import EntryPoint, entry_points
-from codemods.rules.ddp.tracing import options
+from codemods.rules.ddp.conditions import guards_of_wraps
+from codemods.rules.ddp.one_gpu import origins
+from codemods.rules.ddp.scripts.entry_points import EntryPoint, entry_points
+from codemods.rules.ddp.tracing import options, setting_name
 
 _GAP = r"(?:[ \t]|\\\r?\n)+"
 _WORD = r"""(?:"[^"\n]*"|'[^'\n]*'|\$\([^)]*\)+|(?!\\\r?\n)[^\s;&|)])+"""
@@ -50,12 +52,19 @@ def confuses_torchrun(words: Iterable[str]) -> bool:
 def _find(project: Project) -> Iterator[Diagnosis]:
     if not project.shell_scripts or not any(path.endswith(SUPPORT_FILE) for path in project.sources):
         return
-    converted = {entry.script.path: entry for entry in entry_points(project) if entry.is_converted}
+    converted = {entry.script.path: entry for entry in project.fact(entry_points) if entry.is_converted}
+
+    @cache
+    def switching(path: str) -> set[str]:
+        flags = [it for it, _ in guards_of_wraps(project, converted[path]) if it.kind == "flag" and it.on]
+        given = (origin.value for flag in flags for origin in origins(project, flag.node))
+        return {setting_name(node) for node in (*(flag.node for flag in flags), *given) if node}
+
     for source in project.shell_scripts:
         for launch in _LAUNCH.finditer(source.text):
             before = _start_of_command(source, launch.start())
             if before is not None and (entry := converted.get(_started(project, source, launch))):
-                yield from _with_torchrun(source, launch, before, entry)
+                yield from _with_torchrun(source, launch, before, entry, switching(entry.script.path))
 
 
 @lru_cache(maxsize=2)
@@ -104,13 +113,13 @@ def _started(project: Project, source: Source, launch: re.Match[str]) -> str:
 
 
 def _with_torchrun(
-    source: Source, launch: re.Match[str], before: str, entry: EntryPoint
+    source: Source, launch: re.Match[str], before: str, entry: EntryPoint, switching: set[str]
 ) -> Iterator[Diagnosis]:
     words = [re.sub("[\"']", "", word) for word in re.findall(_WORD, launch["arguments"])]
     exported = _earlier(_EXPORTED, launch)
     inline = _VISIBLE.findall(before)
     visible = (exported + inline)[-1] if exported or inline else None
-    gpus = _gpus(_given(words), entry, visible)
+    gpus = _gpus(_given(words), entry, switching, visible)
     if gpus is None:
         return
     prefix, count = "", gpus if isinstance(gpus, str) else str(len(gpus))
@@ -134,15 +143,18 @@ def _with_torchrun(
     yield Diagnosis((source, launch.start()), message, fix(*edits))
 
 
-def _gpus(given: dict[str, str], entry: EntryPoint, visible: str | None) -> list[str] | str | None:
-    """The GPUs that a command uses, or their number as torchrun takes it. None if it may be one or none."""
+def _gpus(
+    given: dict[str, str], entry: EntryPoint, switching: set[str], visible: str | None
+) -> list[str] | str | None:
+    """The GPUs that a command uses, or their number as torchrun takes it. None if it may be one or none.
+
+    `switching` names the flags, such as `multi_gpu`, that switch a wrap on.
+    """
     declared = [
         call for module in entry.reach.modules for call in options(module).values() if call in entry.reach
     ]
-    # The conversion gives this default to a flag such as --multi-gpu.
-    flags = [
-        call for call in declared if last_name(getattr(_default(call), "func", call)) == "is_distributed"
-    ]
+    flags = [call for call in declared if not switching.isdisjoint(_names(call))]
+    flags = [call for call in flags if string(argument(call, None, "action")) == "store_true"]
     if flags and all(given.keys().isdisjoint(_names(call)) for call in flags):
         return None
     if visible is not None and re.fullmatch(r"(-?\d+,?)?", visible):

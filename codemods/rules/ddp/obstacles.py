@@ -23,9 +23,9 @@ from codemods.analysis.torch_api import words
 from codemods.analysis.values import Function
 from codemods.rules.ddp.changes import Obstacle
 from codemods.rules.ddp.collecting import collecting_obstacles
-from codemods.rules.ddp.entry_points import EntryPoint
 from codemods.rules.ddp.generators import repeated_draws
 from codemods.rules.ddp.open_files import may_write
+from codemods.rules.ddp.scripts.entry_points import EntryPoint, own_processes
 from codemods.rules.ddp.tracing import is_only_logged
 from codemods.rules.ddp.workers import runs_in_worker
 from codemods.rules.ddp.wraps import is_foreign
@@ -41,6 +41,15 @@ _MAPPED_FILES = words("numpy.memmap numpy.lib.format.open_memmap")
 _STARTERS = words(
     """multiprocessing.Process torch.multiprocessing.Process torch.multiprocessing.spawn threading.Thread"""
 )
+
+
+def own_process_obstacles(project: Project, entry: EntryPoint) -> Iterator[Obstacle]:
+    remedy = (
+        "If you never take that path, remove it. If you do, put the ignore comment on the wrap "
+        f"({module_of(entry.wraps[0]).path}:{entry.wraps[0].lineno}) instead."
+    )
+    for call in (call for module in entry.reach.modules for call in own_processes(project, module)):
+        yield Obstacle(call, f"it has a distributed path of its own, with `{last_name(call.func)}`", remedy)
 
 
 def entry_obstacles(project: Project, entry: EntryPoint) -> Iterator[Obstacle]:

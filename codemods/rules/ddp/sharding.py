@@ -16,8 +16,8 @@ from codemods.analysis.syntax import (
 )
 from codemods.editing.edits import AddArgument, Edit, Insert, Support, fix, replace
 from codemods.rules.base import Diagnosis, Example, Rule
-from codemods.rules.ddp.entry_points import entry_points
 from codemods.rules.ddp.partial_batch import sharded_loops
+from codemods.rules.ddp.scripts.entry_points import entry_points
 from codemods.rules.ddp.shard_steps import Header, Step, Unfit, header_of, is_backward, step_of
 
 
@@ -33,7 +33,7 @@ def _find(project: Project) -> Iterator[Diagnosis]:
 def _training_places(project: Project) -> dict[ast.AST, set[str]]:
     """The loop around each `backward()`, or else that call, with the converted scripts that reach it."""
     places: dict[ast.AST, set[str]] = {}
-    for entry in (entry for entry in entry_points(project) if entry.is_converted):
+    for entry in (entry for entry in project.fact(entry_points) if entry.is_converted):
         for call in (call for module in entry.reach.modules for call in module.calls("backward")):
             if is_backward(call) and call in entry.reach:
                 loops = (it for it in ancestors(call) if isinstance(it, Loop))

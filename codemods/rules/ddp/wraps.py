@@ -20,6 +20,7 @@ from codemods.analysis.syntax import (
     module_of,
     parent,
     start,
+    string,
 )
 from codemods.analysis.torch_api import DATA_PARALLEL
 from codemods.analysis.values import ANYTHING, Container, External
@@ -82,14 +83,47 @@ def _is_installed(project: Project, node: ast.expr) -> bool:
     return all(isinstance(value, External) and not value.name.startswith(ours) for value in values)
 
 
-def wraps(project: Project) -> list[ast.expr]:
+def wraps_anywhere(project: Project) -> list[ast.expr]:
     """What names a wrapper or its functional form in order to use it, converted or not."""
     found = [node for node in _class_uses(project) if _makes_wrapper(node)]
     found += project.references_to(f"{SUPPORT_MODULE}.parallelize")
     found += [node for name in _FUNCTIONS[:2] for node in _function_uses(project, name)]
     found += project.fact(installed_wrappers)
-    in_scripts = (node for node in found if module_of(node).path.endswith(".py"))
-    return sorted(in_scripts, key=lambda node: (module_of(node).path, start(node)))
+    return sorted(found, key=lambda node: (module_of(node).path, start(node)))
+
+
+def wraps(project: Project) -> list[ast.expr]:
+    """Those outside notebooks."""
+    return [node for node in project.fact(wraps_anywhere) if module_of(node).path.endswith(".py")]
+
+
+def unclear_wraps(project: Project) -> list[ast.expr]:
+    """Where DataParallel is handed on or looked up, so that it may be called somewhere else."""
+    found = [node for node in _class_uses(project) if not _makes_wrapper(node) and _is_handed_on(node)]
+    for module in (module for module in project.modules if "DataParallel" in module.text):
+        lookups = (call for call in module.calls("getattr") if string(argument(call, 1)) == "DataParallel")
+        unknown = (call.func for call in module.calls("DataParallel") if project.infer(call.func) == ANYTHING)
+        found += [*lookups, *unknown]
+    return found
+
+
+def _is_handed_on(node: ast.expr) -> bool:
+    taker = call_taking(node)
+    is_test = taker is not None and re.search(
+        "instance|subclass|^is_?[A-Z_]|cast$", last_name(taker.func), re.I
+    )
+    return (taker is not None and not is_test) or node in getattr(parent(node), "values", ())
+
+
+def wrapper_calls(project: Project, wrap: ast.expr) -> list[ast.Call]:
+    """The calls that make a wrapper, directly or through a subclass."""
+    owner = parent(wrap)
+    found = [call for call in [call_of(wrap)] if call]
+    if isinstance(owner, ast.ClassDef):
+        names = [cls.name for cls in (owner, *project.classes.descendants(owner))]
+        mentions = [n for name in names for m in project.mentioning(name) for n in m.names.get(name, ())]
+        found += filter(None, map(call_of, [*mentions, *project.attributes(*names)]))
+    return found
 
 
 def _is_original(project: Project, node: ast.expr) -> bool:

@@ -25,6 +25,7 @@ class Command:
     """What follows `python` or `torchrun`, as it was typed."""
     script: str
     """Its path in the project."""
+    folder: str = "."
 
     @classmethod
     def parse(cls, text: str, files: Collection[str]) -> "Command":
@@ -44,17 +45,10 @@ class Command:
                 'and its arguments without a launcher, as in --run "train.py --epochs 1".'
             )
         move = f"cd {match['folder']} && " if match["folder"] else ""
-        return cls(move + match["variables"], match["call"].strip(), script)
+        return cls(move + match["variables"], match["call"].strip(), script, folder)
 
     def started_by(self, program: str) -> str:
         return f"{self.setup}{program} {self.call}"
-
-
-def target_of(script: str) -> list[str]:
-    """The words that name a script to `python` or `torchrun`."""
-    if script.endswith("/__main__.py"):
-        return ["-m", script.removesuffix("/__main__.py").removeprefix("src/").replace("/", ".")]
-    return [f"./{script}" if script.startswith("-") else script]
 
 
 def torchrun(ranks: int, call: str) -> list[str]:

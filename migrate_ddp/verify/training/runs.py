@@ -68,9 +68,8 @@ class Runner:
         (folder / "program").write_bytes(
             os.fsencode(_PROGRAM.format(rank=rank, folder=shlex.quote(str(folder))))
         )
-        start = shlex.join(
-            [*(sandbox.torchrun if request.ranks > 1 else ()), "/bin/sh", str(folder / "program")]
-        )
+        program = "/bin/sh", str(folder / "program")
+        start = shlex.join(sandbox.on_each_gpu(*program) if request.ranks > 1 else program)
         variables = self._variables(folder, request)
         with sandbox.progress(title) as update:
 

@@ -26,7 +26,7 @@ def with_the_standard_library(folder):
     yield lambda: os.rename(folder / "image.png", folder / "model.pt")
     yield lambda: sqlite3.connect(folder / "runs.db").execute("create table runs (name)")
     yield lambda: ctypes.CDLL(None).fopen(os.fsencode(folder / "data.h5"), b"w")
-    yield lambda: subprocess.run('echo spoilt > log.txt; rm -rf ./* .cache', shell=True, cwd=folder)
+    yield lambda: subprocess.run("echo spoilt > log.txt; rm -rf ./* .cache", shell=True, cwd=folder)
 
 
 def with_native_writers(folder):

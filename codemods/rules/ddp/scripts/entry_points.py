@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from posixpath import basename
 
+from codemods.analysis.file_kinds import acts, is_test
+from codemods.analysis.packaging import PACKAGING_FILES
 from codemods.analysis.project import Project
 from codemods.analysis.source import Module
 from codemods.analysis.syntax import Def, conditions, has_main_guard, last_name, module_of
 from codemods.analysis.torch_api import words
-from codemods.rules.ddp.file_kinds import acts, is_test
-from codemods.rules.ddp.reach import Graph, Reach, unit_of
+from codemods.rules.ddp.scripts.reach import Graph, Reach, unit_of
 from codemods.rules.ddp.wraps import wraps
 
 _CONSOLE_SCRIPT = re.compile(r"""=\s*["']?([\w.]+):(\w+)""")
@@ -32,9 +33,12 @@ class EntryPoint:
     wraps: list[ast.expr]
     is_converted: bool
 
+    @property
+    def trains(self) -> bool:
+        return _trains(self.reach)
+
 
 def entry_points(project: Project) -> list[EntryPoint]:
-    """Scripts that use DistributedDataParallel or a framework of their own are not among them."""
     everywhere = project.fact(wraps)
     if not everywhere:
         return []
@@ -42,7 +46,7 @@ def entry_points(project: Project) -> list[EntryPoint]:
     for script, commands in _scripts(project, {module_of(wrap) for wrap in everywhere}):
         reach = Reach(project.fact(Graph), script, commands)
         reached = [wrap for wrap in everywhere if wrap in reach and not _is_for_training(wrap, reach)]
-        if reached and not any(call in reach for m in reach.modules for call in own_processes(project, m)):
+        if reached:
             is_converted = any(project.calls_in(script, _SETUP))
             found.append(EntryPoint(script, commands, reach, reached, is_converted))
     return found
@@ -54,19 +58,20 @@ def _is_for_training(wrap: ast.expr, reach: Reach) -> bool:
     parts = (part for test in tests for part in getattr(test, "values", [test]))
     if not any(re.fullmatch("(is_?)?train(ing)?", last_name(part), re.I) for part in parts):
         return False
-    return not any(call in reach for module in reach.modules for call in module.calls("backward"))
+    return not _trains(reach)
+
+
+def _trains(reach: Reach) -> bool:
+    return any(call in reach for module in reach.modules for call in module.calls("backward", "zero_grad"))
 
 
 def own_processes(project: Project, module: Module) -> list[ast.Call]:
+    """Where a file starts a process group itself, or through a framework."""
     return project.calls_in(module, _OWN_PROCESSES)
 
 
 def _scripts(project: Project, wrapping: set[Module]) -> Iterator[tuple[Module, list[Def]]]:
-    packaging = (
-        source.text
-        for path, source in project.sources.items()
-        if basename(path) in ("setup.py", "setup.cfg", "pyproject.toml")
-    )
+    packaging = (source.text for path, source in project.sources.items() if basename(path) in PACKAGING_FILES)
     installed = [match.groups() for text in packaging for match in _CONSOLE_SCRIPT.finditer(text)]
     for module in project.modules:
         if not module.path.endswith(".py") or basename(module.path) == "setup.py" or is_test(module):

@@ -9,6 +9,7 @@ from posixpath import dirname, join
 from typing import Any
 
 from codemods.analysis import scopes
+from codemods.analysis.file_kinds import acts, is_test
 from codemods.analysis.project import Project
 from codemods.analysis.source import Module
 from codemods.analysis.syntax import (
@@ -24,7 +25,6 @@ from codemods.analysis.syntax import (
     text,
 )
 from codemods.analysis.values import Class, Function, Namespace, Plain
-from codemods.rules.ddp.file_kinds import acts, is_test
 
 Definition = Def | ast.ClassDef
 _INERT_DECORATORS = (
@@ -219,6 +219,10 @@ class Reach:
                 paths = project.imported_by(module)
                 self.unreadable += [(module, path) for path in paths if path in project.unreadable]
                 queue += filter(None, map(project.module, paths))
+
+    def may_look_up(self, definition: ast.AST) -> bool:
+        """Whether a function or class may be used without being named: as a command, or through `getattr`."""
+        return definition in self._roots
 
     def __contains__(self, node: ast.AST) -> bool:
         if module_of(node) not in self._loaded:

@@ -1,6 +1,7 @@
 """Whether a file is a script or a test."""
 
 import ast
+import re
 from posixpath import basename
 
 from codemods.analysis.source import Module, per_file
@@ -28,4 +29,9 @@ def is_test(module: Module) -> bool:
     imported = {alias.name for node in module.nodes(ast.Import) for alias in node.names}
     imported |= {node.module or "" for node in module.nodes(ast.ImportFrom) if not node.level}
     in_suite = "tests" in module.path.split("/") and basename(module.path).startswith("test_")
-    return in_suite or bool(imported & {"pytest", "unittest"})
+    if in_suite or imported.isdisjoint({"pytest", "unittest"}):
+        return in_suite
+    # Editors add such imports to scripts by mistake.
+    names = [module.path, *(node.name for node in module.nodes(ast.FunctionDef))]
+    has_suite = "TestCase" in module.text or "pytest." in module.text
+    return has_suite or any(re.search(r"(^|/|_)(conf)?tests?(_|/|\.py$)", name) for name in names)

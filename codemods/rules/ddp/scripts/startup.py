@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 
 from codemods.analysis import scopes
+from codemods.analysis.loading import past_path_changes
 from codemods.analysis.project import Project
 from codemods.analysis.source import Module, per_file
 from codemods.analysis.syntax import (
@@ -18,7 +19,7 @@ from codemods.analysis.syntax import (
 )
 from codemods.editing.edits import Code, Insert, Support
 from codemods.rules.ddp.changes import Change
-from codemods.rules.ddp.entry_points import EntryPoint
+from codemods.rules.ddp.scripts.entry_points import EntryPoint
 
 # Calls that use no GPU, random number or stream, and write nothing.
 _INERT = re.compile(
@@ -38,7 +39,11 @@ def setup_edits(
     script = entry.script
     at_import = [change.node for change in changes if _runs_at_import(change.node)]
     active = {module_of(node) for node in at_import}
-    active |= {module for module in entry.reach.modules[1:] if any(_activity(project, module))}
+    active |= {
+        module
+        for module in entry.reach.modules[1:]
+        if not _only_sets_path(module) and any(_activity(project, module))
+    }
     early = [node for node in (*at_import, *_activity(project, script)) if module_of(node) is script]
     early += [it for it in script.imports if _runs_at_import(it) and _loads(project, it, active - {script})]
 
@@ -55,10 +60,18 @@ def setup_edits(
         imports = [node for node in body[:first_active] if isinstance(node, ast.Import | ast.ImportFrom)]
         call = code("__name__") if is_imported else code()
         # The support file is imported after the last import that precedes this, so it must come first.
-        found.append(Insert(imports[-1], call, after=True) if imports else Insert(body[first_active], call))
+        place = past_path_changes(imports[-1]) if imports else body[first_active]
+        found.append(Insert(place, call, after=bool(imports)))
     elif guard and not (entry.commands and len(guard.body) == 1):
         found.append(Insert(guard.body[0], code()))
     return found
+
+
+def _only_sets_path(module: Module) -> bool:
+    """As an `_init_paths.py` does, which may be what makes the support file visible."""
+    imported = {getattr(it, "module", None) or alias.name for it in module.imports for alias in it.names}
+    is_quiet = "sys.path" in module.text and not module.calls("print", "open")
+    return is_quiet and imported <= {"__future__", "sys", "os", "os.path", "pathlib"}
 
 
 def _top_statement(node: ast.AST) -> ast.stmt:

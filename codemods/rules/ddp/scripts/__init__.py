@@ -1,0 +1,1 @@
+"""Which scripts are converted, and what becomes of each DataParallel."""

@@ -1,0 +1,48 @@
+"""Says what becomes of each DataParallel that no script's conversion or refusal covers."""
+
+import ast
+from collections.abc import Iterator, Sequence
+
+from codemods.analysis.file_kinds import is_test
+from codemods.analysis.notebook import Notebook
+from codemods.analysis.project import Project
+from codemods.analysis.syntax import module_of
+from codemods.rules.base import Diagnosis, Rule
+from codemods.rules.ddp.scripts.entry_points import EntryPoint, own_processes
+from codemods.rules.ddp.wraps import unclear_wraps, wraps_anywhere
+
+_NO_SCRIPT = (
+    "DataParallel is kept: no script in this project runs it, so nothing can start the ranks. "
+    'Add the script that does, with an `if __name__ == "__main__":` block.'
+)
+_UNCLEAR = (
+    "This DataParallel is kept, because what is done with it cannot be followed. "
+    "Call `nn.DataParallel(model)` directly where the model is wrapped."
+)
+
+
+def account(project: Project, entries: Sequence[EntryPoint], rule: Rule) -> Iterator[Diagnosis]:
+    run = {wrap for entry in entries for wrap in entry.wraps}
+    unclear = unclear_wraps(project)
+    for wrap in (*project.fact(wraps_anywhere), *unclear):
+        if reason := _why_out_of_scope(project, wrap, rule):
+            yield Diagnosis(wrap, f"DataParallel is left as it is: {reason}.", is_note=True)
+        elif wrap in unclear:
+            yield Diagnosis(wrap, _UNCLEAR)
+        elif wrap not in run:
+            has_script = entries or any(own_processes(project, module) for module in project.modules)
+            unused = "DataParallel is left as it is: no script runs this code."
+            yield Diagnosis(wrap, unused, is_note=True) if has_script else Diagnosis(wrap, _NO_SCRIPT)
+
+
+def _why_out_of_scope(project: Project, wrap: ast.expr, rule: Rule) -> str:
+    module, only = module_of(wrap), project.options.only
+    if any(name.startswith("ddp_support.") for name in project.names(wrap)):
+        return ""
+    if isinstance(module, Notebook):
+        return "a notebook cannot be started by torchrun"
+    if is_test(module):
+        return "this is a test"
+    if rule.is_silenced(module.line(wrap.lineno)):
+        return "its line has the ignore comment"
+    return "its file is excluded" if only is not None and module.path not in only else ""

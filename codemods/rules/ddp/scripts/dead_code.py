@@ -1,0 +1,139 @@
+"""Code that no caller can reach, and that therefore keeps no script from being converted.
+
+    def summary(net, modules=None):    # nobody passes `modules`
+        if modules is not None: ...
+
+Unlike `Reach`, which may include too much, this must be sure.
+"""
+
+import ast
+
+from codemods.analysis import scopes
+from codemods.analysis.classes import class_around, class_of, is_constructor, own_attribute
+from codemods.analysis.project import Project
+from codemods.analysis.source import Module
+from codemods.analysis.syntax import (
+    Callable,
+    Def,
+    ancestors,
+    assigned_value,
+    call_of,
+    decorated,
+    function_of,
+    guards,
+    is_constant,
+    is_load,
+    last_name,
+    parent,
+)
+from codemods.analysis.torch_api import MODULE, MODULE_ATTRIBUTES
+from codemods.rules.ddp.scripts.reach import Reach
+
+_DEPTH = 4
+
+
+def is_dead(project: Project, reach: Reach, node: ast.AST) -> bool:
+    return _Search(project, reach).is_dead(node, _DEPTH)
+
+
+class _Search:
+    def __init__(self, project: Project, reach: Reach) -> None:
+        self._project, self._reach = project, reach
+
+    def is_dead(self, node: ast.AST, depth: int) -> bool:
+        if not depth:
+            return False
+        if any(self._outcome(test, depth) is (not holds) for test, holds in guards(node)):
+            return True
+        inner = [node, *ancestors(node)]
+        loops = (it for it in inner if isinstance(it, ast.For) and any(part in inner for part in it.body))
+        if any(self._outcome(loop.iter, depth) is False for loop in loops):
+            return True
+        if (function := function_of(node)) is None:
+            return False
+        if self.is_dead(function, depth - 1):
+            return True
+        mentions = self._mentions(function)
+        return mentions is not None and all(
+            it not in self._reach or self.is_dead(it, depth - 1) for it in mentions
+        )
+
+    def _mentions(self, function: Callable) -> list[ast.expr] | None:
+        """All that can run a function. None if it may also be run by a name that is not written out."""
+        project, cls = self._project, class_of(function)
+        if isinstance(function, ast.Lambda) or self._reach.may_look_up(cls or function):
+            return None
+        if function.decorator_list and not decorated(function, "staticmethod", "classmethod"):
+            return None
+        if cls and is_constructor(function):
+            is_alone = not (cls.decorator_list or project.classes.descendants(cls))
+            return project.calls.mentions(cls.name) if is_alone else None
+        if cls:
+            is_plain = project.classes.external_bases(cls) <= {MODULE, "object"}
+            is_special = function.name.startswith("__") or function.name in (*MODULE_ATTRIBUTES, "forward")
+            if (
+                not is_plain
+                or is_special
+                or any(self._is_dispatched(function, it) for it in self._reach.modules)
+            ):
+                return None
+        return project.calls.mentions(function.name)
+
+    def _is_dispatched(self, method: Def, module: Module) -> bool:
+        """Whether a file may call a method through `getattr`, by its name or by one that is computed."""
+        names = [call.args[1] for call in module.calls("getattr") if len(call.args) > 1]
+        return any(not isinstance(name, ast.Constant) or name.value == method.name for name in names)
+
+    def _outcome(self, test: ast.expr, depth: int) -> bool | None:
+        """What a test always gives, if that is known."""
+        match test:
+            case ast.UnaryOp(op=ast.Not(), operand=operand):
+                return None if (inner := self._outcome(operand, depth)) is None else not inner
+            case ast.BoolOp(op=op, values=values):
+                deciding, outcomes = isinstance(op, ast.Or), [self._outcome(it, depth) for it in values]
+                return deciding if deciding in outcomes else None if None in outcomes else not deciding
+            case ast.Compare(left=left, ops=[op], comparators=[other]) if is_constant(other, None):
+                is_none = {
+                    is_constant(value, None) if value else None for value in self._literals(left, depth)
+                }
+                if len(is_none) == 1 and None not in is_none:
+                    return is_none.pop() == isinstance(op, ast.Is | ast.Eq)
+                return None
+        truths = {bool(ast.literal_eval(value)) if value else None for value in self._literals(test, depth)}
+        return truths.pop() if len(truths) == 1 else None
+
+    def _literals(self, node: ast.expr | None, depth: int) -> list[ast.expr | None]:
+        """The constants that an expression can be. None stands for anything else."""
+        if isinstance(node, ast.Constant) or (isinstance(node, ast.Tuple) and not node.elts):
+            return [node]
+        given: list[ast.expr | None] = []
+        if depth and isinstance(node, ast.Name) and function_of(node):
+            for binding in scopes.bindings(node):
+                is_own = isinstance(binding, ast.Name) and function_of(binding)
+                given += (
+                    self._passed(binding)
+                    if isinstance(binding, ast.arg)
+                    else [assigned_value(binding) if is_own else None]
+                )
+        elif depth and isinstance(node, ast.Attribute) and own_attribute(node) and class_around(node):
+            stores = [it for it in self._project.attributes(node.attr) if not is_load(it)]
+            is_set_by_name = any(
+                module.calls("setattr", "vars") or "__dict__" in module.attributes
+                for module in self._reach.modules
+            )
+            given = [None] if is_set_by_name else [assigned_value(store) for store in stores]
+        return [value for source in given for value in self._literals(source, depth - 1)] or [None]
+
+    def _passed(self, parameter: ast.arg) -> list[ast.expr | None]:
+        function = function_of(parameter)
+        assert function
+        passed, complete = self._project.calls.passed_to(parameter)
+        callers = {call for call, _ in self._project.calls.callers(function)}
+        mentions = self._mentions(function)
+        is_known = mentions is not None and all(call_of(it) in callers or _is_in_super(it) for it in mentions)
+        return [*passed] if complete and is_known else [None]
+
+
+def _is_in_super(mention: ast.expr) -> bool:
+    outer = parent(mention)
+    return isinstance(outer, ast.Call) and last_name(outer.func) in ("super", "isinstance")

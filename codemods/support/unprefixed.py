@@ -1,0 +1,63 @@
+"""For a wrap that only torchrun switches on: the model is split, and keeps the keys of the bare model."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+from torch import nn
+
+from .wrapper import DataParallel
+
+
+class _Unprefixed(DataParallel):
+    """Is called as `wrapper` is. Its layers, keys and attributes are those of the model inside."""
+
+    def __init__(self, wrapper: Any) -> None:
+        nn.Module.__init__(self)
+        model = wrapper.module
+        members = {name: vars(model)[name] for name in ("_modules", "_parameters", "_buffers")}
+        vars(self).update(members, module=model, training=model.training, _wrapper=wrapper)
+
+    def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        return self._wrapper.forward(*inputs, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        model, wrapper = vars(self)["module"], vars(self)["_wrapper"]
+        return getattr(model if hasattr(model, name) or name not in dir(wrapper) else wrapper, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_wrappers = name in ("scatter", "replicate", "parallel_apply", "gather")
+        setattr(self._wrapper if is_wrappers else self.module, name, value)
+
+    def train(self, mode: bool = True) -> Any:
+        self._wrapper.train(mode)
+        vars(self)["training"] = mode
+        return self
+
+    def apply(self, function: Any) -> Any:
+        self.module.apply(function)
+        return self
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        self._wrapper._apply(*args, **kwargs)
+        return self
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module.state_dict(*args, **kwargs)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module.load_state_dict(*args, **kwargs)
+
+    def _load_from_state_dict(self, *args: Any) -> None:  # when it is a layer of a larger model
+        self.module._load_from_state_dict(*args)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Pickles as the bare model."""
+        return operator.getitem, ([self.module], 0)
+
+
+def unprefixed(wrapper: Any, unless: Any) -> Any:
+    """A wrapper whose keys lack `module.`, `unless` the script would have wrapped without torchrun too."""
+    is_plain = isinstance(wrapper, nn.DataParallel) and not isinstance(wrapper, _Unprefixed)
+    return _Unprefixed(wrapper) if is_plain and not unless else wrapper

@@ -1,0 +1,1 @@
+"""Imports each changed module and starts each converted script, before and after."""

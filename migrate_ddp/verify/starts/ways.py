@@ -1,0 +1,107 @@
+"""The commands by which a file may be started or imported, the likeliest first."""
+
+import re
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from posixpath import basename, dirname, relpath
+
+from codemods import engine
+from codemods.analysis.loading import ABOVE, Loading, has_relative_import, root_of_top
+from codemods.analysis.source import Module
+from codemods.options import Options
+from migrate_ddp.discovery import Sources
+from migrate_ddp.verify.training.command import Command
+
+
+@dataclass(frozen=True)
+class Way:
+    target: tuple[str, ...]
+    """A path, `-m` and a name, or `import` and a name."""
+    folder: str = ""
+    roots: tuple[str, ...] = ()
+    """For PYTHONPATH."""
+    installed: tuple[str, ...] = ()
+    """If given, an import sees these packages and nothing else of the project, as after `pip install`."""
+
+    def command(self, program: Sequence[str]) -> str:
+        move = f"cd {shlex.quote(_as_path(self.folder))} && " if self.folder else ""
+        path = ":".join(relpath(root or ".", self.folder or ".") for root in self.roots)
+        words = [*program, *self.target]
+        if "--" in program and self.target[0] == "-m":  # torchrun must still read `-m` as its own
+            words = [*program[:-1], "-m", "--", self.target[1]]
+        return move + (f"PYTHONPATH={shlex.quote(path)} " if path else "") + shlex.join(words)
+
+
+def _as_path(path: str) -> str:
+    return f"./{path}" if path.startswith("-") else path
+
+
+class Ways:
+    def __init__(self, sources: Sources, run: str = "") -> None:
+        self._name = sources.root.name
+        self.project = engine.index(sources.files, Options(folder_name=self._name))[0]
+        self.loading = self.project.fact(Loading)
+        self._run = Command.parse(run, sources.files) if run else None
+
+    def to_start(self, path: str) -> list[Way]:
+        module, loading = self.project.module(path), self.loading
+        by_path = Way((_as_path(path),))
+        if module is None:
+            return [by_path]
+        named = loading.named_root(module)
+        root = root_of_top(loading.package_top(module)) if named is None else named
+        if named is not None or has_relative_import(module) or basename(path) == "__main__.py":
+            ways = self._with_dash_m(module, root)
+            return self._after_the_users(path, ways if has_relative_import(module) else [*ways, by_path])
+        tops = [top for _, top in loading.absolute_imports(module)]
+        others = tuple(dict.fromkeys(root for root in map(root_of_top, tops) if root != dirname(path)))
+        plain = [by_path, Way((_as_path(basename(path)),), dirname(path))]
+        helped = [Way(by_path.target, roots=others)] if others else []
+        if others and path.startswith(others[0]) and dirname(path) not in map(root_of_top, tops):
+            helped = [*self._with_dash_m(module, others[0])[:1], *helped]
+        finds_them = all(top in loading.installed or root_of_top(top) == dirname(path) for top in tops)
+        finds_them |= any(loading.changes_path(module, statement) for statement in module.tree.body)
+        return self._after_the_users(path, [*plain, *helped] if finds_them else [*helped, *plain])
+
+    def _after_the_users(self, path: str, ways: list[Way]) -> list[Way]:
+        """`--run` shows how its script is really started."""
+        if (run := self._run) and run.script == path:
+            words = shlex.split(run.call)
+            listed = re.search(r"\bPYTHONPATH=([\w./:-]+)(\s|$)", run.setup)
+            roots = tuple(relpath(f"{run.folder}/{it}") for it in listed[1].split(":")) if listed else ()
+            folder = "" if run.folder == "." else run.folder
+            ways = [Way(tuple(words[: 1 + (words[0] == "-m")]), folder, roots), *ways]
+        return list(dict.fromkeys(ways))
+
+    def _with_dash_m(self, module: Module, root: str) -> list[Way]:
+        target = "-m", self._dotted(module, root).removesuffix(".__main__")
+        if root and root != ABOVE and self.loading.distribution(module) is not None:
+            return [Way(target), Way(target, roots=(root,))]
+        return [Way(target, root)]
+
+    def _dotted(self, module: Module, root: str) -> str:
+        location = module.path.removesuffix(".py")
+        location = f"{self._name}/{location}" if root == ABOVE else relpath(location, root or ".")
+        return location.replace("/", ".").removesuffix(".__init__")
+
+    def to_import(self, module: Module) -> list[list[Way]]:
+        """One list for each name that a module is imported by."""
+        loading = self.loading
+        scripts = loading.loaders_of([module])
+        # A module may count on what its scripts have on sys.path.
+        roots = [root for script in scripts for root in sorted(loading.start_roots(script))]
+        roots += [root_of_top(top) for it in scripts for _, top in loading.absolute_imports(it)]
+        found = []
+        for top in sorted(loading.tops[module]):
+            root = root_of_top(top)
+            target = "import", self._dotted(module, root)
+            ways = [Way(target, roots=tuple(dict.fromkeys([root, *roots])))]
+            if top in loading.installed:
+                tops = (it for it, folder in loading.installed.items() if folder == loading.installed[top])
+                files = tuple(
+                    (it or ".") if it in self.project.imports.children else f"{it}.py" for it in tops
+                )
+                ways.insert(0, Way(target, installed=files))
+            found.append(ways)
+        return found

@@ -1,0 +1,113 @@
+"""With no data and no options, each changed module is imported and each converted script started."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from migrate_ddp.discovery import Sources
+from migrate_ddp.verify.starts.ways import Ways
+from tests.app.helpers import cli, commit, git, report_of, with_branch
+from tests.helpers import as_files
+
+PARSES = """
+import argparse
+parser = argparse.ArgumentParser()
+parser.add_argument("--data", required=True)
+"""
+TRAINS = """
+import torch
+
+if __name__ == "__main__":
+    arguments = parser.parse_args()
+    torch.nn.DataParallel(torch.nn.Linear(2, 2))(torch.load(arguments.data)).sum().backward()
+"""
+
+
+def outcomes(report):
+    return {start["command"]: start["effect"] for start in report["verification"]["starts"]}
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "effect", "verdict"),
+    [
+        ("", "import absent", "broken", "failed"),
+        ("", "from .. import neighbour", "broken", "failed"),
+        ("", "import os; os._exit(3)", "broken", "failed"),
+        ("open('data')", "import ddp_support; open('data')", "broken", "failed"),
+        ("import absent", "import ddp_support, absent", "broken", "failed"),
+        ("import absent", "import absent, os", "stops", "not verified"),
+        ("f(async=True)", "import absent", "stops", "not verified"),
+        ("", "import os", "works", "not verified"),
+    ],
+)
+def test_only_a_new_error_fails_the_branch(project, before, after, effect, verdict):
+    with_branch(project, {"main.py": "import nets.a", "nets/a.py": before}, {"nets/a.py": after})
+    _, report = report_of("verify", project, "--select", "ddp")
+    assert (outcomes(report), report["verdict"]) == ({"import nets.a": effect}, verdict)
+
+
+def test_an_installed_package_must_import_without_its_neighbours(project):
+    base = {"setup.py": "setup(packages=['lib'])", "lib/__init__.py": "", "lib/io.py": "", "helper.py": ""}
+    _, report = report_of("verify", with_branch(project, base, {"lib/io.py": "import helper"}))
+    assert outcomes(report) == {"import lib.io": "broken"}
+
+
+def test_a_script_does_not_see_the_projects_folder_unless_it_did(project):
+    base = {"tools/run.py": "if __name__ == '__main__': pass"}
+    changes = {"ddp_support.py": "", "tools/run.py": "import ddp_support\n" + base["tools/run.py"]}
+    _, report = report_of("verify", with_branch(project, base, changes))
+    assert outcomes(report) == {"python tools/run.py": "broken"}
+
+
+def test_the_launch_command_is_one_that_was_started_and_works(project):
+    files = {"lab/options.py": PARSES, "lab/train.py": "from lab.options import parser" + TRAINS}
+    status, report = report_of("migrate", commit(project, files))
+    [command] = report["launch_commands"]
+    assert (status, command) == (0, "torchrun --nproc-per-node 2 -m lab.train")
+    assert outcomes(report) == {command: "works"}
+    assert report["verify_commands"][0].endswith("--run '-m lab.train ARGS'")
+    git(project, "switch", "migrate-ddp")
+    local = command.replace("torchrun", f"{sys.executable} -m torch.distributed.run --standalone", 1)
+    done = subprocess.run(local, shell=True, cwd=project, capture_output=True, text=True)
+    assert "required: --data" in done.stderr
+
+
+def test_a_script_that_crashes_at_import_is_left_to_do(project):
+    result = cli("migrate", commit(project, {"train.py": "import absent" + PARSES + TRAINS}))
+    left = result.stdout.partition("Verification")[0]
+    assert (result.exit_code, "Nothing" in left) == (1, False)
+    assert "crashes at import, as the original does: ModuleNotFoundError: No module named 'absent'" in left
+
+
+def test_a_script_that_fails_only_on_ranks_fails_the_branch(project):
+    script = "import os\nassert 'RANK' not in os.environ" + PARSES + TRAINS
+    commit(project, {"train.py": script.replace("environ", "environ  # migrate-ddp: ignore")})
+    _, report = report_of("migrate", project)
+    assert (list(outcomes(report).values()), report["verdict"]) == (["broken"], "failed")
+
+
+MAIN = "\nif __name__ == '__main__': pass"
+
+
+@pytest.mark.parametrize(
+    ("files", "run", "command"),
+    [
+        ({"a b/train.py": MAIN}, "", "torchrun 'a b/train.py'"),
+        ({"lab/train.py": MAIN, "README.md": "$ python -m lab.train"}, "", "torchrun -m lab.train"),
+        ({"lab/train.py": MAIN, "go.sh": "python3 -u -m lab.train"}, "", "torchrun -m lab.train"),
+        ({"lab/train.py": "from . import a" + MAIN, "lab/a.py": ""}, "", "torchrun -m lab.train"),
+        ({"code/lab/train.py": "from . import a" + MAIN}, "", "cd code && torchrun -m lab.train"),
+        ({"lab/__main__.py": "", "lab/__init__.py": ""}, "", "torchrun -m lab"),
+        (
+            {"lab/train.py": "import a, b" + MAIN, "lab/a.py": "", "b.py": ""},
+            "",
+            "PYTHONPATH=. torchrun lab/train.py",
+        ),
+        ({"lab/train.py": MAIN}, "cd lab && train.py --lr 1", "cd lab && torchrun train.py"),
+    ],
+)
+def test_without_a_run_the_command_follows_the_repository(files, run, command):
+    ways = Ways(Sources(Path("project"), as_files(files)), run)
+    assert ways.to_start(next(iter(files)))[0].command(["torchrun"]) == command
