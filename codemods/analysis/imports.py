@@ -59,9 +59,7 @@ class Imports:
         candidates = [folder for folder in above if not folder or not self.is_package(folder)]
         if top not in sys.stdlib_module_names:
             # Scripts inside packages, then folders that get onto sys.path some other way, such as src/.
-            elsewhere = [
-                folder for folder in roots if not self.is_package(folder) or basename(folder) in self._on_path
-            ]
+            elsewhere = [folder for folder in roots if self._may_be_on_path(folder, top, above)]
             candidates += above + sorted(elsewhere, key=lambda folder: -len(commonpath([folder, importer])))
         locations = [join(folder, top) for folder in candidates if join(folder, f"{top}.py") != importer]
         if top == self._folder_name and self.is_package(""):
@@ -71,6 +69,11 @@ class Imports:
                 return location
         namespaces = (location for location in locations if self.exists(join(location, *rest)))
         return None if top in sys.stdlib_module_names else next(namespaces, None)
+
+    def _may_be_on_path(self, folder: str, top: str, above: list[str]) -> bool:
+        """`import model` means the folder model/ in plain sight, and not the file model/model.py in it."""
+        is_in_sight = any(f"{folder}/".startswith(join(it, top, "")) for it in above)
+        return basename(folder) in self._on_path or not (self.is_package(folder) or is_in_sight)
 
     def absolute(self, importer: str, dotted: str) -> str | None:
         root = self.root(importer, dotted)

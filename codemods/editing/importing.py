@@ -114,7 +114,8 @@ def _existing(project: Project, module: Module, external: str, line: int) -> str
 def _always_runs(module: Module, statement: ast.AST) -> bool:
     """At the top level, or in the choice between a relative and an absolute import that `Site` writes."""
     outer = parent(statement)
-    if isinstance(outer, ast.If) and outer.orelse and "__package__" in text(outer.test):
+    outer = parent(outer) if isinstance(outer, ast.ExceptHandler) else outer
+    if isinstance(outer, ast.If | ast.Try) and text(outer).count(f"import {SUPPORT_MODULE}") == 2:
         outer = parent(outer)
     return outer is module.tree
 

@@ -33,11 +33,13 @@ class Site:
     def import_code(self, module: Module, alias: str) -> Code:
         """The statement that binds the support file to `alias`."""
         plain = f"import {SUPPORT_MODULE}" + (f" as {alias}" if alias != SUPPORT_MODULE else "")
-        if self.folder == self.root:
-            return (plain,)
         around, tops = list(folders_above(module.path)), self._loading.tops[module]
         starts = self._loading.start_roots(module)
         relative = f"from {'.' * (around.index(self.folder) + 1)} {plain}" if self.folder in around else ""
+        if self.folder == self.root:
+            # Also imported from further up, where nobody need have put this folder on sys.path.
+            has_two_names = relative and any(f"{self.folder}/".startswith(f"{top}/") for top in tops)
+            return (f"try:\n    {plain}\nexcept ImportError:\n    {relative}" if has_two_names else plain,)
         as_part = self.folder in tops or self.root in starts
         if relative and as_part and (has_relative_import(module) or (tops == {self.folder} and not starts)):
             return (relative,)

@@ -82,13 +82,24 @@ LAYOUTS = {
     ),
     "folder without __init__.py, with a module of its own name": (
         {
-            "train.py": "from model.model import wrap\nfrom model.io import store\n" + FIT,
+            "train.py": "from model import io, model\nstore, wrap = io.store, model.wrap\n" + FIT,
             "model/model.py": WRAPS,
             "model/io.py": "from model import model\n" + SAVES,
         },
         [""],
         [],
         ["python train.py", "python -c 'import model.io'"],
+    ),
+    "a module with two names": (
+        {
+            "src/train.py": "from nets.a import wrap\nfrom saving import store\n" + FIT,
+            "src/saving.py": SAVES,
+            "src/nets/a.py": WRAPS + USER,
+            "examples/show.py": "import sys\nsys.path.append('.')\nimport src.nets.a\n" + MAIN,
+        },
+        ["src"],
+        ["examples/show.py"],
+        ["python src/train.py", "python examples/show.py", "python -c 'import src.nets.a'"],
     ),
     "programs that share no code": (
         {
