@@ -49,7 +49,8 @@ CONTAINER_TYPES: dict[str, Literal["list", "tuple", "dict", "set", "record"]] = 
 }
 _DISTRIBUTION = re.compile(r"torch\.distributions\.(\w+\.)?[A-Z]\w*")
 _RETURN_THEIR_ARGUMENT = torch_api.words(
-    """copy.copy copy.deepcopy reversed iter tqdm.tqdm tqdm.auto.tqdm torch.compile torch.jit.script
+    """copy.copy copy.deepcopy reversed iter tqdm.tqdm tqdm.auto.tqdm torch.compile ddp_support.compile_model
+    torch.jit.script
     torch.nn.utils.spectral_norm torch.nn.utils.weight_norm torch.nn.SyncBatchNorm.convert_sync_batchnorm"""
 )
 

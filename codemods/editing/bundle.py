@@ -10,19 +10,17 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from codemods import support
+from codemods import __version__, support
 from codemods.analysis.scopes import bound_name
 from codemods.analysis.source import Module
 from codemods.editing.transformer import EditError
 
 _HEADER = '''"""Helpers for running this repository on several GPUs. They need only torch.
 
-Added by migrate-ddp. The file is yours: edit it freely.
+Added by migrate-ddp {version} (checksum {checksum}). The file is yours: edit it freely.
 """
-
-from __future__ import annotations
 '''
-_RELEASED = Path(__file__).with_name("released_support.txt")
+_STAMP = re.compile(r"migrate-ddp (\S+) \(checksum (\w+)\)")
 
 
 @dataclass(frozen=True)
@@ -116,7 +114,7 @@ def _closure(names: Iterable[str], present: set[str]) -> tuple[str, str]:
     """The import lines and the code that these names need, beyond the names that are present."""
     definitions, imports = _library()
     by_name = {name: definition for definition in definitions for name in definition.names}
-    queue = [by_name[name] for name in names if name not in present]
+    queue = [by_name[name] for name in names if name in by_name and name not in present]
     for definition in queue:
         queue += {by_name[name] for name in definition.needs - present if name in by_name}.difference(queue)
     needed = {name for definition in queue for name in definition.needs} - present
@@ -145,46 +143,27 @@ def is_bundle(module: Module) -> bool:
     )
 
 
-def _digest(part: str) -> str:
-    return hashlib.sha256(part.replace("\r\n", "\n").encode()).hexdigest()[:10]
-
-
-def digests() -> set[str]:
-    """Of today's definitions and imports. `_RELEASED` lists them, with those of every earlier release."""
-    definitions, imports = _library()
-    parts = [definition.code for definition in definitions] + [" ".join(entry[1:]) for entry in imports]
-    return set(map(_digest, parts))
-
-
-@cache
-def _released() -> set[str]:
-    return set(_RELEASED.read_text(encoding="ascii").split())
+def _checksum(text: str) -> str:
+    """Of a file with its stamp left out, whatever its line ends."""
+    return hashlib.sha256(_STAMP.sub("", text, 1).replace("\r\n", "\n").encode()).hexdigest()[:12]
 
 
 def _is_unedited(module: Module) -> bool:
-    """Whether a support file holds nothing but what some release put there."""
-    parts, texts = [], [_HEADER]
-    for statement in module.tree.body[2:]:  # after the header
-        if isinstance(statement, ast.Import | ast.ImportFrom):
-            parts += [f"{getattr(statement, 'module', '')} {ast.unparse(alias)}" for alias in statement.names]
-            texts.append(ast.unparse(statement))
-        else:
-            parts.append(_with_comments(module, statement))
-            texts.append(parts[-1])
-    is_known = set(map(_digest, parts)) <= _released() | digests()
-    return is_known and module.text.split() == "\n".join(texts).split()
+    stamp = _STAMP.search(module.text)
+    return stamp is not None and stamp[2] == _checksum(module.text)
 
 
 def _check_fit(module: Module, code: str) -> None:
-    """Private helpers change between releases, so today's code cannot lean on those of an earlier one."""
-    current, ours = digests(), _names()
-    held = {name: _digest(_with_comments(module, it)) for it in module.tree.body for name in _defined(it)}
-    other = {name for name in held.keys() & ours if held[name] not in current}
-    is_earlier = any(held[name] in _released() for name in other)
-    if is_earlier and any(name.startswith("_") for name in other & _free_names(code)):
+    """Private helpers change between releases, so today's code cannot lean on those of another one."""
+    if (stamp := _STAMP.search(module.text)) and stamp[1] == __version__:
+        return
+    today = {name: definition.code for definition in _library()[0] for name in definition.names}
+    held = {name: _with_comments(module, it) for it in module.tree.body for name in _defined(it)}
+    shared = (name for name in _free_names(code) & held.keys() & today.keys() if name.startswith("_"))
+    if any(held[name].split() != today[name].split() for name in shared):
         raise EditError(
-            f"{module.path} is from an earlier release and was edited, so it can be neither replaced nor "
-            "added to; undo the edits, and make them again afterwards"
+            f"{module.path} is from another release and may have been edited, so it can be neither replaced "
+            "nor added to; move it away, run this again, and make your edits in the new one"
         )
 
 
@@ -195,7 +174,10 @@ def _names() -> set[str]:
 def bundle(names: Iterable[str], existing: Module | None = None) -> str:
     """A support file that defines these names. One that the user has edited is only added to."""
     if existing is None:
-        return _HEADER + "".join(_closure(names, set()))
+        text = _HEADER + "\nfrom __future__ import annotations\n" + "".join(_closure(names, set()))
+        stamp = "{version} (checksum {checksum})"
+        checksum = _checksum(text.replace(stamp, "0 (checksum 0)", 1))
+        return text.replace(stamp, stamp.format(version=__version__, checksum=checksum), 1)
     present = {name for statement in existing.tree.body for name in _defined(statement)}
     newline = "\r\n" if "\r\n" in existing.text else "\n"
     if _is_unedited(existing):
@@ -204,7 +186,3 @@ def bundle(names: Iterable[str], existing: Module | None = None) -> str:
     imports, code = _closure(names, present)
     _check_fit(existing, code)
     return existing.text + (imports + code).replace("\n", newline)
-
-
-if __name__ == "__main__":
-    _RELEASED.write_text("".join(f"{it}\n" for it in sorted(_released() | digests())), encoding="ascii")

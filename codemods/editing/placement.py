@@ -47,6 +47,15 @@ class Placement:
             )
         return own or site
 
+    def helpers_in_use(self, path: str) -> set[str]:
+        """The names that the project's code already takes from a support file."""
+        project = self._project
+        users = (
+            it for it in project.modules if any(support_imports(it)) and self.site_for(it, set()).path == path
+        )
+        accesses = (node for module in users for node in module.nodes(ast.Attribute))
+        return {node.attr for node in accesses if project.names(node.value) == {SUPPORT_MODULE}}
+
     # Which modules form a program
 
     def _leader(self, member: Hashable) -> Hashable:

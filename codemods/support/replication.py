@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import threading
 import weakref
@@ -14,6 +15,7 @@ from torch import nn
 from .chunks import _Join, _Packer, _Pick, _refill, _tensors_in, _Unpacker
 from .drift import _compare_sums, _sums_of, _Watch
 from .gradients import _any_hooked, _Call, _Reducer
+from .inputs import _input_marks, _scattered, _share_edits
 from .job import _can_communicate, rank, world_size
 from .meeting import _expect_same, _meet, _portable, _stop
 from .members import _Members
@@ -24,6 +26,7 @@ from .weights import _WrittenWeights
 
 # Kept beside the models rather than on them, so that copies and pickles carry none of it.
 _models: weakref.WeakKeyDictionary[nn.Module, _Model] = weakref.WeakKeyDictionary()
+_compiled: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()  # what calls its replicas
 
 
 class _Model:
@@ -36,6 +39,7 @@ class _Model:
         self.calls, self.watch = 0, _Watch(module)
         self.reducers: dict[Any, tuple[_Reducer, Any]] = {}
         self.written = _WrittenWeights()
+        self.edited: set[int] = set()  # the positions of the inputs that forward() changes in place
         self.loose_leaves: list[weakref.ref[torch.Tensor]] = []
         state = list(chain(module.to(self.device).parameters(), module.buffers()))
         reports = _meet("the first use of a model", (self.device, [_layout_of(t) for t in state]))
@@ -93,6 +97,11 @@ def _can_split() -> bool:
     return _can_communicate() and world_size() > 1 and not _Model.running and not torch._C._is_tracing()
 
 
+def replica_index(gpu: Any) -> Any:
+    """The number of a replica's GPU, where forward() takes it for the replica's place in the batch."""
+    return rank() if _Model.running else gpu
+
+
 def _replica_of(module: nn.Module) -> nn.Module:
     """A shallow copy, as DataParallel made, whose trainable tensors come through the gates."""
     if module not in _models:
@@ -109,20 +118,23 @@ def _replica_of(module: nn.Module) -> nn.Module:
 
 def _run_replica(replica: nn.Module, chunk: Any, gpu: bool, idle: bool) -> _Packer:
     args, kwargs = chunk
+    compiled = _compiled.get(vars(replica)["_ddp_origin"][0])
+    run = functools.partial(compiled, replica) if compiled else replica
     _Model.running = True
     try:
         with _own_randomness(gpu, idle):
-            return _Packer(replica(*(args if isinstance(args, (list, tuple)) else (args,)), **kwargs))
+            return _Packer(run(*(args if isinstance(args, (list, tuple)) else (args,)), **kwargs))
     finally:
         _Model.running = False
 
 
 def _own_inputs(call: _Call, chunks: list[Any], device: torch.device) -> list[torch.Tensor]:
-    """Copies of this rank's input tensors, so that forward() may change them in place."""
     rows = [_tensors_in(chunk) for chunk in chunks]
     tracked = zip(*([tensor for tensor in row if tensor.requires_grad] for row in rows))
     return [
-        (_Pick.apply(call, *next(tracked)) if tensor.requires_grad else tensor).to(device, copy=True)
+        _Pick.apply(call, *next(tracked)).to(device, copy=True)
+        if tensor.requires_grad
+        else _scattered(tensor, device)
         for tensor in rows[rank() if rank() < len(rows) else 0]
     ]
 
@@ -139,6 +151,8 @@ def _run_own_chunk(
     gpu, error = model.device.type == "cuda", None
     sums = _sums_of(parameters) if model.watch.is_due(module.training) else None
     shapes = [buffer.shape for buffer in buffers]
+    inputs, thorough = _tensors_in(chunk), model.calls <= 3
+    marks = _input_marks(inputs, thorough)
     try:
         with model.written.watching(members.layers, parameters):
             packed = _run_replica(replica, chunk, gpu, idle)
@@ -148,7 +162,8 @@ def _run_own_chunk(
     if model.calls <= 3 or model.calls % 100 < 2:
         model.check_for_leaks(mine, _tensors_in(chunk) + call.anchors)
 
-    outline = packed.skeleton, [t.requires_grad for t in mine]
+    model.edited |= {k for k, mark in enumerate(_input_marks(inputs, thorough)) if mark != marks[k]}
+    outline = packed.skeleton, [t.requires_grad for t in mine], model.edited
     hooked = _any_hooked(parameters)  # perhaps on rank 0 alone, by a tracker
     resized = {k: buffer.shape for k, buffer in enumerate(buffers) if buffer.shape != shapes[k]}
     report = batch, error and _portable(error), _random_news(gpu), hooked, model.written.among(parameters)
@@ -189,7 +204,8 @@ def _apply_replicas(replicas: Sequence[nn.Module], inputs: Sequence[Any], kwargs
     own = _refill(chunks[0 if idle else rank()], _own_inputs(call, chunks, device))
     shapes = [[tuple(tensor.shape) for tensor in _tensors_in(chunk)] for chunk in chunks]
     packed, outlines, rows = _run_own_chunk(replica, own, f"of shapes {shapes}", idle, gather=True)
-    mine, (skeletons, tracked), rows = packed.tensors, zip(*outlines), rows[:count]
+    mine, (skeletons, tracked, edited), rows = packed.tensors, zip(*outlines), rows[:count]
+    _share_edits([_tensors_in(chunk) for chunk in chunks], edited, device)
     for k in range(max(map(len, rows))):
         if any(k < len(flags) and flags[k] for flags in tracked[:count]):
             parts = _Join.apply(call, [row[k] for row in rows], mine[k].to(device), *call.anchors)

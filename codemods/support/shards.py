@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from .chunks import _map_tensors, _Packer, _tensors_in, _Unpacker
 from .gradients import _Function
+from .inputs import _scattered
 from .job import _in_lockstep, rank, world_size
 from .losses import _part_of_loss
 from .meeting import _meet, _stop
@@ -42,7 +43,7 @@ class Shards:
             yield from self._loader
             return
         for batch, indices in _slices_of(self._loader):
-            step = _Step(indices)
+            step = _Step(indices, batch)
             self._step = step if _is_fit(step.sizes) else None
             yield batch if self._step else step.whole(batch)
 
@@ -93,7 +94,8 @@ def _is_plain(model: Any) -> bool:
 class _Step:
     """One batch that is shared out between the ranks."""
 
-    def __init__(self, indices: list[Any]) -> None:
+    def __init__(self, indices: list[Any], batch: Any) -> None:
+        self.texts = _fields_of_strings(batch)
         self.sizes = _chunk_sizes(len(indices))
         self.first_indices = [index for index in indices[:8] if isinstance(index, (numbers.Integral, str))]
         self.gathered: dict[int, tuple[Any, Any]] = {}
@@ -102,10 +104,22 @@ class _Step:
     def forward(self, module: Any, chunk: Any) -> Any:
         replica = _replica_of(module)
         self.call, device = vars(replica)["_ddp_origin"][1], _models[module].device
-        chunk = _map_tensors(lambda tensor: tensor.to(device, copy=True), chunk)
+        chunk = _map_tensors(
+            lambda tensor: _scattered(tensor, device), self._with_whole_lists(chunk) if self.texts else chunk
+        )
         batch = f"of {sum(self.sizes)} samples from {self.first_indices}"
         packed, _, _ = _run_own_chunk(replica, chunk, batch, idle=False, gather=False)
         return _Unpacker(packed.skeleton, list(map(torch.atleast_1d, packed.tensors))).load()
+
+    def _with_whole_lists(self, value: Any) -> Any:
+        """DataParallel splits tensors alone, so each replica got all of a batch's strings."""
+        if any(value is field for field in self.texts):
+            return self.whole(value)
+        if isinstance(value, dict) and value:
+            return type(value)([(key, self._with_whole_lists(item)) for key, item in value.items()])
+        if isinstance(value, (list, tuple)) and value:
+            return getattr(value, "_make", type(value))(map(self._with_whole_lists, value))
+        return value
 
     def combine(self, part: torch.Tensor, factor: Any, weight: Any) -> Any:
         """A slice whose labels are all ignored has a mean of 0 / 0, and a factor of 0."""
@@ -147,6 +161,19 @@ class _Step:
     def _link(self, shared: torch.Tensor, mine: torch.Tensor, own_part: Callable[[Any], Any]) -> Any:
         with torch.enable_grad():  # what is gathered for a metric may later serve a loss
             return _Shared.apply(self.call, [shared], own_part, mine, *getattr(self.call, "anchors", ()))
+
+
+def _fields_of_strings(batch: Any) -> list[Any]:
+    items = list(
+        batch.values()
+        if isinstance(batch, MutableMapping)
+        else batch
+        if isinstance(batch, (list, tuple))
+        else ()
+    )
+    if items and isinstance(items[0], (str, bytes)):
+        return [batch]
+    return [field for item in items for field in _fields_of_strings(item)]
 
 
 def _with_all_strings(parts: list[Any]) -> Any:

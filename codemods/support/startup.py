@@ -15,12 +15,13 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .job import _JOINED, _Job, _started_by_torchrun, rank
 from .meeting import _meet, _stop
 from .messages import _hang_up
-from .optimizers import _share_outside_gradients
+from .optimizers import _number_parameter, _share_outside_gradients
 from .randomness import _follow_rank_zero, _random_news, _Streams
 from .transfers import _under_way
 
@@ -68,6 +69,7 @@ def setup(name: str = "__main__") -> None:
     torch.cuda.manual_seed(seed)
     _Streams.unchosen_seed = seed
     _follow_rank_zero(news)
+    register_module_parameter_registration_hook(_number_parameter)
     register_optimizer_step_pre_hook(_share_outside_gradients)
     if rank() != 0:
         sys.stdout.flush()

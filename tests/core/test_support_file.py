@@ -6,16 +6,20 @@ import pytest
 
 from codemods import engine
 from codemods.analysis.source import Module
-from codemods.editing.bundle import _HEADER, _library, _released, bundle, digests
+from codemods.editing.bundle import _library, bundle
 from codemods.editing.transformer import EditError
 from codemods.options import Options
 from tests.helpers import as_files, rewritten
 
 GUARDED = "def report(loss): return loss.data[0]"
 # What 0.1.0 and 0.2.0 wrote for `is_distributed`.
-EARLIER = (
-    _HEADER
-    + '''
+EARLIER = '''"""Helpers for running this repository on several GPUs. They need only torch.
+
+Added by migrate-ddp. The file is yours: edit it freely.
+"""
+
+from __future__ import annotations
+
 import multiprocessing
 import os
 import threading
@@ -39,7 +43,6 @@ def is_distributed() -> bool:
         return True
     return _JOINED in os.environ and multiprocessing.current_process().name != "MainProcess"
 '''
-)
 
 
 def after_a_fix(support):
@@ -52,9 +55,21 @@ def test_it_holds_only_what_is_used():
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
-def test_one_from_an_earlier_release_is_replaced(newline):
+def test_an_unedited_one_from_another_release_is_replaced(newline, monkeypatch):
     today = bundle(["is_distributed", "first_item"])
-    assert after_a_fix(EARLIER.replace("\n", newline)) == today.replace("\n", newline)
+    with monkeypatch.context() as patch:
+        patch.setattr("codemods.editing.bundle.__version__", "0.2.9")
+        patch.setattr("codemods.editing.bundle._closure", lambda *_: ("", "\ndef is_distributed(): ...\n"))
+        other = bundle(["is_distributed"])
+    assert after_a_fix(other.replace("\n", newline)) == today.replace("\n", newline)
+
+
+def test_one_that_was_moved_away_is_made_whole_again():
+    script = "import torch\nnet = torch.nn.DataParallel(net)\nfit(net)\n"
+    converted = rewritten({"train.py": script})["train.py"] + b"torch.save(net, 'a')\n"
+    assert rewritten({"train.py": converted})["ddp_support.py"].decode() == bundle(
+        ["setup", "parallelize", "save"]
+    )
 
 
 @pytest.mark.parametrize("original", [EARLIER, bundle(["is_distributed"])], ids=["earlier", "today's"])
@@ -76,7 +91,7 @@ def test_an_edited_one_is_only_added_to(original, old, new):
 
 
 def test_new_code_never_leans_on_an_earlier_releases_private_helpers():
-    with pytest.raises(EditError, match="earlier release and was edited"):
+    with pytest.raises(EditError, match="another release"):
         bundle(["rank"], Module("ddp_support.py", f"{EARLIER}# mine\n".encode()))
     mine = bundle(["is_distributed"]).replace("stopped = False", "stopped = 0")
     assert "def rank" in bundle(["rank"], Module("ddp_support.py", mine.encode()))
@@ -87,11 +102,7 @@ def test_a_script_is_then_left_whole_and_the_cause_is_named():
     files = as_files({"train.py": script, "ddp_support.py": f"{EARLIER}# mine\n".encode()})
     result = engine.rewrite(files, Options())
     assert not result.changes
-    assert "earlier release and was edited" in str(result.problems)
-
-
-def test_todays_code_is_listed_for_later_releases():
-    assert digests() <= _released(), "run: python -m codemods.editing.bundle"
+    assert "another release" in str(result.problems)
 
 
 def test_the_code_has_unique_names_and_parses_as_python_3_8():

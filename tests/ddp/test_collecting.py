@@ -102,3 +102,63 @@ def test_keeps_data_parallel(case):
 @pytest.mark.parametrize("case", CONVERTED.values(), ids=CONVERTED)
 def test_look_alikes_are_converted(case):
     assert verdicts(*case) == {("safe", False)}
+
+
+COUNTED = """
+import multiprocessing
+class Counted:
+    def __init__(self): self.seen = {made}
+    def __getitem__(self, index): {written}
+data = Counted()
+{read}
+"""
+ROUNDING = """
+class Round(torch.autograd.Function):
+    def forward(ctx, x): return {forward}
+    def backward(ctx, gradient): return {backward}
+"""
+SHARED = "torch.ones(2).share_memory_()"
+
+
+@pytest.mark.parametrize(
+    ("made", "written", "read", "is_refused"),
+    [
+        (SHARED, "self.seen[index] += 1", "fit(1 / data.seen)", True),
+        (SHARED, "self.seen[index].add_(1)", "fit(data.seen.sum())", True),
+        ("multiprocessing.Value('i')", "self.seen.value += 1", "fit(data.seen.value)", True),
+        ("multiprocessing.Manager().dict()", "self.seen[index] = 1", "fit(len(data.seen))", True),
+        ("multiprocessing.Manager().dict()", "self.seen[index] = 1", "", False),
+        (SHARED, "return self.seen[0]", "data.seen[0] = 3", False),
+        ("torch.ones(2)", "self.seen[index] += 1", "fit(data.seen)", False),
+    ],
+)
+def test_what_workers_pass_through_shared_memory(made, written, read, is_refused):
+    rest = COUNTED.format(made=made, written=written, read=read)
+    assert verdicts(rest=rest) == {(None, True) if is_refused else ("safe", False)}
+
+
+@pytest.mark.parametrize(
+    ("use", "outside", "forward", "backward", "is_refused"),
+    [
+        ("out = Round.apply(out)", "", "x", "gradient + torch.rand_like(gradient)", True),
+        ("out = rounded(out)", "rounded = Round.apply", "x", "gradient.clone().bernoulli_()", True),
+        ("out = Round.apply(out)", "", "x + torch.rand_like(x)", "gradient", False),
+        ("pass", "Round.apply(model(x))", "x", "gradient + torch.rand_like(gradient)", False),
+    ],
+)
+def test_draws_in_a_custom_backward(use, outside, forward, backward, is_refused):
+    rest = ROUNDING.format(forward=forward, backward=backward) + outside
+    assert verdicts(use, rest) == {(None, True) if is_refused else ("safe", False)}
+
+
+@pytest.mark.parametrize(
+    ("line", "is_refused"),
+    [
+        ("with lmdb.open(path).begin(write=True) as store: store.put(key, value)", True),
+        ("with lmdb.open(path).begin(write=False) as store: store.get(key)", False),
+        ("zarr.open(path, mode='a')", True),
+        ("zarr.open(path, 'r')", False),
+    ],
+)
+def test_a_database_that_every_rank_would_write(line, is_refused):
+    assert verdicts(rest=f"import lmdb, zarr\n{line}") == {(None, True) if is_refused else ("safe", False)}

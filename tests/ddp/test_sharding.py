@@ -146,12 +146,22 @@ def test_gathers_a_field_alone_only_if_it_is_one_and_stays_as_it_is(fields, late
         ("self.visits[i] += 1", False),
         ("self.seen.append(i)", False),
         ("row = self.rows[i]; row -= 0.5", False),
+        ("self.at = (self.at + 1) % 8", False),
+        ("return next(self.stream)", False),
+        ("global count; count += 1", False),
+        ("SKIPPED.append(i)", False),
+        ("open('unreadable.txt', 'a').write(str(i))", False),
+        ("return RNG.random()", False),
+        ("return random.Random(i).random() + random.random()", True),
+        ("own = random.Random(i); return own.random()", True),
+        ("self.file = open_lazily(self.path)", True),
         ("self.cache[i] = read(i)", True),
         ("row = self.rows[i].copy(); row -= 0.5", True),
     ],
 )
 def test_a_dataset_that_adds_up_stays_exact(line, is_sharded):
     dataset = f"class Rows:\n    def __len__(self): return 8\n    def __getitem__(self, i):\n        {line}\n"
+    dataset += "SKIPPED, RNG = [], random.Random(0)\n"
     source = script()["train.py"].replace(
         b"loader = DataLoader(load()", f"{dataset}loader = DataLoader(Rows()".encode()
     )

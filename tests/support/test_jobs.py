@@ -86,6 +86,12 @@ def test_ddp_reduces_during_backward_with_few_collectives(jobs):
     assert "aten::item" not in names  # it would stall a GPU
 
 
+def test_a_model_is_compiled_once_around_or_inside_the_wrapper(jobs):
+    graphs, weights = zip(*shared_report(jobs / "compiled_around_and_inside"), strict=True)
+    assert graphs == (0, 1, 1)
+    assert weights[0] == weights[1] == weights[2]
+
+
 def test_a_message_may_be_longer_than_a_sockets_buffer(jobs):
     assert shared_report(jobs / "long_messages") == 5_000_000
 

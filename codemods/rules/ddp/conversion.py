@@ -10,6 +10,7 @@ from codemods.analysis.source import Module
 from codemods.analysis.syntax import ancestors, call_taking, conditions, last_name, module_of, within
 from codemods.editing.edits import fix
 from codemods.rules.base import Diagnosis, Example, Rule
+from codemods.rules.ddp.blockers.obstacles import entry_obstacles, module_obstacles, own_process_obstacles
 from codemods.rules.ddp.changes import Change, Obstacle, is_support_call
 from codemods.rules.ddp.clocks import clock_changes
 from codemods.rules.ddp.conditions import condition_changes, guards_of_wraps
@@ -19,9 +20,9 @@ from codemods.rules.ddp.downloads import download_changes
 from codemods.rules.ddp.generators import gpu_state_changes
 from codemods.rules.ddp.gpu_count import count_changes
 from codemods.rules.ddp.loaders import loader_changes, loading_note, unshared_loaders
-from codemods.rules.ddp.obstacles import entry_obstacles, module_obstacles, own_process_obstacles
 from codemods.rules.ddp.one_gpu import asks_for_one, listed_as_one, one_gpu_changes
 from codemods.rules.ddp.open_files import open_changes
+from codemods.rules.ddp.replica_index import replica_index_changes
 from codemods.rules.ddp.reporting import inside_reporter, reporting_changes
 from codemods.rules.ddp.scripts.accounting import account
 from codemods.rules.ddp.scripts.dead_code import is_dead
@@ -42,6 +43,7 @@ _FINDERS = (
     decision_changes,
     seed_changes,
     gpu_state_changes,
+    replica_index_changes,
 )
 
 

@@ -34,8 +34,8 @@ def gpu_state_changes(project: Project, module: Module) -> Iterator[Change]:
             yield renamed(call.func, name, "this would reach the generator of the rank's one GPU")
 
 
-def repeated_draws(project: Project) -> list[Obstacle]:
-    """Replicas took turns at a generator object. Each rank has a copy of it, in the same state."""
+def generator_draws(project: Project) -> list[tuple[ast.Call, ast.expr]]:
+    """Each draw from a generator object that is not seeded just before it, with that generator."""
     found = []
     for maker in project.calls_to(*_GENERATORS):
         seeded = call_of(parent(maker)) if last_name(parent(maker)) == "manual_seed" else None
@@ -46,10 +46,17 @@ def repeated_draws(project: Project) -> list[Obstacle]:
             places = [*targets_of(use), *(project.calls.receivers(use, taker) if taker else ())]
             queue += [read for place in places for read in reads(project, place) if read not in queue]
             draw = taker if getattr(outer, "arg", "") == "generator" else call_of(outer)
-            if draw and project.calls.runs_on_replica(draw) and not _is_seeded_before(draw, use):
-                reason = f"every rank would draw the same numbers from `{text(use)}` for its chunk"
-                found.append(Obstacle(draw, reason, "Draw from torch's or NumPy's global generator."))
+            if draw and not _is_seeded_before(draw, use):
+                found.append((draw, use))
     return found
+
+
+def repeated_draws(project: Project) -> Iterator[Obstacle]:
+    """Replicas took turns at a generator object. Each rank has a copy of it, in the same state."""
+    for draw, generator in project.fact(generator_draws):
+        if project.calls.runs_on_replica(draw):
+            reason = f"every rank would draw the same numbers from `{text(generator)}` for its chunk"
+            yield Obstacle(draw, reason, "Draw from torch's or NumPy's global generator.")
 
 
 def _is_seeded_before(draw: ast.Call, source: ast.expr) -> bool:

@@ -3,19 +3,14 @@
 import ast
 from collections.abc import Iterator
 
-from codemods.analysis import scopes
-from codemods.analysis.classes import is_constructor
 from codemods.analysis.project import Project
 from codemods.analysis.syntax import (
     argument,
     call_of,
-    function_of,
     is_constant,
     is_spread,
-    last_name,
     module_of,
     parent,
-    targets_of,
 )
 from codemods.analysis.values import UNKNOWN, External, Instance, Values, one
 from codemods.rules.ddp.changes import Change, renamed
@@ -41,7 +36,7 @@ def _can_be_shared(project: Project, node: ast.expr) -> bool:
     """The helper decides again at run time, so a guess too many costs only an edit."""
     if not (call := call_of(node)):
         return True
-    classes = [value.cls for value in _datasets(project, call) if isinstance(value, Instance)]
+    classes = [value.cls for value in datasets(project, call) if isinstance(value, Instance)]
     bases = (project.classes.external_bases(cls) for cls in classes)
     if classes and all(any(name.endswith(".IterableDataset") for name in names) for names in bases):
         return False
@@ -50,38 +45,9 @@ def _can_be_shared(project: Project, node: ast.expr) -> bool:
     return is_spread(call)
 
 
-def _datasets(project: Project, loader: ast.Call) -> Values:
+def datasets(project: Project, loader: ast.Call) -> Values:
     dataset = argument(loader, 0, "dataset")
     return project.infer(dataset) if dataset else one(UNKNOWN)
-
-
-def tally_in_dataset(project: Project, loaders: list[ast.Call]) -> ast.expr | None:
-    """Where loading a sample adds to what the dataset holds. If the class is unknown, any dataset counts."""
-    values = [value for loader in loaders for value in _datasets(project, loader)] or [UNKNOWN]
-    classes = [value.cls for value in values if isinstance(value, Instance)]
-    if not all(isinstance(v, Instance) or getattr(v, "name", "").startswith("torchvision.") for v in values):
-        every = (cls for module in project.mentioning("__getitem__") for cls in module.nodes(ast.ClassDef))
-        classes = [cls for cls in every if project.classes.methods(cls, "__len__")]
-    for cls in classes:
-        family = project.classes.family(cls)
-        reached = project.calls.reach(project.classes.methods(cls, "__getitem__"))
-        for node in (node for owner in family for node in project.classes.accesses(owner)):
-            if function_of(node) in reached and not is_constructor(function_of(node)) and _adds_up(node):
-                return node
-    return None
-
-
-def _adds_up(attribute: ast.Attribute) -> bool:
-    """Also through a variable that holds one of its items, which for an array is a view."""
-    node: ast.AST = attribute
-    while isinstance(outer := parent(node), ast.Subscript) and outer.value is node:
-        node = outer
-    items = targets_of(node) if isinstance(node, ast.Subscript) else []
-    uses = [node, *(use for item in items if isinstance(item, ast.Name) for use in scopes.uses(item))]
-    return any(
-        getattr(parent(use), "target", None) is use or (use is node and last_name(parent(use)) == "append")
-        for use in uses
-    )
 
 
 def loader_changes(project: Project) -> list[Change]:

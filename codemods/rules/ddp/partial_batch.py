@@ -9,8 +9,8 @@ from codemods.analysis.project import Project
 from codemods.analysis.syntax import arguments, assigned_value, call_taking, last_name, text, within
 from codemods.editing.edits import fix, replace
 from codemods.rules.base import Diagnosis, Example, Rule
-from codemods.rules.ddp.shard_rows import Rows
-from codemods.rules.ddp.shard_steps import Header, Unfit, header_of, reads_of
+from codemods.rules.ddp.loops.rows import Rows
+from codemods.rules.ddp.loops.steps import Header, Unfit, header_of, reads_of
 
 
 def sharded_loops(project: Project) -> list[Header]:

@@ -16,9 +16,9 @@ from codemods.analysis.syntax import (
 )
 from codemods.editing.edits import AddArgument, Edit, Insert, Support, fix, replace
 from codemods.rules.base import Diagnosis, Example, Rule
+from codemods.rules.ddp.loops.steps import Header, Step, Unfit, header_of, is_backward, step_of
 from codemods.rules.ddp.partial_batch import sharded_loops
 from codemods.rules.ddp.scripts.entry_points import entry_points
-from codemods.rules.ddp.shard_steps import Header, Step, Unfit, header_of, is_backward, step_of
 
 
 def _find(project: Project) -> Iterator[Diagnosis]:

@@ -26,6 +26,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from codemods.support import devices, effects, files, loading, meeting, trackers
+from codemods.support.compiling import compile_model
 from codemods.support.job import rank
 from codemods.support.messages import _swap
 from codemods.support.shards import Shards
@@ -185,6 +186,35 @@ def sharded_loss_that_overflows():
     model = parallelize(nn.Linear(1, 1).requires_grad_(False))
     shards = Shards(DataLoader([(torch.zeros(1), torch.tensor([3e38]))] * 2, 2), model)
     report([shards.loss(nn.L1Loss(reduction="sum"), shards.run(model, x), y).item() for x, y in shards])
+
+
+@case
+def compiled_around_and_inside():
+    graphs, results = [], []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    def compiled(model):
+        return compile_model(model, backend=backend)
+
+    for build in (
+        parallelize,
+        lambda net: compiled(parallelize(net)),
+        lambda net: parallelize(compiled(net)),
+    ):
+        torch.manual_seed(0)
+        graphs.clear()
+        torch._dynamo.reset()
+        model = build(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 2)))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for _ in range(12):
+            optimizer.zero_grad()
+            model(torch.randn(6, 4)).square().sum().backward()
+            optimizer.step()
+        results.append([len(graphs), [tensor.tolist() for tensor in model.state_dict().values()]])
+    report(results)
 
 
 @case

@@ -450,6 +450,34 @@ def subclass_with_its_own_scatter_and_gather():
     return train(model, lambda x, y: sum(out.square().sum() * size for out, size in model(x)))
 
 
+@case
+def input_edited_in_place():
+    def forward(m, x, hidden, on_cpu):
+        x -= 0.5
+        hidden.data.mul_(2)
+        return m.spare(x + hidden + on_cpu.add_(1))
+
+    def step(x, y):
+        hidden, on_cpu = x + 1, x.cpu()
+        return (model(x, hidden, on_cpu) * (x + hidden + on_cpu.cuda())[:, :3]).mean()
+
+    model = parallelize(Custom(forward))
+    return train(model, step, sizes=(8, 7, 1, 8, 8))
+
+
+@case
+def outside_parameters_in_a_set():
+    model, heads = parallelize(mlp()), [nn.Linear(3, 3).cuda() for _ in range(12)]
+    for head in heads:
+        nn.init.zeros_(head.bias)
+    parameters = [p for head in heads for p in head.parameters()]
+    optimizer = torch.optim.SGD(parameters[:: -1 if rank() else 1], 0.1)  # as a set might give them
+    for _ in range(2):
+        sum(head(model(torch.randn(6, 4))).square().mean() for head in heads).backward()
+        optimizer.step()
+    return [p.detach() for p in parameters]
+
+
 def main():
     import sharded_cases
 

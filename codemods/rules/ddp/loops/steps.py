@@ -29,8 +29,8 @@ from codemods.analysis.syntax import (
 )
 from codemods.analysis.torch_api import words
 from codemods.analysis.values import External, Made
-from codemods.rules.ddp.loaders import tally_in_dataset
-from codemods.rules.ddp.shard_rows import Kind, Rows, dimension_read, is_same_on_every_rank
+from codemods.rules.ddp.loops.datasets import effect_of_loading
+from codemods.rules.ddp.loops.rows import Kind, Rows, dimension_read, is_same_on_every_rank
 
 _LOSSES = words(
     """CrossEntropyLoss NLLLoss BCELoss BCEWithLogitsLoss HuberLoss KLDivLoss L1Loss MSELoss SmoothL1Loss
@@ -177,8 +177,8 @@ def _check_loader(project: Project, loader: ast.expr) -> None:
     lasting = [argument(call, None, "persistent_workers") for call in made]
     if made and all(flag and not is_constant(flag, False) for flag in lasting):
         raise Unfit(loader, "its loader has persistent workers, which keep their own copy of the dataset")
-    if tally := tally_in_dataset(project, made):
-        raise Unfit(loader, f"loading a sample changes `{text(tally)}`, and a rank would load only its own")
+    if effect := effect_of_loading(project, made):
+        raise Unfit(loader, f"loading a sample {effect}, and a rank would load only its own")
 
 
 def _model_call(project: Project, rows: Rows, calls: list[ast.Call], loop: ast.For) -> ast.Call:

@@ -9,6 +9,7 @@ from codemods.analysis.source import Module
 from codemods.analysis.state import lost_state, may_be_replicated
 from codemods.analysis.syntax import (
     argument,
+    is_constant,
     keyword,
     last_name,
     module_of,
@@ -21,8 +22,10 @@ from codemods.analysis.syntax import (
 )
 from codemods.analysis.torch_api import words
 from codemods.analysis.values import Function
+from codemods.rules.ddp.blockers.backward_draws import backward_draw_obstacles
+from codemods.rules.ddp.blockers.collecting import collecting_obstacles
+from codemods.rules.ddp.blockers.shared_memory import shared_memory_obstacles
 from codemods.rules.ddp.changes import Obstacle
-from codemods.rules.ddp.collecting import collecting_obstacles
 from codemods.rules.ddp.generators import repeated_draws
 from codemods.rules.ddp.open_files import may_write
 from codemods.rules.ddp.scripts.entry_points import EntryPoint, own_processes
@@ -36,6 +39,7 @@ _ASK_FOR_RANKS = frozenset(
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 _SYNC_BATCH_NORM = words("torch.nn.SyncBatchNorm torch.nn.SyncBatchNorm.convert_sync_batchnorm")
 _DATABASES = words("sqlite3.connect shelve.open")
+_STORES = words("dbm.open zarr.open zarr.open_array zarr.open_group netCDF4.Dataset pandas.HDFStore")
 _RUN_MANAGERS = words("hydra.main sacred.observers.FileStorageObserver sacred.observers.MongoObserver")
 _MAPPED_FILES = words("numpy.memmap numpy.lib.format.open_memmap")
 _STARTERS = words(
@@ -54,7 +58,7 @@ def own_process_obstacles(project: Project, entry: EntryPoint) -> Iterator[Obsta
 
 def entry_obstacles(project: Project, entry: EntryPoint) -> Iterator[Obstacle]:
     yield from project.fact(collecting_obstacles)
-    yield from project.fact(repeated_draws)
+    yield from repeated_draws(project)
     for lost in project.fact(lost_state):
         # What only the next forward() reads was lost under DataParallel in the same way.
         is_needed = lost.is_read_outside and may_be_replicated(project, lost.cls)
@@ -107,6 +111,9 @@ def module_obstacles(project: Project, module: Module) -> Iterator[Obstacle]:
     for call in project.calls_in(module, _MAPPED_FILES):
         mode = argument(call, 2 if last_name(call.func) == "memmap" else 1, "mode")
         stores += [call] if may_write(project, mode) and string(mode) != "c" else []
+    stores += [call for call in module.calls("begin") if _writes_to_lmdb(call)]
+    for call in project.calls_in(module, _STORES):
+        stores += [call] if may_write(project, argument(call, 1, "mode")) else []
     for call in stores:
         remedy = "Move the writing into a function, and call that through `ddp_support.once`."
         yield Obstacle(call, "every rank would write to this file", remedy)
@@ -114,6 +121,13 @@ def module_obstacles(project: Project, module: Module) -> Iterator[Obstacle]:
         reason = "this would make a run folder and a log for each rank"
         yield Obstacle(call, reason, "Give it a fixed folder, and turn its logging off on the other ranks.")
     yield from _unshared_effects(project, module)
+    yield from shared_memory_obstacles(project, module)
+    yield from backward_draw_obstacles(project, module)
+
+
+def _writes_to_lmdb(begin: ast.Call) -> bool:
+    write = argument(begin, 2, "write")
+    return write is not None and not is_constant(write, False)
 
 
 def _unshared_effects(project: Project, module: Module) -> Iterator[Obstacle]:

@@ -1,0 +1,34 @@
+"""Random draws in a custom `backward`, which would be the same on every rank.
+
+def backward(ctx, gradient):
+    return (gradient + torch.rand_like(gradient)).floor()
+"""
+
+import ast
+import re
+from collections.abc import Iterator
+
+from codemods.analysis.project import Project
+from codemods.analysis.source import Module
+from codemods.analysis.syntax import call_of, last_name, parent, within
+from codemods.rules.ddp.changes import Obstacle
+
+_DRAWS = re.compile(
+    r"rand(n|int|perm)?(_like)?|bernoulli_?|multinomial|poisson|dropout|(uniform|normal|random)_?"
+)
+
+
+def backward_draw_obstacles(project: Project, module: Module) -> Iterator[Obstacle]:
+    for cls in module.nodes(ast.ClassDef) if "def backward" in module.text else ():
+        if project.classes.is_autograd_function(cls) and _may_run_on_replica(project, cls):
+            bodies = project.calls.reach(project.classes.methods(cls, "backward"))
+            calls = (call for body in bodies for call in within(body, ast.Call))
+            reason = "every rank would draw the same numbers here for its chunk's gradient"
+            remedy = "Draw them in `forward`, and keep them on `ctx`."
+            yield from (Obstacle(it, reason, remedy) for it in calls if _DRAWS.fullmatch(last_name(it.func)))
+
+
+def _may_run_on_replica(project: Project, cls: ast.ClassDef) -> bool:
+    """Outside a replica every rank has the whole batch, and must draw the same."""
+    uses = [parent(mention) for mention in project.calls.mentions(cls.name)]
+    return any(project.calls.runs_on_replica(use) or not call_of(use) for use in uses)

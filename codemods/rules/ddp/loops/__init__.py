@@ -1,0 +1,1 @@
+"""Which training loops can work on one rank's chunk of a batch."""

@@ -1,0 +1,99 @@
+"""What loading a sample does beside returning it. If each rank loads only its chunk, that goes wrong.
+
+self.visits[index] += 1
+noise = RNG.normal()
+"""
+
+import ast
+from collections.abc import Iterator
+
+from codemods.analysis import scopes
+from codemods.analysis.classes import is_constructor, own_attribute
+from codemods.analysis.containers import mutation
+from codemods.analysis.project import Project
+from codemods.analysis.syntax import (
+    Callable,
+    argument,
+    assigned_value,
+    call_of,
+    call_taking,
+    function_of,
+    is_load,
+    last_name,
+    parent,
+    string,
+    targets_of,
+    text,
+    within,
+)
+from codemods.analysis.values import UNKNOWN, Instance
+from codemods.rules.ddp.generators import generator_draws
+from codemods.rules.ddp.loaders import datasets
+
+_CONSUMING = ("append", "add", "extend", "pop", "popleft", "readline")
+
+
+def effect_of_loading(project: Project, loaders: list[ast.Call]) -> str:
+    """What a dataset of these loaders does, if anything. If its class is unknown, any dataset counts."""
+    return next(_effects(project, _loading_code(project, loaders)), "")
+
+
+def _loading_code(project: Project, loaders: list[ast.Call]) -> list[Callable]:
+    values = [value for loader in loaders for value in datasets(project, loader)] or [UNKNOWN]
+    classes = [value.cls for value in values if isinstance(value, Instance)]
+    if not all(isinstance(v, Instance) or getattr(v, "name", "").startswith("torchvision.") for v in values):
+        every = (cls for module in project.modules for cls in module.nodes(ast.ClassDef))
+        classes = [cls for cls in every if project.classes.methods(cls, "__len__")]
+    reached = project.calls.reach(it for cls in classes for it in project.classes.methods(cls, "__getitem__"))
+    functions = (it for it in reached if isinstance(it, Callable) and not is_constructor(it))
+    return sorted(functions, key=lambda function: (function.lineno, text(function)))
+
+
+def _effects(project: Project, functions: list[Callable]) -> Iterator[str]:
+    for function in functions:
+        for node in within(function, ast.Attribute):
+            if own_attribute(node) and _is_changed(node):
+                yield f"changes `{text(node)}`"
+        shared = {name for statement in within(function, ast.Global) for name in statement.names}
+        for name in within(function, ast.Name):
+            bindings = scopes.bindings(name)
+            is_global = bindings and all(isinstance(it, ast.Name) and not function_of(it) for it in bindings)
+            if (name.id in shared and not is_load(name)) or (is_global and _is_changed(name)):
+                yield f"changes `{name.id}`"
+        for call in within(function, ast.Call):
+            modes = (string(argument(call, position, "mode")) for position in (0, 1))
+            if last_name(call.func).startswith("open") and any(it in ("a", "a+", "ab", "at") for it in modes):
+                yield "appends to a file"
+    for draw, source in project.fact(generator_draws):
+        # A transform is called through a variable, so it is not among the functions.
+        owner = function_of(draw)
+        may_load = owner in functions or getattr(owner, "name", "__call__") == "__call__"
+        if owner and may_load and not _is_made_in(source, owner):
+            yield f"draws from `{text(source)}`"
+
+
+def _is_made_in(generator: ast.expr, function: Callable | None) -> bool:
+    """One that is seeded for each sample is the same on any rank."""
+    bindings = scopes.bindings(generator) if isinstance(generator, ast.Name) else []
+    is_local = bool(bindings) and all(
+        isinstance(it, ast.Name) and function_of(it) is function for it in bindings
+    )
+    return isinstance(generator, ast.Call) or (
+        is_local and all(isinstance(assigned_value(it), ast.Call) for it in bindings)
+    )
+
+
+def _is_changed(holder: ast.Name | ast.Attribute) -> bool:
+    """Storing an item, as a cache does, is no change. A variable that holds an item may be a view."""
+    if not is_load(holder):
+        reads = (it for it in ast.walk(parent(holder)) if it is not holder and isinstance(it, type(holder)))
+        return bool(mutation(holder)) or any(text(it) == text(holder) for it in reads)
+    node: ast.AST = holder
+    while isinstance(outer := parent(node), ast.Subscript) and outer.value is node:
+        node = outer
+    taker = call_taking(node)
+    if (last_name(outer) in _CONSUMING and call_of(outer)) or (taker and last_name(taker.func) == "next"):
+        return True
+    items = targets_of(node) if isinstance(node, ast.Subscript) else []
+    uses = [node, *(use for item in items if isinstance(item, ast.Name) for use in scopes.uses(item))]
+    return any(getattr(parent(use), "target", None) is use for use in uses)
