@@ -19,6 +19,7 @@ from codemods.proposals import Choose, Keys, Preview, Proposal, together
 from codemods.results import Analysis, Finding, Note, Problem, Rewrite, Step
 from codemods.rules.base import Rule
 from codemods.rules.ddp.scripts.entry_points import entry_points
+from codemods.rules.ddp.sharding import RULE as SHARDING
 
 _MAX_ROUNDS = 4
 _MAX_PASSES = 4
@@ -63,7 +64,10 @@ def check(files: Mapping[str, bytes], options: Options) -> Analysis:
 
 def rewrite(files: Mapping[str, bytes], options: Options, choose: Choose | None = None) -> Rewrite:
     """Fix a project rule by rule, each on the result of the one before, until nothing changes."""
-    run = _Run(*index(files, options), choose, Keys(files))
+    project, problems = index(files, options)
+    project.options = replace(options, converted=_converted(project))
+    run = _Run(project, problems, choose, Keys(files))
+    del project  # the run frees each index when it makes the next
     enabled = rules.enabled(options)
     for rule in islice(cycle(enabled), _MAX_ROUNDS * len(enabled)):
         if rule.name in run.remaining:
@@ -72,23 +76,30 @@ def rewrite(files: Mapping[str, bytes], options: Options, choose: Choose | None 
     for rule in enabled:  # fixes that never settle must not hide what is left
         if rule.name not in run.remaining:
             run.remaining[rule.name] = run.diagnose(rule)
-    converted = {module_of(call).path for call in run.project.calls_to("ddp_support.setup")}
+    converted = _converted(run.project)
+    # Nobody asked for these loops to be sharded, so they are nothing to do.
+    not_sharded = {} if options.shard else run.remaining.pop(SHARDING.name, {})
     training = (
         [it.script.path for it in run.project.fact(entry_points) if it.is_converted and it.trains]
         if converted
         else []
     )
     withheld = tuple(run.withheld())
-    problems, notes = _apart(chain(run.problems, *run.notes.values()))
+    failures, notes = _apart(chain(run.problems, *run.notes.values()))
     return Rewrite(
         steps=tuple(run.steps),
         remaining=tuple(sorted(finding for findings in run.remaining.values() for finding in findings)),
-        problems=problems,
+        problems=failures,
         entry_points=tuple(sorted(converted)),
         withheld=withheld,
         notes=notes,
+        not_sharded=tuple(sorted(not_sharded)),
         training_scripts=tuple(training),
     )
+
+
+def _converted(project: Project) -> frozenset[str]:
+    return frozenset(module_of(call).path for call in project.calls_to("ddp_support.setup"))
 
 
 def load() -> None:

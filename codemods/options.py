@@ -19,8 +19,10 @@ class Options:
     unsafe_fixes: bool = False
     shard: bool = False
     """Shard the training loops that allow it, and report the others."""
-    shard_script: str = ""
-    """If given, only those that this script reaches."""
+    shard_new: bool = False
+    """In a rewrite, shard the loops that surely allow it in the scripts that this rewrite converts."""
+    converted: frozenset[str] | None = None
+    """The scripts that were converted when the rewrite began. The engine sets it."""
     only: frozenset[str] | None = None
     """Report and edit just these files. The others are read for context."""
     folder_name: str = ""

@@ -63,6 +63,8 @@ class Rewrite:
     notes: tuple[Note, ...] = ()
     training_scripts: tuple[str, ...] = ()
     """The entry points that train a model."""
+    not_sharded: tuple[Finding, ...] = ()
+    """The training loops that `shard_new` left as they are, each with the reason."""
 
     @property
     def changes(self) -> dict[str, bytes]:

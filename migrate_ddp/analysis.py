@@ -24,16 +24,9 @@ def check(sources: Sources, settings: Settings, interpreter: Interpreter) -> Ana
 
 
 def rewrite(
-    sources: Sources,
-    settings: Settings,
-    interpreter: Interpreter,
-    choose: Choose | None = None,
-    on_trial: str = "",
+    sources: Sources, settings: Settings, interpreter: Interpreter, choose: Choose | None = None
 ) -> Rewrite:
-    """`on_trial` is a script whose training loops are sharded, for a comparison to confirm."""
     options = _options(sources, settings, interpreter)
-    if on_trial:
-        options = replace(options, shard=True, shard_script=on_trial)
     with collector.postponed(_size(sources)):
         result = engine.rewrite(sources.files, options, choose)
     return _completed(result, sources)
@@ -66,6 +59,7 @@ def _options(sources: Sources, settings: Settings, interpreter: Interpreter) -> 
         ignore=settings.ignore,
         unsafe_fixes=settings.unsafe_fixes,
         shard=settings.strategy == "sharded",
+        shard_new=settings.strategy == "auto",
         only=only,
         folder_name=sources.root.name,
         libraries=interpreter.libraries,

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
-from functools import partial
 from inspect import cleandoc
 from typing import Any
 
@@ -35,7 +34,7 @@ class Draft:
     out_of_scope: tuple[Note, ...]
     branch: str | None = None
     not_sharded: tuple[Finding, ...] = ()
-    """The training loops that a trial of the sharded strategy left exact."""
+    """The training loops that `auto` left exact."""
     exact: "Callable[[], Draft] | None" = None
     """For a draft that is sharded on trial, makes the one to fall back on."""
 
@@ -62,22 +61,21 @@ def prepare(
     interpreter: Interpreter,
     destination: NewBranch | None = None,
     decisions: Decisions | None = None,
-    may_try: bool = True,
 ) -> Draft:
     destination = destination or NewBranch(repository, chosen.branch)
     destination.require_possible()
-    on_trial = ""
-    if may_try and chosen.strategy == "auto" and chosen.run:
-        on_trial = Command.parse(chosen.run, repository.sources(destination.base).files).script
-    result = rewrite(repository, destination.base, chosen, interpreter, decisions, on_trial)
-    not_sharded = tuple(it for it in result.remaining if on_trial and it.rule == SHARDING.name)
-    result = replace(
-        result,
-        remaining=tuple(it for it in result.remaining if it not in not_sharded),
-        withheld=tuple(it for it in result.withheld if not (on_trial and it.rule == SHARDING.name)),
-    )
-    is_sharded = any(step.rule == SHARDING.name for step in result.steps)
-    exact = partial(prepare, repository, chosen, interpreter, destination, decisions, may_try=False)
+    if chosen.run:
+        Command.parse(
+            chosen.run, repository.sources(destination.base).files
+        )  # refuses before the work begins
+    result = rewrite(repository, destination.base, chosen, interpreter, decisions)
+    is_on_trial = chosen.strategy == "auto" and any(step.rule == SHARDING.name for step in result.steps)
+    options = _options(repository, chosen, interpreter)
+
+    def exact() -> Draft:
+        draft = prepare(repository, replace(chosen, strategy="exact"), interpreter, destination, decisions)
+        return replace(draft, options=options)
+
     last, changes = destination.base, []
     for step in result.steps:
         changes.append(_committed(repository, last, step))
@@ -88,7 +86,7 @@ def prepare(
         result = replace(result, remaining=left.findings, problems=left.problems, notes=left.notes)
     return Draft(
         destination=destination,
-        options=_options(repository, chosen, interpreter),
+        options=options,
         changes=tuple(changes),
         withheld=tuple(_committed(repository, last, step) for step in result.withheld),
         tip=None if tip == destination.base else tip,
@@ -97,8 +95,8 @@ def prepare(
         entry_points=result.entry_points,
         training_scripts=result.training_scripts,
         out_of_scope=result.notes,
-        not_sharded=not_sharded,
-        exact=exact if on_trial and is_sharded else None,
+        not_sharded=result.not_sharded,
+        exact=exact if is_on_trial and chosen.run else None,
     )
 
 
@@ -108,12 +106,11 @@ def rewrite(
     chosen: Settings,
     interpreter: Interpreter,
     decisions: Decisions | None = None,
-    on_trial: str = "",
 ) -> Rewrite:
     sources = repository.sources(base)
     if decisions is None and not (decisions := Decisions(repository)).accepted:
-        return analysis.rewrite(sources, chosen, interpreter, on_trial=on_trial)
-    return decisions.noted_in(analysis.rewrite(sources, chosen, interpreter, decisions.choose, on_trial))
+        return analysis.rewrite(sources, chosen, interpreter)
+    return decisions.noted_in(analysis.rewrite(sources, chosen, interpreter, decisions.choose))
 
 
 def _committed(repository: Repository, parent: str, step: Step) -> Change:

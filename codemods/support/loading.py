@@ -13,7 +13,7 @@ import torch
 
 from .dormant import _WithDormantWorkers
 from .job import _in_lockstep, rank, world_size
-from .meeting import _call_path, _stop, _try_to_meet
+from .meeting import _call_path, _meet, _stop, _try_to_meet
 from .parcels import _Parcel
 
 _TorchIterator: Any = torch.utils.data.dataloader._MultiProcessingDataLoaderIter
@@ -90,13 +90,22 @@ class _SharedBatches(_TorchIterator):  # type: ignore[misc]
         replies = _try_to_meet((self._base_seed, number, list(self._parcels)), notices)
         if replies is None or replies[0] is None:
             return False
-        for index, notice in replies[0].items():
-            self._parcels[index] = fresh[index] if fresh else _Parcel.expected(notice, self._pin_memory)
-            self._parcels[index].start()
+        new = fresh or {index: _Parcel.expected(it, self._pin_memory) for index, it in replies[0].items()}
+        if any(parcel.files for parcel in new.values()):
+            mapped = {index: parcel.mapped_rows() for index, parcel in new.items() if parcel.files}
+            # Rank 0 must keep its files open until then.
+            if all(_meet("a batch in shared memory", all(mapped.values()))):
+                for index, rows in mapped.items():
+                    new[index].rows, new[index].is_mapped = rows or [], True
+        for index, parcel in new.items():
+            self._parcels[index] = parcel
+            parcel.start()
         parcel = self._parcels.pop(number)
         parcel.wait()
         if rank() != 0:
             self._file(number, parcel.open())
+        elif parcel.is_mapped:  # or the others would see what this rank writes to its batch
+            self._task_info[number] = self._task_info[number][0], parcel.open()
         return True
 
     def _pack(self, number: int) -> dict[int, _Parcel] | None:

@@ -31,8 +31,8 @@ unsafe_fixes = click.option(
 strategy = click.option(
     "--strategy",
     type=click.Choice(STRATEGIES),
-    help="Sharded trains each rank on its slice of a batch. Auto does so where --run confirms it, and is "
-    "exact otherwise.  [default: auto]",
+    help="Sharded trains each rank on its slice of a batch. Auto does so in the loops that allow it, and "
+    "is exact otherwise.  [default: auto]",
 )
 python = click.option(
     "--python",

@@ -110,3 +110,9 @@ print(net(x).backward(), seen)
 def test_only_a_hook_that_can_run_keeps_a_script_from_being_converted(constructor, script, is_refused):
     found = findings({"train.py": HOOKED.format(constructor=constructor, script=script)}, "ddp")
     assert [finding.fix for finding in found] == [None if is_refused else "safe"]
+
+
+def test_the_projects_own_setup_is_not_taken_for_ours():
+    spare = "import torch\ndef setup():\n    torch.distributed.init_process_group()\ndef seed(): ..."
+    files = rewritten({"train.py": "from spare import seed\n" + SCRIPT, "spare.py": spare})
+    assert (b"ddp.setup()" in files["train.py"], findings(files, "ddp")) == (True, ())

@@ -5,6 +5,8 @@ from textwrap import indent
 
 import pytest
 
+from codemods import engine
+from codemods.options import Options
 from tests.helpers import findings, rewritten
 
 SCRIPT = """\
@@ -173,13 +175,6 @@ def test_looks_through_a_progress_bar_that_is_a_context():
     assert "with tqdm(shards) as bar:" in sharded((cleandoc(LOOP), loop))
 
 
-def test_a_trial_leaves_a_loop_that_another_script_runs_too():
-    files = {"engine.py": script()["train.py"].removesuffix(b"train()\n")}
-    files |= dict.fromkeys(("a.py", "b.py"), b"from engine import train\ntrain()\n")
-    (finding,) = findings(rewritten(files, "ddp"), "ddp", shard=True, shard_script="a.py")
-    assert (finding.fix, "b.py runs it too" in finding.message) == (None, True)
-
-
 @pytest.mark.parametrize(
     ("option", "words"),
     [
@@ -201,10 +196,16 @@ def test_nothing_is_sharded_or_reported_unless_asked():
     assert not findings(files, "ddp")
 
 
-def test_a_trial_is_limited_to_its_script():
-    files = script() | {"other.py": script()["train.py"]}
-    files = rewritten(files, "ddp", shard=True, shard_script="other.py")
+def test_by_default_only_the_run_that_converts_a_script_shards_it():
+    files = rewritten(rewritten(script(), "ddp") | {"other.py": script()["train.py"]}, "ddp", shard_new=True)
     assert [b"Shards" in files[name] for name in ("train.py", "other.py")] == [False, True]
+    assert not findings(files, "ddp", shard_new=True)
+
+
+def test_by_default_a_batch_that_may_be_folded_stays_exact():
+    result = engine.rewrite(script(before_model("x = x.view(-1, 4)")), Options(shard_new=True))
+    assert (b"Shards" in result.changes["train.py"], result.remaining) == (False, ())
+    assert ["several rows" in finding.message for finding in result.not_sharded] == [True]
 
 
 def test_code_that_is_added_to_a_sharded_loop_is_found():

@@ -111,3 +111,13 @@ MAIN = "\nif __name__ == '__main__': pass"
 def test_without_a_run_the_command_follows_the_repository(files, run, command):
     ways = Ways(Sources(Path("project"), as_files(files)), run)
     assert ways.to_start(next(iter(files)))[0].command(["torchrun"]) == command
+
+
+def test_a_module_may_count_on_its_script_for_the_path_and_on_a_terminal(project):
+    script = "import os, sys\n{}import saving" + MAIN
+    saving = "import os\nrows, columns = os.popen('stty size').read().split()\n"
+    append = "sys.path.append(os.path.join(os.path.dirname(os.path.abspath(__file__)), '..'))\n"
+    base = {"tools/run.py": script.format(""), "tools/saving.py": saving}
+    changes = {"tools/run.py": script.format(append), "tools/saving.py": saving + "import ddp_support"}
+    _, report = report_of("verify", with_branch(project, base, changes | {"ddp_support.py": ""}))
+    assert outcomes(report) == {"python tools/run.py": "works", "import saving": "works"}

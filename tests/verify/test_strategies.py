@@ -1,14 +1,19 @@
-"""`auto` shards a loop only if the training comparison confirms it."""
+"""`auto` shards a loop that allows it, unless the training comparison doubts the result."""
 
 from pathlib import Path
+
+import pytest
 
 from tests.app.helpers import cli, git, reasons, report_of, write
 from tests.verify.migrations import AUGMENTED, DROPOUT, SAMPLE, Migration
 
 PLAIN_LOSS = ("loss = criterion(", "loss = torch.nn.functional.cross_entropy(")
 LOGGED = ("optimizer.step()", 'optimizer.step()\n        print(f"loss {loss.item():.4f}")')
-# Ignores the index, so each rank would read the stream from its start.
-STREAMING = (SAMPLE, f"index = self.at = (getattr(self, 'at', -1) + 1) % len(self)\n        {SAMPLE}")
+# Ignores the index in a way that the rules miss, so each rank would read the stream from its start.
+STREAMING = (
+    SAMPLE,
+    f"index = vars(self)['at'] = (vars(self).get('at', -1) + 1) % len(self)\n        {SAMPLE}",
+)
 
 
 def migrated(project, edits, *options):
@@ -36,9 +41,10 @@ def test_a_loop_that_trains_otherwise_once_sharded_stays_exact(project):
     assert "not confirmed. The branch departs at step 1" in report["strategy"]["reasons"][0]
 
 
-def test_nothing_is_sharded_without_a_comparison(project):
-    _, report, is_sharded = migrated(project, (PLAIN_LOSS,), "--run", "train.py", "--no-verify")
-    assert (report["strategy"]["name"], is_sharded, report["remaining"]) == ("exact", False, [])
+@pytest.mark.parametrize(("strategy", "name"), [("auto", "sharded"), ("exact", "exact")])
+def test_sharding_needs_no_comparison(project, strategy, name):
+    _, report, is_sharded = migrated(project, (PLAIN_LOSS,), "--strategy", strategy, "--no-verify")
+    assert (report["strategy"]["name"], is_sharded, report["remaining"]) == (name, name == "sharded", [])
 
 
 def test_the_reason_of_the_analysis_is_reported_and_is_nothing_to_do(project):

@@ -22,12 +22,12 @@ from codemods.rules.ddp.scripts.entry_points import entry_points
 
 
 def _find(project: Project) -> Iterator[Diagnosis]:
-    if project.options.shard:
+    options = project.options
+    if options.shard or (options.shard_new and options.converted is not None):
         done = {header.loop for header in project.fact(sharded_loops)}
         for place, scripts in _training_places(project).items():
-            wanted = project.options.shard_script
-            if place not in done and (not wanted or wanted in scripts):
-                yield _shard(project, place, sorted(scripts - {wanted}) if wanted else [])
+            if place not in done and (options.shard or scripts.isdisjoint(options.converted or ())):
+                yield _shard(project, place)
 
 
 def _training_places(project: Project) -> dict[ast.AST, set[str]]:
@@ -42,14 +42,14 @@ def _training_places(project: Project) -> dict[ast.AST, set[str]]:
     return places
 
 
-def _shard(project: Project, place: ast.AST, uncompared: list[str]) -> Diagnosis:
+def _shard(project: Project, place: ast.AST) -> Diagnosis:
     try:
         if not isinstance(place, ast.For):
             raise Unfit(place, "its `backward()` does not stand in a `for` loop over a loader")
         header = header_of(project, place)
         step = step_of(project, header)
-        if uncompared:
-            raise Unfit(place, f"{uncompared[0]} runs it too, and is not being compared")
+        if step.folded and not project.options.shard:
+            raise Unfit(step.folded, f"`{text(step.folded)}` may hold several rows for each sample")
     except Unfit as unfit:
         line = getattr(unfit.node, "lineno", 0)
         where = f" (line {line})" if line != getattr(place, "lineno", 0) else ""
@@ -78,7 +78,7 @@ RULE = Rule(
     group="ddp",
     title="Train each rank on its own slice of a batch",
     finds="""
-        The training loops of converted scripts, under `--strategy sharded` and when `auto` tries it.
+        The training loops of converted scripts, in the run that converts them and under `--strategy sharded`.
     """,
     why="""
         Where the loss is a mean or a sum over the samples, no rank needs the others' inputs or outputs. Each

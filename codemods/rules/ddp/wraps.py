@@ -141,7 +141,7 @@ def wrap_changes(project: Project) -> list[Change]:
     replaced = {node: helper for node, helper in replaced.items() if _is_original(project, node)}
     found += [renamed(node, helper, _FAULT) for node, helper in replaced.items()]
     fault = "torch.compile would trace the wrapper's collectives, and fail"
-    found += [renamed(call.func, "compile_model", fault) for call in project.calls_to("torch.compile")]
+    found += [renamed(node, "compile_model", fault) for node in project.references_to("torch.compile")]
     calls = (call_of(node) for node in project.fact(installed_wrappers) if last_name(node) in SYNCHRONIZERS)
     found += [routed(call, "synchronized", _FAULT) for call in calls if call]
     for access in project.attributes(_CALLBACK):

@@ -132,16 +132,17 @@ class _Runner:
         for number, target in enumerate(targets):
             answers = (_answers(Path(f"{file}-{number}-{index}")) for index in range(len(target.ways)))
             tries = [(way, it[0]) for way, it in zip(target.ways, answers, strict=True) if it]
-            found.append(min(tries, key=lambda it: self._badness(it[1]), default=(target.ways[0], _NOT_RUN)))
+            found.append(min(tries, key=lambda it: self._badness(*it), default=(target.ways[0], _NOT_RUN)))
         return found
 
-    def _badness(self, answer: Answer) -> tuple[bool, bool]:
+    def _badness(self, way: Way, answer: Answer) -> tuple[bool, bool, bool]:
         """A way that does not even find the project's own files is not the one that people use."""
         missing = re.search(
             r"No module named '(\w+)|relative import|not the project's own", answer.get("error", "")
         )
         names = {name for children in self._ways.project.imports.children.values() for name in children}
-        return bool(answer.get("at_import")), bool(missing and (missing[1] is None or missing[1] in names))
+        lacks_own = bool(missing and (missing[1] is None or missing[1] in names))
+        return bool(answer.get("at_import")), lacks_own, not way.roots
 
     def on_ranks(self, commit: str, scripts: dict[str, Way]) -> dict[str, Answer]:
         sandbox, found = self._sandbox, {}

@@ -8,7 +8,9 @@ from posixpath import basename, dirname, relpath
 
 from codemods import engine
 from codemods.analysis.loading import ABOVE, Loading, has_relative_import, root_of_top
+from codemods.analysis.project import SUPPORT_FILE
 from codemods.analysis.source import Module
+from codemods.editing.sites import Site
 from codemods.options import Options
 from migrate_ddp.discovery import Sources
 from migrate_ddp.verify.training.command import Command
@@ -92,6 +94,10 @@ class Ways:
         # A module may count on what its scripts have on sys.path.
         roots = [root for script in scripts for root in sorted(loading.start_roots(script))]
         roots += [root_of_top(top) for it in scripts for _, top in loading.absolute_imports(it)]
+        homes = (dirname(path) for path in self.project.sources if basename(path) == SUPPORT_FILE)
+        for site in (Site(self.project, home, home) for home in homes):
+            started = (it for it in scripts[1:] if loading.start_roots(it))
+            roots += [site.root] * any(site.is_seen_when_started(it, len(it.line_starts)) for it in started)
         found = []
         for top in sorted(loading.tops[module]):
             root = root_of_top(top)

@@ -1,13 +1,16 @@
 """Each case uses a loader and returns what it saw. A rank runs it with torch's loader and ours."""
 
+import contextlib
 import itertools
 import json
 import multiprocessing
 import random
+import re
 import sys
 from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -122,6 +125,33 @@ def batches_of_any_form(kind):
         batch["views"].first.add_(1)
         seen.append([repr(batch), batch["image"].stride(), batch["image"].sum().item()])
     return seen
+
+
+def widened(samples):
+    return torch.stack(samples).repeat(1, 1000)
+
+
+@case(shared=True)
+def large_batches_that_each_rank_edits(kind):
+    seen = []
+    for pinned in (False, True):
+        for batch in kind(Noisy(), 7, collate_fn=widened, num_workers=1, pin_memory=pinned):
+            batch.add_(1 + rank())
+            effects.barrier()
+            seen.append(batch.double().sum().item())
+            maps = Path("/proc/self/maps").read_text()
+            assert kind is data.DataLoader or re.search(
+                rf"(?m)^{batch.data_ptr():x}-\S+ rw-p .*/dev/shm/", maps
+            )
+    return seen
+
+
+@case(shared=True)
+def large_batches_where_a_rank_cannot_map_them(kind):
+    failure = mock.patch.object(torch.UntypedStorage, "from_file", side_effect=RuntimeError)
+    with failure if rank() == 1 else contextlib.nullcontext():
+        loader = kind(Noisy(), 7, collate_fn=widened, num_workers=1)
+        return [batch.double().sum().item() for batch in loader]
 
 
 @case(shared=True)

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset, WeightedRandomS
 from codemods.support import meeting
 from codemods.support.job import is_distributed, rank, world_size
 from codemods.support.shards import Shards
+from codemods.support.unprefixed import unprefixed
 from codemods.support.wrapper import parallelize
 
 CASES = {}
@@ -48,9 +49,11 @@ def cross_entropy(shards, outputs, y):
     return shards.loss(F.cross_entropy, outputs, y)
 
 
-def train(loss_of=cross_entropy, module=None, loader=None, between=None, every=1, sliced=True):
+def train(
+    loss_of=cross_entropy, module=None, loader=None, between=None, every=1, sliced=True, wrap=parallelize
+):
     module = module or Net()
-    model = parallelize(module)
+    model = wrap(module)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9, weight_decay=0.01)
     shards, history, was_sliced = Shards(loader or labelled(), model), [], False
     for _ in range(3):
@@ -344,3 +347,21 @@ def nothing_is_gathered_in_a_step():
     if is_distributed():
         assert sorted(steps[-8:]) == [[3, 0, 1, 0, 0]] * 7 + [[3, 0, 1, 0, 1]], steps
     return len(steps)
+
+
+@case
+def wrap_that_keeps_the_bare_keys():
+    history, state, *_ = train(wrap=lambda net: unprefixed(parallelize(net), unless=not is_distributed()))
+    assert all(key.startswith("module.") != is_distributed() for key in state)
+    return history, list(state.values())
+
+
+@case
+def input_edited_in_place():
+    model, seen = parallelize(Net(lambda m, x: m.spare(x.mul_(2)))), []
+    shards = Shards(labelled(), model)
+    for x, _ in shards:
+        x = x.cuda()
+        shards.loss(F.mse_loss, shards.run(model, x), x[:, :3]).backward()
+        seen.append(shards.whole(x))
+    return seen, model.module.spare.weight.grad

@@ -64,6 +64,8 @@ def _effects(project: Project, functions: list[Callable]) -> Iterator[str]:
             modes = (string(argument(call, position, "mode")) for position in (0, 1))
             if last_name(call.func).startswith("open") and any(it in ("a", "a+", "ab", "at") for it in modes):
                 yield "appends to a file"
+        if any("cuda" in text(call) for call in within(function, ast.Call)):
+            yield "uses the GPU, whose generator the ranks share"
     for draw, source in project.fact(generator_draws):
         # A transform is called through a variable, so it is not among the functions.
         owner = function_of(draw)

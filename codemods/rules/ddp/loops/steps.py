@@ -60,6 +60,8 @@ class Step:
     losses: list[ast.Call]
     reads: dict[ast.expr, str]
     """The other uses of one rank's samples, each with the method that gives it those of all ranks."""
+    folded: ast.expr | None
+    """An input of the model that went through `view(-1, ...)`. The job stops if that added rows."""
 
 
 def header_of(project: Project, loop: ast.For) -> Header:
@@ -123,7 +125,8 @@ def step_of(project: Project, header: Header) -> Step:
     rows.model_call = model_call
     rows.keep_up_to(losses[-1])
     rows.understand(*arguments(model_call), *(part for loss in losses for part in loss.args))
-    step = Step(model_call, losses, reads_of(rows, loop))
+    folded = next((it for it in arguments(model_call) if rows.kind(it) == Kind.BLOCKS), None)
+    step = Step(model_call, losses, reads_of(rows, loop), folded)
     _check_order(step, loop)
     _check_loss(step, loop, backward)
     return step

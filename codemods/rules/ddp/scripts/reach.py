@@ -90,6 +90,10 @@ class Graph:
         ):
             return False
         in_package = self.project.imports.is_package(dirname(module.path))
+        if not in_package and any(
+            has_main_guard(it) and it.path not in self.project.importers for it in importers
+        ):
+            return False  # part of another program, which is started in that folder
         is_script = acts(module) or (has_main_guard(module) and not in_package)
         return not is_script and not is_test(module) and bool(module.nodes(ast.ClassDef))
 
@@ -180,7 +184,8 @@ class Graph:
         if isinstance(node, ast.Name) and not self._is_imported(node):
             return module_of(node) is module_of(unit)
         return any(
-            getattr(value, "node", unit) is unit and not getattr(value, "name", "").startswith("torch.")
+            getattr(value, "node", unit) is unit
+            and not getattr(value, "name", "").startswith(("torch.", "ddp_support."))
             for value in self.project.infer(node)
         )
 

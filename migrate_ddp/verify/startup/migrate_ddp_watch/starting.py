@@ -18,6 +18,7 @@ from typing import Any, NoReturn
 
 from .hooks import Function, after_import, wrap
 from .sandbox import RANKS
+from .terminal import offer_terminal
 
 # A script with no parser is stopped where its work begins.
 _PARSERS = {"argparse": "ArgumentParser.parse_known_args", "optparse": "OptionParser.parse_args"}
@@ -33,6 +34,7 @@ class Watch:
         timer = threading.Timer(seconds, self.finish, kwargs={"is_late": True})
         timer.daemon = True
         timer.start()
+        offer_terminal()
         sys.excepthook = lambda kind, error, trace: self.finish(error)
         for table, hook in ((_PARSERS, self._parse), (_WORK, self._work)):
             for module, path in table.items():
@@ -95,7 +97,7 @@ def _from_elsewhere(packages: list[str], project: str) -> str:
 def _described(error: BaseException, project: str) -> dict[str, Any]:
     frames = traceback.extract_tb(error.__traceback__)
     own = [it for it in frames if os.path.abspath(it.filename).startswith(project + os.sep)]
-    own = [it for it in own if not it.filename.endswith("ddp_support.py")]
+    own = [it for it in own if it.filename.endswith(".py") and not it.filename.endswith("ddp_support.py")]
     place = f" ({os.path.relpath(own[-1].filename, project)}:{own[-1].lineno})" if own else ""
     text = " ".join(f"{type(error).__name__}: {error}".replace(project + os.sep, "").split())[:300]
     is_import = any((it.line or "").startswith(("import ", "from ")) for it in own)

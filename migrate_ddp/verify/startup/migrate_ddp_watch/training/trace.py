@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import faulthandler
-import fcntl
 import gc
 import io
 import json
 import os
 import signal
-import struct
 import sys
-import termios
 import time
 from contextlib import suppress
 from typing import Any, NoReturn
+
+from ..terminal import offer_terminal
 
 REQUEST = json.loads(os.environ["MIGRATE_DDP_TRAINING"])
 """The fields of `migrate_ddp.verify.training.runs.Request`."""
@@ -47,19 +46,8 @@ def start() -> None:
     if in_program():
         # torchrun ends the other ranks in this way, once one has given up waiting.
         faulthandler.register(signal.SIGTERM, _STACKS, chain=True)
-        with suppress(OSError):
-            _offer_terminal()
+        offer_terminal()
     sys.addaudithook(_note_writing)
-
-
-def _offer_terminal() -> None:
-    """Some scripts ask `stty` for its size as they start. A prompt there gets end-of-file."""
-    if os.path.samestat(os.fstat(0), os.stat(os.devnull)):
-        keyboard, terminal = os.openpty()
-        fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 120, 0, 0))
-        os.write(keyboard, b"\x04" * 1000)
-        os.set_inheritable(keyboard, True)
-        os.dup2(terminal, 0)
 
 
 def write(event: str, **fields: Any) -> None:
