@@ -20,6 +20,7 @@ HOOK_VARIABLES = ("GIT_DIR", "GIT_COMMON_DIR", "GIT_INDEX_FILE", "GIT_WORK_TREE"
 _PROJECT_MARKERS = (".git", "pyproject.toml", "setup.py", "setup.cfg")
 _ENVIRONMENT_MARKERS = ("pyvenv.cfg", "conda-meta")
 _IN_ENVIRONMENT = re.compile(f"(.*/)({'|'.join(map(re.escape, _ENVIRONMENT_MARKERS))})(/|$)")
+_COMMAND = re.compile(r"((.*/)?(bin|scripts|tools)/)?[^./]+")
 _TOOL_FOLDERS = frozenset(
     {".eggs", ".git", ".hg", ".ipynb_checkpoints", ".mypy_cache", ".nox", ".pytest_cache", ".ruff_cache"}
     | {".tox", "__pycache__", "dist-packages", "node_modules", "site-packages"}
@@ -83,10 +84,16 @@ def source_paths(paths: Collection[str]) -> list[str]:
     return sorted(
         path
         for path in paths
-        if path.endswith(SUFFIXES)
+        if (path.endswith(SUFFIXES) or _COMMAND.fullmatch(path))
         and not path.startswith(environments)
         and _TOOL_FOLDERS.isdisjoint(path.split("/"))
     )
+
+
+def without_other_files(files: dict[str, bytes]) -> dict[str, bytes]:
+    """Of the files without a suffix, keeps those that start Python."""
+    is_python = re.compile(rb"#!.*python").match
+    return {path: content for path, content in files.items() if path.endswith(SUFFIXES) or is_python(content)}
 
 
 def read_limit(path: str) -> int:
@@ -117,6 +124,8 @@ def _read(root: Path, named: set[str] | None) -> Sources:
             continue  # git still lists a file that was deleted
         except OSError as error:
             problems.append(Problem(path, 0, f"cannot be read: {error.strerror}"))
+    files = without_other_files(files)
+    problems = [it for it in problems if not _COMMAND.fullmatch(it.path) or os.path.isdir(root / it.path)]
     if named is None:
         return Sources(root, files, None, tuple(problems))
     return Sources(root, files, frozenset(named), tuple(item for item in problems if item.path in named))
@@ -148,7 +157,6 @@ def _walked(root: Path, problems: list[Problem]) -> set[str]:
             for child in children
             if not is_tool_folder(folder / child) and not os.path.exists(folder / child / ".git")
         ]
-        paths.update(
-            (folder / file).relative_to(root).as_posix() for file in files if file.endswith(SUFFIXES)
-        )
+        wanted = (file for file in files if file.endswith(SUFFIXES) or "." not in file)
+        paths.update((folder / file).relative_to(root).as_posix() for file in wanted)
     return paths

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from migrate_ddp.discovery import Sources, read_limit, source_paths
+from migrate_ddp.discovery import Sources, read_limit, source_paths, without_other_files
 from migrate_ddp.errors import Refusal
 from migrate_ddp.git_command import run, run_for_bytes, without_credentials
 
@@ -113,7 +113,8 @@ class Repository:
             raise Refusal(f"no file in {self.project} is committed to the repository at {self.top}")
         shas = {path: entries[path].sha for path in source_paths(entries)}
         contents = self.blobs(shas.values())
-        return Sources(self.project, {path: contents[sha][: read_limit(path)] for path, sha in shas.items()})
+        files = {path: contents[sha][: read_limit(path)] for path, sha in shas.items()}
+        return Sources(self.project, without_other_files(files))
 
     def differences(self, old: str, new: str) -> dict[str, tuple[str | None, str | None]]:
         """For each of the project's files that differs, its blob on either side."""
@@ -136,6 +137,7 @@ class Repository:
         """The project's files that differ from HEAD, and its source files that git does not track."""
         rows = self.listing("status", "--porcelain", "--no-renames", "-uall", "--", self.prefix or ".")
         untracked = source_paths([row[3:] for row in rows if row.startswith("??")])
+        untracked = [path for path in untracked if "." in os.path.basename(path)]
         changed = [row[3:] for row in rows if not row.startswith("??")]
         return [path.removeprefix(self.prefix) for path in (*changed, *untracked)]
 

@@ -9,7 +9,7 @@ A *root* is a folder on sys.path. A *top* is the location of the first name in a
 import ast
 import re
 from collections.abc import Iterable, Iterator
-from functools import cache
+from functools import cache, cached_property
 from itertools import takewhile
 from keyword import iskeyword
 from posixpath import basename, dirname, join, relpath
@@ -158,6 +158,19 @@ class Loading:
 
     def is_named_by_path(self, module: Module) -> bool:
         return any(f"/{module.path}".endswith(path) for path in self._named_paths)
+
+    @cached_property
+    def sure_roots(self) -> set[str]:
+        """Any other root is a guess: an import may also reach its file through a link or PYTHONPATH."""
+        scripts = (module for module in self._project.modules if self.start_roots(module))
+        around = {folder for script in scripts for folder in folders_above(script.path)}
+        changing = (module for module in self._project.modules if "sys.path" in module.text)
+        texts = (
+            it.value for module in changing for it in module.unordered(ast.Constant) if type(it.value) is str
+        )
+        words = {word for text in texts if len(text) < 200 for word in re.findall(r"[\w-]+", text)}
+        added = {folder for folder in self._imports.children if basename(folder) in words}
+        return {"", ABOVE, *around, *added, *map(root_of_top, self.installed)}
 
     def distribution(self, module: Module) -> str | None:
         """The folder of the distribution that installs a file, if one does."""

@@ -13,7 +13,7 @@ from codemods.analysis.file_kinds import is_test
 from codemods.analysis.imports import SUPPORT_MODULE, folders_above
 from codemods.analysis.loading import ABOVE, SPLITS_A_MODEL, Loading, root_of_top
 from codemods.analysis.notebook import Notebook
-from codemods.analysis.packaging import PACKAGING_FILES
+from codemods.analysis.packaging import BESIDE_THE_LIBRARY, PACKAGING_FILES
 from codemods.analysis.project import SUPPORT_FILE, Project
 from codemods.analysis.source import Module
 from codemods.editing.bundle import joins_the_job
@@ -200,11 +200,16 @@ class Placement:
                 raise EditError(f"{tops[0]}.py is installed alone; add {SUPPORT_MODULE} to its `py_modules`")
             return Site(project, dirname(tops[0]), dirname(tops[0]))
 
-        def cost(package: str) -> tuple[bool, int, int]:
+        def cost(package: str) -> tuple[bool, int, bool, int]:
             loaded = loading.loaded_from(filter(None, [project.module_at(package)]))
             outside = sum(not it.path.startswith(f"{package}/") for it in loaded)
             size = sum(it.path.startswith(f"{package}/") for it in project.modules)
-            return join(package, SUPPORT_FILE) not in project.sources, outside, -size
+            return (
+                join(package, SUPPORT_FILE) not in project.sources,
+                outside,
+                basename(package) in BESIDE_THE_LIBRARY,
+                -size,
+            )
 
         package = min(packages, key=cost)
         return Site(project, package, root_of_top(package))

@@ -82,7 +82,7 @@ class Site:
         is_same_source = top not in installed or (
             self.folder != self.root and installed[top] == installed.get(self.folder)
         )
-        return root_of_top(top) == self.root and is_same_source
+        return root_of_top(top) == self.root and is_same_source and self.root in self._loading.sure_roots
 
     def is_seen_when_imported(self, module: Module, line: int) -> bool:
         """Whether a module finds the file whoever imports it."""

@@ -30,6 +30,18 @@ class _Unprefixed(DataParallel):
         is_wrappers = name in ("scatter", "replicate", "parallel_apply", "gather")
         setattr(self._wrapper if is_wrappers else self.module, name, value)
 
+    def __bool__(self) -> bool:
+        return bool(self.module)
+
+    def __len__(self) -> int:
+        return len(self.module)
+
+    def __iter__(self) -> Any:
+        return iter(self.module)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.module[key]
+
     def train(self, mode: bool = True) -> Any:
         self._wrapper.train(mode)
         vars(self)["training"] = mode

@@ -59,6 +59,8 @@ def mirror(source: Path, target: Path) -> set[str]:
         if not os.path.lexists(target):
             if can_list and len(names) < budget:
                 target.mkdir()
+            elif source.suffix == ".py" and source.is_file() and os.access(source, os.R_OK):
+                shutil.copy(source, target)  # code finds the project by its own real path
             else:
                 target.symlink_to(source)
         if target.is_dir() and not target.is_symlink():

@@ -2,7 +2,7 @@ import pytest
 
 from migrate_ddp.discovery import read_projects
 from migrate_ddp.errors import Refusal
-from tests.app.helpers import commit, git, write
+from tests.app.helpers import cli, commit, git, report_of, write
 
 
 def found(path):
@@ -65,3 +65,12 @@ def test_a_named_link_is_followed_only_within_its_project(project, tmp_path):
     assert [sources.named for sources in read_projects([project / "near.py"])] == [{"nets/a.py"}]
     with pytest.raises(Refusal, match="leads out"):
         read_projects([project / "far.py"])
+
+
+def test_a_script_without_a_suffix_is_not_passed_over(project):
+    script = "#!/usr/bin/env python\nimport torch\nfit(torch.nn.DataParallel(net))\n"
+    commit(project, {"bin/train": script, "LICENSE": "DataParallel(", "data/sample": script})
+    assert [(it["path"], it["line"]) for it in report_of("migrate", project)[1]["remaining"]] == [
+        ("bin/train", 3)
+    ]
+    assert "bin/train:3:" in cli("check", project).stdout

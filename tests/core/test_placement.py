@@ -255,6 +255,36 @@ def test_every_command_still_works(layout, tmp_path):
         assert all(works(command, folder, tmp_path) in loaded for command in commands)
 
 
+@pytest.mark.parametrize(
+    ("path", "packaging", "package"),
+    [
+        ("pyproject.toml", "[project]\nname = 'another-name'", "lib/__init__.py"),
+        ("pyproject.toml", "[tool.poetry]\npackages = [{include = 'lib'}]", "lib/__init__.py"),
+        ("pyproject.toml", "[project]\n[tool.setuptools.packages.find]\ninclude = ['lib*']", "lib/more.py"),
+        ("setup.cfg", "[options]\npackages =\n    lib", "lib/__init__.py"),
+        ("setup.py", "NAMES = ['lib']\nsetup(packages=NAMES)", "lib/__init__.py"),
+        ("setup.py", "setup(packages=find_namespace_packages(include=['lib*']))", "lib/more.py"),
+        ("setup.py", "setup(packages=[it for it in find_packages() if 'lib' in it])", "lib/__init__.py"),
+    ],
+)
+def test_however_a_package_is_installed_it_is_complete(tmp_path, path, packaging, package):
+    sources = {path: packaging, package: "", "lib/nets.py": USER, "run.py": "import a.a, lib.nets\n" + MAIN}
+    sources |= {} if "another-name" in packaging else {"a/__init__.py": ""}
+    files = as_files(sources | {"a/a.py": USER, "a/b.py": "", "a/c.py": ""})
+    write(tmp_path / "site", {"torch/__init__.py": TORCH})
+    assert works(
+        INSTALLED, write(tmp_path / "project", files | engine.rewrite(files, Options()).changes), tmp_path
+    )
+
+
+def test_a_module_that_scripts_reach_through_links_finds_the_file(tmp_path):
+    files = as_files({"a/run.py": "import saving\n" + MAIN, "shared/saving.py": USER})
+    write(tmp_path / "site", {"torch/__init__.py": TORCH})
+    folder = write(tmp_path / "project", files | engine.rewrite(files, Options()).changes)
+    (folder / "a/saving.py").symlink_to("../shared/saving.py")
+    assert works("python a/run.py", folder, tmp_path)
+
+
 def test_a_script_gets_one_change_of_path_however_many_rules_edit_it():
     script = "import os\nos.mkdir('out')\n" + USER + WRAPS + SAVES + FIT
     files = as_files({"runs/train.py": script, "nets.py": USER, "a.py": "import nets"})

@@ -103,6 +103,7 @@ print(net(x).backward(), seen)
         ("if modules is not None: self.watch(self)", "build(Net, config)", True),
         ("if modules is not None: self.watch(self)", "globals()[name](config)", True),
         ("modules = modules or ['a']\n        if modules: self.watch(self)", "", True),
+        ("if self.on: self.watch(self)\n    on = True\n    def off(self): self.on = False", "", True),
         ("pass", "getattr(net.module, mode)(net.module)", True),
         ("pass", "net.module.apply(net.module.watch)", True),
     ],

@@ -4,7 +4,9 @@ from inspect import cleandoc
 
 import pytest
 
-from tests.helpers import findings, rewritten
+from codemods import engine
+from codemods.options import Options
+from tests.helpers import as_files, findings, rewritten
 
 IMPORTS = """\
 import argparse, datetime, io, json, logging, os, random, shutil, subprocess, sys, time, uuid
@@ -248,3 +250,45 @@ def test_a_script_that_asks_for_one_gpu_everywhere_is_told_so():
     files = rewritten({"train.py": build + "fit(build(gpus=1))"}, "ddp")
     assert b"if gpus > 1 else" in files["train.py"]
     assert ["splits no model" in finding.message for finding in findings(files, "ddp")] == [True]
+
+
+FLAGGED = "if cfg.multi_gpu:\n    model = nn.DataParallel(net)\n"
+
+
+@pytest.mark.parametrize(
+    ("code", "is_forced"),
+    [
+        ("if cfg.multi_gpu:\n    loss = loss.mean()", True),
+        ("keep(model.module.state_dict() if cfg.multi_gpu else model.state_dict())", True),
+        ("if cfg.multi_gpu:\n    ids = cfg.devices.split(',')", True),
+        ("if cfg.multi_gpu:\n    key = key.split('.', 1)[1]", False),
+        ("start = 7 if cfg.multi_gpu else 0", False),
+        ("if cfg.multi_gpu:\n    weights = strip(weights)", False),
+        ("if cfg.multi_gpu:\n    model.module.load_state_dict({k[7:]: v for k, v in old.items()})", False),
+    ],
+)
+def test_a_test_of_the_flag_that_may_rename_keys_keeps_its_outcome(code, is_forced):
+    assert converted(FLAGGED + code).count("ddp.is_distributed()") == 1 + is_forced
+
+
+@pytest.mark.parametrize(
+    ("code", "is_forced"),
+    [
+        ("bare = model.module if isinstance(model, nn.DataParallel) else model", True),
+        ("if hasattr(model, 'module'):\n    model = model.module", True),
+        ("if isinstance(model, nn.DataParallel):\n    state = {k[7:]: v for k, v in state.items()}", False),
+        ("if hasattr(model, 'module'):\n    state = add_prefix(state)", False),
+        ("is_wrapped = isinstance(model, nn.DataParallel)", False),
+    ],
+)
+def test_a_script_that_infers_the_keys_from_the_wrapper_needs_its_flag(code, is_forced):
+    script = f"from torch import nn\n{FLAGGED}{code}\nfit()"
+    result = engine.rewrite(as_files({"train.py": script}), Options())
+    assert (b"ddp.is_distributed()" in result.changes["train.py"]) == is_forced
+    assert ["only if `cfg.multi_gpu`" in note.message for note in result.notes] == [True] * (not is_forced)
+
+
+def test_one_gpu_may_be_asked_for_by_a_slice_or_in_a_dict():
+    assert "ddp.as_listed(ids[:1])" in converted("fit(nn.DataParallel(a, ids), nn.DataParallel(b, ids[:1]))")
+    build = "def build(cfg):\n    return nn.DataParallel(net) if cfg['gpus'] > 1 else net\n"
+    assert "if cfg['gpus'] > 1 else" in converted(build + "fit(build({'gpus': 1}), build(config))")

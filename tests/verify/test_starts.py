@@ -8,7 +8,7 @@ import pytest
 
 from migrate_ddp.discovery import Sources
 from migrate_ddp.verify.starts.ways import Ways
-from tests.app.helpers import cli, commit, git, report_of, with_branch
+from tests.app.helpers import cli, commit, git, report_of, with_branch, write
 from tests.helpers import as_files
 
 PARSES = """
@@ -121,3 +121,12 @@ def test_a_module_may_count_on_its_script_for_the_path_and_on_a_terminal(project
     changes = {"tools/run.py": script.format(append), "tools/saving.py": saving + "import ddp_support"}
     _, report = report_of("verify", with_branch(project, base, changes | {"ddp_support.py": ""}))
     assert outcomes(report) == {"python tools/run.py": "works", "import saving": "works"}
+
+
+def test_a_script_is_started_where_it_finds_its_files_and_untracked_code_finds_the_copy(project):
+    paths = "import pathlib, sys\nsys.path.insert(0, str(pathlib.Path(__file__).resolve().parents[1]))"
+    script = "import paths, nets\nopen('settings.json')" + MAIN
+    base = {".gitignore": "paths.py", "src/run.py": script, "src/settings.json": "", "nets.py": ""}
+    with_branch(project, base, {"ddp_support.py": "", "src/run.py": script.replace("nets", "ddp_support")})
+    _, report = report_of("verify", write(project, {"src/paths.py": paths}))
+    assert outcomes(report) == {"cd src && python run.py": "works"}

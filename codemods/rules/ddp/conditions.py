@@ -27,7 +27,15 @@ from codemods.analysis.syntax import (
 from codemods.editing.edits import Code, Insert, Support, replace
 from codemods.rules.ddp.changes import Change, is_support_call, passed_through
 from codemods.rules.ddp.gpu_count import comes_from_count
-from codemods.rules.ddp.keys import as_asked, can_keep_keys, has_keys, is_about_keys, key_change, unprefixed
+from codemods.rules.ddp.keys import (
+    as_asked,
+    can_keep_keys,
+    follows_the_wrap,
+    has_keys,
+    infers_keys_from_wrapper,
+    key_change,
+    unprefixed,
+)
 from codemods.rules.ddp.one_gpu import asks_for_one, origins
 from codemods.rules.ddp.scripts.entry_points import EntryPoint
 from codemods.rules.ddp.switches import SEVERAL, Switch, parts, switch_of, switches
@@ -143,6 +151,25 @@ def _is_on_by_default(entry: EntryPoint, switch: Switch) -> bool:
     return any(call and "is_distributed()" in text(call) for call in declared)
 
 
+def _kept_for_keys(
+    project: Project, entry: EntryPoint, guarding: list[tuple[Switch, ast.Call]]
+) -> list[Switch]:
+    """The tests that stay as the arguments set them, since forcing them could change checkpoint keys."""
+    asking = [(it, call) for it, call in guarding if it.kind != "presence" and any(_forced(project, it))]
+    is_inferred = asking and infers_keys_from_wrapper(project, entry.reach)
+    return [it for it, call in asking if has_keys(call) and (is_inferred or not can_keep_keys(project, call))]
+
+
+def left_to_the_arguments(project: Project, entry: EntryPoint) -> Iterator[ast.expr]:
+    """The tests around a wrap that torchrun does not switch on, although the arguments may leave it off."""
+    guarding = guards_of_wraps(project, entry)
+    kept = _kept_for_keys(project, entry, guarding)
+    for switch in dict.fromkeys(switch for switch, _ in guarding):
+        ones = asks_for_one(project, switch)
+        if switch in kept or (any(ones) and not all(ones)):
+            yield _branching(switch.node).test
+
+
 def condition_changes(project: Project, entry: EntryPoint) -> Iterator[Change]:
     uses = [call for wrap in entry.wraps for call in _uses(project, wrap) if call in entry.reach]
     guarding = guards_of_wraps(project, entry)
@@ -157,8 +184,7 @@ def condition_changes(project: Project, entry: EntryPoint) -> Iterator[Change]:
         if access in entry.reach and not is_support_call(project, switch.node)
     ]
     several = [switch for switch, _ in guarding if switch.kind != "presence"]
-    # These stay as the script's arguments set them: forcing them could not keep the checkpoint's keys.
-    kept = {switch.name for switch, call in guarding if not can_keep_keys(project, call)} - {""}
+    kept = {switch.name for switch in _kept_for_keys(project, entry, guarding)}
 
     def forced(switch: Switch) -> list[Change]:
         return (
@@ -178,8 +204,7 @@ def condition_changes(project: Project, entry: EntryPoint) -> Iterator[Change]:
             *_passed_on(project, entry, several),
         ]
         for switch in dict.fromkeys([*several, *followers]):
-            # The keys are those of the arguments as given, so code about the keys must go by them too.
-            if switch in several or not (keeps_keys and is_about_keys(_branching(switch.node))):
+            if switch in several or not keeps_keys or follows_the_wrap(_branching(switch.node)):
                 yield from forced(switch)
 
     # On the CPU the wrap is switched on only if everything that expects it can follow.

@@ -7,13 +7,13 @@ from functools import cache, partial
 
 from codemods.analysis.project import Project
 from codemods.analysis.source import Module
-from codemods.analysis.syntax import ancestors, call_taking, conditions, last_name, module_of, within
+from codemods.analysis.syntax import ancestors, call_taking, conditions, last_name, module_of, text, within
 from codemods.editing.edits import fix
 from codemods.rules.base import Diagnosis, Example, Rule
 from codemods.rules.ddp.blockers.obstacles import entry_obstacles, module_obstacles, own_process_obstacles
 from codemods.rules.ddp.changes import Change, Obstacle, is_support_call
 from codemods.rules.ddp.clocks import clock_changes
-from codemods.rules.ddp.conditions import condition_changes, guards_of_wraps
+from codemods.rules.ddp.conditions import condition_changes, guards_of_wraps, left_to_the_arguments
 from codemods.rules.ddp.decisions import decision_changes
 from codemods.rules.ddp.devices import device_changes
 from codemods.rules.ddp.downloads import download_changes
@@ -110,6 +110,9 @@ def _convert(project: Project, entry: EntryPoint, surveys: list[_Survey]) -> Ite
         return
     calls = [call for wrap in entry.wraps for call in wrapper_calls(project, wrap) if call in entry.reach]
     yield from _without_a_split(project, entry, calls)
+    for test in left_to_the_arguments(project, entry):
+        note = f"Under torchrun too, {path} uses this DataParallel only if `{text(test)}`."
+        yield Diagnosis(test, note, is_note=True)
     changes = [*project.fact(wrap_changes), *project.fact(loader_changes), *condition_changes(project, entry)]
     changes += one_gpu_changes(project, calls)
     changes += [change for survey in surveys for change in survey.changes]

@@ -9,13 +9,33 @@ import re
 from collections.abc import Collection
 
 from codemods.analysis.project import Project
-from codemods.analysis.syntax import call_of, guards, inside, last_name
+from codemods.analysis.syntax import (
+    Def,
+    ancestors,
+    argument,
+    call_of,
+    guards,
+    inside,
+    last_name,
+    statement_of,
+    string,
+    targets_of,
+)
+from codemods.analysis.torch_api import DATA_PARALLEL
 from codemods.editing.edits import Code, Support, replace
 from codemods.rules.ddp.changes import Change
+from codemods.rules.ddp.scripts.reach import Reach
 from codemods.rules.ddp.switches import switch_of
+from codemods.rules.ddp.wraps import wraps
 
 _OPPOSITES: dict[type, ast.cmpop] = {ast.LtE: ast.Gt(), ast.Lt: ast.GtE(), ast.Eq: ast.NotEq()}
-_KEYS = re.compile(r"""state_dict|checkpoint|\b(load|save)\(|["']module\b|\[7:\]""")
+_RENAMES = re.compile(r"""["']module[."']|\[\w+:\]|\.(r?split|partition|removeprefix|replace|keys|items)\(""")
+_UNWRAPS = re.compile(r"[\w)\]]\.module\b")
+_SUITS_SEVERAL_GPUS = re.compile(
+    r"\.(mean|sum)\(|\b(cat|stack|lr|bs)\b|gpu|cuda|device|batch|rate|workers|scatter|gather|collate|parallel",
+    re.I,
+)
+_SAVES_OR_LOADS = re.compile(r"state|checkpoint|ckpt|prefix|\b(load|save)\(")
 
 
 def unprefixed(wrapper: Code, asked: str) -> Code:
@@ -42,10 +62,42 @@ def can_keep_keys(project: Project, call: ast.Call) -> bool:
     return "DataParallel" not in code and "parallelize" not in code
 
 
-def is_about_keys(choice: ast.If | ast.IfExp) -> bool:
-    """Whether a branch saves, loads or renames a checkpoint, without going through `.module`."""
-    code = ast.unparse(choice)
-    return bool(_KEYS.search(code)) and not re.search(r"\w\.module\b", code)
+def follows_the_wrap(choice: ast.If | ast.IfExp) -> bool:
+    """Whether a test of the flag must hold whenever the model is split.
+
+    Any other keeps its outcome, since the keys and attributes are those of the arguments as given.
+    """
+    code = _branches(choice)
+    if _RENAMES.search(code) and not re.search("gpu|device", code, re.I):
+        return False
+    return bool(
+        _UNWRAPS.search(code) or (_SUITS_SEVERAL_GPUS.search(code) and not _SAVES_OR_LOADS.search(code))
+    )
+
+
+def _branches(choice: ast.If | ast.IfExp) -> str:
+    """With what an expression is assigned to, which tells what it is for."""
+    if isinstance(choice, ast.If):
+        return "\n".join(map(ast.unparse, choice.body + choice.orelse))
+    return "\n".join(map(ast.unparse, [*targets_of(choice), choice.body, choice.orelse]))
+
+
+def infers_keys_from_wrapper(project: Project, reach: Reach) -> ast.expr | None:
+    """A test for the wrapper that does more than unwrap it, and so may expect `module.` in the keys."""
+    tests = [node for node in project.references_to(DATA_PARALLEL) if node not in project.fact(wraps)]
+    for module in reach.modules:
+        tests += [call for call in module.calls("hasattr") if string(argument(call, 1)) == "module"]
+    for test in (test for test in tests if test in reach):
+        choices = (
+            it for it in ancestors(test) if isinstance(it, ast.If | ast.IfExp) and inside(test, it.test)
+        )
+        if choice := next(choices, None):
+            code = _branches(choice)
+            if _RENAMES.search(code) or not _UNWRAPS.search(code):
+                return test
+        elif not isinstance(statement_of(test), ast.Assert | Def | ast.AnnAssign):
+            return test
+    return None
 
 
 def as_asked(project: Project, wrap: ast.Call, overruled: Collection[ast.expr]) -> str:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from codemods.analysis import scopes
 from codemods.analysis.project import Project
-from codemods.analysis.syntax import argument, is_constant, last_name, parent
+from codemods.analysis.syntax import argument, is_constant, last_name, parent, string
 from codemods.rules.ddp.changes import Change, is_support_call, passed_through
 from codemods.rules.ddp.switches import Switch
 from codemods.rules.ddp.tracing import options, setting_name, sources
@@ -35,12 +35,31 @@ def origins(project: Project, node: ast.expr | None, depth: int = 4, passed: boo
             passed = passed or any(isinstance(binding, ast.arg) for binding in bindings)
             given = sources(project, node)
             return [it for source in given for it in origins(project, source, depth - 1, passed)]
+        case ast.Subscript(value=ast.Name() as table) if depth and setting_name(node):
+            tables = origins(project, table, depth, passed)
+            if any(items := [_item(it.value, setting_name(node)) for it in tables]):
+                return [Origin(item, it.is_passed) for item, it in zip(items, tables, strict=True)]
     return [Origin(node, passed)]
+
+
+def _item(table: ast.expr | None, key: str) -> ast.expr | None:
+    """The `1` of `{"gpus": 1}` and of `dict(gpus=1)`."""
+    if isinstance(table, ast.Dict):
+        return next(
+            (it for name, it in zip(table.keys, table.values, strict=True) if string(name) == key), None
+        )
+    return (
+        argument(table, None, key)
+        if isinstance(table, ast.Call) and last_name(table.func) == "dict"
+        else None
+    )
 
 
 def _is_one(value: ast.expr | None) -> bool:
     if isinstance(value, ast.List | ast.Tuple):
         return len(value.elts) == 1 and not isinstance(value.elts[0], ast.Starred)
+    if isinstance(value, ast.Subscript):
+        return ast.unparse(value.slice) in (":1", "0:1", "-1:")
     return is_constant(value, 1)
 
 

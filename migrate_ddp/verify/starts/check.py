@@ -42,12 +42,14 @@ def verify_by_starting(
     changed = [
         path for path in repository.changed_files(base, commit) if path in old and path.endswith(".py")
     ]
-    targets = [_Target(path, ways.to_start(path), "__main__") for path in entry_points if path in old]
+    targets = [
+        _Target(path, ways.to_start(path, will_try=True), "__main__") for path in entry_points if path in old
+    ]
     for path in changed:
         module = ways.project.module(path)
         targets += [_Target(path, it, "") for it in ways.to_import(module)] if module else []
         if path not in entry_points and not (module and ways.loading.tops[module]):
-            targets.append(_Target(path, ways.to_start(path), "imported"))
+            targets.append(_Target(path, ways.to_start(path, will_try=True), "imported"))
     if not targets:
         return None, (), {}
     if obstacle := sandbox.obstacle(least_gpus=1):
@@ -135,14 +137,15 @@ class _Runner:
             found.append(min(tries, key=lambda it: self._badness(*it), default=(target.ways[0], _NOT_RUN)))
         return found
 
-    def _badness(self, way: Way, answer: Answer) -> tuple[bool, bool, bool]:
+    def _badness(self, way: Way, answer: Answer) -> tuple[bool, ...]:
         """A way that does not even find the project's own files is not the one that people use."""
         missing = re.search(
             r"No module named '(\w+)|relative import|not the project's own", answer.get("error", "")
         )
         names = {name for children in self._ways.project.imports.children.values() for name in children}
         lacks_own = bool(missing and (missing[1] is None or missing[1] in names))
-        return bool(answer.get("at_import")), lacks_own, not way.roots
+        at_import = bool(answer.get("at_import"))
+        return "error" in answer, at_import, lacks_own, at_import and not way.roots
 
     def on_ranks(self, commit: str, scripts: dict[str, Way]) -> dict[str, Answer]:
         sandbox, found = self._sandbox, {}

@@ -46,7 +46,8 @@ class Ways:
         self.loading = self.project.fact(Loading)
         self._run = Command.parse(run, sources.files) if run else None
 
-    def to_start(self, path: str) -> list[Way]:
+    def to_start(self, path: str, will_try: bool = False) -> list[Way]:
+        """A caller that `will_try` each starts with the plainest, which must go on working if it does."""
         module, loading = self.project.module(path), self.loading
         by_path = Way((_as_path(path),))
         if module is None:
@@ -64,7 +65,7 @@ class Ways:
             helped = [*self._with_dash_m(module, others[0])[:1], *helped]
         finds_them = all(top in loading.installed or root_of_top(top) == dirname(path) for top in tops)
         finds_them |= any(loading.changes_path(module, statement) for statement in module.tree.body)
-        return self._after_the_users(path, [*plain, *helped] if finds_them else [*helped, *plain])
+        return self._after_the_users(path, [*plain, *helped] if finds_them or will_try else [*helped, *plain])
 
     def _after_the_users(self, path: str, ways: list[Way]) -> list[Way]:
         """`--run` shows how its script is really started."""

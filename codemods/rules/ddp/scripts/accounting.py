@@ -1,7 +1,9 @@
 """Says what becomes of each DataParallel that no script's conversion or refusal covers."""
 
 import ast
+import re
 from collections.abc import Iterator, Sequence
+from posixpath import basename
 
 from codemods.analysis.file_kinds import is_test
 from codemods.analysis.notebook import Notebook
@@ -15,6 +17,7 @@ _NO_SCRIPT = (
     "DataParallel is kept: no script in this project runs it, so nothing can start the ranks. "
     'Add the script that does, with an `if __name__ == "__main__":` block.'
 )
+_NO_SUFFIX = "DataParallel is kept: only files that end in `.py` are rewritten. Rename this script."
 _UNCLEAR = (
     "This DataParallel is kept, because what is done with it cannot be followed. "
     "Call `nn.DataParallel(model)` directly where the model is wrapped."
@@ -24,6 +27,11 @@ _UNCLEAR = (
 def account(project: Project, entries: Sequence[EntryPoint], rule: Rule) -> Iterator[Diagnosis]:
     run = {wrap for entry in entries for wrap in entry.wraps}
     unclear = unclear_wraps(project)
+    for source in (it for path, it in project.sources.items() if "." not in basename(path)):
+        yield from (
+            Diagnosis((source, it.start()), _NO_SUFFIX)
+            for it in re.finditer(r"(?<!Distributed)DataParallel\(", source.text)
+        )
     for wrap in (*project.fact(wraps_anywhere), *unclear):
         if reason := _why_out_of_scope(project, wrap, rule):
             yield Diagnosis(wrap, f"DataParallel is left as it is: {reason}.", is_note=True)

@@ -121,6 +121,13 @@ class _Search:
                 module.calls("setattr", "vars") or "__dict__" in module.attributes
                 for module in self._reach.modules
             )
+            # As a default in a class's body, or as a dataclass's field.
+            names = (
+                it for module in self._project.mentioning(node.attr) for it in module.names.get(node.attr, ())
+            )
+            is_set_by_name |= any(
+                not is_load(it) and isinstance(scopes.scope_of(it), ast.ClassDef) for it in names
+            )
             given = [None] if is_set_by_name else [assigned_value(store) for store in stores]
         return [value for source in given for value in self._literals(source, depth - 1)] or [None]
 

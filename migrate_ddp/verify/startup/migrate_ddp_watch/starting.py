@@ -150,7 +150,7 @@ def _in_a_child(way: dict[str, Any], run_name: str, answers: str, request: dict[
 
 def _has_worked(answers: str) -> bool:
     with open(answers) as file:
-        return not json.loads(file.readline()).get("at_import")
+        return "error" not in json.loads(file.readline())
 
 
 def main() -> None:
