@@ -22,7 +22,7 @@ def _input_marks(tensors: Sequence[torch.Tensor], thorough: bool) -> list[Any]:
     def mark(tensor: torch.Tensor) -> Any:
         if tensor.requires_grad or tensor.layout != torch.strided or tensor.is_quantized:
             return None
-        sample = tensor.reshape(-1)[:: tensor.numel() // 4096 | 1].tolist() if thorough else None
+        sample = tensor.reshape(-1)[:: tensor.numel() // 256 | 1].tolist() if thorough else None
         return tensor.is_inference() or tensor._version, repr(sample)  # NaN equals NaN as text
 
     return list(map(mark, tensors))
