@@ -177,6 +177,9 @@ class Loading:
         tops = (module.path.removesuffix(".py"), *folders_above(module.path))
         return next((self.installed[top] for top in tops if top in self.installed), None)
 
+    def modules_of(self, distribution: str) -> list[Module]:
+        return [it for it in self._project.modules if self.distribution(it) == distribution]
+
     def loaded_from(self, modules: Iterable[Module]) -> list[Module]:
         """These modules, and all that their imports run."""
         found = dict.fromkeys(modules)

@@ -11,7 +11,8 @@ from codemods.editing.bundle import bundle, is_bundle
 from codemods.editing.chunks import edited
 from codemods.editing.edits import Edit, Fix, Insert, Splice, helpers_by_path, source_of
 from codemods.editing.importing import path_edits, with_imports
-from codemods.editing.placement import Foresee, Placement
+from codemods.editing.placement import Placement
+from codemods.editing.programs import Foresee
 from codemods.editing.sites import Site
 from codemods.editing.transformer import EditError
 from codemods.results import Problem

@@ -5,37 +5,32 @@ their own, and so does an installed package, which must be complete in itself.
 """
 
 import ast
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from functools import cache, cached_property
+from collections.abc import Iterable, Sequence
+from functools import cache
 from posixpath import basename, commonpath, dirname, join
 
-from codemods.analysis.file_kinds import is_test
-from codemods.analysis.imports import SUPPORT_MODULE, folders_above
-from codemods.analysis.loading import ABOVE, SPLITS_A_MODEL, Loading, root_of_top
-from codemods.analysis.notebook import Notebook
+from codemods.analysis.imports import SUPPORT_MODULE
+from codemods.analysis.loading import ABOVE, Loading, root_of_top
 from codemods.analysis.packaging import BESIDE_THE_LIBRARY, PACKAGING_FILES
 from codemods.analysis.project import SUPPORT_FILE, Project
 from codemods.analysis.source import Module
 from codemods.editing.bundle import joins_the_job
 from codemods.editing.edits import Fix, helpers_by_path
+from codemods.editing.programs import Foresee, Programs, can_be_converted
 from codemods.editing.sites import Site, support_imports
 from codemods.editing.transformer import EditError
-
-Foresee = Callable[[], Mapping[str, set[str]]]
-"""Gives the helpers that each file will need once all the rules have run."""
 
 
 class Placement:
     def __init__(self, project: Project, fixes: Sequence[Fix], foresee: Foresee) -> None:
-        self._project, self._fixes, self._foresee = project, fixes, foresee
+        self._project, self._foresee = project, foresee
         self._loading = project.fact(Loading)
         self._needs = helpers_by_path(fixes)
-        self._leaders: dict[Hashable, Hashable] = {}
+        self._programs = Programs(project, fixes, foresee)
         self._site_of_program = cache(self._choose)
-        self._is_needy = cache(self._needs_helpers)
 
     def site_for(self, module: Module, helpers: set[str]) -> Site:
-        site = self._site_of_program(self._programs[module])
+        site = self._site_of_program(self._programs.by_module[module])
         distribution = self._loading.distribution(module)
         own = self._imported_site(module, site)
         if own is None and distribution is not None and not self._may_use(distribution, site):
@@ -56,69 +51,11 @@ class Placement:
         accesses = (node for module in users for node in module.nodes(ast.Attribute))
         return {node.attr for node in accesses if project.names(node.value) == {SUPPORT_MODULE}}
 
-    # Which modules form a program
-
-    def _leader(self, member: Hashable) -> Hashable:
-        while (above := self._leaders.get(member, member)) != member:
-            self._leaders[member] = self._leaders.get(above, above)
-            member = above
-        return member
-
-    def _join(self, first: Hashable, *others: Hashable) -> None:
-        for other in others:
-            self._leaders[self._leader(other)] = self._leader(first)
-
-    @cached_property
-    def _programs(self) -> dict[Module, tuple[Module, ...]]:
-        project, loading = self._project, self._loading
-        own = [module for module in project.modules if loading.distribution(module) is None]
-        for module in project.modules:
-            if (distribution := loading.distribution(module)) is not None:
-                self._join(("distribution", distribution), module)
-        roots = {root_of_top(top) for module in own for top in loading.tops[module]}
-        for module in own:
-            self._join(module, *map(root_of_top, loading.tops[module]))
-        splitting = loading.loaders_of(it for it in project.modules if SPLITS_A_MODEL.search(it.text))
-        for module in filter(self._counts, loading.loaded_from(filter(_can_be_converted, splitting))):
-            self._join(module, *self._imports_of(module))
-        for paths in (helpers_by_path([fix]) for fix in self._fixes):
-            if len(paths) > 1 and joins_the_job({name for names in paths.values() for name in names}):
-                self._join(*map(project.module, paths))
-        for script in (module for module in own if not loading.tops[module]):
-            beside = [root for root in loading.start_roots(script) if root in roots][:1]
-            above = (folder for folder in folders_above(script.path) if folder in roots)
-            self._join(script, (*beside, *self._imports_of(script), *above, "scripts alone")[0])
-        members: dict[Hashable, list[Module]] = {}
-        for module in project.modules:
-            members.setdefault(self._leader(module), []).append(module)
-        return {module: program for program in map(tuple, members.values()) for module in program}
-
-    def _imports_of(self, module: Module) -> list[Module]:
-        imported = filter(None, map(self._project.module, self._project.imported_by(module)))
-        return list(filter(self._counts, imported))
-
-    def _counts(self, module: Module) -> bool:
-        """An installed package that needs no helper is left as it is, like any other library."""
-        distribution = self._loading.distribution(module)
-        return distribution is None or self._is_needy(distribution)
-
-    def _needs_helpers(self, distribution: str) -> bool:
-        modules = self._modules_of(distribution)
-        if any(it.path in self._needs or any(support_imports(it)) for it in modules):
-            return True
-        return any(module.path in self._foresee() for module in modules)
-
-    def _modules_of(self, distribution: str) -> list[Module]:
-        return [it for it in self._project.modules if self._loading.distribution(it) == distribution]
-
-    # Where a program's file goes
-
     def _choose(self, program: tuple[Module, ...]) -> Site:
         project, loading = self._project, self._loading
-        if used := next(
-            filter(None, (self._imported_site(module, None, program) for module in program)), None
-        ):
-            return used
+        for module in program:
+            if used := self._imported_site(module, None, program):
+                return used
         distributions = sorted({it for it in map(loading.distribution, program) if it is not None})
         sites = [self._in_distribution(it) for it in distributions]
         if not sites:
@@ -128,7 +65,7 @@ class Placement:
         def merit(site: Site) -> int:
             needs = {**self._foresee(), **self._needs}
             served = (
-                it for name in distributions if self._may_use(name, site) for it in self._modules_of(name)
+                it for name in distributions if self._may_use(name, site) for it in loading.modules_of(name)
             )
             return sum(joins_the_job(needs.get(module.path, set())) for module in served)
 
@@ -138,12 +75,9 @@ class Placement:
         loading, imports = self._loading, self._project.imports
         tops = {top for module in program for top in loading.tops[module] if top}
         if not tops:
-            scripts = [it for it in program if "torch" in it.text and _can_be_converted(it)] or program
-            return {
-                commonpath(
-                    [root.removeprefix(ABOVE) for it in scripts for root in loading.start_roots(it)] or [""]
-                )
-            }
+            scripts = [it for it in program if "torch" in it.text and can_be_converted(it)] or program
+            starts = [root.removeprefix(ABOVE) for it in scripts for root in loading.start_roots(it)]
+            return {commonpath(starts or [""])}
         # A module on sys.path hides a folder of its name that has no `__init__.py`, wherever that is.
         folders = [top for top in tops if not imports.file(top)]
         roots = {*map(dirname, tops), *(it for module in program for it in loading.start_roots(module))}
@@ -153,12 +87,10 @@ class Placement:
 
     def _best(self, program: Sequence[Module], folders: Iterable[str]) -> str:
         """The folder that the most imported modules see by themselves, and then the most scripts."""
+        modules = list(filter(can_be_converted, program))
 
         def cost(folder: str) -> tuple[int, int, int, str]:
-            site, modules = (
-                Site(self._project, folder, folder),
-                [it for it in program if _can_be_converted(it)],
-            )
+            site = Site(self._project, folder, folder)
             blind = sum(not site.is_seen_when_imported(it, len(it.line_starts)) for it in modules)
             appends = sum(not site.is_seen_when_started(it, len(it.line_starts)) for it in modules)
             return blind, appends, -len(commonpath([folder, program[0].path])), folder
@@ -219,9 +151,5 @@ class Placement:
         loading = self._loading
         if loading.installed.get(site.folder) == distribution:
             return True
-        tops = (top for it in self._modules_of(distribution) for _, top in loading.absolute_imports(it))
+        tops = (top for it in loading.modules_of(distribution) for _, top in loading.absolute_imports(it))
         return site.folder != site.root and site.folder in tops
-
-
-def _can_be_converted(module: Module) -> bool:
-    return not isinstance(module, Notebook) and not is_test(module)

@@ -95,7 +95,7 @@ class Site:
     def _shows(self, module: Module, line: int) -> bool:
         """Whether a file's own code shows that the root is on sys.path before a line."""
         steps = self._steps(module)
-        ending = "(__file__)))" if steps == "." else f"(__file__)), {steps!r}))"
+        ending = "abspath(__file__)))" if steps == "." else f"abspath(__file__)), {steps!r}))"
         endings = (ending, f".append({steps!r})") if isinstance(module, Notebook) else ending
         if any(it.lineno < line and code.endswith(endings) for it, code in path_changes(module).items()):
             return True

@@ -64,6 +64,19 @@ LAYOUTS = {
         ["a/run.py", "b/c/run.py"],
         ["python a/run.py", "python b/c/run.py", "python -m a.run"],
     ),
+    "a script that adds a folder further up": (
+        {
+            "src/net.py": USER,
+            "src/train.py": "import net\n" + MAIN,
+            "src/tools/show.py": "import os, sys\n"
+            + "sys.path.append(os.path.join(os.path.dirname(os.path.dirname(__file__)), '..'))\n"
+            + USER
+            + MAIN,
+        },
+        ["src"],
+        ["src/tools/show.py"],
+        ["python src/train.py", "python src/tools/show.py"],
+    ),
     "package that no import can name": (
         {"my-net/__init__.py": "", "my-net/run.py": "import util\n" + MAIN, "my-net/util.py": USER},
         ["my-net"],

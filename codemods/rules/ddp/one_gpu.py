@@ -45,14 +45,11 @@ def origins(project: Project, node: ast.expr | None, depth: int = 4, passed: boo
 def _item(table: ast.expr | None, key: str) -> ast.expr | None:
     """The `1` of `{"gpus": 1}` and of `dict(gpus=1)`."""
     if isinstance(table, ast.Dict):
-        return next(
-            (it for name, it in zip(table.keys, table.values, strict=True) if string(name) == key), None
-        )
-    return (
-        argument(table, None, key)
-        if isinstance(table, ast.Call) and last_name(table.func) == "dict"
-        else None
-    )
+        items = zip(table.keys, table.values, strict=True)
+        return next((it for name, it in items if string(name) == key), None)
+    if isinstance(table, ast.Call) and last_name(table.func) == "dict":
+        return argument(table, None, key)
+    return None
 
 
 def _is_one(value: ast.expr | None) -> bool:
@@ -100,26 +97,21 @@ def listed_as_one(project: Project, calls: Sequence[ast.Call]) -> dict[ast.Call,
             return False
         return _is_one(origin.value) and (has_several or (origin.is_passed and is_constant(origin.value, 1)))
 
+    def has_its_own_option(group: list[Origin]) -> bool:
+        return len(chosen_apart) > 1 and any(
+            it.value and setting_name(it.value) in chosen_apart for it in group
+        )
+
     meant = {
         call: [it.value if is_meant(it, group) else None for it in group] for call, group in found.items()
     }
-    return {
-        call: ones
-        for call, ones in meant.items()
-        if any(ones)
-        or (
-            len(chosen_apart) > 1
-            and any(it.value and setting_name(it.value) in chosen_apart for it in found[call])
-        )
-    }
+    return {call: ones for call, ones in meant.items() if any(ones) or has_its_own_option(found[call])}
 
 
 def _bare(project: Project, devices: ast.expr | None) -> ast.expr | None:
-    return (
-        argument(devices, 0)
-        if isinstance(devices, ast.Call) and is_support_call(project, devices)
-        else devices
-    )
+    if isinstance(devices, ast.Call) and is_support_call(project, devices):
+        return argument(devices, 0)
+    return devices
 
 
 def one_gpu_changes(project: Project, calls: Sequence[ast.Call]) -> Iterator[Change]:
