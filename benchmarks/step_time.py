@@ -18,7 +18,10 @@ on what a process has imported. Real GPUs will give other figures.
 
 The classifier and the transformer return one row of scores for a sample. The dense model returns one for
 each pixel. The loader-bound job spends most of its time on augmentation, in two workers. Each job runs at
-two batch sizes, since much of the extra work is the same for any batch.
+two batch sizes, since much of the extra work is the same for any batch. The job with large images has
+ImageNet's batches and next to no model, which is how the host sees a fast GPU.
+
+Name jobs, such as `large_images`, to run only those.
 """
 
 from __future__ import annotations
@@ -30,6 +33,7 @@ import os
 import signal
 import socket
 import struct
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -111,6 +115,19 @@ def loader_bound(scale: int) -> Workload:
     return Workload(model, Augmented(256 * scale), 32 * scale, workers=2)
 
 
+class LargeImages(Dataset[Any]):
+    def __len__(self) -> int:
+        return 3072
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+        return torch.ones(3, 224, 224), index % 1000
+
+
+def large_images(scale: int) -> Workload:
+    model = nn.Sequential(nn.MaxPool2d(1, stride=56), nn.Flatten(), nn.Linear(3 * 16, 1000))
+    return Workload(model, LargeImages(), 64 * scale, workers=2)
+
+
 def by_hand(job: Workload) -> tuple[Any, Any]:
     if not dist.is_initialized():
         dist.init_process_group("gloo")
@@ -137,7 +154,7 @@ def accelerated(job: Workload) -> tuple[Any, Any]:
     return model, loader
 
 
-WORKLOADS = list(product((classifier, dense_output, transformer, loader_bound), SCALES))
+WORKLOADS = [*product((classifier, dense_output, transformer, loader_bound), SCALES), (large_images, 4)]
 VARIANTS = {"DDP": by_hand, "Control": by_hand, "Sharded": sharded, "Exact": exact, "Accelerate": accelerated}
 
 
@@ -247,7 +264,8 @@ def main() -> None:
     print(
         f"torch {torch.__version__}, {RANKS} CPU ranks on {os.cpu_count()} cores, {STARTS * ROUNDS} rounds\n"
     )
-    for cells in chain([header, ["---"] * len(header)], (row(names, k) for k in range(len(WORKLOADS)))):
+    chosen = (k for k, (make, _) in enumerate(WORKLOADS) if make.__name__ in sys.argv or not sys.argv[1:])
+    for cells in chain([header, ["---"] * len(header)], (row(names, k) for k in chosen)):
         print(f"| {' | '.join(cells)} |", flush=True)
 
 

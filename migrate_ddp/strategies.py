@@ -17,7 +17,7 @@ _AUGMENTATIONS = (
 def settle(draft: Draft, settings: Settings, checks: Checks | None) -> tuple[Draft, Strategy | None]:
     """Under `auto`, a sharded draft gives way to the exact one if the training comparison doubts it."""
     loops = [it for change in draft.changes if change.rule == SHARDING.name for it in change.fixed]
-    others = [f"{it.path}: {it.message}" for it in draft.not_sharded]
+    others = list(dict.fromkeys(f"{it.path}: {it.message}" for it in draft.not_sharded))
     compared = checks.training(draft.tip) if checks and draft.exact and draft.tip else None
     if compared and draft.exact and (doubt := _doubt(*compared)):
         return draft.exact(), Strategy("exact", (f"Sharding was not confirmed. {doubt}", *others))
