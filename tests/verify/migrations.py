@@ -72,7 +72,10 @@ NO_SCHEDULE = ("    scheduler.step()\n", "")
 CLIPPED = (STEP, in_loop("torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)", STEP))
 UNUSED = (HEAD, f"{HEAD}\n        self.spare = nn.Linear(2, 2)")
 SAME_SEED = ("0 + rank", "0")
-NO_DDP = (f"torch.nn.parallel.{DDP}", "torch.nn.DataParallel(net, [rank])")
+NO_DDP = (
+    f"torch.nn.parallel.{DDP}",
+    "torch.nn.DataParallel(net, [rank])  # migrate-ddp: ignore[data-parallel]",
+)
 AVERAGE = in_loop("for p in model.parameters():", "    dist.all_reduce(p.grad)", "    p.grad /= world")
 BROADCAST = ("for epoch in", "for p in net.parameters():\n    dist.broadcast(p.data, 0)\nfor epoch in")
 SHARED_BUFFERS = ("model.eval()", "for b in net.eval().buffers():\n        dist.broadcast(b, 0)")

@@ -59,6 +59,11 @@ def test_a_gradient_that_adam_hides_is_caught(project):
     assert first["tolerance"] < 1e-3
 
 
+def test_a_checkpoint_that_every_rank_saves_is_caught(project):
+    migration = WRONG["every rank saves"]
+    assert_caught(migration, *verified(migration, project))
+
+
 def test_a_hang_is_ended_and_placed(project, monkeypatch):
     monkeypatch.setattr(comparison, "patience", lambda original: 2 + 2 * original.seconds)
     status, report = verified(WRONG["hang"], project)

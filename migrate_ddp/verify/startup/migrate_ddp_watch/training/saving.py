@@ -20,6 +20,8 @@ def install() -> None:
 
 def _save(save: Function, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
     save(obj, f, *args, **kwargs)
+    if isinstance(f, (str, os.PathLike)):
+        trace.note_written(f)  # torch opens it in C++, where no audit hook hears of it
     path = f if isinstance(f, (str, os.PathLike)) else getattr(f, "name", None)
     if isinstance(path, (str, os.PathLike)) and trace.in_program():
         contents = dict(_contents(obj, ""))

@@ -89,6 +89,10 @@ def stop() -> NoReturn:
     os._exit(0)
 
 
+def note_written(path: Any) -> None:
+    fact("write", path=os.path.abspath(os.fsdecode(path)), late=Progress.at_work)
+
+
 def _note_writing(event: str, arguments: tuple[Any, ...]) -> None:
     if event == "open" and arguments[2] & os.O_TRUNC and not isinstance(arguments[0], int):
-        fact("write", path=os.path.abspath(os.fsdecode(arguments[0])), late=Progress.at_work)
+        note_written(arguments[0])
