@@ -69,6 +69,7 @@ class Workload:
     data: Any
     batch: int
     workers: int = 0
+    starts: int = STARTS
 
 
 def convolutions(*widths: int, stride: int) -> list[nn.Module]:
@@ -125,7 +126,7 @@ class LargeImages(Dataset[Any]):
 
 def large_images(scale: int) -> Workload:
     model = nn.Sequential(nn.MaxPool2d(1, stride=56), nn.Flatten(), nn.Linear(3 * 16, 1000))
-    return Workload(model, LargeImages(), 64 * scale, workers=2)
+    return Workload(model, LargeImages(), 64 * scale, workers=2, starts=2)
 
 
 def by_hand(job: Workload) -> tuple[Any, Any]:
@@ -235,12 +236,12 @@ def rotated(names: list[str], turn: int) -> list[str]:
 
 
 def row(names: list[str], workload: int) -> list[str]:
+    make, scale = WORKLOADS[workload]
     rounds = []
-    for start in range(STARTS):
+    for start in range(make(scale).starts):
         with ExitStack() as running:
             jobs = {name: running.enter_context(job_of(name, workload)) for name in rotated(names, start)}
             rounds += [{name: measure(jobs[name]) for name in rotated(names, turn)} for turn in range(ROUNDS)]
-    make, scale = WORKLOADS[workload]
     return [
         f"{make.__name__.replace('_', ' ').capitalize()}, batch {make(scale).batch}",
         f"{median(r['DDP'][0] for r in rounds) * 1000:.1f} ms",
@@ -261,9 +262,7 @@ def main() -> None:
         *(f"{n} / DDP" for n in names[1:]),
         *(f"{n}, kB" for n in names if n != "Control"),
     ]
-    print(
-        f"torch {torch.__version__}, {RANKS} CPU ranks on {os.cpu_count()} cores, {STARTS * ROUNDS} rounds\n"
-    )
+    print(f"torch {torch.__version__}, {RANKS} CPU ranks on {os.cpu_count()} cores\n")
     chosen = (k for k, (make, _) in enumerate(WORKLOADS) if make.__name__ in sys.argv or not sys.argv[1:])
     for cells in chain([header, ["---"] * len(header)], (row(names, k) for k in chosen)):
         print(f"| {' | '.join(cells)} |", flush=True)
