@@ -49,10 +49,8 @@ def migrate(job: Job, verify: bool = True, draft: Draft | None = None) -> Report
             )
         draft = draft.published(verification)
         sources = repository.sources(draft.tip or draft.base)
-        ways, lines = (
-            _ways(job, sources, draft.entry_points, checks),
-            CheckoutLines(repository.project, sources.files),
-        )
+        ways = _ways(job, sources, draft.entry_points, checks)
+        lines = CheckoutLines(repository.project, sources.files)
         report = Report(
             project=str(repository.project),
             base=draft.base,
@@ -94,10 +92,8 @@ def verify(job: Job, base_name: str | None) -> Report:
     with _sandbox(job) as sandbox:
         checks = Checks(sandbox, base)
         verification = checks.all(commit, entry_points)
-        ways, lines = (
-            _ways(job, sources, entry_points, checks),
-            CheckoutLines(repository.project, sources.files),
-        )
+        ways = _ways(job, sources, entry_points, checks)
+        lines = CheckoutLines(repository.project, sources.files)
         report = Report(
             project=str(repository.project),
             base=base,

@@ -10,7 +10,6 @@ from codemods.analysis.syntax import (
     ancestors,
     argument,
     block_of,
-    call_taking,
     conditions,
     function_of,
     guards,
@@ -20,7 +19,6 @@ from codemods.analysis.syntax import (
     returned,
     same,
     statement_of,
-    targets_of,
     text,
     within,
 )
@@ -39,7 +37,7 @@ from codemods.rules.ddp.keys import (
 from codemods.rules.ddp.one_gpu import asks_for_one, origins
 from codemods.rules.ddp.scripts.entry_points import EntryPoint
 from codemods.rules.ddp.switches import SEVERAL, Switch, parts, switch_of, switches
-from codemods.rules.ddp.tracing import is_only_logged, options, reads, setting_name
+from codemods.rules.ddp.tracing import holders_of, is_only_logged, options, reads, setting_name
 from codemods.rules.ddp.wraps import wrapper_calls
 
 _FAULT = "this would be decided as if the job had one GPU"
@@ -257,8 +255,7 @@ def _passed_on(project: Project, entry: EntryPoint, known: list[Switch]) -> Iter
             *(read for it in starts if isinstance(it, ast.Attribute) for read in reads(project, it)),
         ]
         for node in queue:
-            call = call_taking(node)
-            holders = [*targets_of(node), *(project.calls.receivers(node, call) if call else ())]
+            holders = holders_of(project, node)
             queue += [read for holder in holders for read in reads(project, holder) if read not in queue]
             test = next((it.test for it in ancestors(node) if isinstance(it, ast.If | ast.IfExp)), None)
             if test and node in dict(parts(test, True)) and node in entry.reach:

@@ -14,13 +14,12 @@ from codemods.analysis.syntax import (
     last_name,
     parent,
     same,
-    targets_of,
     text,
     within,
 )
 from codemods.analysis.torch_api import words
 from codemods.rules.ddp.changes import Change, Obstacle, renamed
-from codemods.rules.ddp.tracing import reads
+from codemods.rules.ddp.tracing import holders_of, reads
 
 _GENERATORS = words("random.Random numpy.random.default_rng numpy.random.RandomState torch.Generator")
 _GPU_STATES = frozenset(
@@ -43,7 +42,7 @@ def generator_draws(project: Project) -> list[tuple[ast.Call, ast.expr]]:
         for use in queue:
             taker, outer = call_taking(use), parent(use)
             queue += [outer] if isinstance(outer, ast.BoolOp | ast.IfExp) and outer not in queue else []
-            places = [*targets_of(use), *(project.calls.receivers(use, taker) if taker else ())]
+            places = holders_of(project, use)
             queue += [read for place in places for read in reads(project, place) if read not in queue]
             draw = taker if getattr(outer, "arg", "") == "generator" else call_of(outer)
             if draw and not _is_seeded_before(draw, use):

@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from codemods.analysis import scopes
 from codemods.analysis.project import Project
 from codemods.analysis.source import Module
-from codemods.analysis.syntax import call_taking, is_constant, last_name, parent, targets_of, text
+from codemods.analysis.syntax import call_taking, is_constant, last_name, parent, text
 from codemods.rules.ddp.changes import Change, passed_through
-from codemods.rules.ddp.tracing import reads
+from codemods.rules.ddp.tracing import holders_of, reads
 
 
 def replica_index_changes(project: Project, module: Module) -> Iterator[Change]:
@@ -24,7 +24,7 @@ def replica_index_changes(project: Project, module: Module) -> Iterator[Change]:
         elif (taker := call_taking(node)) and last_name(taker.func) == "int":
             queue.append(taker)
         else:
-            holders = [*targets_of(node), *(project.calls.receivers(node, taker) if taker else ())]
+            holders = holders_of(project, node)
             queue += [read for holder in holders for read in reads(project, holder) if read not in queue]
 
 

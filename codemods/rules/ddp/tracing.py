@@ -9,11 +9,13 @@ from codemods.analysis.source import Module, per_file
 from codemods.analysis.syntax import (
     argument,
     assigned_value,
+    call_taking,
     function_of,
     is_load,
     last_name,
     statement_of,
     string,
+    targets_of,
 )
 from codemods.analysis.torch_api import words
 
@@ -28,6 +30,12 @@ def _accesses(project: Project, node: ast.Attribute) -> list[ast.Attribute]:
     if own_attribute(node) and (cls := class_around(node)):
         return project.classes.family_accesses(cls, node.attr)
     return [found for found in project.attributes(node.attr) if not own_attribute(found)]
+
+
+def holders_of(project: Project, value: ast.expr) -> list[ast.AST]:
+    """What a value is assigned to, and the parameters that a call passes it to."""
+    call = call_taking(value)
+    return [*targets_of(value), *(project.calls.receivers(value, call) if call else ())]
 
 
 def reads(project: Project, target: ast.AST) -> list[ast.expr]:

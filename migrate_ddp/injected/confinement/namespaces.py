@@ -18,13 +18,13 @@ from contextlib import suppress
 from typing import Iterator, Mapping, NamedTuple, Sequence
 
 from .libc import call, is_within
+from .policy import SHARED_MEMORY
 
 _NEW_MOUNTS, _NEW_IPC, _NEW_USER, _NEW_NETWORK = 0x20000, 0x8000000, 0x10000000, 0x40000000
 _READ_ONLY, _REMOUNT, _BIND, _RECURSIVE, _PRIVATE = 1, 0x20, 0x1000, 0x4000, 0x40000
 # An ordinary user may not drop these in a remount.
 _LOCKED_FLAGS = {"nosuid": 2, "nodev": 4, "noexec": 8}
 _SET_INTERFACE_FLAGS, _INTERFACE_UP = 0x8914, 1
-_SHARED_MEMORY = "/dev/shm"
 # These hold no work of the user's, but may hold thousands of mounts.
 _NOT_OVERLAID = ("/proc", "/sys", "/dev", "/snap", "/var/lib")
 
@@ -58,8 +58,8 @@ def enter(own: str, layer: str, places: Sequence[str], network: bool) -> list[st
             covered.append(folder)
         else:  # NFS, and a container's own overlay, cannot hold a layer
             in_memory.cover(folder)
-    if os.path.isdir(_SHARED_MEMORY) and not in_memory.cover(_SHARED_MEMORY):
-        call("mount", "tmpfs", _SHARED_MEMORY, "tmpfs", 0, None)
+    if os.path.isdir(SHARED_MEMORY) and not in_memory.cover(SHARED_MEMORY):
+        call("mount", "tmpfs", SHARED_MEMORY, "tmpfs", 0, None)
     call("mount", writable, own, None, _BIND, None)
     os.chdir(os.getcwd())  # the old one lies below the new mounts
     if not network:

@@ -25,7 +25,7 @@ from codemods.analysis.syntax import (
 )
 from codemods.analysis.torch_api import is_in_place
 from codemods.rules.ddp.changes import Obstacle
-from codemods.rules.ddp.tracing import is_only_logged, reads
+from codemods.rules.ddp.tracing import holders_of, is_only_logged, reads
 from codemods.rules.ddp.workers import runs_in_worker
 
 _MAKERS = ("Value", "Array", "RawValue", "RawArray", "Manager", "SharedMemory", "ShareableList")
@@ -72,7 +72,7 @@ def _uses(project: Project, made: ast.Call) -> list[ast.expr]:
     for node in queue:
         taker = call_taking(node)
         views = [call for call in (taker, call_of(parent(node))) if call and last_name(call.func) in _VIEWS]
-        holders = [*targets_of(node), *(project.calls.receivers(node, taker) if taker else ())]
+        holders = holders_of(project, node)
         found = [*views, *(read for holder in holders for read in reads(project, holder))]
         # Other code reads an attribute through the dataset.
         names = [holder.attr for holder in holders if isinstance(holder, ast.Attribute)]
