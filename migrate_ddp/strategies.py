@@ -10,7 +10,7 @@ from migrate_ddp.verify.checks import Checks
 from migrate_ddp.verify.training.verdict import REPAIRED
 
 _AUGMENTATIONS = (
-    "Each rank draws its own random augmentations, so they are not the very ones of the original."
+    "Each rank's workers draw their own random augmentations, so they are not the very ones of the original."
 )
 
 
@@ -23,7 +23,7 @@ def settle(draft: Draft, settings: Settings, checks: Checks | None) -> tuple[Dra
         return draft.exact(), Strategy("exact", (f"Sharding was not confirmed. {doubt}", *others))
     if loops:
         files = some(list(dict.fromkeys(loop.path for loop in loops)))
-        lead = f"{count(len(loops), 'training loop')} in {files} sharded. All else is exact."
+        lead = f"{count(len(loops), 'loop')} in {files} sharded. Any other gets whole batches."
         return draft, Strategy("sharded", (lead, _AUGMENTATIONS, *others))
     if not any(change.rule == CONVERSION.name for change in draft.changes):
         return draft, None
@@ -41,8 +41,4 @@ def _doubt(evidence: Evidence, training: Training | None) -> str:
 
 
 def _why_untried(settings: Settings) -> str:
-    return (
-        "--strategy exact was given."
-        if settings.strategy == "exact"
-        else "No training loop could be sharded."
-    )
+    return "--strategy exact was given." if settings.strategy == "exact" else "No loop could be sharded."

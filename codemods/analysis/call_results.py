@@ -201,7 +201,7 @@ def _external(project: Project, name: str, call: ast.Call) -> Values:
     if name.startswith("ddp_support.") and (listed := _module_listing(name.rpartition(".")[2], call)):
         return listed
     match name:
-        case "ddp_support.unprefixed" | "ddp_support.as_listed":
+        case "ddp_support.unprefixed" | "ddp_support.as_listed" | "ddp_support.shards" | "ddp_support.gather":
             return given()
         case "ddp_support.unwrap":
             return _unwrapped(project, given())

@@ -143,3 +143,8 @@ def _put_on_path(module: Module) -> list[str]:
     return [
         word for call in calls if "sys.path" in text(call.func) for word in re.findall(r"[\w-]+", text(call))
     ]
+
+
+def is_earlier_support(module: Module) -> bool:
+    """Whether a support file joins the job as releases before 0.4 did."""
+    return "class _Job(" in module.text

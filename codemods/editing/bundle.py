@@ -11,6 +11,7 @@ from functools import cache
 from pathlib import Path
 
 from codemods import __version__, support
+from codemods.analysis.project import is_earlier_support
 from codemods.analysis.scopes import bound_name
 from codemods.analysis.source import Module
 from codemods.editing.transformer import EditError
@@ -91,6 +92,7 @@ def _with_comments(module: Module, statement: ast.stmt) -> str:
     while first > 1 and module.line(first - 1).startswith("#"):
         first -= 1
     code = module.text[module.line_starts[first - 1] : module.line_starts[statement.end_lineno or first]]
+    code = re.sub(r"^    \w+: (ClassVar\[[^=]*\]|Any)\n\n", "", code, flags=re.MULTILINE)  # only for mypy
     return re.sub(r"  # type: ignore\S*(, \S+)*$", "", code, flags=re.MULTILINE)
 
 
@@ -133,7 +135,7 @@ def joins_the_job(names: Iterable[str]) -> bool:
 
 @cache
 def _reads_the_job(name: str) -> bool:
-    return "class _Job(" in _closure([name], set())[1]
+    return "class _Job:" in _closure([name], set())[1]
 
 
 def is_bundle(module: Module) -> bool:
@@ -162,8 +164,8 @@ def _check_fit(module: Module, code: str) -> None:
     shared = (name for name in _free_names(code) & held.keys() & today.keys() if name.startswith("_"))
     if any(held[name].split() != today[name].split() for name in shared):
         raise EditError(
-            f"{module.path} is from another release and may have been edited, so it can be neither replaced "
-            "nor added to; move it away, run this again, and make your edits in the new one"
+            f"{module.path} is from another release, so it can be neither replaced nor added to; "
+            "move it away, run this again, and make any edits of yours in the new one"
         )
 
 
@@ -180,7 +182,7 @@ def bundle(names: Iterable[str], existing: Module | None = None) -> str:
         return text.replace(stamp, stamp.format(version=__version__, checksum=checksum), 1)
     present = {name for statement in existing.tree.body for name in _defined(statement)}
     newline = "\r\n" if "\r\n" in existing.text else "\n"
-    if _is_unedited(existing):
+    if _is_unedited(existing) and not is_earlier_support(existing):  # the scripts lean on how that one works
         public = {name for name in present & _names() if not name.startswith("_")}
         return bundle({*public, *names}).replace("\n", newline)
     imports, code = _closure(names, present)

@@ -6,11 +6,10 @@ from typing import Any, Callable, Sequence
 
 import torch
 
-from .gradients import _Spread, _sum_over_ranks
+from .fallback import DataParallel
 from .job import is_distributed, rank
-from .meeting import _meet
-from .replication import _can_split
-from .wrapper import DataParallel, _real_wrapper
+from .summing import _Replicate, _Sum
+from .wrapper import _can_split
 
 
 class _RankMaster:
@@ -20,16 +19,16 @@ class _RankMaster:
         self.layer, self.idle = layer, idle
 
     def run_master(self, message: Any) -> Any:
-        size = sum(_meet("synchronised BatchNorm", 0 if self.idle else message.sum_size))
-        part = torch.stack([message.sum, message.ssum]) * (0 if self.idle else 1)
-        total = _Spread.apply(None, _sum_over_ranks(part, None))
+        part = torch.cat([message.sum, message.ssum, message.sum.new_ones(1) * message.sum_size])
+        total = _Replicate.apply(None, _Sum.apply(part * (0 if self.idle else 1), None, None))[0]
+        total, size = total[:-1].view(2, -1), total[-1].detach()
         return self.layer._compute_mean_std(total[0], total[1], size)
 
 
 def _link(replicas: Sequence[Any]) -> None:
     if not _can_split():
         return
-    original = vars(replicas[0])["_ddp_origin"][0]
+    original = vars(replicas[0])["_call"].original
     for layer, copy in zip(original.modules(), replicas[0].modules()):
         if hasattr(layer, "__data_parallel_replicate__"):
             master = _RankMaster(layer, idle=rank() >= len(replicas))
@@ -52,6 +51,6 @@ def synchronized(function: Callable[..., Any], module: Any, /, *args: Any, **kwa
     """DataParallelWithCallback or patch_replication_callback, from a copy that is not in this repository."""
     if not is_distributed():
         return function(module, *args, **kwargs)
-    wrapper = module if isinstance(module, DataParallel) else DataParallel(module, *args, **kwargs)
-    _real_wrapper(wrapper).__class__ = _Synchronized
+    wrapper = module if isinstance(module, torch.nn.DataParallel) else DataParallel(module, *args, **kwargs)
+    vars(wrapper).get("_wrapper", wrapper).__class__ = _Synchronized
     return wrapper

@@ -27,7 +27,7 @@ class Replicated:
     def __set__(self, module: Any, value: Any) -> None:
         state = vars(module)
         state[self.name], state[self.links] = value, []
-        if state.get("_is_replica"):
+        if state.get("_is_replica") or state.get("_runs_chunk"):  # what forward() assigns is lost
             return
         for key in [key for key in module._buffers if key.startswith(f"{self.name}[")]:
             delattr(module, key)

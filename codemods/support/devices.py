@@ -1,15 +1,14 @@
-"""Under torchrun a rank sees one GPU, its own, and the job as a whole has one for each rank."""
+"""Under torchrun a rank uses one GPU, its own, and the job as a whole has one for each rank."""
 
 from __future__ import annotations
 
+import numbers
 import os
 from typing import Any
 
 import torch
 
-from .effects import same
-from .job import is_distributed, world_size
-from .startup import _own_gpu
+from .job import _Job, is_distributed, world_size
 
 
 def ranks_without_gpus() -> bool:
@@ -32,11 +31,10 @@ def own_device(device: Any) -> Any:
         return [own_device(item) for item in device]
     if isinstance(device, dict):
         return {source: own_device(target) for source, target in device.items()}
-    if isinstance(device, int):
-        return min(device, 0)
     if isinstance(device, (str, torch.device)) and str(device).startswith("cuda:"):
-        return type(device)("cuda:0")
-    return device
+        return type(device)(f"cuda:{own_device(0)}")
+    is_index = isinstance(device, numbers.Integral) and int(device) >= 0
+    return (_Job.device.index or 0 if _Job.pid else int(os.environ["LOCAL_RANK"])) if is_index else device
 
 
 def real_gpus(count: Any) -> Any:
@@ -45,12 +43,22 @@ def real_gpus(count: Any) -> Any:
 
 
 def visible_devices(devices: Any) -> Any:
-    """The value for CUDA_VISIBLE_DEVICES. Under torchrun each rank takes one, if there are enough."""
+    """The value for CUDA_VISIBLE_DEVICES. It comes too late under torchrun, so the ranks move instead."""
     if not is_distributed():
         return devices
-    devices = same(devices)
-    own = None if devices and devices == job_devices(devices) else _own_gpu(devices)  # "0,1" changes nothing
-    return os.environ["CUDA_VISIBLE_DEVICES"] if own is None else own
+    if "CUDA_VISIBLE_DEVICES" in os.environ:  # the launcher has chosen
+        return os.environ["CUDA_VISIBLE_DEVICES"]
+    present = [str(index) for index in range(torch.cuda.device_count())]
+    if os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(present)) != ",".join(present):  # the launcher chose
+        return os.environ["CUDA_VISIBLE_DEVICES"]
+    listed = [int(name) for name in devices.replace(" ", "").split(",") if name in present]
+    is_enough = len(set(listed)) == len(listed) >= int(os.environ["LOCAL_WORLD_SIZE"])
+    if is_enough and _Job.pid == os.getpid() and not torch.cuda.memory_allocated():
+        state = torch.cuda.get_rng_state()
+        _Job.device = torch.device("cuda", listed[int(os.environ["LOCAL_RANK"])])
+        torch.cuda.set_device(_Job.device)
+        torch.cuda.set_rng_state(state)
+    return ",".join(present)
 
 
 def job_devices(visible: Any) -> Any:

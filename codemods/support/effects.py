@@ -4,38 +4,48 @@ from __future__ import annotations
 
 import io
 import os
-import pickle
 from contextlib import suppress
 from typing import Any, Callable
 
 import torch
 
-from .drift import _meet_with_equal_weights
-from .job import _alone, _in_lockstep, _job, is_distributed, rank
-from .meeting import _meet, _portable
-from .randomness import _follow_rank_zero, _random_news, _random_states, _set_random_states
+from .exchange import _exchange
+from .job import _in_lockstep, _in_mode, _Job, is_distributed, rank
+from .randomness import _rng_state, _set_rng_state
 
 
-def _on_ranks(chosen: bool, action: Callable[[], Any], describe: Callable[[Any], Any]) -> tuple[Any, Any]:
-    """Runs `action` where `chosen` while the rest wait. Returns its result, and rank 0's description."""
-    # Or a slow rank would see the effect early, and take another branch.
-    _meet_with_equal_weights("a side effect")
-    result = error = description = None
-    if chosen:
-        try:
-            with _alone():
-                result = action()
-        except Exception as caught:
-            error = caught
-    with suppress(Exception):
-        description = pickle.dumps(describe(result))
-    reports = _meet("a side effect", (description, error and _portable(error), _random_news()))
-    description, _, news = reports[0]
-    _follow_rank_zero(news)
-    for failure in (error, *(report[1] for report in reports)):
-        if failure is not None:
-            raise failure
-    return result, description and pickle.loads(description)
+def _on_own_gpu() -> dict[str, str]:
+    return {f"cuda:{index}": str(_Job.device) for index in range(64)}
+
+
+def barrier() -> None:
+    """Waits until every rank has come this far."""
+    if _in_lockstep():
+        _exchange("a barrier")
+
+
+def same(value: Any) -> Any:
+    """Rank 0's value, for a clock reading, a listing or a decision on which all ranks must agree."""
+    if not _in_lockstep():
+        return value
+    file, data = io.BytesIO(), None
+    with suppress(Exception):  # such as an open file, for which the others get None
+        torch.save(value if rank() == 0 else None, file)
+        data = file.getvalue()
+    data = _exchange("a shared value", data)[0]
+    return value if rank() == 0 else data and torch.load(io.BytesIO(data), _on_own_gpu(), weights_only=False)
+
+
+def _run_alone(chosen: bool, action: Callable[[], Any]) -> Any:
+    """Runs `action` on the chosen ranks while the others wait. Its exception is raised on all."""
+    barrier()  # or a slow rank would see the effect early, and take another branch
+    try:
+        with _in_mode("alone"):
+            result = action() if chosen else None
+    except Exception as error:
+        _exchange("a side effect", error=error)
+    _exchange("a side effect")
+    return result
 
 
 def once(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -43,28 +53,13 @@ def once(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if any(isinstance(value, (io.BytesIO, io.StringIO)) for value in (*args, *kwargs.values())):
         return function(*args, **kwargs)  # each rank has a buffer of its own to fill
     if not _in_lockstep():
-        return function(*args, **kwargs) if rank() == 0 or _job.alone else None
-    result, copy = _on_ranks(rank() == 0, lambda: function(*args, **kwargs), lambda result: result)
-    return result if rank() == 0 else copy
+        return function(*args, **kwargs) if rank() == 0 or _Job.mode == "alone" else None
+    return same(_run_alone(rank() == 0, lambda: function(*args, **kwargs)))
 
 
 def save(*args: Any, **kwargs: Any) -> None:
     """torch.save on rank 0. The file is complete before any rank goes on."""
     once(torch.save, *args, **kwargs)
-
-
-def barrier() -> None:
-    """Waits until every rank has come this far."""
-    if _in_lockstep():
-        _meet("a barrier")
-
-
-def same(value: Any) -> Any:
-    """Rank 0's value, for a clock reading, a listing or a decision on which all ranks must agree."""
-    if not _in_lockstep():
-        return value
-    first = _meet("a shared value", value if rank() == 0 else None)[0]
-    return value if rank() == 0 else first
 
 
 def fresh_seed(chosen: Any = None) -> Any:
@@ -82,18 +77,13 @@ def same_seed(seed: Any) -> Any:
 
 
 def main_first(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Calls `function` on rank 0, then on one rank of each other node, then on the rest.
-
-    For what downloads or caches its data: later callers find the files in place.
-    """
+    """For downloads: calls `function` on rank 0, then on one rank of each other node, then on the rest."""
     if not _in_lockstep():
         return function(*args, **kwargs)
-    my_turn = 0 if rank() == 0 else 1 if os.environ["LOCAL_RANK"] == "0" else 2
-    states = _random_states(gpu=False)
+    my_turn, state = 0 if rank() == 0 else 1 if os.environ["LOCAL_RANK"] == "0" else 2, _rng_state()
 
     def call() -> Any:
-        _set_random_states(states)  # every rank draws what rank 0 drew
+        _set_rng_state(state)  # every rank draws what rank 0 drew
         return function(*args, **kwargs)
 
-    results = [_on_ranks(turn == my_turn, call, lambda _: None)[0] for turn in range(3)]
-    return results[my_turn]
+    return [_run_alone(turn == my_turn, call) for turn in range(3)][my_turn]

@@ -10,8 +10,8 @@ import tempfile
 from contextlib import suppress
 from typing import Any, Callable
 
-from .effects import _on_ranks, barrier, once
-from .job import _in_lockstep, _job, is_distributed, rank
+from .effects import _run_alone, barrier, once
+from .job import _in_lockstep, _Job, is_distributed, rank
 
 
 class _File:
@@ -39,6 +39,8 @@ class _File:
     def __iter__(self) -> Any:
         return iter(self._file)
 
+
+class _Store(_File):
     def __contains__(self, key: Any) -> bool:
         return key in self._file
 
@@ -56,19 +58,19 @@ def scratch_path(path: Any) -> Any:
 
 
 def _scratch(path: Any) -> Any:
-    if rank() == 0 or _job.alone or not isinstance(path, (str, os.PathLike)):
+    if rank() == 0 or _Job.mode == "alone" or not isinstance(path, (str, os.PathLike)):
         return path
     folder = tempfile.mkdtemp(prefix="ddp-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return os.path.join(folder, os.path.basename(path))
 
 
-def _open_on_rank_zero(path: Any, real: Callable[[], Any], stand_in: Callable[[], Any]) -> Any:
+def _open_on_rank_zero(path: Any, real: Any, stand_in: Any, kind: Any = _File) -> Any:
     if not _in_lockstep():
-        return real() if rank() == 0 or _job.alone else stand_in()
-    file, _ = _on_ranks(rank() == 0, real, lambda _: None)
+        return real() if rank() == 0 or _Job.mode == "alone" else stand_in()
+    file = _run_alone(rank() == 0, real)
     name = os.fspath(path) if isinstance(path, os.PathLike) else path
-    return _File(file if rank() == 0 else stand_in(), name, barrier)
+    return kind(file if rank() == 0 else stand_in(), name, barrier)
 
 
 def _scratch_copy(path: Any) -> Any:
@@ -84,10 +86,9 @@ def open_once(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         return builtins.open(file, mode, *args, **kwargs)
 
     def stand_in() -> Any:
-        target = _scratch_copy(file) if "+" in mode and "w" not in mode else os.devnull
-        if "+" in mode and "w" in mode:
-            target = _scratch(file)
-        return builtins.open(target, mode.replace("x", "w"), *args, **kwargs)
+        return builtins.open(
+            _scratch_copy(file) if "+" in mode else os.devnull, mode.replace("x", "w"), *args, **kwargs
+        )
 
     return _open_on_rank_zero(file, lambda: builtins.open(file, mode, *args, **kwargs), stand_in)
 
@@ -99,6 +100,7 @@ def open_with(opener: Callable[..., Any], path: Any, /, *args: Any, **kwargs: An
         path,
         lambda: opener(path, *args, **kwargs),
         lambda: opener(_scratch_copy(path) if mode[:1] in ("r", "a") else _scratch(path), *args, **kwargs),
+        _Store,
     )
 
 

@@ -6,21 +6,16 @@ from typing import Any
 
 import torch
 
+from .exchange import _exchange
 from .job import _in_lockstep, is_distributed, rank
-from .meeting import _meet
-from .messages import _bytes_of, _tensor_of
-from .randomness import _own_gpu_state, _Streams
+from .randomness import _GpuRng, _own_gpu_state
 
 
 def get_rng_state_all() -> list[torch.Tensor]:
     """torch.cuda.get_rng_state_all, with one state for each rank under torchrun."""
     if not (_in_lockstep() and torch.cuda.is_available()):
         return torch.cuda.get_rng_state_all()
-    shared = own = torch.cuda.get_rng_state()
-    if rank() != 0:
-        own = _own_gpu_state(_bytes_of(shared))
-        torch.cuda.set_rng_state(shared)
-    return list(map(_tensor_of, _meet("reading the GPUs' generators", _bytes_of(own))))
+    return _exchange("the GPUs' generators", torch.cuda.get_rng_state() if rank() == 0 else _own_gpu_state())
 
 
 def get_rng_state(device: int) -> torch.Tensor:
@@ -30,10 +25,12 @@ def get_rng_state(device: int) -> torch.Tensor:
 
 def set_rng_state(new_state: torch.Tensor, device: int) -> None:
     """torch.cuda.set_rng_state. Outside its replica, every rank draws what the first GPU drew."""
-    if not is_distributed() or device == 0:
+    if not is_distributed():
         torch.cuda.set_rng_state(new_state, device)
+    elif device == 0:
+        torch.cuda.set_rng_state(new_state)
     elif device == rank():
-        _Streams.gpu_seed, _Streams.gpu_state = torch.cuda.initial_seed(), new_state.clone()
+        _GpuRng.seed, _GpuRng.state = torch.cuda.initial_seed(), new_state.clone()
 
 
 def set_rng_state_all(new_states: Any) -> None:

@@ -1,60 +1,79 @@
-"""torch's own losses, whose value for a batch follows from their values for its slices."""
+"""torch's own losses, whose value for a batch follows from their sums over its chunks."""
 
 from __future__ import annotations
 
+import copy
+import functools
+import re
 from typing import Any
 
 import torch
-from torch import nn
 
-from .job import rank
+from .calls import _Call
+from .chunks import _Gather
+from .job import rank, world_size
+from .shard import _Shard, gather, run
 
-_CLASS_LOSSES = {"CrossEntropyLoss": "cross_entropy", "NLLLoss": "nll_loss"}
-_ELEMENT_LOSSES = {
-    "BCELoss": "binary_cross_entropy",
-    "BCEWithLogitsLoss": "binary_cross_entropy_with_logits",
-    "HuberLoss": "huber_loss",
-    "KLDivLoss": "kl_div",
-    "L1Loss": "l1_loss",
-    "MSELoss": "mse_loss",
-    "MultiLabelSoftMarginLoss": "multilabel_soft_margin_loss",
-    "SmoothL1Loss": "smooth_l1_loss",
-}
+_WITH_LABELS = r"CrossEntropyLoss|NLLLoss|cross_entropy|nll_loss"
+_BY_ELEMENT = r"(BCE\w*|Huber|KLDiv|(Smooth)?L1|MSE)Loss|binary_cross\w+|kl_div|(huber|(smooth_)?l1|mse)_loss"
 
 
-def _loss_settings(criterion: Any, options: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    """The name of torch's function behind a criterion, if any, and what it is given."""
-    for layer, function in (*_CLASS_LOSSES.items(), *_ELEMENT_LOSSES.items()):
-        if type(criterion) is getattr(nn, layer) and not (criterion._forward_hooks or criterion._parameters):
-            return function, {**vars(criterion), **criterion._buffers}
-        if criterion is getattr(nn.functional, function) and not {"size_average", "reduce"} & set(options):
-            return function, options
-    return "", {}
+def run_apart(model: Any, /, *inputs: Any, **kwargs: Any) -> Any:
+    """Like `run`, but the outputs stay on their ranks. Read them through `loss` or `gather`."""
+    _Call.keep_apart = _Shard if hasattr(getattr(model, "__self__", model), "_takes_shards") else None
+    try:
+        return run(model, *inputs, **kwargs)
+    finally:
+        _Call.keep_apart = None
 
 
-def _part_of_loss(criterion: Any, output: Any, target: Any, options: dict[str, Any]) -> Any:
-    """A slice's (loss, factor, weight), such that the batch's loss is sum(loss * factor) / sum(weight).
+def loss(criterion: Any, output: Any, target: Any, /, **options: Any) -> Any:
+    """The whole batch's `criterion(output, target)`. For torch's own losses a rank sends two numbers."""
+    kind, settings = criterion, options
+    summed: Any = functools.partial(criterion, **{**options, "reduction": "sum"})
+    if isinstance(criterion, torch.nn.Module):
+        kind, summed = type(criterion), copy.copy(criterion)
+        settings = {**vars(criterion), **criterion.state_dict(keep_vars=True)}
+        vars(summed)["reduction"] = "sum"
+    if not (isinstance(output, _Shard) and _adds_up(kind, settings, output, target)):
+        return criterion(gather(output), gather(target), **options)
+    is_own = isinstance(target, _Shard) and target.sizes == output.sizes and target.whole is None
+    target = target.rows if is_own else gather(target).split(output.sizes)[rank()]
+    total, reduction = summed(output.rows, target), settings.get("reduction", "mean")
+    count = target.numel() if reduction == "mean" else len(target)
+    if target.shape != output.rows.shape:  # labels, which may be ignored or weighted
+        counted, weight = target != settings.get("ignore_index", -100), settings.get("weight")
+        count = (counted if weight is None else weight[target.long() * counted] * counted).double().sum()
+    mine = torch.stack([total.double(), total.new_ones((), dtype=torch.float64) * count])[None]
+    sums = _Gather.apply(mine, [1] * world_size(), output.call, output.anchor()).sum(0)
+    return (sums[0] if reduction == "sum" else sums[0] / sums[1].detach()).to(total.dtype)
 
-    None if there are no such numbers.
-    """
-    name, settings = _loss_settings(criterion, options)
-    reduction = settings.get("reduction", "mean")
-    if not (name and torch.is_tensor(output) and torch.is_tensor(target)) or reduction == "none":
-        return None
-    for tensor in filter(torch.is_tensor, settings.values()):
-        has_rows = tensor.dim() >= output.dim() and len(tensor) > 1
-        if tensor.requires_grad or has_rows or tensor.dtype == torch.float16:
-            return None
-    has_labels = name in _CLASS_LOSSES.values() and target.dim() == output.dim() - 1 > 0
-    if not has_labels and target.shape != output.shape:  # broadcasting may pair each sample with all others
-        return None
-    if reduction == "sum":
-        return criterion(output, target, **options), 1, int(rank() == 0)
-    counted = target != settings.get("ignore_index", -100) if has_labels else None
-    if counted is None or settings.get("weight") is None:
-        count = output.numel() if counted is None else counted.sum()
-        return criterion(output, target, **options), count, count
-    # A slice's own mean would divide by zero if it held only classes that weigh nothing.
-    given = {key: settings[key] for key in ("weight", "ignore_index", "label_smoothing") if key in settings}
-    total = getattr(nn.functional, name)(output, target, reduction="sum", **given)
-    return total, 1, (given["weight"][target.long() * counted] * counted).sum(dtype=torch.float64)
+
+def _adds_up(kind: Any, settings: dict[str, Any], output: _Shard, target: Any) -> bool:
+    """Not so if shapes broadcast across the samples, a weight has rows, or a sum would overflow in half."""
+    name = kind.__name__ if getattr(kind, "__module__", "").startswith("torch.nn.") else ""
+    shape = output.shape[:1] + output.shape[2:] if re.fullmatch(_WITH_LABELS, name) else output.shape
+    tensors = [it for it in settings.values() if torch.is_tensor(it)]
+    return (
+        bool(re.fullmatch(f"{_WITH_LABELS}|{_BY_ELEMENT}", name))
+        and (target.shape == shape and not target.requires_grad and output.whole is None)
+        and not (settings.get("reduction") == "none" or {"size_average", "reduce"} & set(settings))
+        and not any(it.requires_grad or it.ndim >= output.ndim for it in tensors)
+        and (output.dtype != torch.half or torch.is_autocast_enabled())
+    )
+
+
+class Shards:
+    """A loader's whole batches, with the methods of a sharded loop. `shards` is the faster form."""
+
+    def __init__(self, loader: Any, model: Any = None) -> None:
+        self._loader = loader
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Any:
+        return iter(self._loader)
+
+    run, loss = staticmethod(run), staticmethod(loss)
+    whole = sized = staticmethod(gather)

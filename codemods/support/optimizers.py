@@ -2,58 +2,37 @@
 
 from __future__ import annotations
 
-import itertools
-import warnings
 import weakref
-from typing import Any, Sequence
+from typing import Any
 
 import torch
+import torch.distributed as dist
 
-from .job import _in_lockstep, world_size
-from .meeting import _expect_same, _meet, _Sample, _stop
-from .transfers import _copy_from_rank_zero
+from .exchange import _exchange
+from .job import _in_lockstep, _Job, world_size
 
-_wrapped_ids: set[int] = set()  # of the living parameters of wrapped models
-_numbers: dict[int, int] = {}  # in the order in which the living parameters were registered
-_counter = itertools.count()
-
-
-def _mark_as_wrapped(parameters: Sequence[torch.Tensor]) -> None:
-    for parameter in [p for p in parameters if id(p) not in _wrapped_ids]:
-        _wrapped_ids.add(id(parameter))
-        weakref.finalize(parameter, _wrapped_ids.discard, id(parameter))
+# The parameters whose gradients a wrapper or a hook reduces, by their id.
+_reduced: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
 
 
-def _number_parameter(module: Any, name: str, parameter: Any) -> None:
-    if parameter is not None and id(parameter) not in _numbers:
-        _numbers[id(parameter)] = next(_counter)
-        weakref.finalize(parameter, _numbers.pop, id(parameter))
+@torch.utils.hooks.unserializable_hook  # type: ignore[untyped-decorator]
+def _averaged(grad: Any) -> Any:
+    if grad is None or grad.is_sparse or grad.requires_grad or not _in_lockstep():
+        return grad
+    grad = (grad / world_size()).contiguous()
+    dist.all_reduce(grad, group=_Job.groups[grad.device.type])
+    return grad
 
 
-def _dense_gradients(parameters: list[torch.Tensor]) -> list[torch.Tensor]:
-    return [p.grad for p in parameters if p.grad is not None and not p.grad.is_sparse]
-
-
-def _share_outside_gradients(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+def _average_outside_gradients(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    """Each rank computes the gradients of unwrapped layers whole, but its GPU may round them differently."""
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
-    parameters.sort(key=lambda p: _numbers.get(id(p), -1))  # a set gives them in another order on each rank
-    outside = _dense_gradients([p for p in parameters if id(p) not in _wrapped_ids])
-    if not outside or world_size() == 1 or not _in_lockstep():
-        return
-    inside = _dense_gradients([p for p in parameters if id(p) in _wrapped_ids])
-    if not _wrapped_ids:
-        warnings.warn(
-            "No model has been split between the ranks, so each computes the whole batch. "
-            "Is the wrap switched off by an option?",
-            stacklevel=1,
-        )
-    # Clipping by the total norm passes a difference in the outside gradients on to all the others.
-    probe = _Sample(inside[-2:], 0, "").read() if inside else None
-    if unnumbered := [p for p in parameters if id(p) not in _numbers and id(p) not in _wrapped_ids]:
-        _expect_same(
-            unnumbered[:16], 1e-3, "the optimizer's parameters differed, or came in the order of a set."
-        )
-    sizes, probes = zip(*_meet("an optimizer step", ([grad.numel() for grad in outside], probe)))
-    if any(other != sizes[0] for other in sizes):
-        _stop("the ranks have gradients for different parameters.")
-    _copy_from_rank_zero(outside if all(other == probes[0] for other in probes) else outside + inside)
+    new = [p for p in parameters if p.requires_grad and id(p) not in _reduced]
+    if new and _in_lockstep():
+        for parameter in new:
+            _reduced[id(parameter)] = parameter
+            parameter.register_hook(_averaged)
+        # The hooks come too late for this step. Parameters from a set have another order on each rank.
+        if len(set(_exchange("an optimizer step", tuple(p.sum().item() for p in parameters)))) == 1:
+            for grad in (p.grad for p in parameters if p.grad is not None and not p.grad.is_sparse):
+                grad.detach().copy_(_averaged(grad.detach()))

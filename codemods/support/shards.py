@@ -1,205 +1,115 @@
-"""The sharded training step: DistributedDataParallel on this rank's slice of each batch."""
+"""Loading only this rank's chunk of each batch."""
 
 from __future__ import annotations
 
-import copy
-import math
-import numbers
-from typing import Any, Callable, Iterator, MutableMapping
+import functools
+import os
+import sys
+import weakref
+import zlib
+from collections import deque
+from itertools import islice
+from typing import Any, Iterator
 
 import torch
-import torch.distributed as dist
 
-from .chunks import _map_tensors, _Packer, _tensors_in, _Unpacker
-from .gradients import _Function
-from .inputs import _scattered
-from .job import _in_lockstep, rank, world_size
-from .losses import _part_of_loss
-from .meeting import _meet, _stop
-from .replication import _models, _replica_of, _run_own_chunk
-from .slices import _can_slice, _chunk_sizes, _is_fit, _slices_of
-from .transfers import _group_for, _meet_and_gather
-from .wrapper import DataParallel, _real_wrapper
+from .calls import _chunk_sizes
+from .chunks import _leaves, _map
+from .exchange import _exchange
+from .job import _in_lockstep, _in_mode, _Job, rank, world_size
+from .randomness import _rng_state, _seed_by_rank, _set_rng_state
+from .shard import _Shard
+
+_persistent: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
-class Shards:
-    """Iterates over this rank's slice of each of a loader's batches, and trains `model` on it.
+def _digest(dataset: Any) -> int | None:
+    """Of a sample of the names in a dataset. None if it has a generator, which each rank would repeat."""
+    found = [dataset]
+    for it in islice(found, 5000):
+        if type(it).__name__ in ("Random", "RandomState", "Generator"):
+            return None
+        held = it if isinstance(it, dict) else {} if isinstance(it, type(os)) else getattr(it, "__dict__", {})
+        found += it[:: len(it) // 16 + 1] if isinstance(it, (list, tuple)) else islice(held.values(), 200)
+    return zlib.crc32(repr([it for it in found if isinstance(it, (str, os.PathLike))]).encode())
 
-    In the loop the batch and the model's outputs hold only this rank's samples. Pass them to `run` and
-    `loss`, and read them through `whole` or `sized`. Without torchrun, and wherever a loader or a batch
-    cannot be sliced, the batches are whole and these methods change nothing.
-    """
 
-    def __init__(self, loader: Any, model: Any) -> None:
-        self._loader, self._model = loader, model
-        self._step: _Step | None = None
+def _start_worker(initialise: Any, worker: int) -> None:
+    os.dup2(_Job.stdout, 1)  # no other rank sees these samples, or prints about them
+    sys.stderr = sys.stderr if rank() == 0 else sys.__stderr__
+    if initialise is not None:
+        initialise(worker)
+    _seed_by_rank()
+
+
+class _Chunks:
+    """A batch sampler that keeps this rank's chunk. A rank without one loads the first, for its shape."""
+
+    def __init__(self, batches: Any) -> None:
+        self.batches, self.are_whole = batches, False
+        self.loading: deque[Any] = deque()
 
     def __len__(self) -> int:
-        return len(self._loader)
+        return len(self.batches)
 
     def __iter__(self) -> Iterator[Any]:
-        self._step = None
-        if world_size() == 1 or not (_in_lockstep() and _is_plain(self._model) and _can_slice(self._loader)):
-            yield from self._loader
-            return
-        for batch, indices in _slices_of(self._loader):
-            step = _Step(indices, batch)
-            self._step = step if _is_fit(step.sizes) else None
-            yield batch if self._step else step.whole(batch)
+        self.loading.clear()
+        return map(self.cut, map(list, self.batches))
 
-    def run(self, model: Any, /, *inputs: Any, **kwargs: Any) -> Any:
-        """`model(...)` for this rank's samples."""
-        if self._step is None:
-            return model(*inputs, **kwargs)
-        own = self._step.sizes[rank()]
-        if not _is_plain(model) or any(t.shape[:1] != (own,) for t in _tensors_in((inputs, kwargs))):
-            _stop(
-                "Shards.run() takes a wrapped model, and tensors with one row for each sample of the loop's "
-                "batch. Use the exact strategy if the loop folds crops or frames into the batch."
-            )
-        step, twin = self._step, copy.copy(model)  # so that it is still called as a module
-        vars(twin)["forward"] = lambda *args, **options: step.forward(model.module, (args, options))
-        return twin(*inputs, **kwargs)
-
-    def loss(self, criterion: Any, output: Any, target: Any, /, **options: Any) -> Any:
-        """The whole batch's `criterion(output, target)`, in value and in gradient."""
-        if self._step and (part := _part_of_loss(criterion, output, target, options)):
-            return self._step.combine(*part)
-        return criterion(self.whole(output), self.whole(target), **options)
-
-    def whole(self, value: Any) -> Any:
-        """Part of the batch or of the outputs, with the samples of all ranks."""
-        return self._step.whole(value) if self._step else value
-
-    def sized(self, value: Any) -> Any:
-        """Like `whole` for a part of the batch, where only its shape is read. Nothing is sent."""
-        if self._step is None or not (torch.is_tensor(value) and value.dim()):
-            return self.whole(value)
-        rows = len(value) * sum(self._step.sizes) // self._step.sizes[rank()]
-        return value.new_empty(()).expand(rows, *value.shape[1:])
+    def cut(self, indices: list[Any]) -> list[Any]:
+        self.loading.append((indices, _rng_state()))
+        size = len(indices) if self.are_whole else _chunk_sizes(len(indices))[0]
+        return indices[rank() * size : (rank() + 1) * size] or indices[:size]
 
 
-def _is_plain(model: Any) -> bool:
-    """Whether a wrapper cuts and joins batches as DataParallel does."""
-    methods = "forward", "scatter", "replicate", "parallel_apply", "gather"
-    wrapper = _real_wrapper(model)
-    return (
-        isinstance(wrapper, DataParallel)
-        and all(getattr(type(wrapper), name) is getattr(DataParallel, name) for name in methods)
-        and not (wrapper.dim or wrapper._on_one_gpu or model._forward_hooks or model._forward_pre_hooks)
-        and vars(wrapper).keys().isdisjoint(methods)
+class _ShardedLoader(torch.utils.data.DataLoader):  # type: ignore[type-arg]
+    batch_sampler: Any
+
+    def __iter__(self) -> Any:
+        return iter(functools.partial(self._next, super().__iter__()), None)
+
+    def _next(self, batches: Iterator[Any]) -> Any:
+        try:
+            with _in_mode("apart"):
+                batch = next(batches, None)
+        except Exception as error:
+            _exchange(f"the batch of {self.batch_sampler.loading.popleft()[0][:4]}", error=error)
+        if batch is None or self.batch_sampler.are_whole:
+            return batch
+        indices, state = self.batch_sampler.loading.popleft()
+        texts = [None if torch.is_tensor(it) else it for it in _leaves(batch)]
+        has_drawn = not self.num_workers and state != _rng_state()
+        reports = _exchange(f"the batch of {indices[:4]}", (texts, has_drawn))
+        if any(has_drawn for _, has_drawn in reports):  # from the generators that also shuffle
+            self.batch_sampler.are_whole = True
+            _set_rng_state(state)
+            return self.collate_fn([self.dataset[index] for index in indices])
+        sizes = _chunk_sizes(len(indices))
+        columns = zip(*(texts for (texts, _), size in zip(reports, sizes) if size))
+        fields = (sum(column[1:], column[0]) if column[0] is not None else None for column in columns)
+        return _map(lambda it: _Shard(it, sizes) if (whole := next(fields)) is None else whole, batch)
+
+
+def shards(loader: Any) -> Any:
+    """The loader's batches, of which this rank loads only its chunk. Read them through `run` or `gather`."""
+    # Another collate_fn may pad or mix the samples of a batch, so that a part is no chunk of the whole.
+    is_plain = (
+        getattr(loader, "collate_fn", None) is torch.utils.data.default_collate
+        and type(loader).__iter__.__qualname__ == "DataLoader.__iter__"
+        and getattr(loader, "in_order", True)
+        and not isinstance(loader.dataset, torch.utils.data.IterableDataset)
     )
-
-
-class _Step:
-    """One batch that is shared out between the ranks."""
-
-    def __init__(self, indices: list[Any], batch: Any) -> None:
-        self.texts = _fields_of_strings(batch)
-        self.sizes = _chunk_sizes(len(indices))
-        self.first_indices = [index for index in indices[:8] if isinstance(index, (numbers.Integral, str))]
-        self.gathered: dict[int, tuple[Any, Any]] = {}
-        self.call: Any = None
-
-    def forward(self, module: Any, chunk: Any) -> Any:
-        replica = _replica_of(module)
-        self.call, device = vars(replica)["_ddp_origin"][1], _models[module].device
-        chunk = _map_tensors(
-            lambda tensor: _scattered(tensor, device), self._with_whole_lists(chunk) if self.texts else chunk
-        )
-        batch = f"of {sum(self.sizes)} samples from {self.first_indices}"
-        packed, _, _ = _run_own_chunk(replica, chunk, batch, idle=False, gather=False)
-        return _Unpacker(packed.skeleton, list(map(torch.atleast_1d, packed.tensors))).load()
-
-    def _with_whole_lists(self, value: Any) -> Any:
-        """DataParallel splits tensors alone, so each replica got all of a batch's strings."""
-        if any(value is field for field in self.texts):
-            return self.whole(value)
-        if isinstance(value, dict) and value:
-            return type(value)([(key, self._with_whole_lists(item)) for key, item in value.items()])
-        if isinstance(value, (list, tuple)) and value:
-            return getattr(value, "_make", type(value))(map(self._with_whole_lists, value))
-        return value
-
-    def combine(self, part: torch.Tensor, factor: Any, weight: Any) -> Any:
-        """A slice whose labels are all ignored has a mean of 0 / 0, and a factor of 0."""
-        if part.is_cuda:  # reading a number would stall the GPU
-            one = part.new_ones((), dtype=torch.float64)
-            factor = one * factor
-            sums = torch.stack([(part.detach() * factor).where(factor != 0, 0), one * weight])
-            _meet("a loss")
-            dist.all_reduce(sums, group=_group_for(sums.device))
-            loss, share = (sums[0] / sums[1]).to(part.dtype), factor / sums[1]
-        else:
-            factor = float(factor)
-            total, weights = map(sum, zip(*_meet("a loss", (factor and factor * part.item(), float(weight)))))
-            scale = 1 / weights if weights else math.inf
-            loss, share = part.new_tensor(total * scale), factor * scale
-        return self._link(loss, part, lambda grad: grad * share) if part.requires_grad else loss
-
-    def whole(self, value: Any) -> Any:
-        if id(value) not in self.gathered:
-            packed = _Packer(value)
-            mine = packed.tensors
-            outline = packed.skeleton, [t.requires_grad for t in mine]
-            device = next((t.device for t in mine if t.is_cuda), torch.device("cpu"))
-            outlines, rows = _meet_and_gather("gathering a batch", outline, mine, device)
-            (skeletons, tracked), rows = zip(*outlines), rows[: len(self.sizes)]
-            joined = list(map(self._join, mine, zip(*rows), map(any, zip(*tracked))))
-            parts = [_Unpacker(skeleton, joined).load() for skeleton in skeletons[: len(self.sizes)]]
-            self.gathered[id(value)] = value, _with_all_strings(parts)
-        return self.gathered[id(value)][1]
-
-    def _join(self, mine: torch.Tensor, parts: Any, tracked: bool) -> Any:
-        parts = list(map(torch.atleast_1d, parts))
-        joined, start = torch.cat(parts).to(mine.device), sum(map(len, parts[: rank()]))
-        if not tracked:
-            return joined
-        rows = slice(start, start + len(parts[rank()]))
-        return self._link(joined, mine, lambda grad: grad[rows].reshape(mine.shape))
-
-    def _link(self, shared: torch.Tensor, mine: torch.Tensor, own_part: Callable[[Any], Any]) -> Any:
-        with torch.enable_grad():  # what is gathered for a metric may later serve a loss
-            return _Shared.apply(self.call, [shared], own_part, mine, *getattr(self.call, "anchors", ()))
-
-
-def _fields_of_strings(batch: Any) -> list[Any]:
-    items = list(
-        batch.values()
-        if isinstance(batch, MutableMapping)
-        else batch
-        if isinstance(batch, (list, tuple))
-        else ()
-    )
-    if items and isinstance(items[0], (str, bytes)):
-        return [batch]
-    return [field for item in items for field in _fields_of_strings(item)]
-
-
-def _with_all_strings(parts: list[Any]) -> Any:
-    """A collated batch holds a field of strings as a sequence, of which each rank has a part."""
-    first = parts[0]
-    if isinstance(first, MutableMapping):
-        for key in list(first):
-            first[key] = _with_all_strings([part[key] for part in parts])
-    if not isinstance(first, (list, tuple)):
-        return first
-    if first and isinstance(first[0], (str, bytes)):
-        return type(first)(text for part in parts for text in part)
-    return getattr(first, "_make", type(first))(map(_with_all_strings, map(list, zip(*parts))))
-
-
-class _Shared(_Function):
-    """From this rank's part to a value that all ranks hold."""
-
-    @staticmethod
-    def forward(ctx: Any, call: Any, shared: list[torch.Tensor], own_part: Any, *tensors: Any) -> Any:
-        ctx.call, ctx.own_part, ctx.anchors = call, own_part, len(tensors) - 1
-        return shared[0]
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> Any:
-        if torch.is_grad_enabled() or ctx.call is None:
-            _stop("a sharded loop allows no second derivatives. Use the exact strategy for this one.")
-        ctx.call.backward.begin()
-        return (None, None, None, ctx.own_part(grad), *[None] * ctx.anchors)
+    if not (is_plain and loader.batch_sampler is not None and world_size() > 1 and _in_lockstep()):
+        return loader
+    if None in (digests := _exchange("a sharded loop", _digest(loader.dataset))) or len(set(digests)) > 1:
+        return loader
+    names = "pin_memory", "timeout", "generator", "persistent_workers", "multiprocessing_context"
+    options = {name: getattr(loader, name) for name in names}
+    if loader.num_workers:  # the sampler is read as far ahead as before, since it may follow the loop
+        ahead = loader.prefetch_factor * loader.num_workers
+        share = loader.num_workers / int(os.environ["LOCAL_WORLD_SIZE"])
+        workers = next(count for count in range(1, ahead + 1) if count >= share and ahead % count == 0)
+        options.update(num_workers=workers, prefetch_factor=ahead // workers)
+        options.update(worker_init_fn=functools.partial(_start_worker, loader.worker_init_fn))
+    own = _ShardedLoader(loader.dataset, batch_sampler=_Chunks(loader.batch_sampler), **options)
+    return _persistent.setdefault(loader, own) if loader.persistent_workers else own

@@ -6,7 +6,7 @@ import os
 import tempfile
 from typing import Any, Callable
 
-from .effects import _on_ranks, once, same
+from .effects import _run_alone, once, same
 from .files import _File
 from .job import _in_lockstep, rank
 
@@ -38,7 +38,7 @@ def temporary(create: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """tempfile's TemporaryDirectory, NamedTemporaryFile or mkstemp, made once for all ranks."""
     if not _in_lockstep():
         return create(*args, **kwargs)
-    made, _ = _on_ranks(rank() == 0, lambda: create(*args, **kwargs), lambda _: None)
+    made = _run_alone(rank() == 0, lambda: create(*args, **kwargs))
     if create is tempfile.mkstemp:
         name = same(made and made[1])
         return made or (os.open(os.devnull, os.O_RDWR), name)

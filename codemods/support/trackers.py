@@ -5,8 +5,8 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import Any, Callable
 
-from .effects import _on_ranks, same
-from .job import _in_lockstep, _job, rank
+from .effects import _run_alone, same
+from .job import _in_lockstep, _Job, rank
 
 
 class _Muted:
@@ -38,23 +38,21 @@ class _Muted:
     __enter__ = __getitem__ = __call__
 
 
-def _settings_of(reporter: Any) -> dict[str, Any]:
-    return {name: value for name, value in vars(reporter).items() if isinstance(value, (str, int, float))}
-
-
 def main_only(create: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Creates a reporter on rank 0. The other ranks get one that ignores every call."""
     if not _in_lockstep():
-        return create(*args, **kwargs) if rank() == 0 or _job.alone else _Muted()
-    reporter, settings = _on_ranks(rank() == 0, lambda: create(*args, **kwargs), _settings_of)
-    return reporter if rank() == 0 else _Muted(**(settings or {}))
+        return create(*args, **kwargs) if rank() == 0 or _Job.mode == "alone" else _Muted()
+    reporter = _run_alone(rank() == 0, lambda: create(*args, **kwargs))
+    settings = getattr(reporter, "__dict__", {})
+    settings = same({name: it for name, it in settings.items() if isinstance(it, (str, int, float))})
+    return reporter if rank() == 0 else _Muted(**settings)
 
 
 def start_run(init: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """wandb.init on rank 0. The other ranks get a disabled run with the same id, name and config."""
     if not _in_lockstep():
         return init(*args, **kwargs)
-    run, _ = _on_ranks(rank() == 0, lambda: init(*args, **kwargs), lambda _: None)
+    run = _run_alone(rank() == 0, lambda: init(*args, **kwargs))
     identity = {}
     with suppress(AttributeError):
         identity = {"id": run.id, "name": run.name, "config": dict(run.config)}

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import operator
 from typing import Any
 
 from torch import nn
 
-from .wrapper import DataParallel
 
-
-class _Unprefixed(DataParallel):
+class _Unprefixed(nn.DataParallel):  # type: ignore[type-arg]
     """Is called as `wrapper` is. Its layers, keys and attributes are those of the model inside."""
 
     def __init__(self, wrapper: Any) -> None:
@@ -63,6 +62,13 @@ class _Unprefixed(DataParallel):
 
     def _load_from_state_dict(self, *args: Any) -> None:  # when it is a layer of a larger model
         self.module._load_from_state_dict(*args)
+
+    def cuda(self, device: Any = None) -> Any:
+        self._wrapper.cuda(device)
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return _Unprefixed(copy.deepcopy(self._wrapper, memo))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Pickles as the bare model."""

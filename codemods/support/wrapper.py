@@ -1,174 +1,98 @@
-"""The replacements for nn.DataParallel and its functional form."""
+"""What the two replacements of nn.DataParallel share."""
 
 from __future__ import annotations
 
 import copy
 import copyreg
+import functools
 import os
-from typing import Any, Sequence
+from typing import Any, Iterable
 
 import torch
 from torch import nn
 
-from .chunks import _concatenate, _refill, _split, _tensors_in
-from .devices import own_device, ranks_without_gpus
-from .job import _started_by_torchrun, is_distributed, world_size
-from .replication import _apply_replicas, _can_split, _replica_of
+from .chunks import _leaves, _map
+from .devices import own_device
+from .effects import _on_own_gpu
+from .job import _in_lockstep, _Job, is_distributed, rank, world_size
 
 
-class _OneGpu(list):  # type: ignore[type-arg]
-    """`device_ids` that must not be replaced by all the ranks."""
+def _can_split() -> bool:
+    return _in_lockstep() and world_size() > 1 and not torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
 
 
-def as_listed(device_ids: Any) -> Any:
-    """For a wrap's `device_ids`. If they name one GPU, each rank runs that model on the whole batch."""
-    is_one = is_distributed() and device_ids is not None and len(device_ids) == 1
-    return _OneGpu(device_ids) if is_one else device_ids
+@functools.lru_cache(maxsize=None)
+def _hide_from_compiler(kind: Any) -> None:
+    """Done late, because loading the compiler fixes which GPUs a script without torchrun sees."""
+    kind.forward = torch.compiler.disable(kind.forward)
 
 
-class DataParallel(nn.DataParallel):  # type: ignore[type-arg]
-    """nn.DataParallel's contract, kept across processes on top of DistributedDataParallel.
+class _Wrapper(nn.DataParallel):  # type: ignore[type-arg]
+    _of_this_job: Iterable[str] = ()  # attributes that copies and pickles go without
 
-    It takes the whole batch, runs this rank's chunk and returns the outputs of all ranks. So every rank
-    computes the same loss, metrics and decisions. Without torchrun it is nn.DataParallel.
-    """
-
-    _on_one_gpu = False
-
-    def __init__(self, module: Any, device_ids: Any = None, output_device: Any = None, dim: int = 0) -> None:
-        if not is_distributed():
-            super().__init__(module, device_ids, output_device, dim)
-            return
+    def __init__(self, module: Any, dim: int) -> None:
         nn.Module.__init__(self)
         self.module, self.dim = module, dim
-        if isinstance(device_ids, _OneGpu):
-            self._on_one_gpu = True
-        self._use_all_ranks()
-        if device_ids is not None and len(device_ids) == 1 and torch.cuda.is_available():
-            module.cuda()  # as nn.DataParallel does for a single device
+        self._use_ranks(world_size())
 
-    def _use_all_ranks(self) -> None:
-        self.device_ids, self.output_device = [0] * (1 if self._on_one_gpu else world_size()), 0
-        self.src_device_obj = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+    def _use_ranks(self, count: int) -> None:
+        self.src_device_obj, self.output_device = _Job.device, _Job.device.index or 0
+        self.device_ids = [self.output_device] * count
+        if hasattr(torch, "compiler") and isinstance(self, _Wrapper):
+            _hide_from_compiler(type(self))  # type: ignore[arg-type]
+
+    def _run_whole(self, *inputs: Any, **kwargs: Any) -> Any:
+        inputs, kwargs = _map(lambda it: it.to(_Job.device) if torch.is_tensor(it) else it, (inputs, kwargs))
+        return self.module.to(_Job.device)(*inputs, **kwargs)
 
     def cuda(self, device: Any = None) -> Any:
-        return self if ranks_without_gpus() else super().cuda(device)
+        return self.to(_Job.device) if is_distributed() else super().cuda(device)
 
-    def forward(self, *inputs: Any, **kwargs: Any) -> Any:
-        if not is_distributed():
-            return super().forward(*inputs, **kwargs)
-        if self._on_one_gpu or not _can_split():
-            self.module.to(self.src_device_obj)
-            chunks, options = self.scatter(inputs, kwargs, [0])
-            tensors = [t.to(self.src_device_obj) for t in _tensors_in((chunks[0], options[0]))]
-            inputs, kwargs = _refill((chunks[0], options[0]), tensors)
-            return self.module(*inputs, **kwargs)
-        chunks, options = self.scatter(inputs, kwargs, self.device_ids)
-        replicas = self.replicate(self.module, self.device_ids[: len(chunks)])
-        return self.gather(self.parallel_apply(replicas, chunks, options), self.output_device)
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: it for name, it in vars(self).items() if name not in self._of_this_job}
 
-    def scatter(self, inputs: Any, kwargs: Any, device_ids: Any) -> Any:
-        if not is_distributed():
-            return super().scatter(inputs, kwargs, device_ids)
-        return tuple(zip(*_split((inputs, kwargs or {}), len(device_ids), self.dim)))
-
-    def replicate(self, module: Any, device_ids: Any) -> Any:
-        return replicate(module, device_ids, not torch.is_grad_enabled())
-
-    def parallel_apply(self, replicas: Any, inputs: Any, kwargs: Any) -> Any:
-        return parallel_apply(replicas, inputs, kwargs, self.device_ids[: len(replicas)])
-
-    def gather(self, outputs: Any, output_device: Any) -> Any:
-        return _concatenate(outputs, self.dim) if is_distributed() else super().gather(outputs, output_device)
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        twin = memo[id(self)] = object.__new__(type(self))
+        vars(twin).update(copy.deepcopy(self.__getstate__(), memo))
+        return twin
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """Pickles as the wrapper that it replaces, so that the file loads without this module."""
-        state = dict(vars(self))
-        if is_distributed() and not self._on_one_gpu:
+        """Pickles as the nn.DataParallel that it replaces, so that the file loads without this module."""
+        state, kind = self.__getstate__(), nn.DataParallel if _Wrapper in type(self).__bases__ else type(self)
+        if is_distributed():
             state["device_ids"] = list(range(int(os.environ["LOCAL_WORLD_SIZE"])))
-        kind = nn.DataParallel if type(self) is DataParallel else type(self)
         return copyreg._reconstructor, (kind, object, None), state  # type: ignore[attr-defined]
-
-    def __copy__(self) -> DataParallel:
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
-        return twin
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> DataParallel:
-        twin = memo[id(self)] = object.__new__(type(self))
-        vars(twin).update(copy.deepcopy(vars(self), memo))
-        return twin
-
-
-def parallelize(module: Any, device_ids: Any = None, output_device: Any = None, dim: int = 0) -> Any:
-    """Splits each batch between the ranks under torchrun, and else between this process's GPUs."""
-    if _started_by_torchrun() and not torch.distributed.is_initialized():
-        raise RuntimeError("This script does not call ddp_support.setup(), so it cannot run under torchrun.")
-    return (DataParallel if is_distributed() else nn.DataParallel)(module, device_ids, output_device, dim)
-
-
-def _real_wrapper(model: Any) -> Any:
-    """Looks through what `unprefixed` returned."""
-    return vars(model).get("_wrapper", model) if isinstance(model, DataParallel) else model
-
-
-def plain_type(kind: type) -> type:
-    """nn.DataParallel in place of its replacement, for code that compares types exactly."""
-    return nn.DataParallel if kind is DataParallel else kind
-
-
-def data_parallel(
-    module: Any,
-    inputs: Any,
-    device_ids: Any = None,
-    output_device: Any = None,
-    dim: int = 0,
-    module_kwargs: Any = None,
-) -> Any:
-    """torch.nn.parallel.data_parallel, between the ranks under torchrun."""
-    if not is_distributed():
-        return nn.parallel.data_parallel(module, inputs, device_ids, output_device, dim, module_kwargs)
-    if not isinstance(inputs, tuple):
-        inputs = () if inputs is None else (inputs,)
-    return DataParallel(module, device_ids, dim=dim)(*inputs, **(module_kwargs or {}))
-
-
-def replicate(network: Any, devices: Sequence[Any], detach: bool = False) -> Any:
-    """torch.nn.parallel.replicate. Under torchrun each entry stands for this rank's one replica."""
-    if not is_distributed():
-        return nn.parallel.replicate(network, devices, detach)
-    if not _can_split():
-        return [network] * len(devices)
-    with torch.set_grad_enabled(torch.is_grad_enabled() and not detach):
-        return [_replica_of(network)] * len(devices)
-
-
-def parallel_apply(modules: Any, inputs: Any, kwargs_tup: Any = None, devices: Any = None) -> Any:
-    """torch.nn.parallel.parallel_apply, for what `replicate` returned."""
-    if not is_distributed():
-        return nn.parallel.parallel_apply(modules, inputs, kwargs_tup, devices)
-    kwargs_tup = kwargs_tup or [{}] * len(modules)
-    if not _can_split():
-        return nn.parallel.parallel_apply(modules, inputs, kwargs_tup, [0] * len(modules))
-    return _apply_replicas(modules, inputs, kwargs_tup)
 
 
 def load(file: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
     """torch.load. Under torchrun GPU tensors land on this rank's GPU, and pickled wrappers use all ranks."""
     if not is_distributed():
         return torch.load(file, map_location, *args, **kwargs)
-    if map_location is None:
-        map_location = {f"cuda:{index}": "cuda:0" for index in range(64)}
-    loaded = torch.load(file, own_device(map_location), *args, **kwargs)
-    pending = [loaded]
-    while pending:
-        item = pending.pop()
-        if isinstance(item, (dict, list, tuple)):
-            pending.extend(item.values() if isinstance(item, dict) else item)
-        for module in item.modules() if isinstance(item, nn.Module) else ():
-            if type(module) is nn.DataParallel:
-                module.__class__ = DataParallel
-            if isinstance(module, DataParallel):
-                vars(module).setdefault("dim", 0)  # a wrapper that was made without GPUs has none
-                module._use_all_ranks()
+    loaded = torch.load(file, own_device(map_location) or _on_own_gpu(), *args, **kwargs)
+    layers = (layer for it in _leaves(loaded) if isinstance(it, nn.Module) for layer in it.modules())
+    for wrapper in (layer for layer in layers if isinstance(layer, nn.DataParallel)):
+        if type(wrapper) is nn.DataParallel and len(wrapper.device_ids) != 1:
+            wrapper.__class__ = _Wrapper.__subclasses__()[-1]  # the fallback, if this file has it
+        vars(wrapper).setdefault("dim", 0)  # one that was made without GPUs has none
+        _Wrapper._use_ranks(wrapper, world_size() if isinstance(wrapper, _Wrapper) else 1)  # type: ignore[arg-type]
     return loaded
+
+
+def plain_type(kind: type) -> type:
+    """nn.DataParallel in place of its replacement, for code that compares types exactly."""
+    return nn.DataParallel if _Wrapper in kind.__bases__ else kind
+
+
+class _OneGpu(list):  # type: ignore[type-arg]
+    is_one_gpu = True
+
+
+def as_listed(device_ids: Any) -> Any:
+    """For a wrap's `device_ids`. If they name one GPU, each rank runs that model on the whole batch."""
+    is_one = is_distributed() and device_ids is not None and len(device_ids) == 1
+    return _OneGpu(own_device(device_ids)) if is_one else device_ids
+
+
+def replica_index(gpu: Any) -> Any:
+    """The number of a replica's GPU, where forward() takes it for the replica's place in the batch."""
+    return rank() if _Job.mode == "apart" else gpu

@@ -15,7 +15,7 @@ HERE = Path(__file__).parent
 PROGRAMS = sorted(folder.name for folder in (HERE / "programs").glob("[a-z]*"))
 # These use no GPU where there is none.
 ON_THE_CPU = ["inference"]
-SHARDED = ["sharded", "captions"]
+SHARDED = ["sharded", "captions", "loop_shapes"]
 PATH = os.pathsep.join([str(HERE.parents[1]), str(HERE / "installed")])
 
 
@@ -23,7 +23,7 @@ def jobs(name, root):
     program = HERE / "programs" / name
     before = {path.relative_to(program).as_posix(): path.read_bytes() for path in program.rglob("*.py")}
     after = rewritten(before, "ddp", shard=name in SHARDED)
-    assert (b"class Shards" in b"".join(after.values())) == (name in SHARDED)
+    assert (b"def shards" in b"".join(after.values())) == (name in SHARDED)
     assert not findings(after, "ddp")
     script = next(path for path in before if path.endswith("train.py"))
     # Under torchrun the wraps must be active without the options that ask for several GPUs.

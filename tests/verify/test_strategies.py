@@ -19,7 +19,7 @@ STREAMING = (
 def migrated(project, edits, *options):
     git(Migration(edits).commit_to(project), "branch", "-D", "migrate-ddp")
     status, report = report_of("migrate", project, *options)
-    return status, report, "Shards" in git(project, "show", "migrate-ddp:train.py")
+    return status, report, "ddp.shards" in git(project, "show", "migrate-ddp:train.py")
 
 
 def test_a_confirmed_loop_is_sharded_and_timed(project):
@@ -48,9 +48,10 @@ def test_sharding_needs_no_comparison(project, strategy, name):
 
 
 def test_the_reason_of_the_analysis_is_reported_and_is_nothing_to_do(project):
-    status, report, _ = migrated(project, (), "--run", "train.py", "--no-verify")
+    counting = SAMPLE, f"self.loads += 1\n        {SAMPLE}"
+    status, report, _ = migrated(project, (counting,), "--run", "train.py", "--no-verify")
     assert (status, report["withheld"]) == (0, [])
-    assert "per-sample losses" in report["strategy"]["reasons"][0]
+    assert "changes `self.loads`" in report["strategy"]["reasons"][0]
 
 
 def test_sharding_can_be_asked_for(project):

@@ -4,7 +4,7 @@ import ast
 from dataclasses import dataclass
 
 from codemods.analysis.imports import SUPPORT_MODULE
-from codemods.analysis.project import Project
+from codemods.analysis.project import SUPPORT_FILE, Project, is_earlier_support
 from codemods.analysis.syntax import call_taking, module_of
 from codemods.editing.edits import AddArgument, Code, Edit, Support, replace
 
@@ -62,3 +62,9 @@ def is_support_call(project: Project, node: ast.AST | None) -> bool:
 def is_handled(project: Project, node: ast.AST) -> bool:
     """Whether a value comes from the support file, or is handed to it."""
     return is_support_call(project, node) or is_support_call(project, call_taking(node))
+
+
+def has_earlier_support(project: Project) -> bool:
+    """Whether a release before 0.4 converted the project. Its ranks hide the other GPUs."""
+    files = (module for module in project.modules if module.path.endswith(SUPPORT_FILE))
+    return any(map(is_earlier_support, files))

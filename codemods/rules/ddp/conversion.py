@@ -11,12 +11,13 @@ from codemods.analysis.syntax import ancestors, call_taking, conditions, last_na
 from codemods.editing.edits import fix
 from codemods.rules.base import Diagnosis, Example, Rule
 from codemods.rules.ddp.blockers.obstacles import entry_obstacles, module_obstacles, own_process_obstacles
-from codemods.rules.ddp.changes import Change, Obstacle, is_support_call
+from codemods.rules.ddp.changes import Change, Obstacle, has_earlier_support, is_support_call
 from codemods.rules.ddp.clocks import clock_changes
 from codemods.rules.ddp.conditions import condition_changes, guards_of_wraps, left_to_the_arguments
 from codemods.rules.ddp.decisions import decision_changes
 from codemods.rules.ddp.devices import device_changes
 from codemods.rules.ddp.downloads import download_changes
+from codemods.rules.ddp.fallback import fallback_reasons
 from codemods.rules.ddp.generators import gpu_state_changes
 from codemods.rules.ddp.gpu_count import count_changes
 from codemods.rules.ddp.loaders import loader_changes, loading_note, unshared_loaders
@@ -29,6 +30,7 @@ from codemods.rules.ddp.scripts.dead_code import is_dead
 from codemods.rules.ddp.scripts.entry_points import EntryPoint, entry_points
 from codemods.rules.ddp.scripts.startup import setup_edits
 from codemods.rules.ddp.seeds import hash_dependent, seed_changes
+from codemods.rules.ddp.signals import signal_changes, untimed_changes
 from codemods.rules.ddp.wraps import is_foreign, unused_imports, wrap_changes, wrapper_calls
 from codemods.rules.ddp.writes import write_changes
 
@@ -59,6 +61,15 @@ class _Survey:
 def _survey(project: Project, module: Module) -> _Survey:
     changes = [change for finder in _FINDERS for change in finder(project, module)]
     return _Survey(changes, list(module_obstacles(project, module)), list(hash_dependent(project, module)))
+
+
+def _wrap_changes(project: Project) -> list[Change]:
+    return wrap_changes(project, () if project.fact(has_earlier_support) else project.fact(fallback_reasons))
+
+
+def _timing_changes(project: Project, entry: EntryPoint, changes: list[Change]) -> list[Change]:
+    signals = [change for module in entry.reach.modules for change in signal_changes(project, module)]
+    return [*signals, *untimed_changes(project, changes)]
 
 
 def _is_settled(project: Project, node: ast.AST) -> bool:
@@ -113,10 +124,16 @@ def _convert(project: Project, entry: EntryPoint, surveys: list[_Survey]) -> Ite
     for test in left_to_the_arguments(project, entry):
         note = f"Under torchrun too, {path} uses this DataParallel only if `{text(test)}`."
         yield Diagnosis(test, note, is_note=True)
-    changes = [*project.fact(wrap_changes), *project.fact(loader_changes), *condition_changes(project, entry)]
+    changes = [
+        *project.fact(_wrap_changes),
+        *project.fact(loader_changes),
+        *condition_changes(project, entry),
+    ]
     changes += one_gpu_changes(project, calls)
     changes += [change for survey in surveys for change in survey.changes]
     changes = [change for change in dict.fromkeys(changes) if is_due(change.node)]
+    if not project.fact(has_earlier_support):
+        changes += filter(lambda it: is_due(it.node), _timing_changes(project, entry, changes))
     edits = [edit for change in changes for edit in change.edits]
     edits += unused_imports(project, changes)
     if entry.is_converted:
@@ -127,6 +144,11 @@ def _convert(project: Project, entry: EntryPoint, surveys: list[_Survey]) -> Ite
     whole = fix(*setup_edits(project, entry, changes, share_hashes), *edits)
     message = f"{path} runs this on DataParallel. The fix lets torchrun start it with one process per GPU."
     message += loading_note(filter(is_due, project.fact(unshared_loaders)))
+    reasons = project.fact(fallback_reasons)
+    if node_and_reason := next((reasons[wrap] for wrap in entry.wraps if wrap in reasons), None):
+        node, reason = node_and_reason
+        place = f"{module_of(node).path}:{getattr(node, 'lineno', 1)}"
+        message += f" It gets the wrapper that sums the gradients itself, since {reason} ({place})."
     converted = [wrap for wrap in entry.wraps if not is_foreign(project, wrap)]
     yield from (Diagnosis(wrap, message, whole) for wrap in converted)
     only, files = project.options.only, sorted({module_of(wrap).path for wrap in converted})

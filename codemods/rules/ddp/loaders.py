@@ -1,6 +1,7 @@
 """Data loaders whose batches can be loaded once for all ranks, and those that every rank still runs."""
 
 import ast
+import re
 from collections.abc import Iterator
 
 from codemods.analysis.project import Project
@@ -9,12 +10,17 @@ from codemods.analysis.syntax import (
     call_of,
     is_constant,
     is_spread,
+    last_name,
     module_of,
     parent,
+    text,
 )
-from codemods.analysis.values import UNKNOWN, External, Instance, Values, one
+from codemods.analysis.values import External, Function
 from codemods.rules.ddp.changes import Change, renamed
+from codemods.rules.ddp.loops.datasets import has_own_batches
+from codemods.rules.ddp.loops.plans import Plan, reached_iterations, shardable
 
+_TAKES_BATCHES = re.compile(r"\bnext\(|for .* in .*(load|generator|iter|data)", re.I)
 _NAMES = ("torch.utils.data.DataLoader", "torch.utils.data.dataloader.DataLoader")
 
 
@@ -22,6 +28,8 @@ def _loaders(project: Project) -> list[ast.expr]:
     """Where torch's loader is called or derived from."""
     uses = list(project.references_to(*_NAMES))
     if any(_is_compared(node) for node in uses):  # a subclass would fail `type(loader) is DataLoader`
+        return []
+    if uses and _is_read_by_a_thread(project):
         return []
     made = (node for node in uses if call_of(node) or isinstance(parent(node), ast.ClassDef))
     return [node for node in made if project.infer(node) <= set(map(External, _NAMES))]
@@ -36,30 +44,50 @@ def _can_be_shared(project: Project, node: ast.expr) -> bool:
     """The helper decides again at run time, so a guess too many costs only an edit."""
     if not (call := call_of(node)):
         return True
-    classes = [value.cls for value in datasets(project, call) if isinstance(value, Instance)]
-    bases = (project.classes.external_bases(cls) for cls in classes)
-    if classes and all(any(name.endswith(".IterableDataset") for name in names) for names in bases):
-        return False
     if workers := argument(call, 5, "num_workers"):
         return not is_constant(workers, 0)
     return is_spread(call)
 
 
-def datasets(project: Project, loader: ast.Call) -> Values:
-    dataset = argument(loader, 0, "dataset")
-    return project.infer(dataset) if dataset else one(UNKNOWN)
+def _is_always_sharded(project: Project, node: ast.expr) -> bool:
+    """Whether every loop that may read this loader takes chunks of its batches, or is about to."""
+    call, plans = call_of(node), project.fact(shardable)
+    loops = [it for it in project.fact(reached_iterations) if call in it.makers or not it.makers or not call]
+    are_sharded = (it.is_sharded or isinstance(plans.get(it), Plan) for it in loops)
+    maker = call or parent(node)
+    assert isinstance(maker, ast.Call | ast.ClassDef)
+    may_collate = call is not None and is_spread(call) and "collate_fn" in module_of(call).text
+    return bool(loops) and all(are_sharded) and not (may_collate or has_own_batches(project, maker))
+
+
+def _is_read_by_a_thread(project: Project) -> bool:
+    """Each rank's thread takes batches at its own pace, so they cannot be passed between the ranks."""
+    for module in project.modules:
+        if "BackgroundGenerator" in module.text:
+            return True
+        for call in module.calls("Thread") if "Thread" in module.text else ():
+            target = argument(call, 1, "target")
+            values = project.infer(target) if target else ()
+            if any(isinstance(it, Function) and _TAKES_BATCHES.search(text(it.node)) for it in values):
+                return True
+        for cls in module.nodes(ast.ClassDef) if "Thread" in module.text else ():
+            if any(last_name(base) == "Thread" for base in cls.bases) and _TAKES_BATCHES.search(text(cls)):
+                return True
+    return False
 
 
 def loader_changes(project: Project) -> list[Change]:
-    shared = (node for node in project.fact(_loaders) if _can_be_shared(project, node))
+    shared = [node for node in project.fact(_loaders) if _can_be_shared(project, node)]
+    shared = [node for node in shared if not _is_always_sharded(project, node)]
     return [renamed(node, "DataLoader", "every rank would load every sample") for node in shared]
 
 
 def unshared_loaders(project: Project) -> list[ast.expr]:
-    return [node for node in project.fact(_loaders) if not _can_be_shared(project, node)]
+    unshared = (node for node in project.fact(_loaders) if not _can_be_shared(project, node))
+    return [node for node in unshared if not _is_always_sharded(project, node)]
 
 
 def loading_note(loaders: Iterator[ast.expr]) -> str:
     places = ", ".join(dict.fromkeys(f"{module_of(node).path}:{node.lineno}" for node in loaders))
-    reason = "only a loader with workers and an indexed dataset is shared"
+    reason = "only a loader with workers is shared"
     return places and f" Every rank will load every sample at {places}: {reason}."

@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from codemods.analysis import scopes
 from codemods.analysis.imports import SUPPORT_MODULE
@@ -16,6 +16,7 @@ from codemods.analysis.syntax import (
     call_taking,
     function_of,
     is_load,
+    keyword,
     last_name,
     module_of,
     parent,
@@ -24,7 +25,7 @@ from codemods.analysis.syntax import (
 )
 from codemods.analysis.torch_api import DATA_PARALLEL
 from codemods.analysis.values import ANYTHING, Container, External
-from codemods.editing.edits import Edit, replace
+from codemods.editing.edits import AddArgument, Edit, Support, replace
 from codemods.rules.ddp.changes import Change, is_handled, passed_through, renamed, routed
 
 _FAULT = "this would use one GPU on each rank, and compute the whole batch there"
@@ -130,17 +131,23 @@ def _is_original(project: Project, node: ast.expr) -> bool:
     return not any(name.startswith(SUPPORT_MODULE) for name in project.names(node))
 
 
-def wrap_changes(project: Project) -> list[Change]:
+def wrap_changes(project: Project, need_fallback: Collection[ast.expr]) -> list[Change]:
     replaced = {node: name for name in _FUNCTIONS for node in _function_uses(project, name)}
     found: list[Change] = []
     for node in _class_uses(project):
         if _makes_wrapper(node):
-            replaced[node] = "parallelize" if call_of(node) else "DataParallel"
+            replaced[node] = "parallelize" if call_of(node) and node not in need_fallback else "DataParallel"
         else:
             found += _exact_type_tests(project, node)
     replaced = {node: helper for node, helper in replaced.items() if _is_original(project, node)}
     found += [renamed(node, helper, _FAULT) for node, helper in replaced.items()]
-    fault = "torch.compile would trace the wrapper's collectives, and fail"
+    for node in need_fallback:
+        fault, call = "DistributedDataParallel cannot serve this program", call_of(node)
+        if last_name(node) == "parallelize":
+            found.append(renamed(node, "DataParallel", fault))
+        elif call and last_name(node) == "data_parallel" and not keyword(call, "wrap"):
+            found.append(Change(call, fault, (AddArgument(call, ("wrap=", Support("DataParallel"))),)))
+    fault = "torch.compile would leave the wrapped model uncompiled"
     found += [renamed(node, "compile_model", fault) for node in project.references_to("torch.compile")]
     calls = (call_of(node) for node in project.fact(installed_wrappers) if last_name(node) in SYNCHRONIZERS)
     found += [routed(call, "synchronized", _FAULT) for call in calls if call]

@@ -101,6 +101,7 @@ class Runner:
         threads = max(1, min(4, (os.cpu_count() or 1) // settings.gpus))
         return {
             "MIGRATE_DDP_TRAINING": json.dumps(details | asdict(request)),
+            "DDP_SUPPORT_DEBUG": "1",
             "TORCHDYNAMO_DISABLE": "1",
             # The same on both sides, or sums would be taken in another order.
             "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads)),

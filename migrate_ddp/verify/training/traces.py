@@ -15,7 +15,8 @@ Event = dict[str, Any]
 """A line that `migrate_ddp_watch.training` wrote."""
 
 _ERROR = re.compile(
-    r"^(?:[\w.]*(?:Error|Exception|Interrupt)\b|ddp_support: ).*(?:\n  rank \d.*)*", re.MULTILINE
+    r"^(?:(?!BaseException: stopped)[\w.]*(?:Error|Exception|Interrupt)\b|ddp_support: ).*(?:\n  rank \d.*)*",
+    re.MULTILINE,
 )
 _RANK_PREFIX = re.compile(r"^\[rank\d+\]: ?", re.MULTILINE)
 _FRAME = re.compile(r'File "([^"]+)", line (\d+),?(?: in (\S+))?')

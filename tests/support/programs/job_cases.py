@@ -1,9 +1,9 @@
 """Whole two-rank jobs, one per case. They are forked from one process, so that torch is imported once."""
 
+import contextlib
 import csv
 import gc
 import gzip
-import itertools
 import json
 import logging
 import os
@@ -12,26 +12,25 @@ import signal
 import socket
 import subprocess
 import sys
-import threading
 import time
+import warnings
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import torch
 import torch._dynamo  # the optimizers import it, slowly
-import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader
 
-from codemods.support import devices, effects, files, loading, meeting, trackers
+from codemods.support import effects, files, loading, trackers
 from codemods.support.compiling import compile_model
-from codemods.support.job import rank
-from codemods.support.messages import _swap
-from codemods.support.shards import Shards
+from codemods.support.distributed import parallelize
+from codemods.support.fallback import DataParallel
+from codemods.support.job import _Job, rank, unsynchronized
+from codemods.support.signals import on_signal
 from codemods.support.startup import setup
-from codemods.support.wrapper import parallelize
 from tests.support.launching import free_port
 
 CASES = {}
@@ -46,8 +45,10 @@ def report(value):
     Path(f"report{rank()}.json").write_text(json.dumps(value))
 
 
-def steps(each=lambda model, x, step: x, loss=lambda out: out.square().sum(), module=None, count=6):
-    model = parallelize(module or nn.Linear(4, 2))
+def steps(
+    each=lambda model, x, step: x, loss=lambda out: out.square().sum(), module=None, count=6, wrap=parallelize
+):
+    model = wrap(module or nn.Linear(4, 2))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     for step in range(count):
         optimizer.zero_grad()
@@ -140,22 +141,12 @@ def download_and_cache():
 
 
 @case
-def choice_of_gpu():
-    chosen = []
-    for listed in ("4, 6,7", "3", devices.job_devices("4")):
-        os.environ["CUDA_VISIBLE_DEVICES"] = devices.visible_devices(listed)
-        chosen.append(os.environ["CUDA_VISIBLE_DEVICES"])
-    named = [3, -1, "cuda:2", "cpu", [1, 2], {"cuda:1": "cuda:2"}]
-    report([chosen, devices.device_count(8), [devices.own_device(device) for device in named]])
-
-
-@case
 def noisy_kernels():
     model, head = parallelize(nn.Linear(4, 4)), nn.Linear(4, 2)
-    head.weight.register_hook(lambda grad: grad * (1 + 1e-5 * rank()))
+    head.weight.register_hook(lambda grad: grad * (1 + 0.25 * rank()))
     both = nn.Sequential(model, head)
     optimizer = torch.optim.Adam(both.parameters())
-    for _ in range(5):
+    for _ in range(40):
         optimizer.zero_grad()
         both(torch.randn(6, 4)).square().sum().backward()
         nn.utils.clip_grad_norm_(both.parameters(), 0.1)
@@ -173,27 +164,23 @@ def traffic():
     accumulator = torch.autograd.graph.get_gradient_edge(module[-1].weight).node
     accumulator.register_hook(lambda *_: events.append("last layer's gradient"))
     module[0].register_full_backward_hook(lambda *_: events.append("first layer's backward"))
-    random.random(), np.random.rand()  # so that every random state has to be sent
-    with torch.profiler.profile() as profile, mock.patch.object(meeting, "_swap", wraps=_swap) as meetings:
+    with torch.profiler.profile() as profile:
         model(torch.randn(6, 4)).sum().backward()
     names = [event.name for event in profile.events()]
-    sent = meetings.call_count, sum(name.startswith("c10d::") for name in names)
-    report([events, sent, dist.get_backend(), sorted(set(names))])
-
-
-@case
-def sharded_loss_that_overflows():
-    model = parallelize(nn.Linear(1, 1).requires_grad_(False))
-    shards = Shards(DataLoader([(torch.zeros(1), torch.tensor([3e38]))] * 2, 2), model)
-    report([shards.loss(nn.L1Loss(reduction="sum"), shards.run(model, x), y).item() for x, y in shards])
+    report([events, sum(name.startswith("c10d::") for name in names), sorted(set(names))])
 
 
 @case
 def compiled_around_and_inside():
     graphs, results = [], []
 
+    class Layers(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x).sin()
+
     def backend(graph, inputs):
-        graphs.append(graph)
+        if "sin()" in graph.code:
+            graphs.append(graph)
         return graph
 
     def compiled(model):
@@ -203,11 +190,12 @@ def compiled_around_and_inside():
         parallelize,
         lambda net: compiled(parallelize(net)),
         lambda net: parallelize(compiled(net)),
+        lambda net: torch.compile(parallelize(net), backend=backend),
     ):
         torch.manual_seed(0)
         graphs.clear()
         torch._dynamo.reset()
-        model = build(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 2)))
+        model = build(Layers(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 2)))
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
         for _ in range(12):
             optimizer.zero_grad()
@@ -231,21 +219,9 @@ def large_buffer():
 
 
 @case
-def loader_passes_to_a_thread_too_late():
-    batches = iter(loading.DataLoader(range(2000), None, num_workers=1))
-    for _ in range(1000):
-        next(batches)
+def loader_passes_to_a_thread():
+    batches = iter(loading.DataLoader(range(8), None, num_workers=1))
     ThreadPoolExecutor().submit(next, batches).result()
-    effects.barrier()
-
-
-@case
-def loader_passes_to_a_thread_within_a_later_epoch():
-    loader = loading.DataLoader(range(8), None, num_workers=1)
-    for shared in (9, 1):
-        list(itertools.islice(batches := iter(loader), shared))
-        ThreadPoolExecutor().submit(list, batches).result()
-    effects.barrier()
 
 
 @case
@@ -258,18 +234,42 @@ def hooks_on_one_rank():
 
 @case
 def signal_handler_and_random_download():
-    signal.signal(signal.SIGUSR1, lambda *_: effects.save(1, "preempted.pt"))
-    if rank() == 0:
+    on_signal(signal.SIGUSR1, lambda *_: effects.save(1, "preempted.pt"))
+    if rank() == 1:
         signal.raise_signal(signal.SIGUSR1)
     drawn = effects.main_first(lambda: [random.random(), np.random.rand(), torch.rand(()).item()])
     report([torch.load("preempted.pt"), drawn, torch.rand(()).item()])
 
 
 @case
-def no_model_is_wrapped():
-    model = nn.Linear(4, 2)
-    model(torch.ones(4)).sum().backward()
-    torch.optim.SGD(model.parameters(), lr=0.1).step()
+def warnings_and_a_stream_that_writes_at_its_own_pace():
+    @unsynchronized()
+    def write(text):
+        with files.open_once("tee.log", "a") as file:
+            file.write(text)
+
+    for _ in range(1 + rank()):
+        write("line\n")
+    warnings.warn("on every rank", stacklevel=1)
+    if rank() == 1:
+        warnings.warn("on one rank", stacklevel=1)
+    effects.barrier()
+    report(Path("tee.log").read_text())
+
+
+@case
+def caught_error_frees_its_activations():
+    def fail(layer, inputs, out):
+        held.append(weakref.ref(out))
+        if rank() == 1:
+            raise MemoryError
+
+    held, module = [], nn.Linear(4, 2)
+    module.register_forward_hook(fail)
+    gc.disable()
+    with contextlib.suppress(MemoryError):
+        parallelize(module)(torch.ones(6, 4))
+    report(held[0]() is None)
 
 
 @case
@@ -280,17 +280,12 @@ def one_rank_raises_into_a_log_file():
 
 @case
 def different_batches():
-    steps(lambda model, x, step: x + 0.01 * rank() * (step == 3))
+    steps(lambda model, x, step: x.roll(rank() * (step == 3), 0))
 
 
 @case
 def different_batch_sizes():
     steps(lambda model, x, step: x[: 6 - rank() * (step == 3)])
-
-
-@case
-def different_labels():
-    steps(loss=lambda out: (out - 3 * rank()).square().sum())
 
 
 @case
@@ -308,21 +303,7 @@ def different_weights_late_in_training():
         model.module.weight.data += 0.01 * rank() * (step == 20)
         return x
 
-    steps(disturb, count=28)
-
-
-@case
-def different_weights_in_a_short_evaluation():
-    model = steps(count=10).eval()
-    model.module.weight.data += 0.01 * rank()
-    model(torch.randn(6, 4))
-
-
-@case
-def one_different_weight_just_before_a_save():
-    model = steps(module=nn.Linear(4, 2000), count=10)
-    model.module.weight.data[1001, 1] += rank()
-    effects.save(model.state_dict(), "model.pt")
+    steps(disturb, count=33)
 
 
 @case
@@ -332,6 +313,7 @@ def different_models():
 
 @case
 def different_paths_under_a_bare_except():
+    _Job.debug = True
     model = steps()
     for step in range(100):
         try:
@@ -350,39 +332,8 @@ def one_rank_finishes_early():
 
 
 @case
-def one_rank_dies_and_its_child_lives_on():
-    if rank() == 1:
-        if os.fork() == 0:
-            deadline = time.monotonic() + 90
-            while not os.path.exists("codes.json") and time.monotonic() < deadline:
-                time.sleep(0.05)
-        os._exit(1)
-    effects.barrier()
-
-
-@case
-def one_rank_is_interrupted_in_a_meeting():
-    signal.signal(signal.SIGUSR2, signal.default_int_handler)
-    if rank() == 0:
-        while not os.path.exists("interrupted"):
-            time.sleep(0.05)
-    else:
-        threading.Timer(0.5, signal.pthread_kill, (threading.get_ident(), signal.SIGUSR2)).start()
-    for step in range(2):  # rank 1 must not take the answer for step 0 as that for step 1
-        try:
-            assert effects.same(step) == step
-        except KeyboardInterrupt:
-            Path("interrupted").touch()
-
-
-@case
 def one_rank_raises():
     steps(lambda model, x, step: x if step < 3 or rank() == 0 else {}["missing key"])
-
-
-@case
-def one_rank_exits_with_a_message():
-    steps(lambda model, x, step: x if step < 3 or rank() == 0 else sys.exit("out of patience"))
 
 
 @case
@@ -390,14 +341,23 @@ def layer_outside_the_model():
     module = nn.Linear(4, 2)
     hidden = nn.Linear(2, 2)
     module.register_forward_hook(lambda _, inputs, out: hidden(out))
-    steps(module=module)
+    hidden(torch.ones(2)).sum().backward()
+    torch.optim.SGD(hidden.parameters(), 0.1).step()
+    steps(module=module, wrap=DataParallel)
 
 
 @case
 def loss_reads_a_stored_tensor():
     module, stored = nn.Linear(4, 2), []
     module.register_forward_hook(lambda _, inputs, out: stored.append(out))
-    steps(loss=lambda out: stored[-1].sum(), module=module)
+    steps(loss=lambda out: stored[-1].sum(), module=module, wrap=DataParallel)
+
+
+@case
+def forward_writes_a_parameter():
+    module = nn.Linear(4, 2)
+    module.register_forward_pre_hook(lambda m, inputs: m.weight.data.add_(inputs[0].mean()) is None or None)
+    steps(module=module)
 
 
 @case

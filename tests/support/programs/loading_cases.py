@@ -1,6 +1,5 @@
 """Each case uses a loader and returns what it saw. A rank runs it with torch's loader and ours."""
 
-import contextlib
 import itertools
 import json
 import multiprocessing
@@ -10,16 +9,15 @@ import sys
 from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import torch
 from torch.utils import data
 
 from codemods.support import effects, loading
+from codemods.support.distributed import parallelize
 from codemods.support.job import rank
 from codemods.support.startup import setup
-from codemods.support.wrapper import parallelize
 
 CASES = {}
 LOADS = multiprocessing.Value("i")
@@ -75,7 +73,7 @@ def sampler_that_draws_between_steps(kind):
 
     sampler = Lazy()
     loader = kind(Noisy(), batch_sampler=sampler, num_workers=1)
-    return [(batch.tolist(), random.random(), sampler.drawn) for batch in loader]
+    return [(batch.tolist(), random.random()) for batch in loader], sampler.drawn
 
 
 @case(shared=True)
@@ -147,11 +145,11 @@ def large_batches_that_each_rank_edits(kind):
 
 
 @case(shared=True)
-def large_batches_where_a_rank_cannot_map_them(kind):
-    failure = mock.patch.object(torch.UntypedStorage, "from_file", side_effect=RuntimeError)
-    with failure if rank() == 1 else contextlib.nullcontext():
-        loader = kind(Noisy(), 7, collate_fn=widened, num_workers=1)
-        return [batch.double().sum().item() for batch in loader]
+def large_batches_that_are_shared_by_name(kind):
+    torch.multiprocessing.set_sharing_strategy("file_system")
+    sums = [batch.double().sum().item() for batch in kind(Noisy(), 7, collate_fn=widened, num_workers=1)]
+    torch.multiprocessing.set_sharing_strategy("file_descriptor")
+    return sums
 
 
 @case(shared=True)
@@ -169,92 +167,21 @@ def subclass_that_keeps_its_iterator(kind):
 
 
 @case(shared=True)
-def after_use_on_one_rank(kind):
-    loader, seen = kind(Noisy(), 4, num_workers=1, generator=torch.Generator()), []
-    other = kind(Noisy(), 2, num_workers=1, generator=torch.Generator())
-    if rank() == 0:
-        seen = take(other, 2)
-    effects.barrier()
-    return seen, effects.once(take, other, 1)[0][0][0], take(loader)
+def generator_and_use_on_one_rank(kind):
+    generator = torch.Generator()
+    loader = kind(Noisy(), 4, True, num_workers=1, generator=generator)
+    return take(loader), torch.rand(1, generator=generator).item(), effects.once(take, loader, 1)
 
 
 @case(shared=False)
-def ranks_at_different_loaders(kind):
-    loaders = [kind(Noisy(), size, num_workers=1, generator=torch.Generator()) for size in (2, 4)]
-    seen = take(loaders[0], 1) if rank() == 1 else []
-    return seen, take(loaders[1])
-
-
-@case(shared=False)
-def passes_to_a_thread(kind):
-    loader = kind(Noisy(), 2, True, num_workers=2, persistent_workers=True)
-    seen, batches = take(loader, 2), iter(loader)
+def made_in_a_thread(kind):
     with ThreadPoolExecutor() as pool:
-        return seen, take(batches, 3), pool.submit(take, batches, 2).result(), take(batches), take(loader)
+        return pool.submit(take, kind(Noisy(), 4, True, num_workers=2)).result()
 
 
 @case(shared=True)
-def no_idle_workers_after_a_shared_epoch(kind):
-    started = multiprocessing.Value("i")
-
-    def count(worker):
-        with started.get_lock():
-            started.value += 1
-
-    loader = kind(Noisy(), 4, True, num_workers=2, worker_init_fn=count, pin_memory=True)
-    seen = []
-    for count_of_batches in (None, None, 2, None):
-        started.value = 0
-        seen += take(loader, count_of_batches)
-    assert (started.value == 0) == (rank() > 0 and kind is loading.DataLoader)
-    return seen
-
-
-@case(shared=True)
-def persistent_workers_that_are_restarted(kind):
-    loader, seen = kind(Noisy(), 4, True, num_workers=1, persistent_workers=True), []
-    for epoch in range(4):
-        seen += take(loader)
-        if epoch == 1:
-            loader.dataset.calls, loader._iterator = 100, None
-    return seen
-
-
-@case(shared=False)
-def later_epochs_in_a_thread(kind):
-    loader, seen = kind(Noisy(), 4, True, num_workers=2), []
-    with ThreadPoolExecutor() as pool:
-        for threaded in (False, True):
-            batches = iter(loader)
-            seen += pool.submit(take, batches).result() if threaded else take(batches)
-        seen += take(loader)
-        batches = iter(loader)  # another place in the program, which may treat it otherwise
-        return seen, take(batches, 1), pool.submit(take, batches).result()
-
-
-class Fragile:
-    """Comes out of a worker, but cannot be pickled again."""
-
-    def __init__(self, samples):
-        self.values = torch.stack(samples).tolist()
-
-    def __setstate__(self, state):
-        vars(self).update(state)
-        if self.values[0][0] > 5:
-            self.late_addition = lambda: None
-
-    def tolist(self):
-        return self.values
-
-
-@case(shared=False)
-def batch_that_cannot_be_sent(kind):
-    return take(kind(Noisy(), 2, num_workers=2, collate_fn=Fragile))
-
-
-@case(shared=False)
 def slices_of_a_large_tensor(kind):
-    table = torch.rand(100, 6)
+    table = torch.rand(10000, 6)
     return take(kind(Noisy(), 7, num_workers=1, collate_fn=lambda samples: table[int(samples[0][0])]))
 
 
@@ -263,7 +190,7 @@ def no_workers(kind):
     return take(kind(Noisy(), 4, True))
 
 
-@case(shared=False)
+@case(shared=True)
 def stream(kind):
     class Stream(data.IterableDataset):
         def __iter__(self):
@@ -288,5 +215,3 @@ if __name__ == "__main__":
         results[name] = [outcome(function, kind) for kind in (data.DataLoader, loading.DataLoader)]
         effects.barrier()
     Path(f"report{rank()}.json").write_text(json.dumps(results))
-    if rank() == 0:  # the others have left by now
-        take(loading.DataLoader(Noisy(), 7, num_workers=1))

@@ -13,11 +13,14 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, Dataset, TensorDataset, WeightedRandomSampler
 
-from codemods.support import meeting
+from codemods.support.distributed import parallelize
+from codemods.support.fallback import DataParallel
 from codemods.support.job import is_distributed, rank, world_size
-from codemods.support.shards import Shards
+from codemods.support.losses import loss as whole_loss
+from codemods.support.losses import run_apart
+from codemods.support.shard import gather, run
+from codemods.support.shards import shards
 from codemods.support.unprefixed import unprefixed
-from codemods.support.wrapper import parallelize
 
 CASES = {}
 
@@ -45,8 +48,8 @@ def labelled(count=41, batch=12, **options):
     return DataLoader(data, batch, shuffle=True, **options)
 
 
-def cross_entropy(shards, outputs, y):
-    return shards.loss(F.cross_entropy, outputs, y)
+def cross_entropy(outputs, y):
+    return whole_loss(F.cross_entropy, outputs, y)
 
 
 def train(
@@ -55,15 +58,15 @@ def train(
     module = module or Net()
     model = wrap(module)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9, weight_decay=0.01)
-    shards, history, was_sliced = Shards(loader or labelled(), model), [], False
+    loader, history, was_sliced = loader or labelled(), [], False
     for _ in range(3):
-        for x, y in shards:
+        for x, y in shards(loader):
             x, y = x.cuda(), y.cuda()
-            loss = loss_of(shards, shards.run(model, x), y)
-            was_sliced |= len(x) < len(shards.sized(x))
+            loss = loss_of(run_apart(model, x), y)
+            was_sliced |= not torch.is_tensor(x) and x.whole is None and len(x.rows) < len(x)
             loss.backward()
             grads = [None if p.grad is None else p.grad.clone() for p in model.parameters()]
-            history.append([loss.detach(), len(shards.sized(x)), grads])
+            history.append([loss.detach(), len(x), grads])
             if len(history) % every == 0:
                 optimizer.step()
                 optimizer.zero_grad()
@@ -92,7 +95,7 @@ def with_void_labels(criterion, void):
     labels = torch.randint(3, (48,))
     labels[:6] = labels[12:18] = labels[42:] = labels[27] = void  # all of a rank's, in most batches
     loader = DataLoader(TensorDataset(torch.randn(48, 4), labels), 12)
-    return train(lambda shards, outputs, y: shards.loss(criterion.cuda(), outputs, y), loader=loader)
+    return train(lambda outputs, y: whole_loss(criterion.cuda(), outputs, y), loader=loader)
 
 
 @case
@@ -114,10 +117,10 @@ def a_class_that_weighs_nothing():
 def sums_roots_and_a_penalty():
     module = Net()
 
-    def loss_of(shards, outputs, y):
-        target = F.one_hot(y, 3).double()
-        loss = shards.loss(nn.MSELoss(), outputs, target)
-        loss += 0.1 * shards.loss(F.l1_loss, outputs, target, reduction="sum")
+    def loss_of(outputs, y):
+        target = F.one_hot(gather(y), 3).double()
+        loss = whole_loss(nn.MSELoss(), outputs, target)
+        loss += 0.1 * whole_loss(F.l1_loss, outputs, target, reduction="sum")
         return loss.sqrt() + 0.01 * module.a.weight.square().sum()
 
     return train(loss_of, module)
@@ -125,12 +128,25 @@ def sums_roots_and_a_penalty():
 
 @case
 def losses_that_need_the_whole_batch():
-    def loss_of(shards, outputs, y):
-        paired = shards.loss(F.mse_loss, outputs[:, :1], y.double())  # broadcasts to all pairs of samples
-        own = shards.loss(lambda a, b: (a @ a.T).softmax(0)[0] @ b.double(), outputs, y)
-        return paired + own + cross_entropy(shards, outputs, y)
+    def loss_of(outputs, y):
+        paired = whole_loss(F.mse_loss, outputs[:, :1], y.double())  # broadcasts to all pairs of samples
+        own = whole_loss(lambda a, b: (a @ a.T).softmax(0)[0] @ b.double(), outputs, y)
+        return paired + own + cross_entropy(outputs, y)
 
     return train(loss_of)
+
+
+@case
+def rows_that_are_scaled_sliced_and_folded():
+    model, seen = parallelize(Net(middle=nn.BatchNorm1d(6))), []
+    data = TensorDataset(torch.randn(20, 5, 2), torch.randint(3, (20, 2)))
+    for x, y in shards(DataLoader(data, 13)):
+        x = (x.cuda() / 2 - 1)[:, 1:].permute(0, 2, 1)
+        seen += [x.shape, gather(x.squeeze().transpose(1, 2)), torch.is_tensor(x) != is_distributed()]
+        outputs = run_apart(model, x.reshape(-1, 4))
+        cross_entropy(outputs.view(-1, 3), y.cuda().view(-1)).backward()
+        seen += [gather(x.transpose(0, 1)), gather(outputs.argmax(dim=1))]
+    return seen, model.module.a.weight.grad
 
 
 @case
@@ -168,7 +184,7 @@ def evaluation_freezing_and_a_trip_to_the_cpu():
 def gradient_hook():
     module = Net()
     module.a.weight.register_hook(lambda grad: grad.clamp(-0.01, 0.01))
-    return train(module=module)
+    return train(module=module, wrap=DataParallel)
 
 
 @case
@@ -179,7 +195,7 @@ def hook_on_an_activation_and_a_rebound_weight():
         hidden.register_hook(lambda grad: grad.clamp(-0.01, 0.01))
         return m.b(hidden)
 
-    return train(module=Net(forward))
+    return train(module=Net(forward), wrap=DataParallel)
 
 
 @case
@@ -191,23 +207,23 @@ def parameter_that_is_written_late():
 
     module = Net(forward)
     module.centre = nn.Parameter(torch.zeros(4).cuda(), requires_grad=False)
-    return train(module=module, between=lambda model, step: setattr(module, "calls", step))
+    return train(module=module, between=lambda model, step: setattr(module, "calls", step), wrap=DataParallel)
 
 
 @case
 def outputs_gathered_for_a_metric_and_then_for_the_loss():
-    def loss_of(shards, outputs, y):
+    def loss_of(outputs, y):
         with torch.no_grad():
-            shards.whole(outputs).argmax(1)
-        return cross_entropy(shards, outputs, y) + shards.whole(outputs).std()
+            gather(outputs).argmax(1)
+        return cross_entropy(outputs, y) + gather(outputs).std()
 
     return train(loss_of)
 
 
 @case
 def squeezed_slices_of_one_sample():
-    def loss_of(shards, outputs, y):
-        return shards.loss(F.mse_loss, outputs[:, 0].squeeze(-1), y.double())
+    def loss_of(outputs, y):
+        return whole_loss(F.mse_loss, outputs[:, 0].squeeze(-1), y.double())
 
     ranks = len(parallelize(Net()).device_ids)
     loaders = labelled(6 * ranks - 1, 2 * ranks), labelled(2 * ranks, ranks)
@@ -230,7 +246,7 @@ def datasets_that_differ_between_the_ranks():
 
 @case
 def reentrant_checkpointing():
-    return train(module=Net(lambda m, x: checkpoint(m.b, m.a(x), use_reentrant=True)))
+    return train(module=Net(lambda m, x: checkpoint(m.b, m.a(x), use_reentrant=True)), wrap=DataParallel)
 
 
 @case
@@ -250,9 +266,8 @@ def weighted_sampler_and_workers():
 
 
 @case
-def persistent_workers_that_also_serve_an_evaluation():
-    loader = labelled(num_workers=1, persistent_workers=True)
-    return train(loader=loader, between=lambda model, step: step % 4 or [y for _, y in loader], sliced=False)
+def persistent_workers():
+    return train(loader=labelled(num_workers=1, persistent_workers=True))
 
 
 @case
@@ -285,40 +300,67 @@ class Named(Dataset):
 
 @case
 def whole_batches_with_strings():
-    shards = Shards(DataLoader(Named(), 6, shuffle=True), parallelize(Net()))
-    return [(shards.whole(batch), len(shards.sized(batch["name"]))) for batch in shards]
+    return [(batch["name"], gather(batch)) for batch in shards(DataLoader(Named(), 6, shuffle=True))]
 
 
 @case
 def each_sample_is_loaded_once():
     data = Named()
-    list(Shards(DataLoader(data, 6, drop_last=True), parallelize(Net())))
+    list(shards(DataLoader(data, 6, drop_last=True)))
     return data.loads * world_size()
 
 
 class Noisy(Dataset):
-    """Seeds itself by the worker's number, as some datasets do."""
-
-    def __init__(self, own_seed):
-        self.own_seed = own_seed
-
     def __len__(self):
         return 18
 
     def __getitem__(self, index):
-        if self.own_seed:
-            self.own_seed = random.seed(torch.utils.data.get_worker_info().id)
+        if index == 7 and getattr(self, "is_broken", False):
+            raise KeyError(index)
         return torch.tensor([random.random(), torch.rand(()).item()])
 
 
 @case
 def no_augmentation_is_repeated():
-    model, counts = parallelize(Net()), []
-    for own_seed, workers, epochs in ((False, 0, 2), (False, 1, 2), (True, 1, 1)):
-        shards = Shards(DataLoader(Noisy(own_seed), 6, num_workers=workers), model)
-        draws = torch.cat([shards.whole(batch) for _ in range(epochs) for batch in shards])
-        counts.append(len(draws.unique()))
+    counts = []
+    for seeding, epochs in ((None, 2), (random.seed, 1)):
+        loader = DataLoader(Noisy(), 6, num_workers=1, worker_init_fn=seeding)
+        counts.append(
+            len(torch.cat([gather(batch) for _ in range(epochs) for batch in shards(loader)]).unique())
+        )
     return counts
+
+
+@case
+def draws_without_workers_are_the_originals():
+    random.seed(0)
+    loader = DataLoader(Noisy(), 6, shuffle=True)
+    return [gather(batch) for _ in range(2) for batch in shards(loader)]
+
+
+@case
+def error_in_one_ranks_sample():
+    data, seen = Noisy(), []
+    data.is_broken = True
+    batches = iter(shards(DataLoader(data, 6, num_workers=1)))
+    for _ in range(4):
+        try:
+            seen.append(len(next(batches)))
+        except (KeyError, StopIteration) as error:
+            seen.append(type(error).__name__)
+    return seen
+
+
+@case
+def model_that_is_not_wrapped_and_a_batch_that_is_edited():
+    bare, seen = Net(), []
+    model = parallelize(Net())
+    for x, _ in shards(labelled()):
+        x = x.cuda()
+        seen.append(run(bare, x))
+        gather(x)[:] = gather(x).flip(0)
+        seen.append(run(model, x))
+    return seen
 
 
 class HostReads(torch.overrides.TorchFunctionMode):
@@ -333,19 +375,13 @@ class HostReads(torch.overrides.TorchFunctionMode):
 
 
 @case
-def nothing_is_gathered_in_a_step():
-    """Beside the gradients: three short meetings, a sum for the loss, and one read of the GPU in 8 steps."""
-    model = parallelize(Net())
-    shards, steps = Shards(labelled(12 * 24), model), []
-    for x, y in shards:
-        kinds = "all_gather", "all_reduce", "broadcast"
-        spies = {name: mock.Mock(wraps=getattr(dist, name)) for name in kinds}
-        own = {"_swap": mock.Mock(wraps=meeting._swap)}
-        with mock.patch.multiple(dist, **spies), mock.patch.multiple(meeting, **own), HostReads() as reads:
-            cross_entropy(shards, shards.run(model, x.cuda()), y.cuda()).backward()
-        steps.append([spy.call_count for spy in (*own.values(), *spies.values())] + [reads.count])
-    if is_distributed():
-        assert sorted(steps[-8:]) == [[3, 0, 1, 0, 0]] * 7 + [[3, 0, 1, 0, 1]], steps
+def a_step_sends_two_numbers_and_reads_nothing_from_the_gpu():
+    model, steps = parallelize(Net()), []
+    for x, y in shards(labelled(12 * 15)):
+        with mock.patch.object(dist, "broadcast", wraps=dist.broadcast) as sent, HostReads() as reads:
+            cross_entropy(run_apart(model, x.cuda()), y.cuda()).backward()
+        steps.append((sum(call.args[0].numel() for call in sent.call_args_list), reads.count))
+    assert not is_distributed() or set(steps[8:]) == {(16 * world_size(), 0)}, steps
     return len(steps)
 
 
@@ -359,9 +395,8 @@ def wrap_that_keeps_the_bare_keys():
 @case
 def input_edited_in_place():
     model, seen = parallelize(Net(lambda m, x: m.spare(x.mul_(2)))), []
-    shards = Shards(labelled(), model)
-    for x, _ in shards:
+    for x, _ in shards(labelled()):
         x = x.cuda()
-        shards.loss(F.mse_loss, shards.run(model, x), x[:, :3]).backward()
-        seen.append(shards.whole(x))
+        whole_loss(F.mse_loss, run_apart(model, x), x[:, :3]).backward()
+        seen.append(gather(x))
     return seen, model.module.spare.weight.grad

@@ -4,6 +4,7 @@ Started alone they run on the real nn.DataParallel, which is the reference for a
 """
 
 import collections
+import contextlib
 import copy
 import io
 import sys
@@ -12,20 +13,48 @@ import traceback
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.utils.checkpoint import checkpoint
 
-from codemods.support.devices import device_count
-from codemods.support.job import rank
+from codemods.support import distributed
+from codemods.support.devices import device_count, own_device
+from codemods.support.fallback import DataParallel
+from codemods.support.functional import data_parallel
+from codemods.support.job import is_distributed, rank
+from codemods.support.replication import parallel_apply, replicate
 from codemods.support.startup import setup
-from codemods.support.wrapper import DataParallel, data_parallel, load, parallel_apply, parallelize, replicate
+from codemods.support.wrapper import load
 
 CASES = {}
+WRAP = [distributed.parallelize]
 Pair = collections.namedtuple("Pair", "left right")
 
 
-def case(function):
+def parallelize(*args, **kwargs):
+    return WRAP[-1](*args, **kwargs)
+
+
+def fallback_case(function):
+    """One that DistributedDataParallel cannot serve."""
+
+    def run():
+        WRAP.append(DataParallel)
+        try:
+            return function()
+        finally:
+            WRAP.pop()
+
+    CASES[f"{function.__name__}_on_the_fallback"] = run
+    return function
+
+
+def stock_case(function):
     CASES[function.__name__] = function
     return function
+
+
+def case(function):
+    return fallback_case(stock_case(function))
 
 
 def mlp(*middle):
@@ -90,7 +119,7 @@ def spectral_and_weight_norm():
     return classify(mlp(nn.utils.spectral_norm(nn.Linear(6, 6)), nn.utils.weight_norm(nn.Linear(6, 6))))
 
 
-@case
+@fallback_case
 def parameters_that_forward_writes():
     def forward(m, x):
         m.rebound.data = m.rebound.data + x.mean(0)
@@ -242,7 +271,7 @@ def chained_models_with_a_gradient_penalty():
     return train(nn.ModuleList([generator, critic]), step, sizes=(8, 7, 2, 1))
 
 
-@case
+@fallback_case
 def autograd_grad_on_parameters():
     model = parallelize(mlp())
 
@@ -255,7 +284,7 @@ def autograd_grad_on_parameters():
     return train(model, step, sizes=(8, 7, 1))
 
 
-@case
+@fallback_case
 def backward_to_some_inputs():
     model = parallelize(mlp())
 
@@ -267,14 +296,14 @@ def backward_to_some_inputs():
     return train(model, step)
 
 
-@case
+@fallback_case
 def gradient_hooks():
     module = mlp()
     module[0].weight.register_hook(lambda grad: grad.clamp(-0.02, 0.02))
     return classify(module)
 
 
-@case
+@fallback_case
 def hooks_on_accumulated_gradients():
     def clip(parameter):
         parameter.grad.clamp_(-0.02, 0.02)
@@ -298,7 +327,6 @@ def buffer_that_grows():
 @case
 def expanded_and_sparse_buffers():
     def forward(m, x):
-        m.grid[0].add_(x.mean(0))
         return m.spare(torch.sparse.mm(m.graph, x.T).T + m.grid.sum(0))
 
     module = Custom(forward)
@@ -317,7 +345,7 @@ def head_that_is_widened_in_place():
     return results
 
 
-@case
+@fallback_case
 def new_layer_that_initialises_itself_from_its_first_batch():
     def forward(m, x):
         if m.is_new:
@@ -347,7 +375,7 @@ def inner_loop_in_forward():
     return classify(Custom(forward))
 
 
-@case
+@fallback_case
 def checkpointing():
     def forward(m, x, reentrant):
         rows = [checkpoint(m.b, row, use_reentrant=reentrant) for row in m.a(x)]
@@ -360,7 +388,7 @@ def checkpointing():
     return results
 
 
-@case
+@fallback_case
 def sparse_embedding():
     model = parallelize(nn.Embedding(3, 2, sparse=True).cuda())
     model(torch.tensor([0, 2, 2, 0])).square().sum().backward()
@@ -422,19 +450,21 @@ def pickled_wrapper():
     return facts, train(model, lambda x, y: F.cross_entropy(model(x), y), sizes=(12, 12))
 
 
-@case
+@fallback_case
 def functional_and_hand_rolled():
     module = mlp(nn.BatchNorm1d(6))
 
     def step(x, y):
-        devices = [0] * device_count() if "torchrun" in sys.argv else list(range(device_count()))
+        devices = own_device(list(range(device_count())))
         parts = parallel_apply(replicate(module, devices), nn.parallel.scatter(x, devices))
-        return nn.parallel.gather(parts, 0).square().mean() + F.cross_entropy(data_parallel(module, x), y)
+        return nn.parallel.gather(parts, own_device(0)).square().mean() + F.cross_entropy(
+            data_parallel(module, x, wrap=WRAP[-1]), y
+        )
 
     return train(module, step, sizes=(12, 12))
 
 
-@case
+@fallback_case
 def subclass_with_its_own_scatter_and_gather():
     class Listed(DataParallel):
         def scatter(self, inputs, kwargs, device_ids):
@@ -450,7 +480,7 @@ def subclass_with_its_own_scatter_and_gather():
     return train(model, lambda x, y: sum(out.square().sum() * size for out, size in model(x)))
 
 
-@case
+@fallback_case
 def input_edited_in_place():
     def forward(m, x, hidden, on_cpu):
         x -= 0.5
@@ -478,6 +508,62 @@ def outside_parameters_in_a_set():
     return [p.detach() for p in parameters]
 
 
+@stock_case
+def functional_form():
+    module = mlp(nn.BatchNorm1d(6))
+    return train(module, lambda x, y: F.cross_entropy(data_parallel(module, x), y), sizes=(12, 12))
+
+
+@case
+def two_forwards_and_then_their_backwards():
+    model = parallelize(mlp(nn.BatchNorm1d(6)))
+
+    def step(x, y):
+        first, second = model(x), model(-x)
+        model.module[0].weight.square().sum().backward()
+        first.square().mean().backward()
+        return F.cross_entropy(second, y)
+
+    return train(model, step, sizes=(12, 12, 12))
+
+
+@case
+def checkpoint_around_the_wrapper_and_inside_it():
+    def forward(m, x):
+        return checkpoint(lambda hidden: m.b(F.dropout(hidden)), m.a(x), use_reentrant=False)
+
+    model = parallelize(Custom(forward))
+
+    def step(x, y):
+        outputs = [checkpoint(model, x.requires_grad_() * k, use_reentrant=True) for k in (1, 2)]
+        return F.cross_entropy(sum(outputs) + torch.rand(3, device="cuda"), y)
+
+    return train(model, step)
+
+
+@stock_case
+def trained_tensor_that_forward_finds_in_a_list():
+    scales = [torch.ones(3, device="cuda", requires_grad=True)]
+    return classify(Custom(lambda m, x: m.spare(x) * scales[0].to(x.device)), extra=scales)[1:]
+
+
+@stock_case
+def no_sync_and_a_communication_hook():
+    model, buckets = parallelize(mlp()), []
+    if is_distributed():
+        assert isinstance(model, nn.parallel.DistributedDataParallel)
+        model.register_comm_hook(None, lambda _, bucket: buckets.append(1) or allreduce_hook(None, bucket))
+
+    def step(x, y):
+        with model.no_sync() if is_distributed() else contextlib.nullcontext():
+            model(x).square().mean().backward()
+        return F.cross_entropy(model(x), y)
+
+    results = train(model, step)
+    assert len(buckets) == 4 * is_distributed()
+    return results
+
+
 def main():
     import sharded_cases
 
@@ -485,6 +571,9 @@ def main():
     torch.set_default_dtype(torch.float64)
     results = {}
     for name, function in {**CASES, **sharded_cases.CASES}.items():
+        if not name.startswith(tuple(sys.argv[2:]) or ""):
+            continue
+        print(name, file=sys.__stderr__)  # for when a case hangs
         torch.manual_seed(len(name))
         try:
             results[name] = function()

@@ -5,6 +5,7 @@ noise = RNG.normal()
 """
 
 import ast
+import re
 from collections.abc import Iterator
 
 from codemods.analysis import scopes
@@ -18,6 +19,7 @@ from codemods.analysis.syntax import (
     call_of,
     call_taking,
     function_of,
+    is_constant,
     is_load,
     last_name,
     parent,
@@ -26,20 +28,37 @@ from codemods.analysis.syntax import (
     text,
     within,
 )
-from codemods.analysis.values import UNKNOWN, Instance
+from codemods.analysis.values import UNKNOWN, Class, Instance
 from codemods.rules.ddp.generators import generator_draws
-from codemods.rules.ddp.loaders import datasets
 
+_HAS_GENERATORS = re.compile(r"(?:import|from) (albumentations|imgaug|monai|batchgenerators)\b")
 _CONSUMING = ("append", "add", "extend", "pop", "popleft", "readline")
+
+
+def has_own_batches(project: Project, loader: ast.Call | ast.ClassDef) -> bool:
+    """Whether a loader, or a subclass of torch's, puts its batches together in a way of its own."""
+    if isinstance(loader, ast.ClassDef):
+        stores = (it for it in within(loader, ast.Attribute) if it.attr == "collate_fn" and not is_load(it))
+        return any(stores) or bool(project.classes.methods(loader, "__iter__"))
+    classes = [value.node for value in project.infer(loader.func) if isinstance(value, Class)]
+    collate = argument(loader, None if classes else 6, "collate_fn")
+    is_own = (
+        collate is not None and last_name(collate) != "default_collate" and not is_constant(collate, None)
+    )
+    return is_own or any(has_own_batches(project, cls) for cls in classes)
 
 
 def effect_of_loading(project: Project, loaders: list[ast.Call]) -> str:
     """What a dataset of these loaders does, if anything. If its class is unknown, any dataset counts."""
+    for module in project.modules:
+        if match := _HAS_GENERATORS.search(module.text):
+            return f"may draw from a generator that {match[1]} keeps"
     return next(_effects(project, _loading_code(project, loaders)), "")
 
 
 def _loading_code(project: Project, loaders: list[ast.Call]) -> list[Callable]:
-    values = [value for loader in loaders for value in datasets(project, loader)] or [UNKNOWN]
+    datasets = [argument(loader, 0, "dataset") for loader in loaders]
+    values = [value for it in datasets for value in (project.infer(it) if it else [UNKNOWN])] or [UNKNOWN]
     classes = [value.cls for value in values if isinstance(value, Instance)]
     if not all(isinstance(v, Instance) or getattr(v, "name", "").startswith("torchvision.") for v in values):
         every = (cls for module in project.modules for cls in module.nodes(ast.ClassDef))
@@ -64,6 +83,8 @@ def _effects(project: Project, functions: list[Callable]) -> Iterator[str]:
             modes = (string(argument(call, position, "mode")) for position in (0, 1))
             if last_name(call.func).startswith("open") and any(it in ("a", "a+", "ab", "at") for it in modes):
                 yield "appends to a file"
+            if last_name(call.func) == "get_worker_info":
+                yield "depends on its worker's number"
         if any("cuda" in text(call) for call in within(function, ast.Call)):
             yield "uses the GPU, whose generator the ranks share"
     for draw, source in project.fact(generator_draws):

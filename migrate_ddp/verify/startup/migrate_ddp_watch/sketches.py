@@ -60,6 +60,8 @@ def is_readable(tensor: Any) -> bool:
 def tensors_in(value: Any) -> Iterator[Tensor]:
     if is_readable(value):
         yield value
+    elif hasattr(type(value), "is_shard"):  # one rank's rows, from the support file
+        yield value.rows if value.whole is None else value.whole
     elif isinstance(value, (dict, list, tuple)):
         for item in value.values() if isinstance(value, dict) else value:
             yield from tensors_in(item)

@@ -98,7 +98,7 @@ def named_tensors() -> tuple[dict[str, Tensor], dict[str, Tensor]]:
 def _call(call: Function, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if thread.in_replica or torch._C._is_tracing() or not trace.in_program():
         return call(module, *args, **kwargs)
-    if vars(module).get("_is_replica"):
+    if vars(module).get("_is_replica") or vars(module).get("_runs_chunk"):
         return _call_replica(call, module, args, kwargs)
     in_backward = torch._C._current_graph_task_id() != -1
     if randomness.thread.busy or in_backward or next(nn.Module.parameters(module), None) is None:

@@ -1,0 +1,103 @@
+"""torch's DistributedDataParallel, called as nn.DataParallel was."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Callable, ClassVar
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from .calls import _Call
+from .exchange import _exchange, _stop
+from .job import _Job, is_distributed, world_size
+from .startup import _started_by_torchrun
+from .wrapper import _can_split, _Wrapper
+
+
+class _Anchor(torch.autograd.Function):
+    """Leads backward to every parameter. An unused one gets zeros, as it did under DataParallel."""
+
+    apply: ClassVar[Callable[..., Any]]
+
+    @staticmethod
+    def forward(ctx: Any, on_backward: Callable[[], Any] | None, *parameters: torch.Tensor) -> Any:
+        ctx.on_backward = on_backward
+        return torch.empty(0, device=_Job.device)
+
+    @staticmethod
+    def backward(ctx: Any, _: torch.Tensor) -> Any:
+        ctx.on_backward()
+        return (None,) * len(ctx.needs_input_grad)
+
+
+class _Distributed(_Wrapper, DistributedDataParallel):  # type: ignore[misc]
+    """Runs this rank's chunk of a batch and returns all ranks' outputs, so all compute the same loss."""
+
+    require_backward_grad_sync, _nodes, _hook = True, None, None
+
+    def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        if not _can_split():
+            return self._run_whole(*inputs, **kwargs)
+        call = _Call(self.module, self.dim, scale=world_size())
+        inputs, kwargs = call.scatter((inputs, kwargs))
+        trained = [p for p in call.parameters if p.requires_grad] if torch.is_grad_enabled() else []
+        if trained:
+            self._register(trained)
+        with self.no_sync():  # backward turns it on
+            forward = functools.partial(self._ddp_forward, self.module) if trained else self.module
+            outputs, descriptions = call.run(lambda: forward(*inputs, **kwargs), call.describe)
+        on_backward = functools.partial(self._expect_gradients, self._nodes, self.require_backward_grad_sync)
+        call.anchor = _Anchor.apply(on_backward, *trained)
+        return call.gather(outputs, descriptions)
+
+    def _register(self, trained: list[Any]) -> None:
+        """Starts DDP, and again after the script has frozen, replaced or moved parameters."""
+
+        def nodes() -> Any:
+            return _Anchor.apply(None, *trained).grad_fn.next_functions, [p.shape for p in trained]
+
+        if nodes() != self._nodes:
+            own = self.__getstate__()
+            vars(self).clear()  # frees the earlier reducer and its hooks
+            DistributedDataParallel.__init__(self, nn.ParameterList(trained))
+            added = {*vars(self), "_nodes", "_of_this_job"} - {*own, "require_backward_grad_sync"}
+            vars(self).update(own, _nodes=nodes(), _of_this_job=added)
+            if self._hook:
+                DistributedDataParallel.register_comm_hook(self, *self._hook)
+
+    def _ddp_forward(self, module: nn.Module, /, *inputs: Any, **kwargs: Any) -> Any:
+        own, self.module, self.device_ids = (self.module, self.device_ids), module, []
+        try:
+            return DistributedDataParallel.forward(self, *inputs, **kwargs)
+        finally:
+            self.module, self.device_ids = own
+
+    def _expect_gradients(self, nodes: Any, synchronize: bool) -> None:
+        """DDP reduces one backward pass after each forward pass, so each gets an empty forward pass."""
+        if nodes is not self._nodes:
+            _stop("parameters were frozen between a forward and its backward. Wrap with ddp.DataParallel.")
+        if _Job.debug:
+            _exchange("a backward pass")
+        before, self.require_backward_grad_sync = self.require_backward_grad_sync, synchronize
+        with torch.enable_grad():
+            self._ddp_forward(nn.Identity(), None)
+        self.require_backward_grad_sync = before
+
+    def _takes_shards(self) -> bool:
+        return self.dim == 0
+
+    def register_comm_hook(self, state: Any, hook: Any) -> None:
+        self._hook = state, hook
+        if self._nodes:
+            DistributedDataParallel.register_comm_hook(self, state, hook)
+
+
+def parallelize(module: Any, device_ids: Any = None, output_device: Any = None, dim: int = 0) -> Any:
+    """DistributedDataParallel under torchrun, and else nn.DataParallel."""
+    if _started_by_torchrun() and not torch.distributed.is_initialized():
+        raise RuntimeError("This script does not call ddp_support.setup(), so it cannot run under torchrun.")
+    if not is_distributed() or hasattr(device_ids, "is_one_gpu"):
+        return nn.DataParallel(module, device_ids, None if is_distributed() else output_device, dim)
+    return _Distributed(module.to(_Job.device) if len(device_ids or ()) == 1 else module, dim)
