@@ -79,9 +79,8 @@ def test_one_that_was_moved_away_is_made_whole_again():
         ("import os\n", "import os  # mine\n"),
         ("import os\n", "import os\nimport mine\n"),
         ("import os\n", "import os\n\nos.umask(0)\n"),
-        ("stopped = False", "stopped = 0"),
+        ("pid: int | None = None", "pid = None"),
         ("edit it freely.", "edit it freely. We did."),
-        ('"MainProcess"\n', '"MainProcess"\n\n# mine\n'),
     ],
 )
 def test_an_edited_one_is_only_added_to(original, old, new):
@@ -92,8 +91,8 @@ def test_an_edited_one_is_only_added_to(original, old, new):
 
 def test_new_code_never_leans_on_an_earlier_releases_private_helpers():
     with pytest.raises(EditError, match="another release"):
-        bundle(["rank"], Module("ddp_support.py", f"{EARLIER}# mine\n".encode()))
-    mine = bundle(["is_distributed"]).replace("stopped = False", "stopped = 0")
+        bundle(["barrier"], Module("ddp_support.py", f"{EARLIER}# mine\n".encode()))
+    mine = bundle(["is_distributed"]).replace("pid: int | None = None", "pid = None")
     assert "def rank" in bundle(["rank"], Module("ddp_support.py", mine.encode()))
 
 

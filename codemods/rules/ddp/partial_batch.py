@@ -33,7 +33,7 @@ RULE = Rule(
     """,
     why="""
         There these variables hold one rank's rows, in an object that is not a tensor. Its methods and torch's
-        functions gather the other rows when they need them, but other code may fail on it, or mistake its type.
+        functions gather the other rows when they need them, but other code may fail on it.
     """,
     error="",
     remedy="""

@@ -28,6 +28,7 @@ from codemods.analysis.syntax import (
     parent,
     root_of,
     same,
+    statement_of,
     string,
     text,
 )
@@ -107,6 +108,8 @@ class Flow:
 
     def _variable(self, target: ast.Name | ast.arg) -> Uses:
         uses = scopes.uses(target)
+        if uses and re.fullmatch(rf"{uses[0].id} = \w+\.gather\({uses[0].id}\)", text(statement_of(uses[0]))):
+            return Uses()
         elsewhere = [use for use in uses if _may_run_apart(use, target)]
         found = _all(self._value(use) for use in uses if use not in elsewhere)
         if elsewhere and (found.stays_apart or not _can_gather_after(target)):
@@ -191,7 +194,7 @@ class Flow:
             if found.stays_apart or all(map(is_occasional, found.reads)):
                 return replace(found, moved=found.reads)
             return Uses(frozenset([call]), found.reads, found.reads)
-        if call and (member.attr in _CASTS or member.attr in ("get", "pop")):
+        if call and (member.attr in _CASTS or member.attr in ("get", "pop") or _is_class_index(call)):
             return self._value(call)
         if call and (member.attr in _RESHAPES or _spares_the_first_dimension(call)):
             return self._through(node, call)
@@ -314,6 +317,11 @@ def _spares_the_first_dimension(call: ast.Call) -> bool:
     if name not in _ALONG_DIMENSIONS or not values or not all(type(it) is int for it in values):
         return False
     return values[0] == 0 if name == "permute" else 0 not in values
+
+
+def _is_class_index(call: ast.Call) -> bool:
+    """Much smaller than the scores, so it is gathered in their place."""
+    return last_name(call.func) == "argmax" and _spares_the_first_dimension(call)
 
 
 def _is_key(index: ast.expr, fields: ast.expr) -> bool:

@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from codemods.analysis import scopes
 from codemods.analysis.project import Project
 from codemods.analysis.source import Module, start
 from codemods.analysis.syntax import (
@@ -58,7 +59,8 @@ def iterations(project: Project, module: Module) -> list[Iteration]:
         if isinstance(loader, ast.Name | ast.Attribute | ast.Subscript | ast.Call):
             values = project.infer(loader)
             made = [it for it in values if _is_loader(project, it)]
-            is_guessed = (not values or UNKNOWN in values) and _LIKE_A_LOADER.search(text(loader))
+            name = text(loader.func if isinstance(loader, ast.Call) else loader)
+            is_guessed = (not values or UNKNOWN in values) and _LIKE_A_LOADER.search(name)
             if is_sharded or ((made or is_guessed) and not _is_iterator(project, loader)):
                 makers = (it.call for it in made if isinstance(it, Made | Instance) and it.call)
                 found.append(Iteration(loader, is_sharded, frozenset(() if UNKNOWN in values else makers)))
@@ -76,6 +78,8 @@ def _is_iterator(project: Project, node: ast.expr, depth: int = 2) -> bool:
     if isinstance(node, ast.Call):
         return last_name(node.func) in (*_ITERATORS, "range", "items", "keys", "values", "shards")
     given = sources(project, node) if depth else []
+    bindings = map(parent, scopes.bindings(node)) if isinstance(node, ast.Name) else ()
+    given += [it.context_expr for it in bindings if isinstance(it, ast.withitem)]
     return any(it and _is_iterator(project, it, depth - 1) for it in given)
 
 

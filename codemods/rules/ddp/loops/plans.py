@@ -53,13 +53,15 @@ def plan(project: Project, iteration: Iteration) -> Plan:
         uses = _uses(Flow(project, losses), starts)
     inputs = {(function_of(node), text(node)) for node in _uses(Flow(project), starts).path}
     needed = [it for it in uses.reads if not is_occasional(it)]
-    whole = [it for it in needed if not uses.models or (function_of(it), text(it)) in inputs]
+    whole = [it for it in needed if (function_of(it), text(it)) in inputs]
+    if not uses.models:  # the input is most likely the first field
+        whole = [it for it in needed if it in _uses(Flow(project), list(map(_first_field, starts))).reads]
     if not iteration.is_sharded:
         _check_loader(project, iteration)
         if early := [it for it in whole if it not in uses.moved]:
             first = min(early, key=start)
             raise Unfit(first, f"`{text(first)}` is needed whole before it is on the GPU")
-        if not (uses.models or needed):
+        if not (uses.models or whole):
             raise Unfit(iteration.loader, "its batches reach no wrapped model")
     for more in outputs.values():
         uses |= more
@@ -74,6 +76,10 @@ def _uses(flow: Flow, starts: list[ast.expr]) -> Uses:
     for node in starts:
         found |= flow.of(node)
     return found
+
+
+def _first_field(batch: ast.expr) -> ast.expr:
+    return batch.elts[0] if isinstance(batch, ast.Tuple | ast.List) and batch.elts else batch
 
 
 def _stay_apart(project: Project, call: ast.Call, outputs: Uses) -> bool:

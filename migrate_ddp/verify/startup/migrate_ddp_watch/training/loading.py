@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import operator
+import traceback
 import zlib
 from contextlib import suppress
 from typing import Any, Iterator
@@ -88,6 +89,13 @@ def _fetch(fetch: Function, fetcher: Any, indices: Any) -> Any:
         fetcher.dataset = _Pinned(fetcher.dataset)
     with randomness.watched("dataset", gpu=False) as moved:
         batch = fetch(fetcher, indices)
-    if moved:
+    if moved and not _is_a_trial():
         trace.write("fetch", samples=zlib.crc32(repr(indices).encode()), draws=repr(moved))
     return batch
+
+
+def _is_a_trial() -> bool:
+    """Without workers, the support file throws away a chunk that drew random numbers, and loads all."""
+    codes = (frame.f_code for frame, _ in traceback.walk_stack(None))
+    is_ours = any(code.co_name == "_next" and code.co_filename.endswith("ddp_support.py") for code in codes)
+    return is_ours and torch.utils.data.get_worker_info() is None
