@@ -6,6 +6,7 @@ library and torch, and its own modules only relatively.
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import sys
@@ -14,6 +15,8 @@ from typing import Mapping
 COUNT_VARIABLE = "MIGRATE_DDP_VIRTUAL_GPUS"
 USAGE_VARIABLE = "MIGRATE_DDP_VIRTUAL_GPU_USAGE"
 """Names a file. Each process appends a device's index when it first puts a tensor on that device."""
+ROUNDING_VARIABLE = "MIGRATE_DDP_VIRTUAL_GPU_ROUNDING"
+"""The largest relative error that each GPU adds to its products and convolutions."""
 
 MAX_GPUS = 64
 OLDEST_TORCH = "2.4"
@@ -24,6 +27,7 @@ def environment(gpus: int, base: Mapping[str, str]) -> dict[str, str]:
     """Return `base`, changed so that a command and its children see `gpus` virtual GPUs."""
     if not 1 <= gpus <= MAX_GPUS:
         raise ValueError(f"The number of virtual GPUs must be between 1 and {MAX_GPUS}, not {gpus}.")
+    rounding_size(base)  # A bad value is refused here, and not in the middle of the program.
     variables = dict(base)
     variables[COUNT_VARIABLE] = str(gpus)
     variables["PYTHONPATH"] = with_startup_folder(base.get("PYTHONPATH", ""))
@@ -31,6 +35,16 @@ def environment(gpus: int, base: Mapping[str, str]) -> dict[str, str]:
     variables.pop("CUDA_VISIBLE_DEVICES", None)
     variables.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     return variables
+
+
+def rounding_size(variables: Mapping[str, str]) -> float:
+    setting = variables.get(ROUNDING_VARIABLE) or "0"
+    with contextlib.suppress(ValueError):
+        if 0 <= float(setting) < 1:
+            return float(setting)
+    raise ValueError(
+        f"{ROUNDING_VARIABLE} must be a number from 0 to below 1, such as 1e-3, not {setting!r}."
+    )
 
 
 def is_older(version: str, other: str) -> bool:

@@ -30,6 +30,12 @@ def test_impossible_number_of_gpus(gpus):
         environment(gpus, {})
 
 
+@pytest.mark.parametrize("size", ["yes", "-1e-3", "1", "nan"])
+def test_impossible_rounding(size):
+    with pytest.raises(ValueError, match="ROUNDING must be a number from 0 to below 1"):
+        environment(2, {virtual_gpu.ROUNDING_VARIABLE: size})
+
+
 def test_nothing_imports_torch_early(run_python):
     program = "import sys, migrate_ddp.virtual_gpu.pytest_plugin; print('torch' in sys.modules)"
     assert run_python("-c", program).stdout == "False\n"

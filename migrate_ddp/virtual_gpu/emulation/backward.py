@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Sequence
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from ..patching import Function, wrap
 from . import call_mode
-from .devices import CPU, TORCH_DEVICES, thread
+from .devices import CPU, TORCH_DEVICES, on_thread_of
 from .placement import decide, device_of, move, tensors_in
 
 _DEVICES = "_virtual_devices"
@@ -18,6 +19,8 @@ _DEVICES = "_virtual_devices"
 def install() -> None:
     wrap(torch.autograd, "_engine_run_backward", _run_engine)
     wrap(torch.autograd.function.BackwardCFunction, "apply", _run_custom_backward)
+    for name in ("register_hook", "register_post_accumulate_grad_hook"):
+        wrap(Tensor, name, _register_hook)
     apply = vars(torch.autograd.Function)["apply"]
 
     def apply_and_remember_devices(cls: type, /, *args: Any, **kwargs: Any) -> Any:
@@ -32,6 +35,23 @@ def _run_engine(run: Function, *args: Any, **kwargs: Any) -> Any:
     """`backward()` is itself a torch call, inside which the call mode is off. Hooks need it."""
     with call_mode.MODE:
         return run(*args, **kwargs)
+
+
+def _register_hook(register: Function, tensor: Tensor, hook: Function) -> Any:
+    if hasattr(hook, _DEVICES):  # A torch function mode sends the call here a second time.
+        return register(tensor, hook)
+
+    @functools.wraps(hook)
+    def on_its_thread(value: Tensor | None) -> Any:
+        with on_thread_of(_first_gpu([value])):
+            return hook(value)
+
+    setattr(on_its_thread, _DEVICES, True)
+    return register(tensor, on_its_thread)
+
+
+def _first_gpu(values: Sequence[object]) -> int:
+    return next((device for device in map(device_of, tensors_in(values)) if device != CPU), CPU)
 
 
 def _remember_devices(function_class: type, args: Any, result: Any) -> None:
@@ -54,13 +74,8 @@ def _run_custom_backward(run: Function, node: Any, *grads: Any) -> Any:
     for grad, device in zip(grads, output_devices):
         if isinstance(grad, Tensor) and device is not None:
             decide(grad, device)
-    # The real engine runs a node on the thread of its gradients' device.
-    outer = thread.current
-    thread.current = next((device for device in map(device_of, tensors_in(grads)) if device != CPU), outer)
-    try:
+    with on_thread_of(_first_gpu(grads)):
         result = run(node, *grads)
-    finally:
-        thread.current = outer
     results = list(result) if isinstance(result, tuple) else [result]
     for index, (grad, device) in enumerate(zip(results, input_devices)):
         if isinstance(grad, Tensor) and device is not None:

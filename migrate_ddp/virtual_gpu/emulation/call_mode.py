@@ -23,6 +23,7 @@ _FROM_DATA = {
     *(torch.sparse_csr_tensor, torch.sparse_csc_tensor, torch.sparse_bsr_tensor, torch.sparse_bsc_tensor),
 }
 _COPIES = {TensorBase.copy_, TensorBase.__setitem__}
+_SET_DATA = vars(TensorBase)["data"].__set__
 # Their C++ calls `.to(device)` on some arguments, which does nothing here.
 _MOVE_OWN_ARGUMENTS = {torch.ctc_loss, torch.nn.functional.ctc_loss}
 
@@ -41,6 +42,8 @@ class CallMode(TorchFunctionMode):
                 kwargs = {**kwargs, "device": TORCH_DEVICES[CPU]}
         if len(args) > 1:
             args = _prepare_legal_mixing(function, args)
+        if function == _SET_DATA:
+            return _set_data(*args)
         if function in _FROM_DATA:
             return _build_from_data(function, args, kwargs, device)
         result = run_and_settle(function, args, kwargs, device)
@@ -84,6 +87,18 @@ def _first_device(tensors: Sequence[Tensor]) -> int:
     with DisableTorchFunction():
         tags = [read_tag(tensor) for tensor in tensors] or [CPU]
     return next((tag for tag in tags if tag != UNDECIDED), UNDECIDED)
+
+
+def _set_data(tensor: Tensor, data: Any) -> None:
+    """Data on another device costs a parameter its gradient accumulator, on which DDP has its hook."""
+    moves = isinstance(data, Tensor) and device_of(data) != device_of(tensor)
+    _SET_DATA(tensor, data)
+    with DisableTorchFunction():
+        if moves and tensor.requires_grad and tensor.layout == torch.strided:
+            # C++ sees no change of device, but does the same for a change of dtype.
+            other = torch.float32 if tensor.dtype == torch.float64 else torch.float64
+            _SET_DATA(tensor, torch.empty(0, dtype=other))
+            _SET_DATA(tensor, data)
 
 
 def _make_device(*args: Any, **kwargs: Any) -> torch.device:

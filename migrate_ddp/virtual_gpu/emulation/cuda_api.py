@@ -8,17 +8,19 @@ import contextlib
 import os
 import sys
 from typing import Any, NamedTuple
+from uuid import UUID
 
 import torch
 from torch.cuda._utils import _get_device_index
 
-from ..patching import replace, returning
+from ..patching import after_import, replace, returning
 from . import devices, streams
 
 _MEMORY = 16 * 2**30
 
 
 class DeviceProperties(NamedTuple):
+    uuid: UUID
     name: str = "Virtual GPU"
     major: int = 8
     minor: int = 0
@@ -37,6 +39,8 @@ def install() -> None:
     _install_streams()
     replace(torch.backends.cudnn, is_acceptable=returning(False))
     replace(torch.cuda.nccl, is_available=returning(False), version=returning((2, 27, 0)))
+    # In a CUDA build that finds the toolkit, this import starts the driver.
+    after_import("torch.utils.cpp_extension", lambda: devices.is_available())
 
 
 def _hide_real_gpus() -> None:
@@ -136,8 +140,8 @@ def _exchange_device(index: int) -> int:
 
 
 def _properties(device: Any = None) -> DeviceProperties:
-    devices.resolve_gpu(device)
-    return DeviceProperties()
+    index = devices.resolve_gpu(device)
+    return DeviceProperties(devices.uuid_of(devices.visible()[index]))
 
 
 def _synchronize(device: Any = None) -> None:

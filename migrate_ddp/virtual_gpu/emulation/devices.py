@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import numbers
 import os
 import threading
-from typing import Any
+import uuid
+from typing import Any, Iterator
 
 import torch
 
-from .. import MAX_GPUS, USAGE_VARIABLE
+from .. import MAX_GPUS, USAGE_VARIABLE, is_older
 
 CPU = -1
 # C++ allocates with `input.options()`, which says CPU. Such a tensor adopts the device that it first meets.
@@ -25,6 +27,7 @@ class _Process:
     def __init__(self) -> None:
         self.gpus = 0
         self.visible: list[int] | None = None  # Fixed when the driver starts.
+        self.first_count: int | None = None  # Kept only by torch before 2.4.
         self.initialized = False
         self.forked_after_init = False
         self.used: set[int] = set()
@@ -48,7 +51,7 @@ def install(gpus: int) -> None:
 
 
 def _after_fork() -> None:
-    process.forked_after_init = process.initialized
+    process.forked_after_init = process.visible is not None  # A started driver is enough.
     torch.cuda._initialized = False
 
 
@@ -65,18 +68,36 @@ def _listed() -> list[int]:
     if setting is None:
         return list(range(process.gpus))
     indices: list[int] = []
-    for entry in setting.split(","):
-        if not entry.strip().isdecimal() or int(entry) >= process.gpus:
+    for entry in map(str.strip, setting.split(",")):
+        index = _index_of_uuid(entry) if setting.startswith("GPU-") else _index_of_number(entry)
+        if index is None:
             break
-        if int(entry) in indices:
+        if index in indices:
             return []
-        indices.append(int(entry))
+        indices.append(index)
     return indices
+
+
+def _index_of_number(entry: str) -> int | None:
+    return int(entry) if entry.isdecimal() and int(entry) < process.gpus else None
+
+
+def _index_of_uuid(entry: str) -> int | None:
+    matches = [index for index in range(process.gpus) if f"GPU-{uuid_of(index)}".startswith(entry)]
+    return matches[0] if len(matches) == 1 and entry.startswith("GPU-") else None
+
+
+def uuid_of(machine_index: int) -> uuid.UUID:
+    return uuid.uuid5(uuid.NAMESPACE_OID, f"virtual GPU {machine_index}")
 
 
 def count() -> int:
     """Until CUDA is initialised, torch counts the devices without starting the driver."""
-    return len(visible() if process.initialized else _listed())
+    now = len(visible() if process.initialized else _listed())
+    # The version is read on each call, so that a test can pose as an older torch.
+    if process.first_count is None and is_older(torch.__version__, "2.4"):
+        process.first_count = now
+    return now if process.first_count is None else process.first_count
 
 
 def is_available() -> bool:
@@ -98,6 +119,11 @@ def initialize() -> None:
     if not process.initialized:
         if not visible():
             raise RuntimeError("No CUDA GPUs are available")
+        if (process.first_count or 0) > len(visible()):
+            # torch checks the capability of each device that it has counted.
+            raise torch.cuda.DeferredCudaCallError(
+                "CUDA call failed lazily at initialization with error: device >= 0 && device < num_gpus"
+            )
         process.initialized = True
         torch.cuda._initialized = True  # Checkpointing saves the GPUs' random states only if this is set.
 
@@ -118,8 +144,10 @@ def resolve(device: Any) -> int | None:
     initialize()
     if device < 0:
         raise RuntimeError("Device index must not be negative")
-    if device >= count():
-        raise RuntimeError(f"CUDA error: invalid device ordinal (cuda:{device}, with {count()} visible)")
+    if device >= len(visible()):
+        raise RuntimeError(
+            f"CUDA error: invalid device ordinal (cuda:{device}, with {len(visible())} visible)"
+        )
     return int(device)
 
 
@@ -129,6 +157,17 @@ def resolve_gpu(device: Any = None) -> int:
     if index is None or index == CPU:
         raise ValueError(f"Expected a cuda device, but got: {device}")
     return index
+
+
+@contextlib.contextmanager
+def on_thread_of(device: int) -> Iterator[None]:
+    """Autograd has a thread for each GPU, on which that GPU is current. The CPU's work stays with the caller."""
+    outer = thread.current
+    thread.current = outer if device == CPU else device
+    try:
+        yield
+    finally:
+        thread.current = outer
 
 
 def record_use(device: int) -> None:

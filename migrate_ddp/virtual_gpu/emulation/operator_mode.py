@@ -10,7 +10,7 @@ from torch import Tensor
 from torch._C import DisableTorchFunction, DispatchKey
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from . import device_rules, devices, distributed, generators
+from . import device_rules, devices, distributed, generators, rounding
 from .cuda_kernels import KERNELS
 from .devices import CPU, TORCH_DEVICES, UNDECIDED
 from .placement import read_tag, tensors_in, write_tag
@@ -92,6 +92,7 @@ class _CheckedOperator:
         self.rule = device_rules.rule_for(self.name)
         self.takes_device = any(argument.name == "device" for argument in arguments)
         self.is_random = torch.Tag.nondeterministic_seeded in operator.tags
+        self.rounds = self.name.rstrip("_") in rounding.OPERATORS
         self.written_arguments = [
             (position, argument.name)
             for position, argument in enumerate(arguments)
@@ -108,6 +109,8 @@ class _CheckedOperator:
             result = generators.draw(self.kernel, args, kwargs, device if tensors else max(device, CPU))
         else:
             result = self.kernel(*args, **kwargs)
+        if self.rounds and device >= 0:
+            rounding.perturb(result, device)
         # Besides settling undecided ones, this tags the new storages of a sparse tensor.
         for tensor in written:
             write_tag(tensor, device)

@@ -150,6 +150,7 @@ def pin_memory(tensor: Tensor, device: Any = None) -> Tensor:
         raise RuntimeError(f"cannot pin '{tensor.type()}' only dense CPU tensors can be pinned")
     if _is_pinned(tensor):
         return tensor
+    devices.initialize()  # The driver does the pinning.
     pinned = tensor.clone()
     setattr(pinned.untyped_storage(), _PINNED, True)
     return pinned

@@ -1,12 +1,15 @@
 """Healthy training gives the same bits on a virtual GPU as on a CPU without the emulation."""
 
 import contextlib
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+
+from migrate_ddp.virtual_gpu import ROUNDING_VARIABLE
 
 
 @contextlib.contextmanager
@@ -212,3 +215,59 @@ def test_loader_with_workers_and_pinned_memory():
         ([0, 1], True, True),
         ([2, 3], True, True),
     ]
+
+
+class SeesPinning:
+    def __init__(self, samples):
+        pass
+
+    def pin_memory(self):
+        return torch.cuda.current_device()
+
+
+def test_new_threads_start_on_the_first_gpu_and_the_pin_thread_follows_its_loader():
+    loader = torch.utils.data.DataLoader([0], num_workers=1, pin_memory=True, collate_fn=SeesPinning)
+    with torch.cuda.device(1), ThreadPoolExecutor(1) as pool:
+        assert pool.submit(torch.cuda.current_device).result() == 0
+        pool.submit(torch.cuda.set_device, 0).result()
+        assert list(loader) == [1]
+
+
+@pytest.mark.parametrize(("current", "device", "expected"), [(0, 1, 1), (1, 0, 0), (1, 1, 1), (1, "cpu", 1)])
+def test_gradient_hooks_run_with_the_gpu_of_their_tensor(current, device, expected):
+    seen = []
+    leaf = torch.ones(2, device=device, requires_grad=True)
+    for register in (leaf.register_hook, leaf.register_post_accumulate_grad_hook):
+        register(lambda _: seen.append(torch.cuda.current_device()))
+    with torch.cuda.device(current):
+        leaf.sum().backward()
+        assert (seen, torch.cuda.current_device()) == ([expected] * 2, current)
+
+
+ROUNDED = {
+    "product": torch.mm,
+    "batched product": lambda first, second: first[None] @ second[None],
+    "linear": lambda first, second: F.linear(first, second, torch.zeros_like(second[0])),
+    "convolution": lambda first, second: F.conv1d(first[..., None], second[..., None]),
+}
+
+
+def result_and_gradients(function, device):
+    inputs = [torch.arange(1.0, 65).view(8, 8).to(device).requires_grad_() for _ in range(2)]
+    result = function(*inputs)
+    return torch.stack(
+        [part.cpu().view(8, 8) for part in (result, *torch.autograd.grad(result.sum(), inputs))]
+    )
+
+
+@pytest.mark.parametrize("name", ROUNDED)
+def test_each_gpu_rounds_in_its_own_way(name, monkeypatch):
+    exact = result_and_gradients(ROUNDED[name], 0)
+    monkeypatch.setenv(ROUNDING_VARIABLE, "1e-3")
+    states = torch.get_rng_state().tolist(), torch.cuda.get_rng_state().tolist()
+    cpu, first, second, again = (result_and_gradients(ROUNDED[name], device) for device in ("cpu", 0, 1, 1))
+    assert cpu.equal(exact) and second.equal(again)
+    assert not any(map(torch.equal, first, second))
+    assert all(0.5e-3 < error.abs().max() < 1.001e-3 for error in first / exact - 1)
+    assert states == (torch.get_rng_state().tolist(), torch.cuda.get_rng_state().tolist())
+    assert result_and_gradients(torch.mul, 0).equal(result_and_gradients(torch.mul, "cpu"))

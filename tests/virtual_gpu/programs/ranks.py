@@ -3,12 +3,15 @@
 import copy
 import os
 import time
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+
+from migrate_ddp.virtual_gpu import ROUNDING_VARIABLE
 
 RANK = int(os.environ["LOCAL_RANK"])
 
@@ -72,6 +75,40 @@ def sync_batch_norm_equals_one_big_batch():
     torch.testing.assert_close(synced.state_dict(), whole.state_dict(), check_device=False)
 
 
+def broadcasts_into_slices():
+    group = dist.new_group(backend="cpu:gloo,cuda:nccl")
+    for device in ("cpu", f"cuda:{RANK}"):
+        whole = torch.full((4, 2), RANK + 1.0, device=device)
+        works = [dist.broadcast(part, rank, group, async_op=True) for rank, part in enumerate(whole.chunk(2))]
+        for work in works:
+            work.wait()
+        assert (whole[:, 0].tolist(), str(whole.device)) == ([1, 1, 2, 2], device)
+
+
+def on_both_ranks(tensor):
+    both = [torch.empty_like(tensor) for _ in range(2)]
+    dist.all_gather(both, tensor.detach())
+    return [part.tolist() for part in both]
+
+
+def ranks_round_differently_but_reduce_alike():
+    model = DistributedDataParallel(nn.Linear(4, 4).cuda())
+    with mock.patch.dict(os.environ, {ROUNDING_VARIABLE: "1e-3"}):
+        output = model(torch.ones(2, 4).cuda())
+        output.square().sum().backward()
+        outputs, grads = on_both_ranks(output), on_both_ranks(model.module.weight.grad)
+    assert outputs[0] != outputs[1]
+    assert grads[0] == grads[1]
+
+
+def a_trip_to_the_cpu_cuts_the_hooks_of_ddp():
+    for trip, expected in ((nn.Module.cuda, [[[1.5]], [[1.5]]]), (nn.Module.cpu, [[[1]], [[2]]])):
+        model = DistributedDataParallel(nn.Linear(1, 1).cuda())
+        trip(model).cuda()
+        model(torch.tensor([RANK + 1.0]).cuda()).backward()
+        assert on_both_ranks(model.module.weight.grad) == expected
+
+
 def a_rank_cannot_take_the_gpu_of_another():
     if RANK == 1:
         with pytest.raises(dist.DistBackendError, match="Duplicate GPU detected : rank 0 and rank 1"):
@@ -84,6 +121,9 @@ collectives()
 cpu_tensors_need_gloo()
 ddp_equals_data_parallel_with_dropout()
 sync_batch_norm_equals_one_big_batch()
+broadcasts_into_slices()
+ranks_round_differently_but_reduce_alike()
+a_trip_to_the_cpu_cuts_the_hooks_of_ddp()
 a_rank_cannot_take_the_gpu_of_another()
 dist.barrier()
 time.sleep(0.25)  # gloo can abort if Python exits while its threads still free tensors
