@@ -21,7 +21,7 @@ def run_pytest(run_python):
     return run
 
 
-@pytest.mark.parametrize("names", ["faults training randomness api", "operators"])
+@pytest.mark.parametrize("names", ["faults training randomness api compiling", "operators"])
 def test_cases(run_pytest, names):
     files = [CASES / f"{name}.py" for name in names.split()]
     output = run_pytest("--virtual-gpus", 2, "--noconftest", "--tb=short", *files).stdout

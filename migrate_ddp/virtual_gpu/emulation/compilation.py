@@ -1,13 +1,17 @@
-"""`torch.compile` returns its usual wrapper, but runs eagerly: generated kernels would bypass the tags."""
+"""`torch.compile` traces where it can, but graphs run eagerly: generated kernels would bypass the tags."""
 
 from __future__ import annotations
 
+import functools
 import importlib
 from typing import Any
 
 import torch
 
+from .. import is_older
 from ..patching import Function, replace, wrap
+
+_OLDEST_TRACING_TORCH = "2.13"
 
 
 def install() -> None:
@@ -15,7 +19,20 @@ def install() -> None:
 
 
 def _compile_eagerly(compile_model: Function, *args: Any, **kwargs: Any) -> Any:
-    replace(importlib.import_module("torch._dynamo").config, disable=True)
     # Other backends would load a GPU toolchain, and `fullgraph` insists that something gets compiled.
-    options = {key: value for key, value in kwargs.items() if key not in ("mode", "options", "fullgraph")}
+    dropped = ("mode", "options") if _prepare_dynamo() else ("mode", "options", "fullgraph")
+    options = {key: value for key, value in kwargs.items() if key not in dropped}
     return compile_model(*args, **{**options, "backend": "eager"})
+
+
+@functools.lru_cache(maxsize=None)
+def _prepare_dynamo() -> bool:
+    """Return whether dynamo will trace. It is switched off unless its internals are the known ones."""
+    if not is_older(torch.__version__, _OLDEST_TRACING_TORCH):
+        try:
+            importlib.import_module(".tracing", __package__).install()
+            return True
+        except (ImportError, AttributeError):
+            pass
+    replace(importlib.import_module("torch._dynamo").config, disable=True)
+    return False

@@ -39,6 +39,7 @@ class _Thread(threading.local):
     requested: int | None = None  # The `device=` of the torch call in progress.
     made_undecided = False
     in_custom_kernel = False
+    tracing = False  # For `torch.compile`, whose fake tensors get tags too.
 
 
 process = _Process()
@@ -161,7 +162,7 @@ def resolve_gpu(device: Any = None) -> int:
 
 @contextlib.contextmanager
 def on_thread_of(device: int) -> Iterator[None]:
-    """Autograd has a thread for each GPU, on which that GPU is current. The CPU's work stays with the caller."""
+    """Autograd has a thread for each GPU, where that GPU is current. CPU work stays with the caller."""
     outer = thread.current
     thread.current = outer if device == CPU else device
     try:

@@ -26,10 +26,11 @@ class OperatorMode(TorchDispatchMode):
 
     def dispatch(self, operator: Any, types: Any, args: Any = (), kwargs: Keywords | None = None) -> Any:
         if types and any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
-            if torch._C._len_torch_dispatch_stack():
+            if not torch._C._len_torch_dispatch_stack():
+                # A tensor subclass goes first, and the operators that it runs come back here.
+                return NotImplemented
+            if not devices.thread.tracing:
                 return operator(*args, **(kwargs or {}))  # A mode below is tracing, with fake tensors.
-            # A tensor subclass goes first, and the operators that it runs come back here.
-            return NotImplemented
         with DisableTorchFunction():
             return _handler_for(operator)(args, kwargs or {})
 
@@ -41,7 +42,7 @@ MODE = OperatorMode()  # type: ignore[no-untyped-call]
 
 @functools.lru_cache(maxsize=None)
 def _handler_for(operator: Any) -> Handler:
-    if not isinstance(operator, torch._ops.OpOverload) or operator.namespace == "profiler":
+    if not isinstance(operator, torch._ops.OpOverload) or operator.namespace in ("profiler", "prim"):
         return functools.partial(_run_unchecked, operator)
     if operator.namespace == "c10d":
         return functools.partial(distributed.run_collective, operator)
@@ -109,7 +110,7 @@ class _CheckedOperator:
             result = generators.draw(self.kernel, args, kwargs, device if tensors else max(device, CPU))
         else:
             result = self.kernel(*args, **kwargs)
-        if self.rounds and device >= 0:
+        if self.rounds and device >= 0 and not devices.thread.tracing:
             rounding.perturb(result, device)
         # Besides settling undecided ones, this tags the new storages of a sparse tensor.
         for tensor in written:

@@ -109,7 +109,7 @@ def _parse_to(parse: Function, *args: Any, **kwargs: Any) -> Any:
     with DisableTorchFunction():
         device, *rest = parse(*args, **kwargs)
     model = args[0] if args else kwargs.get("tensor")
-    return (model.device if isinstance(model, Tensor) else device, *rest)
+    return (_device(model) if isinstance(model, Tensor) else device, *rest)
 
 
 def to(tensor: Tensor, *args: Any, copy: bool = False, **kwargs: Any) -> Tensor:

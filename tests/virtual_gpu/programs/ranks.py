@@ -109,6 +109,22 @@ def a_trip_to_the_cpu_cuts_the_hooks_of_ddp():
         assert on_both_ranks(model.module.weight.grad) == expected
 
 
+def compiling_inside_or_around_ddp_changes_nothing():
+    def inside(model):
+        return DistributedDataParallel(torch.compile(model))
+
+    def around(model):
+        return torch.compile(DistributedDataParallel(model))
+
+    results = []
+    for build in (DistributedDataParallel, inside, around):
+        torch.manual_seed(0)
+        model = build(nn.Linear(2, 2).cuda())
+        model(torch.full((2,), RANK + 1.0).cuda()).square().sum().backward()
+        results.append([grad.tolist() for grad in gradients(model)])
+    assert results[0] == results[1] == results[2]
+
+
 def a_rank_cannot_take_the_gpu_of_another():
     if RANK == 1:
         with pytest.raises(dist.DistBackendError, match="Duplicate GPU detected : rank 0 and rank 1"):
@@ -124,6 +140,7 @@ sync_batch_norm_equals_one_big_batch()
 broadcasts_into_slices()
 ranks_round_differently_but_reduce_alike()
 a_trip_to_the_cpu_cuts_the_hooks_of_ddp()
+compiling_inside_or_around_ddp_changes_nothing()
 a_rank_cannot_take_the_gpu_of_another()
 dist.barrier()
 time.sleep(0.25)  # gloo can abort if Python exits while its threads still free tensors

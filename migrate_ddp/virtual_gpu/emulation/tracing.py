@@ -1,0 +1,165 @@
+"""Lets dynamo trace a program, and not the emulation under it.
+
+Autograd aborts on a fake CUDA tensor if there is no GPU. So the fake tensors are on the CPU and carry tags,
+like the real ones.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import traceback
+from typing import Any, Iterator
+
+import torch
+from torch import Tensor
+from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy
+from torch._dynamo import convert_frame, eval_frame, exc, guards, output_graph, utils
+from torch._dynamo.types import ConvertFrameReturn
+from torch._dynamo.variables import ConstantVariable, TensorVariable
+from torch._dynamo.variables.builder import SourcelessBuilder, VariableBuilder
+from torch._dynamo.variables.torch_function import SymbolicTorchFunctionState
+from torch._subclasses.fake_tensor import FakeTensorConverter
+from torch.utils._device import DeviceContext
+
+from .. import patching
+from ..patching import Function, replace, returning, wrap
+from . import call_mode, cuda_api, generators, legacy_types, operator_mode, streams
+from .devices import TORCH_DEVICES, thread
+from .placement import device_of, write_tag
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_MODULES_OF_STAND_INS = {module.__name__ for module in (cuda_api, generators, legacy_types, streams)}
+
+
+def install() -> None:
+    wrap(convert_frame.CatchErrorsWrapper, "__call__", _convert_frame)
+    wrap(convert_frame, "_compile", _trace)
+    wrap(SymbolicTorchFunctionState, "__init__", _hide_call_mode)
+    wrap(utils, "set_torch_function_mode_stack", _keep_call_mode)
+    wrap(FakeTensorConverter, "from_real_tensor", _make_fake)
+    wrap(utils, "run_node", _run_on_fakes)
+    wrap(VariableBuilder, "_wrap", _break_at_stand_in)
+    wrap(SourcelessBuilder, "create", _break_at_stand_in)
+    wrap(TensorVariable, "specialize", _describe)
+    replace(SourcelessBuilder, create=staticmethod(SourcelessBuilder.create))
+    replace(
+        TensorVariable,
+        specialize=staticmethod(TensorVariable.specialize),
+        method_attr_is_cpu=lambda tensor, _: ConstantVariable.create(tensor.device.type == "cpu"),
+    )
+    wrap(guards.GuardBuilder, "TENSOR_MATCH", _guard_device)
+    wrap(output_graph.OutputGraph, "call_user_compiler", _run_graph_eagerly)
+    replace(operator_mode.OperatorMode, ignore_compile_internals=returning(True))
+    # `fullgraph` would complain of a frame that the emulation leaves untraced.
+    replace(eval_frame, set_fullgraph_compiled_frame_count=returning(1))
+
+
+def _untraced(callees: _FrameAction) -> ConvertFrameReturn:
+    return ConvertFrameReturn(_FrameExecStrategy(_FrameAction.SKIP, callees))
+
+
+def _convert_frame(convert: Function, converter: Any, frame: Any, *args: Any) -> Any:
+    file = frame.f_code.co_filename
+    if file.startswith(_PACKAGE):
+        # The modes stand for C++. Other functions of ours may lead back to the program.
+        is_mode = file in (call_mode.__file__, operator_mode.__file__)
+        return _untraced(_FrameAction.SKIP if is_mode else _FrameAction.DEFAULT)
+    return convert(converter, frame, *args)
+
+
+def _trace(trace: Function, *args: Any, **kwargs: Any) -> Any:
+    if kwargs.get("export"):
+        return trace(*args, **kwargs)
+    try:
+        with _state(tracing=True, in_custom_kernel=True), operator_mode.MODE:
+            return trace(*args, **kwargs)
+    except Exception as error:
+        if not _may_be_our_fault(error):
+            raise
+        # If it is the program's fault after all, running it will show that.
+        return _untraced(_FrameAction.SKIP)
+
+
+def _may_be_our_fault(error: Exception) -> bool:
+    *callers, raiser = (frame.filename for frame in traceback.extract_tb(error.__traceback__))
+    traced = [frame.filename for frame in getattr(error, "real_stack", None) or ()]
+    files = {*callers} - {__file__, patching.__file__} | {raiser, *traced}
+    message = str(error).partition("from user code")[0]
+    return (
+        isinstance(error, exc.TorchRuntimeError)  # An operator failed on the fake tensors.
+        or any(file.startswith(_PACKAGE) for file in files)
+        or re.search("cuda|accelerator|virtual gpu", message, re.IGNORECASE) is not None
+    )
+
+
+def _break_at_stand_in(build: Function, builder: Any, value: object) -> Any:
+    """Dynamo has rules for torch's streams, generators and so on, which do not fit our classes."""
+    kinds = (type(value), value) if issubclass(type(value), type) else (type(value),)
+    if thread.tracing and any(kind.__module__ in _MODULES_OF_STAND_INS for kind in kinds):
+        exc.unimplemented(gb_type="Virtual GPU object", context="", explanation="It is emulated.", hints=[])
+    return build(builder, value)
+
+
+@contextlib.contextmanager
+def _state(**values: bool) -> Iterator[None]:
+    outer = {name: getattr(thread, name) for name in values}
+    replace(thread, **values)
+    try:
+        yield
+    finally:
+        replace(thread, **outer)
+
+
+def _hide_call_mode(initialize: Function, state: Any, modes: Any, *args: Any, **kwargs: Any) -> None:
+    initialize(state, modes, *args, **kwargs)
+    if thread.tracing and call_mode.MODE in modes:
+        del state.mode_stack[modes.index(call_mode.MODE)]
+
+
+def _keep_call_mode(set_modes: Function, modes: list[Any]) -> None:
+    """Traced code that enters a mode sets the whole stack, as dynamo knows it."""
+    if call_mode.MODE in utils.get_torch_function_mode_stack() and call_mode.MODE not in modes:
+        modes = sorted([call_mode.MODE, *modes], key=lambda mode: not isinstance(mode, DeviceContext))
+    set_modes(modes)
+
+
+def _make_fake(make: Function, converter: Any, mode: Any, real: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if not thread.tracing:
+        return make(converter, mode, real, *args, **kwargs)
+    with _state(in_custom_kernel=True):
+        fake = make(converter, mode, real, *args, **kwargs)
+    with torch._C.DisableTorchFunction():
+        write_tag(fake, device_of(real))
+    return fake
+
+
+def _run_on_fakes(run: Function, *args: Any) -> Any:
+    if not thread.tracing:
+        return run(*args)
+    with _state(in_custom_kernel=False), call_mode.MODE:
+        return run(*args)
+
+
+def _describe(describe: Function, fake: Tensor) -> Any:
+    properties = describe(fake)
+    if thread.tracing and properties["device"].type == "cpu":
+        properties["device"] = TORCH_DEVICES[device_of(fake)]
+    return properties
+
+
+def _guard_device(add_guards: Function, builder: Any, guard: Any, *args: Any, **kwargs: Any) -> None:
+    """A graph holds its devices as constants, and dynamo's own guard sees only the CPU."""
+    add_guards(builder, guard, *args, **kwargs)
+    device = device_of(builder.get(guard))
+    builder.get_guard_manager(guard).add_lambda_guard(
+        lambda tensor: isinstance(tensor, Tensor) and device_of(tensor) == device,
+        [f"{guard.name} is on {TORCH_DEVICES[device]}"],
+        guard.user_stack,
+    )
+
+
+def _run_graph_eagerly(compile_graph: Function, output: Any, graph: Any, inputs: Any) -> Any:
+    """This also keeps out DDP's graph splitter, which runs the graph on fake tensors."""
+    return graph.forward if thread.tracing else compile_graph(output, graph, inputs)
