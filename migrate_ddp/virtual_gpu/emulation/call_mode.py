@@ -26,6 +26,8 @@ _COPIES = {TensorBase.copy_, TensorBase.__setitem__}
 _SET_DATA = vars(TensorBase)["data"].__set__
 # Their C++ calls `.to(device)` on some arguments, which does nothing here.
 _MOVE_OWN_ARGUMENTS = {torch.ctc_loss, torch.nn.functional.ctc_loss}
+# Our own tensor methods, which come here only for a subclass, and need their `device=` as it was given.
+OWN_METHODS: set[Function] = set()
 
 
 class CallMode(TorchFunctionMode):
@@ -33,7 +35,7 @@ class CallMode(TorchFunctionMode):
         kwargs = kwargs or {}
         if function is torch.device:
             return _make_device(*args, **kwargs)
-        device = kwargs.get("device")
+        device = None if function in OWN_METHODS else kwargs.get("device")
         if device is None and function in _FACTORIES:
             device = _default_device()
         if device is not None:

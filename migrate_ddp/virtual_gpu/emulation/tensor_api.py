@@ -64,6 +64,7 @@ def override_method(name: str, implementation: Function) -> None:
             return implementation(tensor, *args, **kwargs)
 
     setattr(Tensor, name, method)
+    call_mode.OWN_METHODS.add(method)
     allowed_before_initialisation = UninitializedParameter._allowed_methods  # type: ignore[attr-defined]
     if original in allowed_before_initialisation:
         allowed_before_initialisation.append(method)

@@ -30,6 +30,7 @@ from .devices import TORCH_DEVICES, thread
 from .placement import device_of, write_tag
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_SUSPECT_WORDS = re.compile("cuda|accelerator|virtual gpu|failed to run FX node", re.IGNORECASE)
 _MODULES_OF_STAND_INS = {module.__name__ for module in (cuda_api, generators, legacy_types, streams)}
 
 
@@ -87,11 +88,7 @@ def _may_be_our_fault(error: Exception) -> bool:
     traced = [frame.filename for frame in getattr(error, "real_stack", None) or ()]
     files = {*callers} - {__file__, patching.__file__} | {raiser, *traced}
     message = str(error).partition("from user code")[0]
-    return (
-        isinstance(error, exc.TorchRuntimeError)  # An operator failed on the fake tensors.
-        or any(file.startswith(_PACKAGE) for file in files)
-        or re.search("cuda|accelerator|virtual gpu", message, re.IGNORECASE) is not None
-    )
+    return any(file.startswith(_PACKAGE) for file in files) or _SUSPECT_WORDS.search(message) is not None
 
 
 def _break_at_stand_in(build: Function, builder: Any, value: object) -> Any:

@@ -125,8 +125,9 @@ def test_subclass_survives_a_move():
     class Image(torch.Tensor):
         pass
 
-    moved = Image([1.0]).cuda(1)
-    assert (type(moved), moved.device.index) == (Image, 1)
+    image = Image([1.0])
+    for moved in (image.cuda(1), image.cuda(device=1), image.to(device="cuda:1")):
+        assert (type(moved), moved.device.index) == (Image, 1)
 
 
 def test_cuda_as_default_tensor_type():

@@ -30,7 +30,7 @@ class Model(nn.Sequential):
         with torch.autocast("cuda"):
             hidden = super().forward(batch)
             assert hidden.is_cuda and not hidden.is_cpu and hidden.dtype == torch.float16
-        return Doubled.apply(add_ones(hidden.cpu()).to(batch))
+        return Doubled.apply(add_ones(hidden.cpu()).to(device=batch.device, dtype=batch.dtype))
 
 
 def test_traced_model_equals_the_eager_one_on_each_gpu():
