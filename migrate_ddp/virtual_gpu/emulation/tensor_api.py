@@ -64,6 +64,7 @@ def override_method(name: str, implementation: Function) -> None:
             return implementation(tensor, *args, **kwargs)
 
     setattr(Tensor, name, method)
+    call_mode.OWN_METHODS.add(method)
     allowed_before_initialisation = UninitializedParameter._allowed_methods  # type: ignore[attr-defined]
     if original in allowed_before_initialisation:
         allowed_before_initialisation.append(method)
@@ -109,7 +110,7 @@ def _parse_to(parse: Function, *args: Any, **kwargs: Any) -> Any:
     with DisableTorchFunction():
         device, *rest = parse(*args, **kwargs)
     model = args[0] if args else kwargs.get("tensor")
-    return (model.device if isinstance(model, Tensor) else device, *rest)
+    return (_device(model) if isinstance(model, Tensor) else device, *rest)
 
 
 def to(tensor: Tensor, *args: Any, copy: bool = False, **kwargs: Any) -> Tensor:
@@ -150,6 +151,7 @@ def pin_memory(tensor: Tensor, device: Any = None) -> Tensor:
         raise RuntimeError(f"cannot pin '{tensor.type()}' only dense CPU tensors can be pinned")
     if _is_pinned(tensor):
         return tensor
+    devices.initialize()  # The driver does the pinning.
     pinned = tensor.clone()
     setattr(pinned.untyped_storage(), _PINNED, True)
     return pinned
