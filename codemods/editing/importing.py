@@ -58,6 +58,7 @@ def with_imports(
 ) -> tuple[list[TreeEdit], dict[Support | Imported, str]]:
     """The edits, after those that add the imports and `path`; and how the file spells each name."""
     first: list[TreeEdit] = [path] if path else []
+    edits = [_not_before(path, edit) for edit in edits] if path else edits
     names = _library_imports(project, module, [*first, *edits], first)
     if site:
         anchor, after = _place(module, _needing(edits, Support))
@@ -69,6 +70,14 @@ def with_imports(
             first.append(Insert(anchor, site.import_code(module, alias), after))
         names |= {part: f"{alias}.{part.name}" for part in wanted(edits) if isinstance(part, Support)}
     return [*first, *edits], names
+
+
+def _not_before(path: Insert, edit: TreeEdit) -> TreeEdit:
+    """A helper's call above the imports moves below the change to sys.path, past other packages only."""
+    if not isinstance(edit, Insert) or not _needing([edit], Support):
+        return edit
+    is_early = (edit.node.lineno, edit.after) < (path.node.lineno, path.after)
+    return Insert(path.node, edit.code, path.after) if is_early else edit
 
 
 def _library_imports(
@@ -132,6 +141,12 @@ def _place(module: Module, edits: Sequence[TreeEdit]) -> tuple[ast.stmt, bool]:
     imports = [statement for statement in earlier if isinstance(statement, ast.Import | ast.ImportFrom)]
     definitions = (node.lineno for node in earlier if isinstance(node, ast.FunctionDef | ast.ClassDef))
     first_definition = next(definitions, len(module.line_starts))
+    # Among the imports, a call stands below what prepares them, and so does the import that it needs.
+    for edit in edits:
+        if isinstance(edit, Insert) and edit.after and [edit.node] == earlier[-1:]:
+            following = body[len(earlier) :]
+            if any(isinstance(statement, ast.Import | ast.ImportFrom) for statement in following):
+                return edit.node, True
     if imports:
         last = max(imports, key=lambda node: (node.lineno < first_definition, node.lineno))
         return next((it for it in [past_path_changes(last)] if it in earlier), last), True

@@ -12,6 +12,7 @@ from libcst.metadata import MetadataWrapper, PositionProvider
 from codemods.analysis.source import Module
 from codemods.analysis.syntax import inside, start, text
 from codemods.editing import arguments
+from codemods.editing.alignment import realigned
 from codemods.editing.edits import (
     AddArgument,
     Code,
@@ -63,7 +64,7 @@ def transform(
     if not (result.body or result.header or result.footer):  # LibCST would write an empty line
         return page_break
     result = result.with_changes(has_trailing_newline=lines.endswith(("\r", "\n")))
-    return page_break + result.code.removeprefix(header)
+    return page_break + realigned(lines, result.code.removeprefix(header))
 
 
 def _comments(node: cst.CSTNode) -> Counter[str]:
@@ -165,7 +166,10 @@ class _Editor(cst.CSTTransformer):
             else:
                 pieces.append(part if isinstance(part, str) else self._names[part])
         parsed = cst.parse_module(f"{before}{''.join(pieces)}{after}\n").visit(_Filler(parts, self._indent))
-        return [*parsed.body, *(line.with_changes(indent=False) for line in parsed.footer)]
+        above, below = (
+            [it.with_changes(indent=False) for it in lines] for lines in (parsed.header, parsed.footer)
+        )
+        return [*above, *parsed.body, *below]
 
     def on_visit(self, node: cst.CSTNode) -> bool:
         self._open.append(node)

@@ -35,7 +35,7 @@ def wrap(call):
     [
         ("x = f(1)", "x = g(f(1))"),
         ("é = 'ü'; x = f( 1 )  # note\n", "é = 'ü'; x = g(f( 1 ))  # note\n"),
-        ("if a:\r\n\tb = (f(1,\r\n\t       2))\r\n", "if a:\r\n\tb = (g(f(1,\r\n\t       2)))\r\n"),
+        ("if a:\r\n\tb = (f(1,\r\n\t       2))\r\n", "if a:\r\n\tb = (g(f(1,\r\n\t         2)))\r\n"),
         ("if a:\n  pass\nelif f(): pass\n", "if a:\n  pass\nelif g(f()): pass\n"),
         ("class A:\n  @f()\n  def b(): pass\n", "class A:\n  @g(f())\n  def b(): pass\n"),
         ("a = 1\r\nb = f()\nc = 2\r\n", "a = 1\r\nb = g(f())\nc = 2\r\n"),
@@ -55,7 +55,7 @@ def test_replace_changes_only_the_expression(before, after):
 
 def test_a_comment_in_replaced_code_moves_above_its_statement():
     before = "if a:\n  b = f(c,  # gone\n    [d,  # stays\n     e])\n"
-    after = "if a:\n  # gone\n  b = g([d,  # stays\n     e])\n"
+    after = "if a:\n  # gone\n  b = g([d,  # stays\n         e])\n"
     assert edit(before, lambda call: [replace(call, "g(", call.args[1], ")")]) == after
 
 

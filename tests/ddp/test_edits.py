@@ -1,6 +1,7 @@
 """What the conversion makes of single lines, and the look-alikes that it leaves."""
 
 from inspect import cleandoc
+from textwrap import dedent
 
 import pytest
 
@@ -95,7 +96,7 @@ def converted(code):
         ("device = cfg.device\nx.to(device)", "device = ddp.own_device(cfg.device)\nx.to(device)"),
         (
             "torch.load(p, map_location={'cuda:0': 'cuda:1'})",
-            "torch.load(p, map_location={'cuda:0': ddp.own_device('cuda:1')})",
+            "ddp.load(p, map_location={'cuda:0': ddp.own_device('cuda:1')})",
         ),
         (
             "os.environ.update(CUDA_VISIBLE_DEVICES=ids)",
@@ -121,13 +122,14 @@ def test_edits(before, after):
         "buffer = io.BytesIO()\ntorch.save(x, buffer)",
         "t = time.time()\nprint(time.time() - t, datetime.datetime.now(), time.strftime('%H'))",
         "t = time.time()\nif time.time() - t > 60:\n    print('slow')",
-        "x.to('cuda:0').to(y.device).to(torch.half).cuda(non_blocking=True).cuda(y.get_device())",
+        "x.to('cuda').to(y.device).to(torch.half).cuda(non_blocking=True).cuda(y.get_device())",
         "device = 'cuda' if torch.cuda.device_count() > 0 else 'cpu'",
         "torch.load(path, map_location='cpu')",
         "query = subprocess.Popen(command, stdout=subprocess.PIPE); os.open(path, os.O_RDONLY)",
         "torch.cuda.set_rng_state(torch.cuda.get_rng_state())",
         "random.seed(3); np.random.default_rng(4)",
         "d = torchvision.datasets.MNIST(root, download=False)",
+        "if args.val_split > 0.0 and args.min_acc < cfg['max_acc']:\n    save_model()",
         "scheduler.step(epoch)\nif score > best_score:\n    best_box = box\nmask = scores > limit",
         "torch.utils.data.DataLoader(d, 8), torch.utils.data.DataLoader(d, num_workers=0)",
         "isinstance(x, torch.utils.data.DataLoader), geometric.DataLoader(d, num_workers=2)",
@@ -152,7 +154,7 @@ def test_look_alikes_stay(code):
         ("len(cfg.gpus) >= 2", "ddp.device_count(len(cfg.gpus)) >= 2", "len(cfg.gpus) >= 2"),
         ("cfg['data_parallel']", "cfg['data_parallel'] or ddp.is_distributed()", "cfg['data_parallel']"),
         ("not cfg.single_gpu", "not cfg.single_gpu or ddp.is_distributed()", "not cfg.single_gpu"),
-        ("device.type == 'cuda'", "device.type == 'cuda' or ddp.ranks_without_gpus()", ""),
+        ("device.type == 'cuda'", "device.type == 'cuda'", ""),
         ("ok and cfg.multi_gpu", "ok and (cfg.multi_gpu or ddp.is_distributed())", "cfg.multi_gpu"),
         ("big or cfg.multi_gpu", "big or cfg.multi_gpu or ddp.is_distributed()", "big or cfg.multi_gpu"),
         (
@@ -188,21 +190,60 @@ def test_code_that_depends_on_the_wrap_follows_it():
     assert "model.module if cfg.parallel or ddp.is_distributed() else model" in result
 
 
-def test_code_that_prepares_the_wrap_runs_on_cpu_ranks_too():
-    code = """
-        if cfg.use_gpu and cfg.multi_gpu:
-            cfg.ids = [0, 1]
-        if cfg.multi_gpu and cfg.use_gpu:
-            model = nn.DataParallel(model, cfg.ids)
-    """
-    assert converted(cleandoc(code)).count("cfg.use_gpu or ddp.ranks_without_gpus()") == 2
+def test_a_wrap_that_needs_a_gpu_stays_off_on_cpu_ranks():
+    code = "if use_cuda:\n    net = nn.DataParallel(net.cuda())\nif use_cuda:\n    keep(net.module)"
+    assert converted(code) == code.replace("nn.DataParallel", "ddp.parallelize")
 
 
-def test_no_wrap_on_the_cpu_where_unwrapping_needs_a_gpu():
-    code = (
-        "if use_cuda:\n    net = nn.DataParallel(net)\nif use_cuda:\n    keep(net.module.cpu())\n    x.cuda()"
-    )
-    assert "ranks_without_gpus" not in converted(code)
+@pytest.mark.parametrize(
+    ("test", "after"),
+    [
+        ("torch.cuda.device_count() > 1", "ddp.real_gpus(ddp.device_count()) > 1"),
+        ("cfg.n_gpu > 1", "ddp.real_gpus(ddp.device_count(cfg.n_gpu)) > 1"),
+        ("cfg.parallel", "cfg.parallel or (ddp.is_distributed() and torch.cuda.is_available())"),
+        ("use_cuda and cfg.n_gpu > 1", "use_cuda and ddp.device_count(cfg.n_gpu) > 1"),
+    ],
+)
+def test_and_so_does_the_code_that_unwraps_it(test, after):
+    code = f"if use_cuda and {test}:\n    net = nn.DataParallel(net)\nif {test}:\n    keep(net.module)"
+    assert converted(code).endswith(f"if {after}:\n    keep(net.module)")
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (
+            """
+            a = torch.utils.data.DataLoader(d, num_workers=2,
+                                            # why
+                                            sampler=Sampler(d,
+                                                            8), key=f(
+                                                1),
+                                            )
+            """,
+            """
+            a = ddp.DataLoader(d, num_workers=2,
+                               # why
+                               sampler=Sampler(d,
+                                               8), key=f(
+                                   1),
+                               )
+            """,
+        ),
+        ("os.rename(a,\n          b)", "ddp.once(os.rename, a,\n         b)"),
+        (
+            "with open(a,\n          'w') as f:\n    g(a,\n      b)",
+            "with ddp.open_once(a,\n                   'w') as f:\n    g(a,\n      b)",
+        ),
+        ("torch.save(\n           a,\n           b)", "ddp.save(\n           a,\n           b)"),
+        ("torch.save(a,\n    b)", "ddp.save(a,\n    b)"),
+        ("torch.save({\n    1: 2,\n}, b)", "ddp.save({\n    1: 2,\n}, b)"),
+        ("torch.save('''a\n           b''', c)", "ddp.save('''a\n           b''', c)"),
+    ],
+)
+def test_aligned_lines_stay_aligned_and_hanging_ones_stay(before, after):
+    before, after = (dedent(code).strip() for code in (before, after))
+    assert converted(f"{WRAP}\n{before}") == f"model = ddp.parallelize(net)\n{after}"
 
 
 @pytest.mark.parametrize(

@@ -36,11 +36,68 @@ def test_a_quiet_script_sets_up_in_its_main_block():
     assert 'if __name__ == "__main__":\n    ddp.setup()\n    main()' in result
 
 
-@pytest.mark.parametrize("line", ["print('hello')", "GPU = torch.cuda.is_available()", "X = torch.rand(2)"])
-def test_setup_comes_before_an_import_that_acts(line):
-    sources = {"train.py": "import torch\nimport outer\n" + script(), "outer.py": "import inner"}
-    result = rewritten({**sources, "inner.py": f"import torch\n{line}"}, "ddp")["train.py"].decode()
-    assert "ddp.setup(__name__)\nimport outer" in result
+def with_import(line):
+    sources = {"train.py": '"""Trains."""\nimport os\nimport outer\n' + script(), "outer.py": "import inner"}
+    inner = f"import logging, os, random, torch\n{line}"
+    return rewritten({**sources, "inner.py": inner}, "ddp")["train.py"].decode()
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "print('hello')",
+        "X = torch.rand(2)",
+        "random.seed(1)",
+        "X = torch.ones(2).cuda()",
+        "X = torch.tensor(1, device='cuda')",
+        "X = torch.nn.Linear(2, 2)",
+        "logging.basicConfig()",
+        "DEVICE = 'cuda:0'",
+        "def prepare():\n    os.mkdir('out')\nprepare()",
+        "def log():\n    return logging.StreamHandler()\nLOG = log()",
+    ],
+)
+def test_setup_goes_above_the_imports_if_one_needs_the_job(line):
+    start = '"""Trains."""\nimport ddp_support as ddp\n\nddp.setup(__name__)\n\nimport os\n'
+    assert with_import(line).startswith(start)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "GPU = torch.cuda.is_available()",
+        "DEVICE = torch.device('cuda' if torch.cuda.device_count() > 0 else 'cpu')",
+        "LOSS = torch.nn.CrossEntropyLoss()",
+        "LOG = logging.getLogger()",
+        "def table():\n    return torch.zeros(2)\nTABLE = table()",
+    ],
+)
+def test_other_imports_do_not_move_it(line):
+    assert "    ddp.setup()\n    main()" in with_import(line)
+
+
+@pytest.mark.parametrize(
+    ("head", "expected"),
+    [
+        ("import os\nimport torch", "import os\nimport torch\n{}"),
+        (
+            "import torch\nmatplotlib.use('Agg')\nimport os",
+            "import torch\nmatplotlib.use('Agg')\nimport os\n{}",
+        ),
+        ("import torch\nimport loud", "{}import torch\nimport loud\n"),
+        ("from __future__ import division\nimport loud", "from __future__ import division\n{}import loud\n"),
+        ("import comet_ml\nimport os\nimport loud", "import comet_ml\n{}import os\nimport loud\n"),
+        (
+            "import os\nos.environ['A'] = '1'\nimport loud",
+            "import os\nos.environ['A'] = '1'\n{}import loud\n",
+        ),
+    ],
+)
+def test_setup_is_a_paragraph_below_what_must_come_first(head, expected):
+    sources = {"train.py": f"{head}\nfit(torch.nn.DataParallel(net))", "loud.py": "print(1)"}
+    sources["train.py"] = sources["train.py"].replace("import loud", "import loud, torch")
+    result = rewritten(sources, "ddp")["train.py"].decode().replace("loud, torch", "loud")
+    assert result.partition("fit(")[0] == expected.format("import ddp_support as ddp\n\nddp.setup()\n\n")
 
 
 def test_an_installed_command_sets_up_in_its_function():

@@ -1,28 +1,22 @@
 """Makes a wrap that stands under a condition active under torchrun, with the code that depends on it."""
 
 import ast
-import re
 from collections.abc import Iterator
 
 from codemods.analysis.project import Project
 from codemods.analysis.syntax import (
     Def,
     ancestors,
-    argument,
-    block_of,
     conditions,
     function_of,
     guards,
     inside,
-    last_name,
     parent,
     returned,
-    same,
-    statement_of,
     text,
     within,
 )
-from codemods.editing.edits import Code, Insert, Support, replace
+from codemods.editing.edits import Code, Imported, Support, replace
 from codemods.rules.ddp.changes import Change, is_support_call, passed_through
 from codemods.rules.ddp.gpu_count import comes_from_count
 from codemods.rules.ddp.keys import (
@@ -32,16 +26,14 @@ from codemods.rules.ddp.keys import (
     has_keys,
     infers_keys_from_wrapper,
     key_change,
-    unprefixed,
 )
 from codemods.rules.ddp.one_gpu import asks_for_one, origins
 from codemods.rules.ddp.scripts.entry_points import EntryPoint
-from codemods.rules.ddp.switches import SEVERAL, Switch, parts, switch_of, switches
-from codemods.rules.ddp.tracing import holders_of, is_only_logged, options, reads, setting_name
+from codemods.rules.ddp.switches import SEVERAL, Switch, parts, switches
+from codemods.rules.ddp.tracing import holders_of, options, reads, setting_name
 from codemods.rules.ddp.wraps import wrapper_calls
 
 _FAULT = "this would be decided as if the job had one GPU"
-_NEEDS_GPU = re.compile(r"\bcuda\b(?!\.(device_count|is_available|manual_seed|empty_cache))|\.to\([^)]*gpu")
 
 
 def _uses(project: Project, wrap: ast.expr) -> list[ast.Call]:
@@ -67,37 +59,27 @@ def _branch(switch: Switch, taken: bool = True) -> list[ast.AST]:
     return list(branch) if isinstance(branch, list) else [branch]
 
 
-def _needs_gpu(switch: Switch, uses: list[ast.Call]) -> bool:
-    """Whether the branch would fail on the CPU. The wrapper's own `cuda()` does not."""
-    wrapped = ""
-    for node in _branch(switch):
-        code = ast.unparse(node)
-        for call in (call for call in uses if inside(call, node)):
-            code = code.replace(f"{ast.unparse(call)}.cuda(", f"{ast.unparse(call)}.(")
-        if wrapped:
-            code = code.replace(f"{wrapped}.cuda(", "")
-        if _NEEDS_GPU.search(code) and not code.startswith("print("):
-            return True
-        if isinstance(node, ast.Assign) and node.value in uses:
-            wrapped = ast.unparse(node.targets[0])
-    return False
-
-
-def _forced(project: Project, switch: Switch) -> Iterator[Change]:
+def _forced(project: Project, switch: Switch, needs_gpu: bool = False) -> Iterator[Change]:
+    """With `needs_gpu` the test stays as it is on CPU ranks, where the wrap that it follows is off."""
     node, on = switch.node, switch.on
-    if any(asks_for_one(project, switch)):
+    if switch.kind == "presence" or any(asks_for_one(project, switch)):
         return
-    if any(is_support_call(project, call) for call in within(node, ast.Call)) and switch.kind != "presence":
+    if switch.kind == "count" and needs_gpu:
+        counted = comes_from_count(project, node) or is_support_call(project, node)
+        count: Code = (node,) if counted else (Support("device_count"), "(", node, ")")
+        yield Change(node, _FAULT, (replace(node, Support("real_gpus"), "(", *count, ")"),))
+    elif any(is_support_call(project, call) for call in within(node, ast.Call)):
         return
-    if switch.kind == "count":
+    elif switch.kind == "count":
         if not comes_from_count(project, node):
             yield passed_through(node, "device_count", _FAULT)
-        return
-    helper = "is_distributed" if switch.kind == "flag" else "ranks_without_gpus"
-    if f".{helper}()" not in text(_branching(node).test):
+    elif ".is_distributed()" not in text(_branching(node).test):
         if isinstance(negation := parent(node), ast.UnaryOp):
             node, on = negation, not on
-        code: Code = (node, " or " if on else " and not ", Support(helper), "()")
+        is_split: Code = (Support("is_distributed"), "()")
+        if needs_gpu:
+            is_split = ("(", *is_split, " and ", Imported("torch"), ".cuda.is_available())")
+        code: Code = (node, " or " if on else " and not ", *is_split)
         outer = parent(node)
         binds_tighter = isinstance(outer, ast.UnaryOp) or (
             on and isinstance(outer, ast.BoolOp) and isinstance(outer.op, ast.And)
@@ -105,29 +87,10 @@ def _forced(project: Project, switch: Switch) -> Iterator[Change]:
         yield Change(node, _FAULT, (replace(node, *(("(", *code, ")") if binds_tighter else code)),))
 
 
-def _wrap_on_cpu(
-    project: Project, switch: Switch, call: ast.Call, is_plain: bool, asked: str
-) -> Iterator[Change]:
-    """Repeats `model = DataParallel(model)` after a branch that needs a GPU."""
-    choice, statement, module = _branching(switch.node), statement_of(call), argument(call, 0, "module")
-    if not (isinstance(choice, ast.If) and isinstance(statement, ast.Assign) and module):
-        return
-    target, following = statement.targets[0], block_of(choice)[block_of(choice).index(choice) + 1 :]
-    tests = [test for test, _ in conditions(call) if inside(test, choice)]
-    around = [switch_of(project, part) for test in tests for part, _ in parts(test, True)]
-    if not all(it and not any(asks_for_one(project, it)) for it in around):
-        return
-    if text(choice).startswith("elif") or (following and "ranks_without_gpus" in text(following[0])):
-        return
-    while isinstance(module, ast.Call) and isinstance(module.func, ast.Attribute):
-        module = module.func.value
-    if same(target, module):
-        dim = argument(call, 3, "dim")
-        maker = Support("parallelize") if is_plain else text(call.func)
-        wrap: Code = (maker, f"({text(target)}{f', dim={text(dim)}' if dim else ''})")
-        wrap = unprefixed(wrap, asked) if asked else wrap
-        code = ("if ", Support("ranks_without_gpus"), f"():\n    {text(target)} = ", *wrap)
-        yield Change(call, _FAULT, (Insert(choice, code, after=True),))
+def _needs_gpu(project: Project, node: ast.AST) -> bool:
+    """Whether code runs only where there is a GPU."""
+    found = (switch for test, outcome in guards(node) for switch in switches(project, test, outcome))
+    return any(switch.kind == "presence" for switch in found)
 
 
 def guards_of_wraps(project: Project, entry: EntryPoint) -> list[tuple[Switch, ast.Call]]:
@@ -169,25 +132,27 @@ def left_to_the_arguments(project: Project, entry: EntryPoint) -> Iterator[ast.e
 
 
 def condition_changes(project: Project, entry: EntryPoint) -> Iterator[Change]:
-    uses = [call for wrap in entry.wraps for call in _uses(project, wrap) if call in entry.reach]
     guarding = guards_of_wraps(project, entry)
-    if not guarding:
+    several = [switch for switch, _ in guarding if switch.kind != "presence"]
+    if not several:
         return
-    unwrapping = [
-        switch
+    unwrapping = {
+        switch: access
         for module in entry.reach.modules
         for access in module.attributes.get("module", ())
         for test, outcome in conditions(access)
         for switch in switches(project, test, outcome)
-        if access in entry.reach and not is_support_call(project, switch.node)
-    ]
-    several = [switch for switch, _ in guarding if switch.kind != "presence"]
+        if switch.kind != "presence" and access in entry.reach and not is_support_call(project, switch.node)
+    }
     kept = {switch.name for switch in _kept_for_keys(project, entry, guarding)}
+    is_off_on_cpu = all(_needs_gpu(project, call) for _, call in guarding)
 
     def forced(switch: Switch) -> list[Change]:
-        return (
-            [] if switch.name in kept or _is_on_by_default(entry, switch) else list(_forced(project, switch))
-        )
+        if switch.name in kept or _is_on_by_default(entry, switch):
+            return []
+        expects_wrap = switch in unwrapping and switch not in several
+        needs_gpu = is_off_on_cpu and expects_wrap and not _needs_gpu(project, unwrapping[switch])
+        return list(_forced(project, switch, needs_gpu and not _is_zero_on_cpu(project, switch)))
 
     overruled = {switch.node for switch in several if forced(switch)}
     asked = {call: as_asked(project, call, overruled) for _, call in guarding}
@@ -195,43 +160,17 @@ def condition_changes(project: Project, entry: EntryPoint) -> Iterator[Change]:
         key_change(call, condition) for call, condition in asked.items() if condition and has_keys(call)
     )
     keeps_keys = overruled or any(call in entry.reach for call in project.calls_to("ddp_support.unprefixed"))
-    if several:
-        followers = [switch for switch in unwrapping if switch.kind != "presence"]
-        followers += [
-            *_namesakes(project, entry, [*several, *followers]),
-            *_passed_on(project, entry, several),
-        ]
-        for switch in dict.fromkeys([*several, *followers]):
-            if switch in several or not keeps_keys or follows_the_wrap(_branching(switch.node)):
-                yield from forced(switch)
-
-    # On the CPU the wrap is switched on only if everything that expects it can follow.
-    present = [(switch, call) for switch, call in guarding if switch.kind == "presence"]
-    expecting = [switch for switch in unwrapping if switch.kind == "presence"]
-    by_hand = any(last_name(wrap) == "replicate" for wrap in entry.wraps)
-    if present and not by_hand and not any(_needs_gpu(switch, uses) for switch in expecting):
-        for switch, call in present:
-            if _needs_gpu(switch, uses):
-                yield from _wrap_on_cpu(project, switch, call, call.func in entry.wraps, asked[call])
-            else:
-                yield from _forced(project, switch)
-        # `if use_gpu and multi_gpu: device_ids = ...` prepares what the wrap reads.
-        tests = (_branching(switch.node).test for switch in _namesakes(project, entry, several))
-        beside = [switch for test in tests for switch in switches(project, test) if switch.kind == "presence"]
-        for switch in (*expecting, *beside, *_around_counts(project, entry)):
-            if not _needs_gpu(switch, uses):
-                yield from _forced(project, switch)
+    followers = [*unwrapping, *_namesakes(project, entry, [*several, *unwrapping])]
+    for switch in dict.fromkeys([*several, *followers, *_passed_on(project, entry, several)]):
+        if switch in several or not keeps_keys or follows_the_wrap(_branching(switch.node)):
+            yield from forced(switch)
 
 
-def _around_counts(project: Project, entry: EntryPoint) -> Iterator[Switch]:
-    """Tests such as `device_count() if is_available() else 1`, which must agree with the wrapper."""
-    for module in entry.reach.modules:
-        for call in module.calls("device_count"):
-            tests = conditions(call) if call in entry.reach and not is_only_logged(project, call) else ()
-            for test, outcome in tests:
-                yield from (
-                    switch for switch in switches(project, test, outcome) if switch.kind == "presence"
-                )
+def _is_zero_on_cpu(project: Project, switch: Switch) -> bool:
+    """Whether a count is taken only where there is a GPU, as `device_count() if is_available() else 0` is."""
+    values = (it.value for it in origins(project, switch.node)) if switch.kind == "count" else ()
+    counts = [call for it in values if it for call in within(it, ast.Call) if comes_from_count(project, call)]
+    return bool(counts) and all(_needs_gpu(project, call) for call in counts)
 
 
 def _namesakes(project: Project, entry: EntryPoint, known: list[Switch]) -> Iterator[Switch]:

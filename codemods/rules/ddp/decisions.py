@@ -8,6 +8,7 @@ from codemods.analysis.project import Project
 from codemods.analysis.source import Module
 from codemods.analysis.syntax import argument, function_name, inside, last_name, start, statement_of, text
 from codemods.rules.ddp.changes import Change, is_handled, passed_through
+from codemods.rules.ddp.tracing import SETTINGS
 
 _FAULT = "ranks whose kernels round differently could decide this differently"
 _METRIC = re.compile(r"best|loss|acc(?!um)|metric|score|(?<![a-z])val(?!ue)", re.I)
@@ -38,8 +39,19 @@ def _is_metric(node: ast.expr) -> bool:
     return bool(_METRIC.search(written)) and not _COUNTER.search(written)
 
 
+def _is_fixed(node: ast.expr) -> bool:
+    """Whether a value is a constant or an option, which no kernel computes."""
+    if isinstance(node, ast.BinOp):
+        return _is_fixed(node.left) and _is_fixed(node.right)
+    if isinstance(node, ast.Attribute | ast.Subscript):
+        return bool(SETTINGS.search(last_name(node.value))) and "best" not in text(node).lower()
+    return isinstance(node, ast.Constant)
+
+
 def _is_decision(test: ast.Compare) -> bool:
     if isinstance(test.comparators[0], ast.Constant) and type(test.comparators[0].value) is int:
+        return False
+    if all(map(_is_fixed, (test.left, *test.comparators))):
         return False
     if not _is_metric(test) or _DETECTION.search(text(test)) or function_name(test) == "forward":
         return False

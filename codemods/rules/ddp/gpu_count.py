@@ -1,4 +1,4 @@
-"""A rank sees one GPU, so code that counts GPUs must count the ranks instead."""
+"""The ranks take the place of the GPUs that shared a batch, so code that counts GPUs must count ranks."""
 
 import ast
 from collections.abc import Iterator
@@ -9,7 +9,6 @@ from codemods.analysis.source import Module
 from codemods.analysis.syntax import (
     ancestors,
     call_taking,
-    is_constant,
     last_name,
     parent,
     statement_of,
@@ -51,11 +50,8 @@ def comes_from_count(project: Project, node: ast.expr | None, depth: int = 4) ->
 
 def count_changes(project: Project, module: Module) -> Iterator[Change]:
     for call in project.calls_in(module, _COUNT):
-        outer = parent(call_taking(call) or call)
-        is_last_index = isinstance(outer, ast.BinOp) and isinstance(outer.op, ast.Sub)
-        is_last_index = is_last_index and is_constant(getattr(outer, "right", None), 1)
-        if not (is_last_index or _asks_for_any(call) or _is_ignored(project, call)):
-            yield renamed(call.func, "device_count", "this would count the rank's one GPU")
+        if not (_asks_for_any(call) or _is_ignored(project, call)):
+            yield renamed(call.func, "device_count", "this would count the machine's GPUs, and not the job's")
             yield from _tests_for_any(project, call)
 
 

@@ -1,6 +1,7 @@
 """One step along a value's path: from a variable to its reads, or back to what it was given."""
 
 import ast
+import re
 
 from codemods.analysis import scopes
 from codemods.analysis.classes import class_around, own_attribute
@@ -23,6 +24,8 @@ LOGGING = words(
     """print pprint write writerow debug info warn warning error critical exception log set_description
     set_postfix add_scalar add_text flush"""
 )
+SETTINGS = re.compile(r"(^|_)(args?|opts?|options|cfgs?|conf|configs?|flags|h?params|settings|hps?)$", re.I)
+"""The names of objects that hold a program's settings."""
 
 
 def _accesses(project: Project, node: ast.Attribute) -> list[ast.Attribute]:

@@ -1,8 +1,9 @@
-"""Where a script joins the job: before anything that it, or a file that it imports, does."""
+"""Where a script joins the job: after its imports, unless one of them does something that needs the job."""
 
 import ast
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from itertools import takewhile
 
 from codemods.analysis import scopes
 from codemods.analysis.loading import past_path_changes
@@ -10,15 +11,24 @@ from codemods.analysis.project import Project
 from codemods.analysis.source import Module, per_file
 from codemods.analysis.syntax import (
     Callable,
+    Def,
+    Loop,
     ancestors,
     first_statement,
     function_of,
     is_main_guard,
+    keyword,
+    last_name,
     module_of,
+    parent,
+    start,
+    text,
     within,
 )
+from codemods.analysis.torch_api import words
 from codemods.editing.edits import Code, Insert, Support
 from codemods.rules.ddp.changes import Change
+from codemods.rules.ddp.devices import hides_other_gpus
 from codemods.rules.ddp.scripts.entry_points import EntryPoint
 
 # Calls that use no GPU, random number or stream, and write nothing.
@@ -31,47 +41,123 @@ _INERT = re.compile(
     re.VERBOSE,
 )
 _INERT_METHODS = ("startswith", "endswith", "islower", "lower", "join", "format", "split", "items", "keys")
+# Calls that use a GPU, draw random numbers as a new layer does, or open a log. A write has its own edit.
+_ACTING = re.compile(
+    r"""torch\.cuda\.(?!amp)|(numpy\.)?random\.|torch\.(rand|normal|bernoulli|multinomial|hub\.load)
+    |torch\.nn\.(init\.|.*(Linear|Conv|Embedding|RNN|LSTM|GRU|Attention|Transformer))
+    |(torchvision\.models|timm\.create_model|tqdm|loguru|coloredlogs)\b|ddp_support\.[a-z]
+    |logging\..*(Handler|Config)$""",
+    re.VERBOSE,
+)
+_ACTING_METHODS = words(
+    """cuda to pin_memory from_pretrained print pprint input write debug info warn warning error critical
+    uniform_ normal_ random_"""
+)
+_QUERY = re.compile(r"is_\w*(available|supported)|device_count|get_device_\w+|get_arch_list")
+# Changes to the path or the environment, and the packages that must be imported before torch.
+_PREPARES = re.compile(
+    r"""sys\.path|site\.addsitedir|os\.environ(\[.*\]\s*=[^=]|\.(setdefault|update))|os\.putenv
+    |(import|from)\ (__future__|isaacgym|comet_ml|setGPU|unsloth|gevent|eventlet|open3d)\b""",
+    re.VERBOSE,
+)
+_LONGEST_GAP = 20
+"""The most lines between two imports that still belong together."""
 
 
 def setup_edits(
     project: Project, entry: EntryPoint, changes: list[Change], share_hashes: bool
 ) -> list[Insert]:
-    script = entry.script
-    at_import = [change.node for change in changes if _runs_at_import(change.node)]
-    active = {module_of(node) for node in at_import}
-    active |= {
+    script, body = entry.script, entry.script.tree.body
+    edited = {_runner(change.node) for change in changes}
+    active = {
         module
         for module in entry.reach.modules[1:]
-        if not _only_sets_path(module) and any(_activity(project, module))
+        if module.tree in edited or any(_needs_job(project, it, edited) for it in _activity(project, module))
     }
-    early = [node for node in (*at_import, *_activity(project, script)) if module_of(node) is script]
-    early += [it for it in script.imports if _runs_at_import(it) and _loads(project, it, active - {script})]
+    needs = [it.node for it in changes if _runner(it.node) is script.tree]
+    needs += [call for call in _activity(project, script) if _needs_job(project, call, edited)]
+    needs += [it for it in script.imports if _runner(it) is script.tree and _loads(project, it, active)]
+    # After the imports it costs nothing to go before any other work too.
+    needs += [call for call in _activity(project, script) if call.lineno > _end_of_imports(script)]
 
     def code(*name: str) -> Code:
         setup: Code = (Support("setup"), "(", *name, ")")
         return (Support("share_hash_seed"), "(", *name, ")\n", *setup) if share_hashes else setup
 
     found = [Insert(first, code()) for command in entry.commands if (first := first_statement(command))]
-    body = script.tree.body
     guard = next((node for node in body if isinstance(node, ast.If) and is_main_guard(node)), None)
-    if early:
-        first_active = min(body.index(_top_statement(node)) for node in early)
+    if needs:
         is_imported = guard or entry.commands or script.path in project.importers
-        imports = [node for node in body[:first_active] if isinstance(node, ast.Import | ast.ImportFrom)]
         call = code("__name__") if is_imported else code()
-        # The support file is imported after the last import that precedes this, so it must come first.
-        place = past_path_changes(imports[-1]) if imports else body[first_active]
-        found.append(Insert(place, call, after=bool(imports)))
+        found.append(_before(project, min(map(_top_statement, needs), key=start), call))
     elif guard and not (entry.commands and len(guard.body) == 1):
         found.append(Insert(guard.body[0], code()))
+    elif not entry.commands:
+        found.append(_before(project, body[-1], code()))
     return found
 
 
-def _only_sets_path(module: Module) -> bool:
-    """As an `_init_paths.py` does, which may be what makes the support file visible."""
-    imported = {getattr(it, "module", None) or alias.name for it in module.imports for alias in it.names}
-    is_quiet = "sys.path" in module.text and not module.calls("print", "open")
-    return is_quiet and imported <= {"__future__", "sys", "os", "os.path", "pathlib"}
+def _before(project: Project, need: ast.stmt, call: Code) -> Insert:
+    """A paragraph of its own: below the imports, or else as far above them as it can be."""
+    script = module_of(need)
+    earlier = script.tree.body[: script.tree.body.index(need)]
+    imports = list(filter(_is_import, earlier))
+    later = [it for it in script.tree.body if need.lineno <= it.lineno <= _end_of_imports(script)]
+    above = [it for it in earlier if _configures_cuda(it) or (later and _goes_first(project, it))]
+    # The script's own code may stand between its imports. If most come before it, it counts as their end.
+    if not later or (not _is_import(need) and len(imports) > sum(map(_is_import, later))):
+        above += map(past_path_changes, imports)
+    if earlier and ast.get_docstring(script.tree) is not None:
+        above.append(earlier[0])
+    if not above:
+        return Insert(script.tree.body[0], ("\n", *call, "\n"))
+    last = max(above, key=start)
+    is_followed = bool(script.text[script.line_starts[last.end_lineno or 0] :].partition("\n")[0].strip())
+    return Insert(last, ("\n", *call, "\n" * is_followed), after=True)
+
+
+def _is_import(statement: ast.stmt) -> bool:
+    """Also a `try` or an `if` that chooses between imports."""
+    if isinstance(statement, ast.Try | ast.If):
+        return not is_main_guard(statement) and _is_import(statement.body[0])
+    return isinstance(statement, ast.Import | ast.ImportFrom)
+
+
+@per_file
+def _end_of_imports(script: Module) -> int:
+    """The last line of the imports at the head of a file. Later ones are among its code."""
+    head = takewhile(lambda it: not isinstance(it, Def | ast.ClassDef | Loop), script.tree.body)
+    last = 0
+    for statement in filter(_is_import, head):
+        if last and statement.lineno - last > _LONGEST_GAP:
+            break
+        last = statement.end_lineno or last
+    return last
+
+
+def _configures_cuda(statement: ast.stmt) -> bool:
+    """`setup()` starts CUDA, which reads its environment variables only then."""
+    is_setting = isinstance(statement, ast.Assign | ast.Expr) and text(statement).startswith("os.")
+    return is_setting and bool(re.search("CUDA_|CUBLAS_|CUDNN_|NCCL_", text(statement)))
+
+
+def _goes_first(project: Project, statement: ast.stmt) -> bool:
+    """Whether a statement prepares the import of the support file, or that of torch which comes with it."""
+    if isinstance(statement, Def | ast.ClassDef):
+        return False
+    imports: list[ast.Import | ast.ImportFrom] = [*within(statement, ast.Import)]
+    imports += within(statement, ast.ImportFrom)
+    loaded = (project.module(path) for it in imports for path in project.loaded_by(it))
+    # An `_init_paths.py` may be what makes the support file visible.
+    helpers = (it for it in loaded if it and not re.search(r"^(from|import) torch", it.text, re.M))
+    theirs = (it for helper in helpers for it in helper.tree.body if _can_prepare(helper, it))
+    return any(_PREPARES.search(text(it)) for it in (statement, *theirs))
+
+
+def _can_prepare(helper: Module, statement: ast.stmt) -> bool:
+    if isinstance(statement, Def):
+        return any(call in _calls_at_import(helper) for call in helper.calls(statement.name))
+    return not isinstance(statement, ast.ClassDef | ast.ImportFrom) and not is_main_guard(statement)
 
 
 def _top_statement(node: ast.AST) -> ast.stmt:
@@ -80,11 +166,32 @@ def _top_statement(node: ast.AST) -> ast.stmt:
     return top
 
 
-def _runs_at_import(node: ast.AST) -> bool:
+def _runner(node: ast.AST) -> ast.AST | None:
+    """The function that runs a node, or the file's tree if importing it does."""
     scope = scopes.scope_of(node)
-    if any(isinstance(outer, Callable) for outer in (scope, *ancestors(scope))):
-        return False
-    return not any(map(is_main_guard, ancestors(node))) and not _is_base_class(node)
+    if function := next((it for it in (scope, *ancestors(scope)) if isinstance(it, Callable)), None):
+        return function
+    is_deferred = any(map(is_main_guard, ancestors(node))) or _is_base_class(node)
+    return None if is_deferred else module_of(node).tree
+
+
+def _needs_job(project: Project, call: ast.Call, edited: Collection[ast.AST | None]) -> bool:
+    """Whether a call, or a function that it runs, uses a GPU, random numbers, the output or a helper."""
+    functions = project.calls.reach(target.node for target in project.calls.targets(call))
+    if not functions.isdisjoint(edited):
+        return True
+    inner = (it for function in functions for it in within(function, ast.Call))
+    return any(_acts(project, it) for it in (call, *inner))
+
+
+def _acts(project: Project, call: ast.Call) -> bool:
+    name, names = last_name(call.func), project.names(call.func)
+    if name in _ACTING_METHODS or "seed" in name or keyword(call, "device"):
+        return True
+    if _QUERY.fullmatch(name) or (name == "current_device" and isinstance(parent(call), ast.Expr)):
+        # Where setup() hides the other GPUs, torch must not have counted them yet.
+        return project.fact(hides_other_gpus)
+    return any(map(_ACTING.match, names))
 
 
 def _is_base_class(node: ast.AST) -> bool:
@@ -95,7 +202,8 @@ def _activity(project: Project, module: Module) -> Iterator[ast.Call]:
     """The calls that importing a file makes, other than those known to be inert."""
     for call in _calls_at_import(module):
         names = project.names(call.func)
-        if not (all(map(_INERT.match, names)) if names else getattr(call.func, "attr", "") in _INERT_METHODS):
+        is_inert = all(map(_INERT.match, names)) if names else last_name(call.func) in _INERT_METHODS
+        if not is_inert or keyword(call, "device"):
             yield call
 
 
