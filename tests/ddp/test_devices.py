@@ -126,6 +126,11 @@ def test_a_device_from_an_imported_file_is_edited_there():
     assert converted(code, conf="device = 'cuda:0'") == code
 
 
+def test_a_default_does_not_say_what_a_setting_holds():
+    code, after = marked("from conf import cfg\ndevice = «cfg.MODEL.DEVICE»\nx.to(device)")
+    assert converted(code, conf="cfg.MODEL.DEVICE = 'cuda'") == after
+
+
 def test_a_setting_from_a_file_that_is_loaded_by_path_is_edited_where_it_is_used():
     conf = "import torch\ndef get_config():\n    config.device = torch.device('cuda:0')"
     assert converted("x.to(config.device)", conf=conf) == "x.to(ddp.own_device(config.device))"

@@ -69,6 +69,7 @@ def test_setup_goes_above_the_imports_if_one_needs_the_job(line):
         "DEVICE = torch.device('cuda' if torch.cuda.device_count() > 0 else 'cpu')",
         "LOSS = torch.nn.CrossEntropyLoss()",
         "LOG = logging.getLogger()",
+        "if missing:\n    print('Install it.')\n    raise ImportError",
         "def table():\n    return torch.zeros(2)\nTABLE = table()",
     ],
 )

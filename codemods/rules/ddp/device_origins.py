@@ -124,10 +124,16 @@ def _is_overwritten(read: ast.Attribute, stores: list[ast.Attribute]) -> bool:
     near = [it for it in stores if module_of(it) is module_of(read) and function_of(it) is function_of(read)]
     if near and all(read.lineno <= (statement_of(store).end_lineno or 0) for store in near):
         return False
-    branches = [conditions(store) for store in stores]
+    branches = [conditions(store) for store in stores if not _is_default(store, read)]
     branches = [[it for it in tests if not is_main_guard(parent(it[0]))] for tests in branches]
     taken = {branch for tests in branches for branch in tests}
     return any(all((test, not holds) in taken for test, holds in tests) for tests in branches)
+
+
+def _is_default(store: ast.Attribute, read: ast.Attribute) -> bool:
+    """As `_C.DEVICE = "cuda"` in a file of defaults, into which the user's settings are merged."""
+    is_apart = not function_of(store) and module_of(store) is not module_of(read)
+    return is_apart and isinstance(assigned_value(store), ast.Constant)
 
 
 class Search:

@@ -3,7 +3,7 @@
 import ast
 import re
 from collections.abc import Collection, Iterator
-from itertools import takewhile
+from itertools import islice, takewhile
 
 from codemods.analysis import scopes
 from codemods.analysis.loading import past_path_changes
@@ -14,6 +14,7 @@ from codemods.analysis.syntax import (
     Def,
     Loop,
     ancestors,
+    block_of,
     first_statement,
     function_of,
     is_main_guard,
@@ -22,6 +23,7 @@ from codemods.analysis.syntax import (
     module_of,
     parent,
     start,
+    statement_of,
     text,
     within,
 )
@@ -75,10 +77,11 @@ def setup_edits(
         if module.tree in edited or any(_needs_job(project, it, edited) for it in _activity(project, module))
     }
     needs = [it.node for it in changes if _runner(it.node) is script.tree]
-    needs += [call for call in _activity(project, script) if _needs_job(project, call, edited)]
     needs += [it for it in script.imports if _runner(it) is script.tree and _loads(project, it, active)]
     # After the imports it costs nothing to go before any other work too.
-    needs += [call for call in _activity(project, script) if call.lineno > _end_of_imports(script)]
+    end = _end_of_imports(script)
+    calls = (it for it in _activity(project, script) if it.lineno > end or _needs_job(project, it, edited))
+    needs += islice(calls, 1)
 
     def code(*name: str) -> Code:
         setup: Code = (Support("setup"), "(", *name, ")")
@@ -186,6 +189,8 @@ def _needs_job(project: Project, call: ast.Call, edited: Collection[ast.AST | No
 
 def _acts(project: Project, call: ast.Call) -> bool:
     name, names = last_name(call.func), project.names(call.func)
+    if isinstance(block_of(statement_of(call))[-1], ast.Raise):  # the script ends there
+        return False
     if name in _ACTING_METHODS or "seed" in name or keyword(call, "device"):
         return True
     if _QUERY.fullmatch(name) or (name == "current_device" and isinstance(parent(call), ast.Expr)):
