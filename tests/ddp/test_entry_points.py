@@ -266,3 +266,15 @@ def test_line_ends_and_tabs_stay():
         return b"\xef\xbb\xbf" + text.replace(b"    ", b"\t").replace(b"\n", b"\r\n")
 
     assert rewritten({"train.py": as_saved(clean.encode())}, "ddp")["train.py"] == as_saved(expected)
+
+
+def test_setup_stays_below_the_change_to_the_path_that_the_support_file_needs():
+    sources = {
+        "lab/wrapping.py": FACTORY,
+        "tools/loud.py": "print(1)",
+        "tools/train.py": "import os, sys\nimport loud\nsys.path.append('.')\n"
+        "from lab.wrapping import wrap\nfit(wrap(net))",
+    }
+    lines = rewritten(sources, "ddp")["tools/train.py"].decode().splitlines()
+    path = next(index for index, line in enumerate(lines) if "__file__" in line)
+    assert lines[path + 1 : path + 6] == ["import ddp_support as ddp", "", "ddp.setup()", "", "import loud"]

@@ -13,7 +13,7 @@ from tests.support.launching import run, torchrun
 
 HERE = Path(__file__).parent
 PROGRAMS = sorted(folder.name for folder in (HERE / "programs").glob("[a-z]*"))
-# These use no GPU where there is none.
+# These use no GPU where there is none, and then no wrapper either.
 ON_THE_CPU = ["inference"]
 SHARDED = ["sharded", "captions"]
 PATH = os.pathsep.join([str(HERE.parents[1]), str(HERE / "installed")])
@@ -30,9 +30,9 @@ def jobs(name, root):
     options = "".join(path.read_text() for path in program.glob("several_gpus.txt")).split()
     runs = {"original": (before, 0, options), "alone": (after, 0, options), "ranks": (after, 2, [])}
     if name in ON_THE_CPU:
-        runs["cpu"] = runs["ranks"]
+        runs["cpu"], runs["original on the cpu"] = runs["ranks"], runs["original"]
     for kind, (files, ranks, arguments) in runs.items():
-        variables = {"CUDA_VISIBLE_DEVICES": ""} if kind == "cpu" else {}
+        variables = {"CUDA_VISIBLE_DEVICES": ""} if kind.endswith("cpu") else {}
         variables["SHARES"] = str(ranks or 1)
         folder = str(write(root / name / kind, files))
         yield {"folder": folder, "ranks": ranks, "command": [script, *arguments], "variables": variables}
@@ -62,7 +62,8 @@ def results(folder):
     + [(name, "cpu") for name in ON_THE_CPU],
 )
 def test_matches_the_original(root, name, kind):
-    expected, actual = results(root / name / "original"), results(root / name / kind)
+    original = "original on the cpu" if kind == "cpu" else "original"
+    expected, actual = results(root / name / original), results(root / name / kind)
     assert sorted(actual) == sorted(expected)
     assert len(expected) > 1
     for key, value in expected.items():
