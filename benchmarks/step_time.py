@@ -3,7 +3,7 @@
 Method. Each variant is a job of two CPU ranks with one thread each, over gloo on 127.0.0.1. All train the
 same models with SGD on the same global batch size.
 
-- DDP: DistributedDataParallel and DistributedSampler, with its share of the batch and the workers on each rank.
+- DDP: DistributedDataParallel and DistributedSampler, with a share of the batch and the workers on each rank.
 - Control: the same again, in processes of its own. Its distance from 1 is the noise of the method.
 - Default and Exact: the DataParallel loop with the helpers of `codemods.support`, as the rules write it.
 - Accelerate: `Accelerator.prepare`, sized like DDP. It is left out if it is not installed.

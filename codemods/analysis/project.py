@@ -145,6 +145,6 @@ def _put_on_path(module: Module) -> list[str]:
     ]
 
 
-def is_earlier_support(module: Module) -> bool:
+def is_earlier_support(source: Source) -> bool:
     """Whether a support file joins the job as releases before 0.4 did."""
-    return "class _Job(" in module.text
+    return "def setup(" in source.text and "set_device(" not in source.text

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import numbers
+import enum
 import os
 from typing import Any
 
 import torch
 
 from .job import _Job, is_distributed, world_size
+from .startup import _started_by_torchrun
 
 
 def ranks_without_gpus() -> bool:
@@ -25,7 +26,7 @@ def device_count(requested: Any = None) -> Any:
 
 def own_device(device: Any) -> Any:
     """Under torchrun, this rank's GPU in place of any GPU that `device` names."""
-    if not is_distributed():
+    if not (is_distributed() or _started_by_torchrun()):  # a default may be evaluated before setup()
         return device
     if isinstance(device, (list, tuple, range)):
         return [own_device(item) for item in device]
@@ -33,8 +34,14 @@ def own_device(device: Any) -> Any:
         return {source: own_device(target) for source, target in device.items()}
     if isinstance(device, (str, torch.device)) and str(device).startswith("cuda:"):
         return type(device)(f"cuda:{own_device(0)}")
-    is_index = isinstance(device, numbers.Integral) and int(device) >= 0
+    is_index = hasattr(device, "__index__") and not isinstance(device, (bool, enum.Enum)) and device >= 0
     return (_Job.device.index or 0 if _Job.pid else int(os.environ["LOCAL_RANK"])) if is_index else device
+
+
+def use_own_gpu() -> None:
+    """For the start of a thread, which would otherwise use the first GPU on every rank."""
+    if _Job.device.type == "cuda":
+        torch.cuda.set_device(_Job.device)
 
 
 def real_gpus(count: Any) -> Any:

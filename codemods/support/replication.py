@@ -77,8 +77,8 @@ class _ReplicaCall(_Call):
 
     def own_input(self, *chunks: Any) -> Any:
         chunk = chunks[rank() if rank() < self.count else 0]
-        if not torch.is_tensor(chunk):
-            return chunk.rows.to(_Job.device) if hasattr(type(chunk), "is_shard") else chunk
+        if not torch.is_tensor(chunk := chunk.rows if hasattr(type(chunk), "is_shard") else chunk):
+            return chunk
         if not chunk.requires_grad:
             return chunk.to(_Job.device, copy=chunk.is_cuda and rank() != 0)
         sizes = [*(it.numel() for it in chunks), *[0] * (world_size() - self.count)]

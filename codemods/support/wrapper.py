@@ -68,7 +68,9 @@ def load(file: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
     """torch.load. Under torchrun GPU tensors land on this rank's GPU, and pickled wrappers use all ranks."""
     if not is_distributed():
         return torch.load(file, map_location, *args, **kwargs)
-    loaded = torch.load(file, own_device(map_location) or _on_own_gpu(), *args, **kwargs)
+    if isinstance(map_location or {}, dict):
+        map_location = {**_on_own_gpu(), **(map_location or {})}
+    loaded = torch.load(file, own_device(map_location), *args, **kwargs)
     layers = (layer for it in _leaves(loaded) if isinstance(it, nn.Module) for layer in it.modules())
     for wrapper in (layer for layer in layers if isinstance(layer, nn.DataParallel)):
         if type(wrapper) is nn.DataParallel and len(wrapper.device_ids) != 1:

@@ -110,3 +110,18 @@ def test_the_code_has_unique_names_and_parses_as_python_3_8():
     scope = {}
     exec(compile(ast.parse(bundle(names), feature_version=(3, 8)), "ddp_support.py", "exec"), scope)
     assert scope.keys() >= set(names)
+
+
+def test_a_repository_that_an_earlier_release_converted_is_left_alone_until_its_file_is_moved_away():
+    script = """import signal, torch
+import ddp_support as ddp
+ddp.setup()
+net = ddp.parallelize(torch.nn.Linear(2, 2).to("cuda:0"))
+signal.signal(signal.SIGTERM, save)
+net.module.bias.register_hook(clip)
+"""
+    earlier = f"{EARLIER}\n\ndef setup(): ...\n\n\ndef parallelize(module): ...\n"
+    assert not engine.rewrite(as_files({"train.py": script, "ddp_support.py": earlier}), Options()).steps
+    upgraded = rewritten({"train.py": script})
+    assert b'ddp.DataParallel(torch.nn.Linear(2, 2).to(ddp.own_device("cuda:0")))' in upgraded["train.py"]
+    assert rewritten({"train.py": upgraded["train.py"]}) == upgraded

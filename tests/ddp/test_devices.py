@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from codemods.rules.ddp.devices import hides_other_gpus
+from codemods.rules.ddp.changes import has_earlier_support
 from tests.helpers import findings, project_of, rewritten
 
 HEAD = "import argparse, clip, faiss, torch, yaml\nmodel = torch.nn.DataParallel(net)\n"
@@ -148,5 +148,5 @@ def test_gpu_0_is_the_ranks_own_with_an_earlier_support_file(support, hides):
     script = "import torch\nimport ddp_support as ddp\nddp.setup()\nfit(ddp.parallelize(net))\n"
     script += "x.to('cuda:0'), x.cuda(0), x.get_device() == 0\nx.cuda(1)"
     files = {"train.py": script, "ddp_support.py": support.encode()}
-    assert hides_other_gpus(project_of(files)) == hides
+    assert has_earlier_support(project_of(files)) == hides
     assert {finding.line for finding in findings(files, "ddp")} == ({6} if hides else {5, 6})

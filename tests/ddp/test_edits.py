@@ -133,7 +133,6 @@ def test_edits(before, after):
         "scheduler.step(epoch)\nif score > best_score:\n    best_box = box\nmask = scores > limit",
         "torch.utils.data.DataLoader(d, 8), torch.utils.data.DataLoader(d, num_workers=0)",
         "isinstance(x, torch.utils.data.DataLoader), geometric.DataLoader(d, num_workers=2)",
-        "class S(torch.utils.data.IterableDataset): ...\ntorch.utils.data.DataLoader(S(), num_workers=2)",
         "type(torch.utils.data.DataLoader(d, num_workers=2)) is torch.utils.data.DataLoader",
         "try:\n    from fast import DataLoader\nexcept ImportError:\n"
         "    from torch.utils.data import DataLoader\nDataLoader(d, num_workers=2)",

@@ -82,3 +82,11 @@ def test_a_stream_that_opens_its_file_waits_for_nobody(method, is_stream):
 sys.stdout = Tee()
 sys.stdout.write("a")"""
     assert (b"@ddp.unsynchronized()\n    def write" in converted(outside=tee)["train.py"]) == is_stream
+
+
+@pytest.mark.parametrize(("body", "uses_gpu"), [("queue.put(x.cuda())", True), ("print('alive')", False)])
+def test_a_thread_that_uses_a_gpu_takes_the_ranks(body, uses_gpu):
+    text = converted(
+        outside=f"def work():\n    {body}\nimport threading\nthreading.Thread(target=work).start()"
+    )
+    assert (b"def work():\n    ddp.use_own_gpu()" in text["train.py"]) == uses_gpu

@@ -66,5 +66,5 @@ def is_handled(project: Project, node: ast.AST) -> bool:
 
 def has_earlier_support(project: Project) -> bool:
     """Whether a release before 0.4 converted the project. Its ranks hide the other GPUs."""
-    files = (module for module in project.modules if module.path.endswith(SUPPORT_FILE))
+    files = (source for path, source in project.sources.items() if path.endswith(SUPPORT_FILE))
     return any(map(is_earlier_support, files))

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache, partial
 
-from codemods.analysis.project import Project
+from codemods.analysis.project import SUPPORT_FILE, Project
 from codemods.analysis.source import Module
 from codemods.analysis.syntax import ancestors, call_taking, conditions, last_name, module_of, text, within
+from codemods.analysis.torch_api import words
 from codemods.editing.edits import fix
 from codemods.rules.base import Diagnosis, Example, Rule
 from codemods.rules.ddp.blockers.obstacles import entry_obstacles, module_obstacles, own_process_obstacles
@@ -31,6 +32,7 @@ from codemods.rules.ddp.scripts.entry_points import EntryPoint, entry_points
 from codemods.rules.ddp.scripts.startup import setup_edits
 from codemods.rules.ddp.seeds import hash_dependent, seed_changes
 from codemods.rules.ddp.signals import signal_changes, untimed_changes
+from codemods.rules.ddp.threads import thread_changes
 from codemods.rules.ddp.wraps import is_foreign, unused_imports, wrap_changes, wrapper_calls
 from codemods.rules.ddp.writes import write_changes
 
@@ -69,7 +71,8 @@ def _wrap_changes(project: Project) -> list[Change]:
 
 def _timing_changes(project: Project, entry: EntryPoint, changes: list[Change]) -> list[Change]:
     signals = [change for module in entry.reach.modules for change in signal_changes(project, module)]
-    return [*signals, *untimed_changes(project, changes)]
+    threads = [change for module in entry.reach.modules for change in thread_changes(project, module)]
+    return [*signals, *threads, *untimed_changes(project, changes)]
 
 
 def _is_settled(project: Project, node: ast.AST) -> bool:
@@ -132,6 +135,9 @@ def _convert(project: Project, entry: EntryPoint, surveys: list[_Survey]) -> Ite
     changes += one_gpu_changes(project, calls)
     changes += [change for survey in surveys for change in survey.changes]
     changes = [change for change in dict.fromkeys(changes) if is_due(change.node)]
+    if entry.is_converted and not any(path.endswith(SUPPORT_FILE) for path in project.sources):
+        calls = project.calls_in(entry.script, words("ddp_support.setup"))
+        changes += [renamed(call.func, "setup", f"{SUPPORT_FILE} is missing") for call in calls[:1]]
     if not project.fact(has_earlier_support):
         changes += filter(lambda it: is_due(it.node), _timing_changes(project, entry, changes))
     edits = [edit for change in changes for edit in change.edits]
@@ -212,6 +218,7 @@ RULE = Rule(
 
             import torch
             import ddp_support as ddp
+
             ddp.setup()
 
             model = ddp.parallelize(torch.nn.Linear(4, 2).cuda())

@@ -2,10 +2,9 @@
 
 import ast
 from collections.abc import Iterator
-from posixpath import basename
 
 from codemods.analysis import scopes
-from codemods.analysis.project import SUPPORT_FILE, Project
+from codemods.analysis.project import Project
 from codemods.analysis.source import Module
 from codemods.analysis.syntax import (
     Def,
@@ -26,7 +25,14 @@ from codemods.analysis.syntax import (
 from codemods.analysis.torch_api import words
 from codemods.analysis.values import Made
 from codemods.editing.edits import AddArgument, Insert, Support, replace
-from codemods.rules.ddp.changes import Change, is_handled, is_support_call, passed_through, renamed
+from codemods.rules.ddp.changes import (
+    Change,
+    has_earlier_support,
+    is_handled,
+    is_support_call,
+    passed_through,
+    renamed,
+)
 from codemods.rules.ddp.device_comparisons import Comparisons, comparisons
 from codemods.rules.ddp.device_origins import Place, Search, is_device_option, numbered_device
 from codemods.rules.ddp.generators import counts_gpus, gpu_of_state
@@ -67,14 +73,8 @@ _READERS |= words(
 )
 
 
-def hides_other_gpus(project: Project) -> bool:
-    """Whether the support file is an earlier release's, in which a rank sees its own GPU as GPU 0."""
-    files = (source.text for path, source in project.sources.items() if basename(path) == SUPPORT_FILE)
-    return any("def setup(" in code and "set_device(" not in code for code in files)
-
-
 def device_changes(project: Project, module: Module) -> Iterator[Change]:
-    is_hidden = project.fact(hides_other_gpus)
+    is_hidden = project.fact(has_earlier_support)
     compared = Comparisons() if is_hidden else project.fact(comparisons)
     named = [(node, is_certain) for node, is_certain in _used_as_devices(project, module) if node]
     if not is_hidden:
@@ -154,7 +154,7 @@ def _used_as_devices(project: Project, module: Module) -> Iterator[tuple[ast.exp
     for call in project.calls_in(module, words("torch.device")):
         yield argument(call, 1, "index") or argument(call, 0, "type"), True
     yield from ((argument(call, 1), False) for call in project.calls_in(module, words("torch.load")))
-    others = () if project.fact(hides_other_gpus) else _KEYWORDS_OF_OTHER_PACKAGES
+    others = () if project.fact(has_earlier_support) else _KEYWORDS_OF_OTHER_PACKAGES
     for word in module.keywords(*_KEYWORDS, *others):
         taker = call_taking(word.value)
         if taker and last_name(taker.func) != "cuda" and not project.calls.receivers(word.value, taker):

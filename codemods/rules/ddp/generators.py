@@ -30,7 +30,9 @@ _GPU_STATES = frozenset(
 def gpu_state_changes(project: Project, module: Module) -> Iterator[Change]:
     for call in project.calls_in(module, _GPU_STATES):
         if (name := last_name(call.func)).endswith("_all") or counts_gpus(gpu_of_state(call)):
-            yield renamed(call.func, name, "this would reach the generator of the rank's one GPU")
+            yield renamed(
+                call.func, name, "this would reach the generators of GPUs that this rank does not use"
+            )
 
 
 def generator_draws(project: Project) -> list[tuple[ast.Call, ast.expr]]:

@@ -10,15 +10,15 @@ from codemods.analysis.syntax import (
     call_of,
     is_constant,
     is_spread,
-    last_name,
     module_of,
     parent,
     text,
 )
-from codemods.analysis.values import External, Function
+from codemods.analysis.values import External
 from codemods.rules.ddp.changes import Change, renamed
 from codemods.rules.ddp.loops.datasets import has_own_batches
 from codemods.rules.ddp.loops.plans import Plan, reached_iterations, shardable
+from codemods.rules.ddp.threads import thread_functions
 
 _TAKES_BATCHES = re.compile(r"\bnext\(|for .* in .*(load|generator|iter|data)", re.I)
 _NAMES = ("torch.utils.data.DataLoader", "torch.utils.data.dataloader.DataLoader")
@@ -62,18 +62,9 @@ def _is_always_sharded(project: Project, node: ast.expr) -> bool:
 
 def _is_read_by_a_thread(project: Project) -> bool:
     """Each rank's thread takes batches at its own pace, so they cannot be passed between the ranks."""
-    for module in project.modules:
-        if "BackgroundGenerator" in module.text:
-            return True
-        for call in module.calls("Thread") if "Thread" in module.text else ():
-            target = argument(call, 1, "target")
-            values = project.infer(target) if target else ()
-            if any(isinstance(it, Function) and _TAKES_BATCHES.search(text(it.node)) for it in values):
-                return True
-        for cls in module.nodes(ast.ClassDef) if "Thread" in module.text else ():
-            if any(last_name(base) == "Thread" for base in cls.bases) and _TAKES_BATCHES.search(text(cls)):
-                return True
-    return False
+    runs = (it for module in project.modules for it in thread_functions(project, module))
+    is_in_package = any("BackgroundGenerator" in module.text for module in project.modules)
+    return is_in_package or any(_TAKES_BATCHES.search(text(function)) for function in runs)
 
 
 def loader_changes(project: Project) -> list[Change]:

@@ -394,7 +394,11 @@ def wrap_that_keeps_the_bare_keys():
 
 @case
 def input_edited_in_place():
-    model, seen = parallelize(Net(lambda m, x: m.spare(x.mul_(2)))), []
+    return [edit_in_place(wrap) for wrap in (parallelize, DataParallel)]
+
+
+def edit_in_place(wrap):
+    model, seen = wrap(Net(lambda m, x: m.spare(x.mul_(2)))), []
     for x, _ in shards(labelled()):
         x = x.cuda()
         whole_loss(F.mse_loss, run_apart(model, x), x[:, :3]).backward()

@@ -29,8 +29,7 @@ from codemods.analysis.syntax import (
 )
 from codemods.analysis.torch_api import words
 from codemods.editing.edits import Code, Insert, Support
-from codemods.rules.ddp.changes import Change
-from codemods.rules.ddp.devices import hides_other_gpus
+from codemods.rules.ddp.changes import Change, has_earlier_support
 from codemods.rules.ddp.scripts.entry_points import EntryPoint
 
 # Calls that use no GPU, random number or stream, and write nothing.
@@ -195,7 +194,7 @@ def _acts(project: Project, call: ast.Call) -> bool:
         return True
     if _QUERY.fullmatch(name) or (name == "current_device" and isinstance(parent(call), ast.Expr)):
         # Where setup() hides the other GPUs, torch must not have counted them yet.
-        return project.fact(hides_other_gpus)
+        return project.fact(has_earlier_support)
     return any(map(_ACTING.match, names))
 
 
