@@ -12,7 +12,7 @@ from codemods.analysis.torch_api import words
 from codemods.editing.edits import fix
 from codemods.rules.base import Diagnosis, Example, Rule
 from codemods.rules.ddp.blockers.obstacles import entry_obstacles, module_obstacles, own_process_obstacles
-from codemods.rules.ddp.changes import Change, Obstacle, has_earlier_support, is_support_call
+from codemods.rules.ddp.changes import Change, Obstacle, has_earlier_support, is_support_call, renamed
 from codemods.rules.ddp.clocks import clock_changes
 from codemods.rules.ddp.conditions import condition_changes, guards_of_wraps, left_to_the_arguments
 from codemods.rules.ddp.decisions import decision_changes
