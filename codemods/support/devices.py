@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .job import _Job, is_distributed, world_size
-from .startup import _started_by_torchrun
+from .launcher import _started_by_torchrun
 
 
 def ranks_without_gpus() -> bool:

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from .calls import _Call
 from .exchange import _exchange, _stop
 from .job import _Job, is_distributed, world_size
-from .startup import _started_by_torchrun
+from .launcher import _started_by_torchrun
 from .wrapper import _can_split, _Wrapper
 
 

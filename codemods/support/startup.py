@@ -11,7 +11,6 @@ import os
 import sys
 import time
 import warnings
-import zlib
 from typing import Any
 
 import torch
@@ -20,17 +19,14 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .exchange import _exchange, _stop
 from .job import _Job, rank
+from .launcher import _becomes_a_rank
 from .optimizers import _average_outside_gradients
 from .randomness import _GpuRng
 
 
-def _started_by_torchrun() -> bool:
-    return "TORCHELASTIC_RUN_ID" in os.environ and "DDP_SUPPORT_JOINED" not in os.environ
-
-
 def setup(name: str = "__main__") -> None:
     """Joins the torchrun job, if any. All ranks then draw the same random numbers, and only rank 0 prints."""
-    if name != "__main__" or not _started_by_torchrun():
+    if name != "__main__" or not _becomes_a_rank():
         return
     os.environ["DDP_SUPPORT_JOINED"], _Job.pid = "1", os.getpid()  # a child process must not join again
     os.environ.setdefault("NCCL_DEBUG_FILE", "/dev/stderr")
@@ -78,12 +74,3 @@ def _leave() -> None:
     if is_rank and not hasattr(sys, "last_value"):  # after an error it could wait for ever
         time.sleep(0.25)  # gloo's threads need the GIL to free their last tensors
         dist.destroy_process_group()
-
-
-def share_hash_seed(name: str = "__main__") -> None:
-    """Restarts this rank, if need be, so that every rank iterates over a set in the same order."""
-    if name == "__main__" and _started_by_torchrun() and os.getenv("PYTHONHASHSEED", "random") == "random":
-        os.environ["PYTHONHASHSEED"] = str(zlib.crc32(os.environ["TORCHELASTIC_RUN_ID"].encode()))
-        spec = sys.modules["__main__"].__spec__
-        arguments = ["-u", *(["-m", spec.name] if spec else sys.argv[:1]), *sys.argv[1:]]
-        os.execv(sys.executable, [sys.executable, *getattr(sys, "orig_argv", [None, *arguments])[1:]])
