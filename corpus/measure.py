@@ -1,6 +1,7 @@
-"""`python corpus/measure.py FOLDER` measures the conversion on the repositories in public.tsv.
+"""`python corpus/measure.py FOLDER [LIST]` measures the conversion on the repositories in LIST.
 
-FOLDER holds one checkout for each, named OWNER+NAME. They are only read, and none of their code runs.
+LIST is public.tsv, the default, or recent.tsv. FOLDER holds one checkout for each, named OWNER+NAME.
+They are only read, and none of their code runs.
 It exits with 1 if a checkout is missing or a rewrite did harm.
 """
 
@@ -64,8 +65,8 @@ def measure(checkout: Path, is_control: bool) -> Outcome:
     return Outcome(result.entry_points, left, harm)
 
 
-def main(folder: Path) -> int:
-    with Path(__file__).with_name("public.tsv").open(newline="") as table:
+def main(folder: Path, listing: str = "public.tsv") -> int:
+    with Path(__file__).with_name(listing).open(newline="") as table:
         rows = list(csv.DictReader(table, delimiter="\t"))
     totals: Counter[str] = Counter()
     for row in rows:
@@ -92,6 +93,6 @@ def main(folder: Path) -> int:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 2:
+    if len(sys.argv) not in (2, 3):
         sys.exit(__doc__)
-    sys.exit(main(Path(sys.argv[1])))
+    sys.exit(main(Path(sys.argv[1]), *sys.argv[2:]))

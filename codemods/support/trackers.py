@@ -38,13 +38,17 @@ class _Muted:
     __enter__ = __getitem__ = __call__
 
 
+def _settings_of(reporter: Any) -> dict[str, Any]:
+    settings = getattr(reporter, "__dict__", {})
+    return {name: it for name, it in settings.items() if isinstance(it, (str, int, float))}
+
+
 def main_only(create: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Creates a reporter on rank 0. The other ranks get one that ignores every call."""
     if not _in_lockstep():
         return create(*args, **kwargs) if rank() == 0 or _Job.mode == "alone" else _Muted()
     reporter = _run_alone(rank() == 0, lambda: create(*args, **kwargs))
-    settings = getattr(reporter, "__dict__", {})
-    settings = same({name: it for name, it in settings.items() if isinstance(it, (str, int, float))})
+    settings = same(_settings_of(reporter))
     return reporter if rank() == 0 else _Muted(**settings)
 
 

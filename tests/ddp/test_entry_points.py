@@ -185,13 +185,13 @@ def test_left_alone(sources):
     ("line", "reason"),
     [
         ("model = nn.SyncBatchNorm.convert_sync_batchnorm(model)", "SyncBatchNorm"),
-        ("scale = 2 if torch.distributed.is_initialized() else 1; use(scale)", "act on the ranks"),
+        ("import os; use(int(os.environ.get('WORLD_SIZE', 1)))", "act on the ranks"),
         ("local_rank == -1 or torch.distributed.init_process_group('nccl')", "distributed path of its own"),
         ("import sqlite3; sqlite3.connect('runs.db')", "every rank would write"),
         ("model.module.register_forward_hook(lambda m, i, out: seen.append(out))", "only its own chunk"),
         ("import subprocess; job = subprocess.Popen(command); job.wait()", "start this process"),
         ("import os; os.open('log', os.O_WRONLY | os.O_APPEND)", "every rank would write"),
-        ("from mmcv.parallel import MMDataParallel; MMDataParallel(model)", "another package"),
+        ("from encoding.parallel import DataParallelModel; DataParallelModel(model)", "another package"),
     ],
 )
 def test_an_obstacle_keeps_the_whole_script_and_says_why(line, reason):

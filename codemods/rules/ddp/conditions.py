@@ -1,7 +1,7 @@
 """Makes a wrap that stands under a condition active under torchrun, with the code that depends on it."""
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from codemods.analysis.project import Project
 from codemods.analysis.syntax import (
@@ -131,7 +131,8 @@ def left_to_the_arguments(project: Project, entry: EntryPoint) -> Iterator[ast.e
             yield _branching(switch.node).test
 
 
-def condition_changes(project: Project, entry: EntryPoint) -> Iterator[Change]:
+def condition_changes(project: Project, entry: EntryPoint, own_options: Collection[str]) -> Iterator[Change]:
+    """`own_options` lead to a distributed path of the script's own, so they are never forced."""
     guarding = guards_of_wraps(project, entry)
     several = [switch for switch, _ in guarding if switch.kind != "presence"]
     if not several:
@@ -144,7 +145,7 @@ def condition_changes(project: Project, entry: EntryPoint) -> Iterator[Change]:
         for switch in switches(project, test, outcome)
         if switch.kind != "presence" and access in entry.reach and not is_support_call(project, switch.node)
     }
-    kept = {switch.name for switch in _kept_for_keys(project, entry, guarding)}
+    kept = {switch.name for switch in _kept_for_keys(project, entry, guarding)}.union(own_options)
     is_off_on_cpu = all(_needs_gpu(project, call) for _, call in guarding)
 
     def forced(switch: Switch) -> list[Change]:

@@ -7,11 +7,20 @@ from functools import cache, partial
 
 from codemods.analysis.project import SUPPORT_FILE, Project
 from codemods.analysis.source import Module
-from codemods.analysis.syntax import ancestors, call_taking, conditions, last_name, module_of, text, within
+from codemods.analysis.syntax import (
+    ancestors,
+    call_taking,
+    conditions,
+    last_name,
+    module_of,
+    statement_of,
+    text,
+    within,
+)
 from codemods.analysis.torch_api import words
-from codemods.editing.edits import fix
+from codemods.editing.edits import Insert, fix
 from codemods.rules.base import Diagnosis, Example, Rule
-from codemods.rules.ddp.blockers.obstacles import entry_obstacles, module_obstacles, own_process_obstacles
+from codemods.rules.ddp.blockers.obstacles import entry_obstacles, module_obstacles
 from codemods.rules.ddp.changes import Change, Obstacle, has_earlier_support, is_support_call, renamed
 from codemods.rules.ddp.clocks import clock_changes
 from codemods.rules.ddp.conditions import condition_changes, guards_of_wraps, left_to_the_arguments
@@ -19,6 +28,11 @@ from codemods.rules.ddp.decisions import decision_changes
 from codemods.rules.ddp.devices import device_changes
 from codemods.rules.ddp.downloads import download_changes
 from codemods.rules.ddp.fallback import fallback_reasons
+from codemods.rules.ddp.frameworks.own_path import OwnPath, own_path, own_path_note, skipping_code
+from codemods.rules.ddp.frameworks.rank_queries import rank_queries
+from codemods.rules.ddp.frameworks.run_managers import run_manager_changes
+from codemods.rules.ddp.frameworks.streams import stream_changes
+from codemods.rules.ddp.frameworks.trainers import trainer_notes
 from codemods.rules.ddp.generators import gpu_state_changes
 from codemods.rules.ddp.gpu_count import count_changes
 from codemods.rules.ddp.loaders import loader_changes, loading_note, unshared_loaders
@@ -48,6 +62,8 @@ _FINDERS = (
     seed_changes,
     gpu_state_changes,
     replica_index_changes,
+    run_manager_changes,
+    stream_changes,
 )
 
 
@@ -89,13 +105,19 @@ def _is_settled(project: Project, node: ast.AST) -> bool:
 def _find(project: Project) -> Iterator[Diagnosis]:
     entries, survey = project.fact(entry_points), cache(partial(_survey, project))
     yield from account(project, entries, RULE)
+    yield from trainer_notes(project, entries)
     for entry in entries:
         if all(RULE.is_silenced(module_of(wrap).line(wrap.lineno)) for wrap in entry.wraps):
             continue
-        if refusals := _refusals(project, entry, own_process_obstacles(project, entry)):
+        own = own_path(project, entry, partial(_is_harmless, project, entry))
+        if refusals := _refusals(project, entry, own.obstacles):
             yield from refusals  # alone, since all that such a script does with its ranks would be listed too
         else:
-            yield from _convert(project, entry, list(map(survey, entry.reach.modules)))
+            yield from _convert(project, entry, own, list(map(survey, entry.reach.modules)))
+
+
+def _is_harmless(project: Project, entry: EntryPoint, node: ast.AST) -> bool:
+    return node not in entry.reach or _is_settled(project, node) or is_dead(project, entry.reach, node)
 
 
 def _refusals(project: Project, entry: EntryPoint, obstacles: Iterable[Obstacle]) -> list[Diagnosis]:
@@ -108,17 +130,22 @@ def _refusals(project: Project, entry: EntryPoint, obstacles: Iterable[Obstacle]
             f"{entry.script.path} {outcome}: {it.reason}. {it.remedy} {way_out}",
         )
         for it in obstacles
-        if it.node in entry.reach
-        and not (_is_settled(project, it.node) or is_dead(project, entry.reach, it.node))
+        if not _is_harmless(project, entry, it.node)
     ]
 
 
-def _convert(project: Project, entry: EntryPoint, surveys: list[_Survey]) -> Iterator[Diagnosis]:
+def _convert(
+    project: Project, entry: EntryPoint, own: OwnPath, surveys: list[_Survey]
+) -> Iterator[Diagnosis]:
     def is_due(node: ast.AST) -> bool:
-        return node in entry.reach and not _is_settled(project, node)
+        return node in entry.reach and not _is_settled(project, node) and node not in own.dormant
 
     path = entry.script.path
     obstacles = [*entry_obstacles(project, entry), *(o for survey in surveys for o in survey.obstacles)]
+    answers, questions = rank_queries(project, entry, own)
+    obstacles = [
+        it for it in (*obstacles, *questions) if it.node in entry.reach and it.node not in own.dormant
+    ]
     yield from (refusals := _refusals(project, entry, obstacles))
     if refusals and not entry.is_converted:
         return
@@ -127,10 +154,13 @@ def _convert(project: Project, entry: EntryPoint, surveys: list[_Survey]) -> Ite
     for test in left_to_the_arguments(project, entry):
         note = f"Under torchrun too, {path} uses this DataParallel only if `{text(test)}`."
         yield Diagnosis(test, note, is_note=True)
+    if note := own_path_note(project, entry, own):
+        yield Diagnosis(own.calls[0], note, is_note=True)
     changes = [
+        *answers,
         *project.fact(_wrap_changes),
         *project.fact(loader_changes),
-        *condition_changes(project, entry),
+        *condition_changes(project, entry, own.chosen_by),
     ]
     changes += one_gpu_changes(project, calls)
     changes += [change for survey in surveys for change in survey.changes]
@@ -138,6 +168,11 @@ def _convert(project: Project, entry: EntryPoint, surveys: list[_Survey]) -> Ite
     if entry.is_converted and not any(path.endswith(SUPPORT_FILE) for path in project.sources):
         calls = project.calls_in(entry.script, words("ddp_support.setup"))
         changes += [renamed(call.func, "setup", f"{SUPPORT_FILE} is missing") for call in calls[:1]]
+    skipping = skipping_code(entry, own)
+    if skipping and entry.is_converted and not entry.script.calls("skip_setup_with"):
+        fault, setups = "setup() would start the process group first", entry.script.calls("setup")
+        lines = (statement_of(call) for call in setups if is_support_call(project, call))
+        changes += [Change(own.calls[0], fault, (Insert(line, skipping),)) for line in lines]
     if not project.fact(has_earlier_support):
         changes += filter(lambda it: is_due(it.node), _timing_changes(project, entry, changes))
     edits = [edit for change in changes for edit in change.edits]
@@ -147,7 +182,7 @@ def _convert(project: Project, entry: EntryPoint, surveys: list[_Survey]) -> Ite
         yield from (Diagnosis(change.node, f"Under torchrun, {change.fault}.", whole) for change in changes)
         return
     share_hashes = any(is_due(node) for survey in surveys for node in survey.hash_dependent)
-    whole = fix(*setup_edits(project, entry, changes, share_hashes), *edits)
+    whole = fix(*setup_edits(project, entry, changes, share_hashes, skipping), *edits)
     message = f"{path} runs this on DataParallel. The fix lets torchrun start it with one process per GPU."
     message += loading_note(filter(is_due, project.fact(unshared_loaders)))
     reasons = project.fact(fallback_reasons)

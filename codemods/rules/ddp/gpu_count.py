@@ -17,6 +17,7 @@ from codemods.analysis.syntax import (
 )
 from codemods.analysis.torch_api import words
 from codemods.rules.ddp.changes import Change, is_handled, passed_through, renamed
+from codemods.rules.ddp.frameworks.own_path import is_dormant
 from codemods.rules.ddp.tracing import reads, sources
 from codemods.rules.ddp.wraps import wraps
 
@@ -44,7 +45,9 @@ def comes_from_count(project: Project, node: ast.expr | None, depth: int = 4) ->
         case ast.ListComp(generators=[ast.comprehension(iter=inner, ifs=[])]):
             return comes_from_count(project, inner, depth)
         case ast.Name() | ast.Attribute() if depth:
-            return all(comes_from_count(project, source, depth - 1) for source in sources(project, node))
+            given = sources(project, node)
+            others = [it for it in given if not comes_from_count(project, it, depth - 1)]
+            return len(others) < len(given) and all(it and is_dormant(project, it) for it in others)
     return False
 
 

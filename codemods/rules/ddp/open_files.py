@@ -32,7 +32,8 @@ from codemods.rules.ddp.writes import FAULT
 _OPEN = words("open io.open builtins.open")
 _OTHER_OPENERS = words(
     """codecs.open gzip.open gzip.GzipFile bz2.open bz2.BZ2File lzma.open tarfile.open zipfile.ZipFile
-    h5py.File tables.open_file wave.open jsonlines.open soundfile.SoundFile"""
+    h5py.File tables.open_file wave.open jsonlines.open soundfile.SoundFile tensorflow.io.gfile.GFile
+    tensorflow.gfile.GFile tensorflow.gfile.Open"""
 )
 _ALWAYS_WRITE = words("pandas.ExcelWriter matplotlib.backends.backend_pdf.PdfPages")
 _TEMPORARY = words("tempfile.TemporaryDirectory tempfile.NamedTemporaryFile tempfile.mkstemp")

@@ -31,6 +31,9 @@ from codemods.rules.ddp.changes import Change, is_handled, passed_through, renam
 _FAULT = "this would use one GPU on each rank, and compute the whole batch there"
 _FUNCTIONS = ("data_parallel", "replicate", "parallel_apply")
 SYNCHRONIZERS = ("DataParallelWithCallback", "patch_replication_callback")
+_ADAPTABLE = re.compile(
+    r"torch_geometric\.nn\.(data_parallel\.)?DataParallel|mmcv\.parallel\.(data_parallel\.)?MMDataParallel"
+)
 _CALLBACK = "__data_parallel_replicate__"
 
 
@@ -73,7 +76,13 @@ def installed_wrappers(project: Project) -> list[ast.expr]:
 
 def is_foreign(project: Project, wrap: ast.expr) -> bool:
     """Whether a wrapper is from another package, with no counterpart in the support file."""
-    return wrap in project.fact(installed_wrappers) and last_name(wrap) not in SYNCHRONIZERS
+    is_known = last_name(wrap) in SYNCHRONIZERS or _is_adaptable(project, wrap)
+    return not is_known and wrap in project.fact(installed_wrappers)
+
+
+def _is_adaptable(project: Project, wrap: ast.expr) -> bool:
+    """Whether a wrapper is known to differ from torch's only in how it divides its inputs."""
+    return any(map(_ADAPTABLE.fullmatch, project.names(wrap)))
 
 
 def _is_installed(project: Project, node: ast.expr) -> bool:
@@ -110,6 +119,8 @@ def unclear_wraps(project: Project) -> list[ast.expr]:
 
 def _is_handed_on(node: ast.expr) -> bool:
     taker = call_taking(node)
+    if taker and last_name(taker.func) == "data_parallel":  # the conversion's own `wrap=`
+        return False
     is_test = taker is not None and re.search(
         "instance|subclass|^is_?[A-Z_]|cast$", last_name(taker.func), re.I
     )
@@ -151,6 +162,8 @@ def wrap_changes(project: Project, need_fallback: Collection[ast.expr]) -> list[
     found += [renamed(node, "compile_model", fault) for node in project.references_to("torch.compile")]
     calls = (call_of(node) for node in project.fact(installed_wrappers) if last_name(node) in SYNCHRONIZERS)
     found += [routed(call, "synchronized", _FAULT) for call in calls if call]
+    calls = (call_of(node) for node in project.fact(installed_wrappers) if _is_adaptable(project, node))
+    found += [routed(call, "over_ranks", _FAULT) for call in calls if call]
     for access in project.attributes(_CALLBACK):
         if call_of(access) and isinstance(function := function_of(access), Def):
             fault = "synchronised BatchNorm would wait for threads that are now other ranks"

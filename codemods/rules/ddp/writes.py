@@ -34,22 +34,26 @@ _COPIES = words("shutil.copy shutil.copy2 shutil.copyfile")
 _OTHER_FUNCTIONS = words(
     """os.system subprocess.run subprocess.call subprocess.check_call subprocess.check_output joblib.dump
     subprocess.getoutput subprocess.getstatusoutput tempfile.mkdtemp torch.onnx.export ffmpeg.run
-    os.fsync os.fdatasync os.chmod"""
-)
+    os.fsync os.fdatasync os.chmod timm.utils.update_summary timm.utils.get_outdir wandb.login wandb.sweep
+    diffusers.utils.export_to_video diffusers.utils.export_to_gif mmcv.dump mmcv.mkdir_or_exist mmcv.symlink
+    mmengine.dump mmengine.mkdir_or_exist tensorflow.io.write_file"""
+) | {f"tensorflow.io.gfile.{name}" for name in ("copy", "remove", "rename", "rmtree")}
 _PATH_METHODS = words(
     """mkdir makedirs mkdir_p makedirs_p rmdir rmdir_p rmtree rmtree_p remove_p unlink touch symlink_to
     hardlink_to extractall"""
 )
 _METHODS_WITH_A_PATH = words(
     """to_csv to_json to_pickle to_excel to_parquet to_hdf to_feather to_html to_latex to_netcdf to_filename
-    tofile write_html write_image write_png write_videofile"""
+    tofile to_json_file to_yaml_file write_html write_image write_png write_videofile"""
 )
+_UPLOADS = words("push_to_hub upload_file upload_folder create_repo create_commit")
 _ON_THE_PATH = words("write_text write_bytes")
 _CANDIDATES = (
     {name.rpartition(".")[2] for name in _PATH_FUNCTIONS | _COPIES | _OTHER_FUNCTIONS}
     | _PATH_METHODS
     | _METHODS_WITH_A_PATH
     | _ON_THE_PATH
+    | _UPLOADS
 )
 _HANDED_ON = {"torch.save", *_PATH_FUNCTIONS, *_COPIES}
 _HANDED_ON_NAMES = {name.rpartition(".")[2] for name in _HANDED_ON}
@@ -87,10 +91,12 @@ def _writes(project: Project, name: str, call: ast.Call) -> bool:
     if isinstance(call.func, ast.Attribute) and _is_common_method(project, name, call):
         return False
     names = project.names(call.func)
-    if project.calls.targets(call) or any(known.startswith(_NO_FILES) for known in names):
+    if project.calls.targets(call):
         return False
-    if names & (_PATH_FUNCTIONS | _COPIES | _OTHER_FUNCTIONS):
+    if names & (_PATH_FUNCTIONS | _COPIES | _OTHER_FUNCTIONS) or name in _UPLOADS:
         return True
+    if any(known.startswith(_NO_FILES) for known in names):
+        return False
     is_writer = _is_writer(project, name, call, names)
     return is_writer and not any(_is_stream(project, node) for node in arguments(call)[:2])
 
@@ -129,7 +135,7 @@ def _is_common_method(project: Project, name: str, call: ast.Call) -> bool:
 
 def _imported_names(project: Project) -> set[str]:
     aliases = (alias for module in project.modules for alias in module.nodes(ast.alias))
-    return {"onnx", *(alias.asname or alias.name for alias in aliases)}
+    return {"onnx", "gfile", *(alias.asname or alias.name for alias in aliases)}
 
 
 def _method_names(project: Project) -> set[str]:

@@ -13,8 +13,6 @@ from codemods.analysis.syntax import (
     keyword,
     last_name,
     module_of,
-    parent,
-    statement_of,
     string,
     targets_of,
     text,
@@ -26,34 +24,20 @@ from codemods.rules.ddp.blockers.backward_draws import backward_draw_obstacles
 from codemods.rules.ddp.blockers.collecting import collecting_obstacles
 from codemods.rules.ddp.blockers.shared_memory import shared_memory_obstacles
 from codemods.rules.ddp.changes import Obstacle
+from codemods.rules.ddp.frameworks.run_managers import sweep_obstacles
 from codemods.rules.ddp.generators import repeated_draws
 from codemods.rules.ddp.open_files import may_write
-from codemods.rules.ddp.scripts.entry_points import EntryPoint, own_processes
-from codemods.rules.ddp.tracing import is_only_logged
+from codemods.rules.ddp.scripts.entry_points import EntryPoint
 from codemods.rules.ddp.workers import runs_in_worker
 from codemods.rules.ddp.wraps import is_foreign
 
-_ASK_FOR_RANKS = frozenset(
-    f"torch.distributed.{name}" for name in ("is_initialized", "get_rank", "get_world_size")
-)
-_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 _SYNC_BATCH_NORM = words("torch.nn.SyncBatchNorm torch.nn.SyncBatchNorm.convert_sync_batchnorm")
 _DATABASES = words("sqlite3.connect shelve.open")
 _STORES = words("dbm.open zarr.open zarr.open_array zarr.open_group netCDF4.Dataset pandas.HDFStore")
-_RUN_MANAGERS = words("hydra.main sacred.observers.FileStorageObserver sacred.observers.MongoObserver")
 _MAPPED_FILES = words("numpy.memmap numpy.lib.format.open_memmap")
 _STARTERS = words(
     """multiprocessing.Process torch.multiprocessing.Process torch.multiprocessing.spawn threading.Thread"""
 )
-
-
-def own_process_obstacles(project: Project, entry: EntryPoint) -> Iterator[Obstacle]:
-    remedy = (
-        "If you never take that path, remove it. If you do, put the ignore comment on the wrap "
-        f"({module_of(entry.wraps[0]).path}:{entry.wraps[0].lineno}) instead."
-    )
-    for call in (call for module in entry.reach.modules for call in own_processes(project, module)):
-        yield Obstacle(call, f"it has a distributed path of its own, with `{last_name(call.func)}`", remedy)
 
 
 def entry_obstacles(project: Project, entry: EntryPoint) -> Iterator[Obstacle]:
@@ -89,17 +73,6 @@ def entry_obstacles(project: Project, entry: EntryPoint) -> Iterator[Obstacle]:
 
 
 def module_obstacles(project: Project, module: Module) -> Iterator[Obstacle]:
-    asking: list[ast.AST] = list(project.calls_in(module, _ASK_FOR_RANKS))
-    if "RANK" in module.text or "WORLD_SIZE" in module.text:
-        names = module.strings(*_RANK_VARIABLES)
-        asking += [
-            node for node in names if any(w in ast.unparse(parent(node)) for w in ("environ", "getenv"))
-        ]
-    for node in {statement_of(node): node for node in asking if not is_only_logged(project, node)}.values():
-        reason = (
-            "this code would act on the ranks by itself, while each of them already holds the whole batch"
-        )
-        yield Obstacle(node, reason, "Remove it, or use `ddp_support.once` for work that one rank should do.")
     for call in project.calls_in(module, _SYNC_BATCH_NORM):
         reason = (
             "SyncBatchNorm is plain BatchNorm under DataParallel, and would start to share its statistics"
@@ -117,9 +90,7 @@ def module_obstacles(project: Project, module: Module) -> Iterator[Obstacle]:
     for call in stores:
         remedy = "Move the writing into a function, and call that through `ddp_support.once`."
         yield Obstacle(call, "every rank would write to this file", remedy)
-    for call in project.calls_in(module, _RUN_MANAGERS):
-        reason = "this would make a run folder and a log for each rank"
-        yield Obstacle(call, reason, "Give it a fixed folder, and turn its logging off on the other ranks.")
+    yield from sweep_obstacles(project, module)
     yield from _unshared_effects(project, module)
     yield from shared_memory_obstacles(project, module)
     yield from backward_draw_obstacles(project, module)

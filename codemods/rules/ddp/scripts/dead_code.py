@@ -7,6 +7,8 @@ Unlike `Reach`, which may include too much, this must be sure.
 """
 
 import ast
+import operator
+from typing import Any
 
 from codemods.analysis import scopes
 from codemods.analysis.classes import class_around, class_of, is_constructor, own_attribute
@@ -21,7 +23,6 @@ from codemods.analysis.syntax import (
     decorated,
     function_of,
     guards,
-    is_constant,
     is_load,
     last_name,
     parent,
@@ -30,13 +31,25 @@ from codemods.analysis.torch_api import MODULE, MODULE_ATTRIBUTES
 from codemods.rules.ddp.scripts.reach import Reach
 
 _DEPTH = 4
+_COMPARISONS: dict[type, Any] = {
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Is: operator.is_,
+    ast.IsNot: operator.is_not,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+    ast.In: lambda item, items: item in items,
+    ast.NotIn: lambda item, items: item not in items,
+}
 
 
 def is_dead(project: Project, reach: Reach, node: ast.AST) -> bool:
-    return _Search(project, reach).is_dead(node, _DEPTH)
+    return Search(project, reach).is_dead(node, _DEPTH)
 
 
-class _Search:
+class Search:
     def __init__(self, project: Project, reach: Reach) -> None:
         self._project, self._reach = project, reach
 
@@ -92,20 +105,22 @@ class _Search:
             case ast.BoolOp(op=op, values=values):
                 deciding, outcomes = isinstance(op, ast.Or), [self._outcome(it, depth) for it in values]
                 return deciding if deciding in outcomes else None if None in outcomes else not deciding
-            case ast.Compare(left=left, ops=[op], comparators=[other]) if is_constant(other, None):
-                is_none = {
-                    is_constant(value, None) if value else None for value in self._literals(left, depth)
-                }
-                if len(is_none) == 1 and None not in is_none:
-                    return is_none.pop() == isinstance(op, ast.Is | ast.Eq)
+            case ast.Compare(left=left, ops=[op], comparators=[other]):
+                results = {_compared(value, op, other) for value in self.literals(left, depth)}
+                return results.pop() if len(results) == 1 else None
+            case ast.Compare():
                 return None
-        truths = {bool(ast.literal_eval(value)) if value else None for value in self._literals(test, depth)}
+        truths = {bool(ast.literal_eval(value)) if value else None for value in self.literals(test, depth)}
         return truths.pop() if len(truths) == 1 else None
 
-    def _literals(self, node: ast.expr | None, depth: int) -> list[ast.expr | None]:
+    def literals(self, node: ast.expr | None, depth: int) -> list[ast.expr | None]:
         """The constants that an expression can be. None stands for anything else."""
         if isinstance(node, ast.Constant) or (isinstance(node, ast.Tuple) and not node.elts):
             return [node]
+        if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
+            return [node if isinstance(node.operand, ast.Constant) else None]
+        if isinstance(node, ast.Compare | ast.BoolOp | ast.UnaryOp) and _is_boolean(node):
+            return [None if (outcome := self._outcome(node, depth)) is None else ast.Constant(outcome)]
         given: list[ast.expr | None] = []
         if depth and isinstance(node, ast.Name) and function_of(node):
             for binding in scopes.bindings(node):
@@ -129,7 +144,7 @@ class _Search:
                 not is_load(it) and isinstance(scopes.scope_of(it), ast.ClassDef) for it in names
             )
             given = [None] if is_set_by_name else [assigned_value(store) for store in stores]
-        return [value for source in given for value in self._literals(source, depth - 1)] or [None]
+        return [value for source in given for value in self.literals(source, depth - 1)] or [None]
 
     def _passed(self, parameter: ast.arg) -> list[ast.expr | None]:
         function = function_of(parameter)
@@ -144,3 +159,22 @@ class _Search:
 def _is_in_super(mention: ast.expr) -> bool:
     outer = parent(mention)
     return isinstance(outer, ast.Call) and last_name(outer.func) in ("super", "isinstance")
+
+
+def _compared(value: ast.expr | None, op: ast.cmpop, other: ast.expr) -> bool | None:
+    if value is None:
+        return None
+    try:
+        left, right = ast.literal_eval(value), ast.literal_eval(other)
+        is_identity = isinstance(op, ast.Is | ast.IsNot) and not isinstance(right, bool | None)
+        return None if is_identity else bool(_COMPARISONS[type(op)](left, right))
+    except (ValueError, TypeError):
+        return None
+
+
+def _is_boolean(node: ast.expr) -> bool:
+    """Whether an expression only decides: `a or b` may also choose a value."""
+    if isinstance(node, ast.BoolOp):
+        return any(map(_is_boolean, node.values))
+    is_negation = isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not)
+    return is_negation or (isinstance(node, ast.Compare) and len(node.ops) == 1)

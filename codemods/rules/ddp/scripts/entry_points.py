@@ -19,7 +19,9 @@ _CONSOLE_SCRIPT = re.compile(r"""=\s*["']?([\w.]+):(\w+)""")
 _OWN_PROCESSES = words(
     """torch.distributed.init_process_group torch.nn.parallel.DistributedDataParallel
     apex.parallel.DistributedDataParallel accelerate.Accelerator deepspeed.initialize horovod.torch.init
-    pytorch_lightning.Trainer lightning.Trainer lightning.pytorch.Trainer lightning.Fabric"""
+    pytorch_lightning.Trainer lightning.Trainer lightning.pytorch.Trainer lightning.Fabric
+    mmcv.runner.init_dist mmengine.dist.init_dist timm.utils.init_distributed_device detectron2.engine.launch
+    deepspeed.init_distributed"""
 )
 _SETUP = words("ddp_support.setup")
 
@@ -43,7 +45,7 @@ def entry_points(project: Project) -> list[EntryPoint]:
     if not everywhere:
         return []
     found = []
-    for script, commands in _scripts(project, {module_of(wrap) for wrap in everywhere}):
+    for script, commands in scripts(project, {module_of(wrap) for wrap in everywhere}):
         reach = Reach(project.fact(Graph), script, commands)
         reached = [wrap for wrap in everywhere if wrap in reach and not _is_for_training(wrap, reach)]
         if reached:
@@ -70,7 +72,7 @@ def own_processes(project: Project, module: Module) -> list[ast.Call]:
     return project.calls_in(module, _OWN_PROCESSES)
 
 
-def _scripts(project: Project, wrapping: set[Module]) -> Iterator[tuple[Module, list[Def]]]:
+def scripts(project: Project, wrapping: set[Module]) -> Iterator[tuple[Module, list[Def]]]:
     packaging = (source.text for path, source in project.sources.items() if basename(path) in PACKAGING_FILES)
     installed = [match.groups() for text in packaging for match in _CONSOLE_SCRIPT.finditer(text)]
     for module in project.modules:
@@ -79,7 +81,8 @@ def _scripts(project: Project, wrapping: set[Module]) -> Iterator[tuple[Module, 
         location = "/" + module.path.removesuffix(".py").removesuffix("/__init__")
         names = [name for dotted, name in installed if location.endswith("/" + dotted.replace(".", "/"))]
         commands = [node for node in module.tree.body if isinstance(node, Def) and node.name in names]
-        if commands or has_main_guard(module) or _is_flat_script(project, module, module in wrapping):
+        is_main = has_main_guard(module) or "automain" in module.attributes  # Sacred calls such a function
+        if commands or is_main or _is_flat_script(project, module, module in wrapping):
             yield module, commands
 
 

@@ -24,8 +24,10 @@ from codemods.analysis.syntax import (
     parent,
     text,
 )
+from codemods.analysis.torch_api import words
 from codemods.analysis.values import Class, Function, Namespace, Plain
 
+_BY_CONFIG = words("hydra.utils.instantiate hydra.utils.call hydra.utils.get_class hydra.utils.get_method")
 Definition = Def | ast.ClassDef
 _INERT_DECORATORS = (
     "no_grad",
@@ -82,6 +84,13 @@ class Graph:
             elif module.path.endswith(".py") and (start in path if start != "/" else self._is_plugin(module)):
                 yield module
 
+    def _is_library(self, module: Module) -> bool:
+        return (
+            module.path.endswith(".py")
+            and bool(module.nodes(ast.ClassDef))
+            and not (acts(module) or is_test(module))
+        )
+
     def _is_plugin(self, module: Module) -> bool:
         """Whether a file seems to be there for an import by name: only its own package imports it."""
         importers = self.project.importers.get(module.path, ())
@@ -108,6 +117,9 @@ class Graph:
                 *((node, module) for node in own),
             ]
             found += [(node, target) for node in own for target in self._named_in(node)]
+            # A `_target_` in Hydra's settings may name any class of the project.
+            for call in self.project.calls_in(module, _BY_CONFIG) if "hydra" in module.text else ():
+                found += [(call, it) for it in self.project.modules if self._is_library(it)]
             holders = [node.value for node in module.attributes.get("__dict__", ())]
             for call in module.calls("getattr", "vars", "getmembers"):
                 holders += call.args[:1]

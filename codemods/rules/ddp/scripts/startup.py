@@ -66,7 +66,7 @@ _LONGEST_GAP = 20
 
 
 def setup_edits(
-    project: Project, entry: EntryPoint, changes: list[Change], share_hashes: bool
+    project: Project, entry: EntryPoint, changes: list[Change], share_hashes: bool, first: Code = ()
 ) -> list[Insert]:
     script, body = entry.script, entry.script.tree.body
     edited = {_runner(change.node) for change in changes}
@@ -81,12 +81,14 @@ def setup_edits(
     end = _end_of_imports(script)
     calls = (it for it in _activity(project, script) if it.lineno > end or _needs_job(project, it, edited))
     needs += islice(calls, 1)
+    needs += script.attributes.get("automain", ())
 
     def code(*name: str) -> Code:
         setup: Code = (Support("setup"), "(", *name, ")")
-        return (Support("share_hash_seed"), "(", *name, ")\n", *setup) if share_hashes else setup
+        sharing: Code = (Support("share_hash_seed"), "(", *name, ")\n") if share_hashes else ()
+        return (*first, "\n" * bool(first), *sharing, *setup)
 
-    found = [Insert(first, code()) for command in entry.commands if (first := first_statement(command))]
+    found = [Insert(top, code()) for command in entry.commands if (top := first_statement(command))]
     guard = next((node for node in body if isinstance(node, ast.If) and is_main_guard(node)), None)
     if needs:
         is_imported = guard or entry.commands or script.path in project.importers

@@ -1,0 +1,196 @@
+"""A distributed path that a script has beside DataParallel, and the options that choose it.
+
+`torchrun train.py` takes the DataParallel path, converted. With one of those options, `setup()` does nothing.
+"""
+
+import ast
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+from codemods.analysis.project import Project
+from codemods.analysis.source import Module
+from codemods.analysis.syntax import argument, guards, last_name, module_of, parent, string, text
+from codemods.analysis.torch_api import words
+from codemods.editing.edits import Code, Support, quoted
+from codemods.rules.ddp.changes import Obstacle
+from codemods.rules.ddp.frameworks.dormant import Dormant, default_of
+from codemods.rules.ddp.frameworks.trainers import TRAINER_ADVICE, trainer_calls
+from codemods.rules.ddp.scripts.entry_points import EntryPoint, entry_points, own_processes
+from codemods.rules.ddp.tracing import options
+
+_ABOUT_RANKS = re.compile(
+    r"local_rank|^rank$|launcher|(^|_)dist($|_)|distrib|ddp|world|multi_?proc|parallel|horovod|deepspeed|accelerat"
+    r"|slurm|nodes|lightning|fabric|fsdp",
+    re.I,
+)
+_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
+_SPAWN = words("torch.multiprocessing.spawn torch.multiprocessing.start_processes")
+
+
+@dataclass(frozen=True)
+class OwnPath:
+    dormant: Dormant
+    """The code that only this path runs, as far as that is sure."""
+    calls: list[ast.Call] = field(default_factory=list)
+    """Those that start processes, and then those that wrap in DistributedDataParallel."""
+    chosen_by: Mapping[str, ast.Call | None] = field(default_factory=dict)
+    """The options that lead there, with their declarations."""
+    obstacles: list[Obstacle] = field(default_factory=list)
+
+
+def rank_variables(module: Module) -> list[ast.Constant]:
+    """Where a file names one of the environment variables that torchrun sets."""
+    names = module.strings(*_RANK_VARIABLES) if "RANK" in module.text or "WORLD_SIZE" in module.text else []
+    return [node for node in names if re.search("environ|getenv", ast.unparse(parent(node)))]
+
+
+def own_path(project: Project, entry: EntryPoint, ignored: Callable[[ast.AST], bool]) -> OwnPath:
+    reach = entry.reach
+    found = (it for m in reach.modules for it in (*own_processes(project, m), *trainer_calls(project, m)))
+    calls = sorted((call for call in found if call in reach and not ignored(call)), key=_is_wrap)
+    starts, nothing = [call for call in calls if not _is_wrap(call)], Dormant(project, reach, {})
+    if not calls:
+        return OwnPath(nothing)
+    declared = {name: it for m in reversed(reach.modules) for name, it in options(m).items() if it in reach}
+    if pinned := _deciding(project, entry, declared, starts or calls, calls):
+        return OwnPath(Dormant(project, reach, pinned), calls, {name: declared[name] for name in pinned})
+    if not starts and all(map(guards, calls)):  # without a process group, this script cannot get there
+        return OwnPath(nothing, calls)
+    if starts and _is_beyond_torchrun(project, entry, starts):
+        return OwnPath(nothing, calls, {"local_rank": declared.get("local_rank")})
+    return OwnPath(nothing, calls, obstacles=[_obstacle(project, entry, calls)])
+
+
+def is_dormant(project: Project, node: ast.AST) -> bool:
+    """Whether code runs only on a script's own path, where the support file is off."""
+    paths = [dormant for entry, dormant in project.fact(_dormant_code) if node in entry.reach]
+    return bool(paths) and all(node in dormant for dormant in paths)
+
+
+def _dormant_code(project: Project) -> list[tuple[EntryPoint, Dormant]]:
+    entries = project.fact(entry_points)
+    return [(entry, own_path(project, entry, lambda _: False).dormant) for entry in entries]
+
+
+def _is_wrap(call: ast.Call) -> bool:
+    return bool(re.fullmatch("DistributedDataParallel|.*DDP", last_name(call.func)))
+
+
+def _deciding(
+    project: Project,
+    entry: EntryPoint,
+    declared: Mapping[str, ast.Call],
+    starts: list[ast.Call],
+    calls: list[ast.Call],
+) -> dict[str, ast.Constant]:
+    """The fewest options whose defaults keep the script off its own path, and on DataParallel."""
+    defaults = {name: default_of(call) for name, call in declared.items() if _ABOUT_RANKS.search(name)}
+    pinned = {name: default for name, default in defaults.items() if default}
+    with_all = Dormant(project, entry.reach, pinned)
+    unreached = [call for call in calls if call in with_all]
+    if not set(starts) <= set(unreached):
+        return {}
+    for name in sorted(pinned, key=lambda name: "parallel" not in name):
+        others = {other: default for other, default in pinned.items() if other != name}
+        if all(call in Dormant(project, entry.reach, others) for call in unreached):
+            pinned = others
+    return {} if all(wrap in Dormant(project, entry.reach, pinned) for wrap in entry.wraps) else pinned
+
+
+def _is_beyond_torchrun(project: Project, entry: EntryPoint, starts: list[ast.Call]) -> bool:
+    """Whether each branch needs a rank that only an option or Slurm gives it, whatever the settings are."""
+    for module in entry.reach.modules:
+        asked = [node for node in rank_variables(module) if "RANK" in text(node)]
+        asked_too = project.calls_in(module, _SPAWN)
+        if "TrainingArguments" in module.text or any(node in entry.reach for node in (*asked, *asked_too)):
+            return False
+
+    def needs_a_rank(call: ast.Call) -> bool:
+        tests = [text(test) for test, _ in guards(call)]
+        is_told = argument(call, None, "rank") or any(
+            re.search(r"local_rank\W*[=!]= *-1", it) for it in tests
+        )
+        return last_name(call.func) == "init_process_group" and bool(tests and is_told)
+
+    return all(map(needs_a_rank, starts))
+
+
+def _is_complete(entry: EntryPoint, calls: list[ast.Call]) -> bool:
+    """Whether the path starts processes, wraps the model and divides the data."""
+    texts = (module.text for module in entry.reach.modules)
+    divides = any(re.search(r"Distributed\w*Sampler\(|num_replicas|num_shards", it) for it in texts)
+    return divides and _is_wrap(calls[-1]) and not _is_wrap(calls[0])
+
+
+def _obstacle(project: Project, entry: EntryPoint, calls: list[ast.Call]) -> Obstacle:
+    for call in (call for call in calls if call in trainer_calls(project, module_of(call))):
+        advice = TRAINER_ADVICE.format(script=entry.script.path)
+        return Obstacle(call, "it trains with a Hugging Face `Trainer`", advice)
+    name, wrap = last_name(calls[0].func), f"{module_of(entry.wraps[0]).path}:{entry.wraps[0].lineno}"
+    reason = f"it has a distributed path of its own, with `{name}`, and no option is seen to switch that off"
+    remedy = f"If you never take it, remove it. If you do, put the ignore comment on the wrap ({wrap})."
+    if _is_complete(entry, calls):
+        remedy = f"That path looks complete. {_how_to_start(project, entry, calls, {})} {remedy}"
+    return Obstacle(calls[0], reason, remedy)
+
+
+def _flags(name: str, option: ast.Call | None) -> list[str]:
+    return list(filter(None, map(string, option.args))) if option else [f"--{name}"]
+
+
+def _how_to_start(
+    project: Project, entry: EntryPoint, calls: list[ast.Call], chosen_by: Mapping[str, ast.Call | None]
+) -> str:
+    modules = entry.reach.modules
+    given = [it for name, option in chosen_by.items() if name != "local_rank" for it in _on(name, option)]
+    takes_rank = "local_rank" in chosen_by or any("local_rank" in options(module) for module in modules)
+    reads_rank = any("LOCAL_RANK" in text(it) for module in modules for it in rank_variables(module))
+    addresses = [argument(call, None, "init_method") for call in calls if not _is_wrap(call)]
+    command = " ".join([entry.script.path, *given])
+    if any(call in entry.reach for module in modules for call in project.calls_in(module, _SPAWN)):
+        command = f"python {command}"
+    elif all(addresses) and not any("env://" in module.text for module in modules):
+        return "Start each of its processes as before."
+    elif takes_rank and (chosen_by or not reads_rank):
+        # torch.distributed.launch now spells it --local-rank, which these scripts do not know.
+        command = f"torchrun --nproc-per-node N --no-python sh -c 'python {command} --local_rank=$LOCAL_RANK'"
+    else:
+        command = f"torchrun --nproc-per-node N {command}"
+    return f"Start it with `{command}`."
+
+
+def _on(name: str, option: ast.Call | None) -> Iterator[str]:
+    yield max(_flags(name, option), key=len)
+    if option and not argument(option, None, "action"):
+        yield "pytorch" if name == "launcher" else name.upper()
+
+
+def own_path_note(project: Project, entry: EntryPoint, path: OwnPath) -> str:
+    if not path.chosen_by or not _is_complete(entry, path.calls):
+        return ""
+    return (
+        f"{entry.script.path} also has a DistributedDataParallel path of its own, which looks complete and "
+        f"is left as it is. {_how_to_start(project, entry, path.calls, path.chosen_by)} It may train "
+        "otherwise than the DataParallel path, which is the one that plain torchrun repeats."
+    )
+
+
+def skipping_code(entry: EntryPoint, path: OwnPath) -> Code:
+    """The line that goes in front of `setup()`."""
+    listed: list[str] = []
+    for name, option in path.chosen_by.items():
+        value = getattr(default_of(option), "value", None) if option else -1
+        unless = "" if value is None or isinstance(value, bool) else f"!={value}"
+        listed += [flag + unless for flag in _flags(name, option)]
+    given = ", ".join(quoted(it, entry.script.tree.body[0]) for it in listed)
+    return (Support("skip_setup_with"), f"({given})") if listed else ()
+
+
+def selects_own_path(entry: EntryPoint, given: Mapping[str, str]) -> bool:
+    """Whether a command with these options and values makes a converted script skip `setup()`."""
+    listed = (string(it) or "" for call in entry.script.calls("skip_setup_with") for it in call.args)
+    pairs = (
+        (flag.lstrip("-").replace("-", "_"), off) for flag, _, off in (it.partition("!=") for it in listed)
+    )
+    return any(name in given and (not off or given[name] != off) for name, off in pairs)
