@@ -182,7 +182,7 @@ def loss_of(job: Workload, model: Any, inputs: Any, labels: Any) -> Any:
         inputs, labels, order = gather(inputs), gather(labels), torch.randperm(len(inputs))
         outputs = model(0.7 * inputs + 0.3 * inputs[order])
         return 0.7 * criterion(outputs, labels) + 0.3 * criterion(outputs, labels[order])
-    if torch.is_tensor(inputs):
+    if not isinstance(model, nn.DataParallel):  # written by hand
         return criterion(model(inputs), labels)
     if labels.ndim == 1:  # as in a loop that also reads the scores, for its accuracy
         return criterion(run(model, inputs), gather(labels))

@@ -145,13 +145,13 @@ class Calls:
             scope = body if isinstance(body, Callable) else None
             for call in within(body, ast.Call):
                 if scope or not function_of(call):
-                    found += self._run_by(call)
+                    found += self.run_by(call)
             if isinstance(body, Callable) and (cls := class_around(body.args)):
                 found += self._properties_read(body, cls)
             self._called[body] = list(dict.fromkeys(found))
         return self._called[body]
 
-    def _run_by(self, call: ast.Call) -> list[Callable]:
+    def run_by(self, call: ast.Call) -> list[Callable]:
         """Inference is costly, so it is spent only on names that the project defines or stores."""
         found: list[Callable] = []
         for node in (call.func, *arguments(call)):

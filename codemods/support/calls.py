@@ -29,6 +29,15 @@ def _sample(tensors: Iterable[Any]) -> list[float]:
     return [value for t in dense for value in t[:: len(t) // 64 | 1].real.float().tolist()]
 
 
+def _to_split(inputs: Any) -> list[Any]:
+    """The tensors among a model's inputs. An object that held them all would run whole on every rank."""
+    tensors = [it for it in _leaves(inputs) if torch.is_tensor(it) or hasattr(type(it), "is_shard")]
+    for it in () if tensors else _leaves(inputs):
+        if not callable(it) and any(map(torch.is_tensor, _leaves(getattr(it, "__dict__", None)))):
+            raise TypeError(f"A {type(it).__name__} cannot be split. Pass its tensors, or a dict of them.")
+    return tensors
+
+
 @contextmanager
 def _as_replica(module: torch.nn.Module) -> Iterator[list[torch.Tensor]]:
     """What forward() assigns is lost, as under DataParallel. Yields the buffers that it may change."""
@@ -73,7 +82,7 @@ class _Call:
 
     def scatter(self, inputs: Any) -> Any:
         """This rank's chunk. A rank without one runs the first, and its outputs are dropped."""
-        self.inputs = [it for it in _leaves(inputs) if torch.is_tensor(it) or hasattr(type(it), "is_shard")]
+        self.inputs = _to_split(inputs)
         for tensor in self.inputs:
             self.count = min(self.count, sum(map(bool, _chunk_sizes(tensor.size(self.dim)))) or self.count)
         return _map(lambda it: self._chunk(it) if any(it is t for t in self.inputs) else it, inputs)
@@ -102,6 +111,8 @@ class _Call:
                 outputs = forward()
             description = describe(outputs)
         except Exception as error:  # DataParallel raised it in the caller, so every rank does
+            if hasattr(error, "_is_shared"):
+                raise
             _exchange(purpose, error=error)
         reports = _exchange(purpose, (description, samples, [tuple(buffer.shape) for buffer in buffers]))
         for _, others, _ in reports:

@@ -8,6 +8,7 @@ from typing import Any, Callable, ClassVar, Sequence
 import torch
 import torch.distributed as dist
 
+from .exchange import _look_for_errors
 from .job import _Job, rank
 
 
@@ -48,6 +49,7 @@ class _Gather(torch.autograd.Function):
         whole = rows.new_empty(sum(sizes), *rows.shape[1:])
         parts, group = whole.split(sizes), _Job.groups[rows.device.type]
         parts[rank()].copy_(rows)
+        _look_for_errors("a gather")
         sent = [(source, p.view(-1).view(torch.uint8)) for source, p in enumerate(parts) if p.numel()]
         for work in [dist.broadcast(data, source, group, async_op=True) for source, data in sent]:
             work.wait()

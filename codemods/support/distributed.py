@@ -45,11 +45,13 @@ class _Distributed(_Wrapper, DistributedDataParallel):  # type: ignore[misc]
         trained = [p for p in call.parameters if p.requires_grad] if torch.is_grad_enabled() else []
         if trained:
             self._register(trained)
+        on_backward = functools.partial(self._expect_gradients, self._nodes, self.require_backward_grad_sync)
+        # Backward comes last to what was made first. DDP then starts once no rank can fail any more.
+        call.anchor = _Anchor.apply(on_backward, *trained) if _Job.shares_errors else None
         with self.no_sync():  # backward turns it on
             forward = functools.partial(self._ddp_forward, self.module) if trained else self.module
             outputs, descriptions = call.run(lambda: forward(*inputs, **kwargs), call.describe)
-        on_backward = functools.partial(self._expect_gradients, self._nodes, self.require_backward_grad_sync)
-        call.anchor = _Anchor.apply(on_backward, *trained)
+        call.anchor = call.anchor if _Job.shares_errors else _Anchor.apply(on_backward, *trained)
         return call.gather(outputs, descriptions)
 
     def _register(self, trained: list[Any]) -> None:
@@ -78,8 +80,8 @@ class _Distributed(_Wrapper, DistributedDataParallel):  # type: ignore[misc]
         """DDP reduces one backward pass after each forward pass, so each gets an empty forward pass."""
         if nodes is not self._nodes:
             _stop("parameters were frozen between a forward and its backward. Wrap with ddp.DataParallel.")
-        if _Job.debug:
-            _exchange("a backward pass")
+        if _Job.debug or _Job.shares_errors:
+            _exchange("a backward pass", kind="check")
         before, self.require_backward_grad_sync = self.require_backward_grad_sync, synchronize
         with torch.enable_grad():
             self._ddp_forward(nn.Identity(), None)

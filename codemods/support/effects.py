@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import io
 import os
-from contextlib import suppress
-from typing import Any, Callable
+import signal
+import threading
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, Callable, Iterator
 
 import torch
 
@@ -21,7 +23,7 @@ def _on_own_gpu() -> dict[str, str]:
 def barrier() -> None:
     """Waits until every rank has come this far."""
     if _in_lockstep():
-        _exchange("a barrier")
+        _exchange("a barrier", kind="write")
 
 
 def same(value: Any) -> Any:
@@ -32,8 +34,20 @@ def same(value: Any) -> Any:
     with suppress(Exception):  # such as an open file, for which the others get None
         torch.save(value if rank() == 0 else None, file)
         data = file.getvalue()
-    data = _exchange("a shared value", data)[0]
+    data = _exchange("a shared value", data, kind="write")[0]
     return value if rank() == 0 else data and torch.load(io.BytesIO(data), _on_own_gpu(), weights_only=False)
+
+
+@contextmanager
+def _holding(*numbers: int) -> Iterator[None]:
+    """These signals take effect afterwards, so that a write that has begun gets its time."""
+    held: set[int] = set()
+    with ExitStack() as cleanup:
+        cleanup.callback(lambda: list(map(signal.raise_signal, held)))
+        for number in numbers if threading.current_thread() is threading.main_thread() else ():
+            before = signal.signal(number, lambda number, _: held.add(number))
+            cleanup.callback(signal.signal, number, before or signal.SIG_DFL)
+        yield
 
 
 def _run_alone(chosen: bool, action: Callable[[], Any]) -> Any:
@@ -44,7 +58,7 @@ def _run_alone(chosen: bool, action: Callable[[], Any]) -> Any:
             result = action() if chosen else None
     except Exception as error:
         _exchange("a side effect", error=error)
-    _exchange("a side effect")
+    _exchange("a side effect", kind="write")
     return result
 
 
@@ -54,12 +68,7 @@ def once(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)  # each rank has a buffer of its own to fill
     if not _in_lockstep():
         return function(*args, **kwargs) if rank() == 0 or _Job.mode == "alone" else None
-    return same(_run_alone(rank() == 0, lambda: function(*args, **kwargs)))
-
-
-def save(*args: Any, **kwargs: Any) -> None:
-    """torch.save on rank 0. The file is complete before any rank goes on."""
-    once(torch.save, *args, **kwargs)
+    return same(_run_alone(rank() == 0, _holding(signal.SIGTERM)(lambda: function(*args, **kwargs))))
 
 
 def fresh_seed(chosen: Any = None) -> Any:

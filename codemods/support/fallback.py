@@ -7,6 +7,7 @@ from typing import Any, Sequence
 import torch
 from torch import nn
 
+from .calls import _to_split
 from .chunks import _leaves, _map
 from .distributed import _Distributed  # noqa: F401  # `load` takes the wrapper that is defined last
 from .job import is_distributed
@@ -61,6 +62,8 @@ class DataParallel(_Wrapper):
             return [it] * (sum(map(bool, it.sizes)) if hasattr(type(it), "is_shard") else len(device_ids))
 
         whole = inputs, kwargs or {}
+        if len(device_ids) > 1 and type(self).scatter is DataParallel.scatter:
+            _to_split(whole)
         rows = map(iter, zip(*map(chunks_of, _leaves(whole))))
         return tuple(zip(*(_map(lambda _, row=row: next(row), whole) for row in rows)))  # type: ignore[misc]
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import multiprocessing
 import os
+import re
 import sys
 import threading
 from contextlib import contextmanager
@@ -18,7 +19,9 @@ class _Job:
     groups: ClassVar[dict[str, Any]] = {}  # by device type; the default group is left to DDP and the script
     pending: ClassVar[list[Any]] = []  # (function, argument) that all ranks call after the next exchange
     mode = ""  # "apart" while each rank runs its own chunk, "alone" while the others wait
-    stdout, stopped, debug = 1, False, bool(os.environ.get("DDP_SUPPORT_DEBUG"))
+    stdout, debug = 1, bool(os.environ.get("DDP_SUPPORT_DEBUG"))
+    shares_errors = False  # whether ranks look for each other's errors before every collective
+    is_alone = stopped = False  # whether another rank has gone, and whether this one was told to end
 
 
 def is_distributed() -> bool:
@@ -34,11 +37,19 @@ def world_size() -> int:
     return int(os.environ["WORLD_SIZE"]) if is_distributed() else 1
 
 
+def _own_error() -> Any:
+    """The exception that this rank is handling, unless the other ranks know of it."""
+    error = sys.exc_info()[1]
+    return None if hasattr(error, "_is_shared") else error
+
+
 def _in_lockstep() -> bool:
     """Whether every rank is sure to come here too, so that a collective cannot hang."""
     in_own_thread = not threading.current_thread().name.startswith(("MainThread", "Dummy"))  # autograd's
-    interrupted = isinstance(sys.exc_info()[1], KeyboardInterrupt)
-    return _Job.pid == os.getpid() and not (_Job.mode or in_own_thread or interrupted)
+    # These strike one rank at any place, while the others may be stuck in a backward pass.
+    sudden = "KeyboardInterrupt|DataLoader worker" + "|OutOfMemory" * (not _Job.shares_errors)
+    is_struck = re.search(sudden, repr(_own_error()))
+    return _Job.pid == os.getpid() and not (_Job.mode or in_own_thread or is_struck)
 
 
 @contextmanager

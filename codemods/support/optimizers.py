@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .exchange import _exchange
+from .exchange import _exchange, _look_for_errors
 from .job import _in_lockstep, _Job, world_size
 
 # The parameters whose gradients a wrapper or a hook reduces, by their id.
@@ -20,6 +20,7 @@ def _averaged(grad: Any) -> Any:
     if grad is None or grad.is_sparse or grad.requires_grad or not _in_lockstep():
         return grad
     grad = (grad / world_size()).contiguous()
+    _look_for_errors("a gradient")
     dist.all_reduce(grad, group=_Job.groups[grad.device.type])
     return grad
 

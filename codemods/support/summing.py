@@ -8,7 +8,7 @@ from typing import Any, Callable, ClassVar
 import torch
 import torch.distributed as dist
 
-from .exchange import _stop
+from .exchange import _look_for_errors, _stop
 from .job import _Job
 
 
@@ -21,6 +21,7 @@ class _Sum(torch.autograd.Function):
     def forward(ctx: Any, part: torch.Tensor, call: Any, anchor: Any) -> Any:
         ctx.call = call  # keeps it alive for a second derivative
         total = part.clone(memory_format=torch.contiguous_format)
+        _look_for_errors("a sum")
         dist.all_reduce(total, group=_Job.groups[total.device.type])
         return total
 

@@ -188,3 +188,21 @@ def test_code_that_is_added_to_a_sharded_loop_is_mended():
 def test_a_loader_that_a_thread_reads_stays_torchs():
     files = script(("in loader", "in BackgroundGenerator(loader)"))
     assert b"ddp.DataLoader" not in rewritten(files, "ddp", shard=True)["train.py"]
+
+
+@pytest.mark.parametrize(
+    ("edits", "is_reduced"),
+    [
+        ([before_model("x = F.interpolate(x, 8)")], True),
+        ([("criterion(out, y)", "criterion(out.view(-1, 4), y.view(-1))")], True),
+        ([], False),  # one row of scores for each sample is cheap to gather
+        ([before_model("x = F.interpolate(x, 8)"), afterwards("print(out.sum())")], False),
+    ],
+)
+def test_a_loop_with_whole_batches_reduces_a_loss_on_large_outputs(edits, is_reduced):
+    files = rewritten(script(*edits), "ddp")
+    text = files["train.py"].decode()
+    assert ("ddp.run_apart(model, x)" in text, "ddp.loss(criterion, out" in text) == (is_reduced, is_reduced)
+    assert "ddp.shards" not in text
+    files["train.py"] = text.replace("loss.backward()", "loss.backward(); show(out)").encode()
+    assert len(findings(files, "partial-batch")) == is_reduced

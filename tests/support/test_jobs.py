@@ -114,6 +114,7 @@ def test_a_large_buffer_follows_rank_zero(jobs):
         ("layer_outside_the_model", "finds in a list or a closure"),
         ("loss_reads_a_stored_tensor", "without passing through its outputs"),
         ("loader_passes_to_a_thread", "with torch's own DataLoader"),
+        ("input_is_an_object", "A SimpleNamespace cannot be split"),
         ("output_is_a_number", "returns a float cannot be split"),
     ],
 )

@@ -1,6 +1,13 @@
 """The conversion from DataParallel to DistributedDataParallel."""
 
 from codemods.rules.base import Rule
-from codemods.rules.ddp import conversion, launch_lines, partial_batch, sharding
+from codemods.rules.ddp import caught_error, conversion, launch_lines, partial_batch, reduced_loss, sharding
 
-RULES: tuple[Rule, ...] = (conversion.RULE, launch_lines.RULE, sharding.RULE, partial_batch.RULE)
+RULES: tuple[Rule, ...] = (
+    conversion.RULE,
+    caught_error.RULE,
+    launch_lines.RULE,
+    sharding.RULE,
+    reduced_loss.RULE,
+    partial_batch.RULE,
+)

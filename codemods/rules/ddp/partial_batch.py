@@ -1,26 +1,36 @@
 """Code that was added to a sharded loop, and takes one rank's rows for a tensor."""
 
+import ast
 from collections.abc import Iterator
 
 from codemods.analysis.project import Project
 from codemods.analysis.syntax import text
-from codemods.editing.edits import fix
+from codemods.editing.edits import Edit, fix
 from codemods.rules.base import Diagnosis, Example, Rule
 from codemods.rules.ddp.loops.iteration import Unfit, iterations
-from codemods.rules.ddp.loops.plans import plan
+from codemods.rules.ddp.loops.plans import output_edits, plan
 
 
 def _find(project: Project) -> Iterator[Diagnosis]:
-    modules = (module for module in project.mentioning("shards") if module.calls("shards"))
-    for iteration in (it for module in modules for it in iterations(project, module) if it.is_sharded):
+    edits: dict[ast.AST, tuple[Edit, ...]] = {}
+    for module in project.mentioning("shards"):
+        for iteration in iterations(project, module) if module.calls("shards") else ():
+            try:
+                edits |= plan(project, iteration).edits if iteration.is_sharded else {}
+            except Unfit as unfit:
+                yield _without_a_fix(unfit)
+    for call in project.calls_to("ddp_support.run_apart"):
         try:
-            edits = plan(project, iteration).edits
+            edits |= output_edits(project, call)
         except Unfit as unfit:
-            remedy = "Pass it through `ddp.gather` first, or loop over the loader itself."
-            yield Diagnosis(unfit.node, f"In this sharded loop {unfit.reason}. {remedy}")
-            continue
-        for node, own in edits.items():
-            yield Diagnosis(node, f"In this sharded loop `{text(node)}` has only one rank's rows.", fix(*own))
+            yield _without_a_fix(unfit)
+    for node, own in edits.items():
+        yield Diagnosis(node, f"In this sharded loop `{text(node)}` has only one rank's rows.", fix(*own))
+
+
+def _without_a_fix(unfit: Unfit) -> Diagnosis:
+    remedy = "Pass it through `ddp.gather` first, or loop over the loader itself."
+    return Diagnosis(unfit.node, f"In this sharded loop {unfit.reason}. {remedy}")
 
 
 RULE = Rule(

@@ -13,6 +13,7 @@ import socket
 import subprocess
 import sys
 import time
+import types
 import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -25,6 +26,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from codemods.support import effects, files, loading, trackers
+from codemods.support.checkpoints import save
 from codemods.support.compiling import compile_model
 from codemods.support.distributed import parallelize
 from codemods.support.fallback import DataParallel
@@ -76,7 +78,7 @@ def slow_rank_and_slow_write():
     try:
         effects.once(os.mkdir, "out")
     except FileExistsError:
-        effects.save(torch.ones(1), "out/model.pt")
+        save(torch.ones(1), "out/model.pt")
     with files.open_once("out/log.csv", "a", newline="") as log:
         time.sleep(0.3 * (1 - rank()))
         csv.writer(log).writerow([1, 2])
@@ -234,7 +236,7 @@ def hooks_on_one_rank():
 
 @case
 def signal_handler_and_random_download():
-    on_signal(signal.SIGUSR1, lambda *_: effects.save(1, "preempted.pt"))
+    on_signal(signal.SIGUSR1, lambda *_: save(1, "preempted.pt"))
     if rank() == 1:
         signal.raise_signal(signal.SIGUSR1)
     drawn = effects.main_first(lambda: [random.random(), np.random.rand(), torch.rand(()).item()])
@@ -365,6 +367,13 @@ def output_is_a_number():
     module = nn.Linear(4, 2)
     module.register_forward_hook(lambda _, inputs, out: (out, 1.5))
     steps(module=module)
+
+
+@case
+def input_is_an_object():
+    module = nn.Identity()
+    module.register_forward_hook(lambda _, inputs, batch: batch.rows)
+    parallelize(module)(types.SimpleNamespace(rows=torch.ones(4, 2)))
 
 
 def fork_rank(name, index, port):

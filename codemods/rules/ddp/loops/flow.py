@@ -236,7 +236,7 @@ class Flow:
             return Uses(losses=frozenset([call]))
         if is_variable(project, call):
             return self._through(node, call)
-        if _is_model(project, call):
+        if is_model(project, call):
             return _read(node) if self._finds_losses else Uses(models=frozenset([call]))
         return self._entered(node, call)
 
@@ -293,7 +293,7 @@ def is_loss(project: Project, call: ast.Call) -> bool:
     return any(re.fullmatch(r"torch\.nn\..*(Loss|_loss|cross_entropy\w*|kl_div)", name) for name in names)
 
 
-def _is_model(project: Project, call: ast.Call) -> bool:
+def is_model(project: Project, call: ast.Call) -> bool:
     """A guess too many is harmless: the helper gathers the batch for anything but a wrapper."""
     function = call.func
     model = function.value if isinstance(function, ast.Attribute) and function.attr == "forward" else function

@@ -19,7 +19,7 @@ from codemods.analysis.syntax import (
 from codemods.editing.edits import AddArgument, Edit, Insert, Support, replace
 from codemods.rules.ddp.changes import is_support_call
 from codemods.rules.ddp.loops.datasets import effect_of_loading, has_own_batches
-from codemods.rules.ddp.loops.flow import Flow, Uses, is_occasional, is_variable
+from codemods.rules.ddp.loops.flow import Flow, Uses, is_model, is_occasional, is_variable
 from codemods.rules.ddp.loops.iteration import Iteration, Unfit, iterations, receivers
 from codemods.rules.ddp.scripts.entry_points import entry_points
 
@@ -30,6 +30,14 @@ class Plan:
     """By the place that needs them."""
     gathers_input: bool
     """Whether every rank still receives what the model is given."""
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """A model's outputs go to losses alone, and so can stay on their ranks."""
+
+    losses: frozenset[ast.Call]
+    edits: tuple[Edit, ...]
 
 
 def reached_iterations(project: Project) -> dict[Iteration, set[str]]:
@@ -69,6 +77,23 @@ def plan(project: Project, iteration: Iteration) -> Plan:
     if not iteration.is_sharded:
         edits[iteration.loader] = (replace(iteration.loader, Support("shards"), "(", iteration.loader, ")"),)
     return Plan(edits, bool(whole))
+
+
+def reduction(project: Project, call: ast.Call) -> Reduction | None:
+    """For a call of a wrapped model that is given a whole batch."""
+    try:
+        outputs = _uses(Flow(project, finds_losses=True), [call])
+    except Unfit:
+        return None
+    if not (is_model(project, call) and _stay_apart(project, call, outputs)):
+        return None
+    edits = _edits(project, outputs | Uses(models=frozenset([call])), {call})
+    return Reduction(outputs.losses, tuple(edit for _, own in edits for edit in own))
+
+
+def output_edits(project: Project, call: ast.Call) -> dict[ast.AST, tuple[Edit, ...]]:
+    """What the uses of `ddp.run_apart`'s result still need."""
+    return dict(_edits(project, _uses(Flow(project, finds_losses=True), [call]), {call}))
 
 
 def _uses(flow: Flow, starts: list[ast.expr]) -> Uses:
