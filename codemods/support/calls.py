@@ -38,6 +38,11 @@ def _to_split(inputs: Any) -> list[Any]:
     return tensors
 
 
+def _is_cache(output: Any) -> bool:
+    """transformers' past_key_values, which DataParallel could not take back. `...` takes its place."""
+    return any(kind.__name__ == "Cache" for kind in type(output).__mro__)
+
+
 @contextmanager
 def _as_replica(module: torch.nn.Module) -> Iterator[list[torch.Tensor]]:
     """What forward() assigns is lost, as under DataParallel. Yields the buffers that it may change."""
@@ -132,7 +137,7 @@ class _Call:
 
     def _join(self, output: Any, column: Any) -> Any:
         if output is None or not any(column):
-            return output
+            return ... if _is_cache(output) else output
         lengths, others, dtypes, tracked = zip(*column)
         if len(set(others)) > 1:
             raise RuntimeError(f"The chunks' outputs cannot be joined: their other sizes are {others}.")
@@ -146,7 +151,7 @@ class _Call:
     def describe(self, outputs: Any) -> list[Any]:
         shapes = []
         for output in _leaves(outputs):
-            if not (torch.is_tensor(output) or output in (None, (), [], {})):
+            if not (torch.is_tensor(output) or output in (None, (), [], {}) or _is_cache(output)):
                 raise TypeError(f"A model that returns a {type(output).__name__} cannot be split.")
             shape = torch.is_tensor(output) and list(torch.atleast_1d(output).shape)
             shapes.append(shape and (shape.pop(self.dim), tuple(shape), output.dtype, output.requires_grad))

@@ -17,7 +17,7 @@ from .wrapper import _can_split, _Wrapper
 
 def _concatenate(outputs: Sequence[Any], dim: int) -> Any:
     def join(*parts: Any) -> Any:
-        if not (torch.is_tensor(parts[0]) or parts[0] in (None, (), [], {})):
+        if not (torch.is_tensor(parts[0]) or parts[0] in (None, (), [], {}, ...)):
             raise TypeError(f"A model that returns a {type(parts[0]).__name__} cannot be split.")
         return torch.cat(list(map(torch.atleast_1d, parts)), dim) if torch.is_tensor(parts[0]) else parts[0]
 

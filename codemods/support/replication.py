@@ -10,7 +10,7 @@ from typing import Any, Sequence
 import torch
 from torch import nn
 
-from .calls import _Call, _sample
+from .calls import _Call, _is_cache, _sample
 from .chunks import _broadcast, _Gather, _leaves, _map, _Scatter
 from .exchange import _stop
 from .job import _Job, is_distributed, rank, world_size
@@ -34,7 +34,7 @@ class _Packer(pickle.Pickler):
 
     def persistent_id(self, item: Any) -> int | None:
         if not isinstance(item, torch.Tensor):
-            return None
+            return -1 if _is_cache(item) else None
         self.tensors.append(item)
         return len(self.tensors) - 1
 
@@ -44,8 +44,8 @@ class _Unpacker(pickle.Unpickler):
         super().__init__(io.BytesIO(skeleton))
         self.tensors = tensors
 
-    def persistent_load(self, index: int) -> torch.Tensor:
-        return self.tensors[index]
+    def persistent_load(self, index: int) -> Any:
+        return self.tensors[index] if index >= 0 else ...
 
 
 class _ReplicaCall(_Call):

@@ -90,6 +90,10 @@ def test_a_model_is_compiled_once_around_or_inside_the_wrapper(jobs):
     assert weights[0] == weights[1] == weights[2] == weights[3]
 
 
+def test_a_cache_of_transformers_is_dropped(jobs):
+    assert shared_report(jobs / "output_holds_a_cache") == [[6, "Ellipsis"]] * 2
+
+
 def test_a_shared_value_may_be_long(jobs):
     assert shared_report(jobs / "long_messages") == 5_000_000
 

@@ -362,6 +362,18 @@ def forward_writes_a_parameter():
     steps(module=module)
 
 
+class Cache:
+    pass
+
+
+@case
+def output_holds_a_cache():
+    module = nn.Linear(4, 2)
+    module.register_forward_hook(lambda _, inputs, out: {"logits": out, "past_key_values": Cache()})
+    outputs = [wrap(module)(torch.ones(6, 4)) for wrap in (parallelize, DataParallel)]
+    report([[len(it["logits"]), repr(it["past_key_values"])] for it in outputs])
+
+
 @case
 def output_is_a_number():
     module = nn.Linear(4, 2)
