@@ -201,6 +201,8 @@ def test_a_save_keeps_links_and_modes_and_leaves_no_draft(root, name):
             "\nfor step in range(9):\n    try:\n        train_step(step)\n    except:\n        pass",
             "share_errors",
         ),
+        ("def fit():\n    try:\n        train_step(0)\n    except:\n        pass\nfit()", "share_errors"),
+        ("def fit():\n    try:\n        while 1: train_step(0)\n    except:\n        pass\nfit()", ""),
         ("try:\n    train_step(0)\nfinally:\n    print('done')", ""),
         ("try:\n    train_step(0)\nexcept Exception as error:\n    print(error)", ""),
         ("try:\n    train_step(0)\nexcept RuntimeError:\n    print('failed')\n    raise", ""),

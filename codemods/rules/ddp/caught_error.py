@@ -6,7 +6,7 @@ except RuntimeError: continue      # or `except KeyboardInterrupt`, `finally: sa
 
 import ast
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 
 from codemods.analysis.project import Project
 from codemods.analysis.source import Module
@@ -45,7 +45,7 @@ def _find(project: Project) -> Iterator[Diagnosis]:
 
 def _in_module(project: Project, module: Module) -> Iterator[tuple[ast.stmt, Diagnosis]]:
     for block in module.nodes(ast.Try):
-        resuming = [handler for handler in block.handlers if _resumes(block, handler)]
+        resuming = [handler for handler in block.handlers if _resumes(project, block, handler)]
         is_stopped = any("KeyboardInterrupt" in _caught(handler) for handler in block.handlers)
         if not (resuming or is_stopped or _writes(project, [*block.handlers, *block.finalbody])):
             continue
@@ -89,17 +89,25 @@ def _caught(handler: ast.ExceptHandler) -> str:
     return text(handler.type) if handler.type else "BaseException"
 
 
-def _resumes(block: ast.Try, handler: ast.ExceptHandler) -> bool:
+def _resumes(project: Project, block: ast.Try, handler: ast.ExceptHandler) -> bool:
     """Whether training may go on after this handler has caught a lack of memory."""
     last = handler.body[-1]
     ends = isinstance(last, ast.Expr) and last_name(getattr(last.value, "func", last)) in ("exit", "_exit")
     goes_on = any(isinstance(it, ast.Continue | ast.Return) for it in ast.walk(handler))
     if not goes_on and (ends or isinstance(last, ast.Raise)):
         return False
-    may_repeat = function_of(block) or any(isinstance(it, ast.For | ast.While) for it in ancestors(block))
-    return bool(
-        _OUT_OF_MEMORY.search(_caught(handler)) or (may_repeat and _ANY_ERROR.search(_caught(handler)))
-    )
+    if _OUT_OF_MEMORY.search(_caught(handler)):
+        return True
+    return bool(_ANY_ERROR.search(_caught(handler))) and _may_repeat(project, block)
+
+
+def _may_repeat(project: Project, block: ast.Try) -> bool:
+    """Not so for a `try` around the whole training, after which the script ends."""
+    if any(isinstance(it, ast.For | ast.While) for it in ancestors(block)):
+        return True
+    nodes = (node for code in _reached(project, block.body) for node in ast.walk(code))
+    loops = (node for node in nodes if isinstance(node, ast.For | ast.While))
+    return bool(function_of(block)) and not any(_runs_model(project, loop.body) for loop in loops)
 
 
 def _is_shared(statement: ast.stmt) -> bool:
@@ -116,15 +124,17 @@ def _exit_methods(project: Project, context: ast.expr) -> list[ast.AST]:
     return [member for member in members if getattr(member, "name", "") == "__exit__"]
 
 
-def _calls(project: Project, code: Iterable[ast.AST]) -> Iterator[ast.Call]:
-    """Those in the code itself, and in the functions that it can run."""
-    own = [call for node in code for call in within(node, ast.Call)]
-    yield from own
-    for function in project.calls.reach(it for call in own for it in project.calls.run_by(call)):
-        yield from within(function, ast.Call)
+def _reached(project: Project, code: Sequence[ast.AST]) -> list[ast.AST]:
+    """The code itself, and the functions that it can run."""
+    calls = (call for node in code for call in within(node, ast.Call))
+    return [*code, *project.calls.reach(it for call in calls for it in project.calls.run_by(call))]
 
 
-def _writes(project: Project, code: Iterable[ast.AST]) -> bool:
+def _calls(project: Project, code: Sequence[ast.AST]) -> Iterator[ast.Call]:
+    return (call for node in _reached(project, code) for call in within(node, ast.Call))
+
+
+def _writes(project: Project, code: Sequence[ast.AST]) -> bool:
     return any(last_name(it.func) in _WRITES and is_support_call(project, it) for it in _calls(project, code))
 
 
