@@ -60,7 +60,8 @@ class _Wrapper(nn.DataParallel):  # type: ignore[type-arg]
         """Pickles as the nn.DataParallel that it replaces, so that the file loads without this module."""
         state, kind = self.__getstate__(), nn.DataParallel if _Wrapper in type(self).__bases__ else type(self)
         if is_distributed():
-            state["device_ids"] = list(range(int(os.environ["LOCAL_WORLD_SIZE"])))
+            state["was_split"] = len(self.device_ids) > 1  # even if each node has one GPU
+            state["device_ids"] = list(range(min(int(os.environ["LOCAL_WORLD_SIZE"]), len(self.device_ids))))
         return copyreg._reconstructor, (kind, object, None), state  # type: ignore[attr-defined]
 
 
@@ -73,7 +74,9 @@ def load(file: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
     loaded = torch.load(file, own_device(map_location), *args, **kwargs)
     layers = (layer for it in _leaves(loaded) if isinstance(it, nn.Module) for layer in it.modules())
     for wrapper in (layer for layer in layers if isinstance(layer, nn.DataParallel)):
-        if type(wrapper) is nn.DataParallel and len(wrapper.device_ids) != 1:
+        if type(wrapper) is nn.DataParallel and (
+            len(wrapper.device_ids) != 1 or getattr(wrapper, "was_split", False)
+        ):
             wrapper.__class__ = _Wrapper.__subclasses__()[-1]  # the fallback, if this file has it
         vars(wrapper).setdefault("dim", 0)  # one that was made without GPUs has none
         _Wrapper._use_ranks(wrapper, world_size() if isinstance(wrapper, _Wrapper) else 1)  # type: ignore[arg-type]

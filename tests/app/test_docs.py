@@ -28,6 +28,7 @@ NOT_RUN = {
     r"migrate-ddp .* --pr$": "it pushes to a host; test_sharing.py has a stand-in",
     r"migrate-ddp .* --launcher \"srun ": "it needs Slurm; test_launching.py has a stand-in",
     r"migrate-ddp migrate COPY ": "it is a pattern for other people's repositories",
+    r"MIGRATE_DDP_VIRTUAL_GPU_ROUNDING=": "the tests of virtual GPUs run that mode",
     r"python (-m )?benchmarks\b": "it is a benchmark",
 }
 

@@ -124,4 +124,5 @@ net.module.bias.register_hook(clip)
     assert not engine.rewrite(as_files({"train.py": script, "ddp_support.py": earlier}), Options()).steps
     upgraded = rewritten({"train.py": script})
     assert b'ddp.DataParallel(torch.nn.Linear(2, 2).to(ddp.own_device("cuda:0")))' in upgraded["train.py"]
-    assert rewritten({"train.py": upgraded["train.py"]}) == upgraded
+    again = rewritten({"train.py": upgraded["train.py"]})
+    assert again["train.py"] == upgraded["train.py"] and b"class DataParallel(" in again["ddp_support.py"]

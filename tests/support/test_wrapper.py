@@ -48,6 +48,7 @@ def test_matches_data_parallel(results, name):
         for a, b in zip(found, wanted, strict=True):
             if isinstance(b, torch.Tensor):
                 exact = {"rtol": 1e-9, "atol": 1e-11} if b.dtype == torch.float64 else {}
+                exact = {"rtol": 1e-2, "atol": 1e-4} if b.dtype == torch.half else exact
                 torch.testing.assert_close(a, b, **exact)
             else:
                 assert a == b

@@ -533,6 +533,7 @@ def checkpoint_around_the_wrapper_and_inside_it():
         return checkpoint(lambda hidden: m.b(F.dropout(hidden)), m.a(x), use_reentrant=False)
 
     model = parallelize(Custom(forward))
+    torch.rand(1, device="cuda")  # a state that is restored to a fresh one counts as a new seed
 
     def step(x, y):
         outputs = [checkpoint(model, x.requires_grad_() * k, use_reentrant=True) for k in (1, 2)]
