@@ -90,6 +90,10 @@ def test_a_model_is_compiled_once_around_or_inside_the_wrapper(jobs):
     assert weights[0] == weights[1] == weights[2] == weights[3]
 
 
+def test_a_cache_of_transformers_is_dropped(jobs):
+    assert shared_report(jobs / "output_holds_a_cache") == [[6, "Ellipsis"]] * 2
+
+
 def test_a_shared_value_may_be_long(jobs):
     assert shared_report(jobs / "long_messages") == 5_000_000
 
@@ -114,6 +118,7 @@ def test_a_large_buffer_follows_rank_zero(jobs):
         ("layer_outside_the_model", "finds in a list or a closure"),
         ("loss_reads_a_stored_tensor", "without passing through its outputs"),
         ("loader_passes_to_a_thread", "with torch's own DataLoader"),
+        ("input_is_an_object", "A SimpleNamespace cannot be split"),
         ("output_is_a_number", "returns a float cannot be split"),
     ],
 )
