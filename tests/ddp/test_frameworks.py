@@ -65,6 +65,7 @@ def test_an_option_that_leads_to_the_own_path_turns_setup_off(options, start, li
         (LOCAL_RANK, INIT),
         (LOCAL_RANK.replace("-1", "int(os.getenv('LOCAL_RANK', -1))"), f"if args.local_rank != -1: {INIT}"),
         (LOCAL_RANK, f"args.local_rank = int(os.getenv('LOCAL_RANK', -1))\nif args.local_rank != -1: {INIT}"),
+        (f"{FLAG}\nparser.set_defaults(ddp=True)", f"if args.ddp: {INIT}"),
         (FLAG, f"if args.ddp or 'RANK' in os.environ: {INIT}"),
         (FLAG.replace("store_true", "store_false"), f"if args.ddp: {INIT}"),
         (FLAG, f"if 'dist' not in opt: opt['dist'] = False\nif opt['dist']: {INIT}"),

@@ -55,7 +55,8 @@ def own_path(project: Project, entry: EntryPoint, ignored: Callable[[ast.AST], b
     declared = {name: it for m in reversed(reach.modules) for name, it in options(m).items() if it in reach}
     if pinned := _deciding(project, entry, declared, starts or calls, calls):
         return OwnPath(Dormant(project, reach, pinned), calls, {name: declared[name] for name in pinned})
-    if not starts and all(map(guards, calls)):  # without a process group, this script cannot get there
+    reads_ranks = any(node in reach for module in reach.modules for node in rank_variables(module))
+    if not starts and not reads_ranks and all(map(guards, calls)):  # these cannot run without a process group
         return OwnPath(nothing, calls)
     if starts and _is_beyond_torchrun(project, entry, starts):
         return OwnPath(nothing, calls, {"local_rank": declared.get("local_rank")})
@@ -86,7 +87,9 @@ def _deciding(
 ) -> dict[str, ast.Constant]:
     """The fewest options whose defaults keep the script off its own path, and on DataParallel."""
     defaults = {name: default_of(call) for name, call in declared.items() if _ABOUT_RANKS.search(name)}
-    pinned = {name: default for name, default in defaults.items() if default}
+    setters = (call for module in entry.reach.modules for call in module.calls("set_defaults"))
+    overruled = {word.arg for call in setters for word in call.keywords}
+    pinned = {name: default for name, default in defaults.items() if default and name not in overruled}
     with_all = Dormant(project, entry.reach, pinned)
     unreached = [call for call in calls if call in with_all]
     if not set(starts) <= set(unreached):
