@@ -12,15 +12,20 @@ import torch.distributed as dist
 from .job import is_distributed
 
 
-def skip_setup_with(*options: str) -> None:
-    """Turns this file off if the command has one of these options. `--name!=x` means any value but x."""
+def takes_own_path(*options: str) -> bool:
+    """Whether the command has one of these options. `--name!=x` means any value but x.
+
+    If it has, the helpers in this file no longer take torchrun's ranks for theirs.
+    """
     given = [part for word in sys.argv[1:] for part in word.split("=", 1)]
     names = [word.lstrip("-").replace("-", "_") for word in given]
     for flag, _, off in (option.partition("!=") for option in options):
         places = [k for k, name in enumerate(names) if name == flag.lstrip("-").replace("-", "_")]
         places = [k for k in places if given[k].startswith("-") or f"{given[k]}=" in " ".join(sys.argv)]
         if places and given[places[-1] + 1 :][:1] != [off]:
-            os.environ.pop("TORCHELASTIC_RUN_ID", None)  # by which setup() knows torchrun
+            os.environ.pop("TORCHELASTIC_RUN_ID", None)
+            return True
+    return False
 
 
 def has_own_group() -> bool:

@@ -6,7 +6,7 @@ from codemods import engine
 from codemods.options import Options
 from codemods.rules.ddp.frameworks.own_path import selects_own_path
 from codemods.rules.ddp.scripts.entry_points import entry_points
-from codemods.support.own_launch import skip_setup_with
+from codemods.support.own_launch import takes_own_path
 from tests.helpers import as_files, findings, project_of, rewritten
 
 SCRIPT = """\
@@ -56,7 +56,7 @@ def notes(sources):
     ],
 )
 def test_an_option_that_leads_to_the_own_path_turns_setup_off(options, start, listed):
-    assert f"ddp.skip_setup_with({listed})\nddp.setup()" in converted(script(options, start))
+    assert f"if not ddp.takes_own_path({listed}):\n    ddp.setup()" in converted(script(options, start))
 
 
 @pytest.mark.parametrize(
@@ -110,7 +110,7 @@ def test_a_complete_own_path_gets_its_command_in_a_note():
 def test_an_own_path_that_is_added_later_gets_its_line():
     files = rewritten(script(FLAG, "pass"), "ddp")
     files["train.py"] = files["train.py"].replace(b"pass", f"if args.ddp: {INIT}".encode())
-    assert 'ddp.skip_setup_with("-d", "--ddp")\nddp.setup()' in converted(files)
+    assert 'if not ddp.takes_own_path("-d", "--ddp"):\n    ddp.setup()' in converted(files)
 
 
 def test_a_question_about_ranks_is_reported_if_it_could_get_an_answer():
@@ -136,12 +136,12 @@ def test_a_question_about_ranks_is_reported_if_it_could_get_an_answer():
         ("--ddp_log", False),
     ],
 )
-def test_skip_setup_with(monkeypatch, arguments, is_skipped):
+def test_takes_own_path(monkeypatch, arguments, is_skipped):
     environment = {"TORCHELASTIC_RUN_ID": "job"}
     monkeypatch.setattr("sys.argv", ["train.py", *arguments.split()])
     with monkeypatch.context() as patch:
         patch.setattr("os.environ", environment)
-        skip_setup_with("--local_rank!=-1", "--ddp")
+        assert takes_own_path("--local_rank!=-1", "--ddp") == is_skipped
     assert (not environment) == is_skipped
 
 

@@ -18,7 +18,7 @@ from codemods.analysis.syntax import (
     within,
 )
 from codemods.analysis.torch_api import words
-from codemods.editing.edits import Insert, fix
+from codemods.editing.edits import Enclose, fix
 from codemods.rules.base import Diagnosis, Example, Rule
 from codemods.rules.ddp.blockers.obstacles import entry_obstacles, module_obstacles
 from codemods.rules.ddp.changes import Change, Obstacle, has_earlier_support, is_support_call, renamed
@@ -175,10 +175,10 @@ def _convert(
         calls = project.calls_in(entry.script, words("ddp_support.setup"))
         changes += [renamed(call.func, "setup", f"{SUPPORT_FILE} is missing") for call in calls[:1]]
     skipping = skipping_code(entry, own)
-    if skipping and entry.is_converted and not entry.script.calls("skip_setup_with"):
+    if skipping and entry.is_converted and not entry.script.calls("takes_own_path"):
         fault, setups = "setup() would start the process group first", entry.script.calls("setup")
         lines = (statement_of(call) for call in setups if is_support_call(project, call))
-        changes += [Change(own.calls[0], fault, (Insert(line, skipping),)) for line in lines]
+        changes += [Change(own.calls[0], fault, (Enclose(line, line, skipping),)) for line in lines]
     if not project.fact(has_earlier_support):
         changes += filter(lambda it: is_due(it.node), _timing_changes(project, entry, changes))
     edits = [edit for change in changes for edit in change.edits]

@@ -1,6 +1,6 @@
 """A distributed path that a script has beside DataParallel, and the options that choose it.
 
-`torchrun train.py` takes the DataParallel path, converted. With one of those options, `setup()` does nothing.
+`torchrun train.py` takes the DataParallel path, converted. With one of those options, `setup()` is skipped.
 """
 
 import ast
@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from codemods.analysis.project import Project
 from codemods.analysis.source import Module
-from codemods.analysis.syntax import argument, guards, last_name, module_of, parent, string, text
+from codemods.analysis.syntax import argument, guards, last_name, module_of, parent, string, text, within
 from codemods.analysis.torch_api import words
 from codemods.editing.edits import Code, Support, quoted
 from codemods.rules.ddp.changes import Obstacle
@@ -59,7 +59,11 @@ def own_path(project: Project, entry: EntryPoint, ignored: Callable[[ast.AST], b
     if not starts and not reads_ranks and all(map(guards, calls)):  # these cannot run without a process group
         return OwnPath(nothing, calls)
     if starts and _is_beyond_torchrun(project, entry, starts):
-        return OwnPath(nothing, calls, {"local_rank": declared.get("local_rank")})
+        tested = (
+            it.attr for call in starts for test, _ in guards(call) for it in within(test, ast.Attribute)
+        )
+        names = ["local_rank", *filter(_ABOUT_RANKS.search, tested)]
+        return OwnPath(nothing, calls, {name: declared.get(name) for name in names})
     return OwnPath(nothing, calls, obstacles=[_obstacle(project, entry, calls)])
 
 
@@ -146,7 +150,8 @@ def _how_to_start(
     project: Project, entry: EntryPoint, calls: list[ast.Call], chosen_by: Mapping[str, ast.Call | None]
 ) -> str:
     modules = entry.reach.modules
-    given = [it for name, option in chosen_by.items() if name != "local_rank" for it in _on(name, option)]
+    switches = {name: option for name, option in chosen_by.items() if option and name != "local_rank"}
+    given = [word for name, option in switches.items() for word in _on(name, option)]
     takes_rank = "local_rank" in chosen_by or any("local_rank" in options(module) for module in modules)
     reads_rank = any("LOCAL_RANK" in text(it) for module in modules for it in rank_variables(module))
     addresses = [argument(call, None, "init_method") for call in calls if not _is_wrap(call)]
@@ -163,9 +168,9 @@ def _how_to_start(
     return f"Start it with `{command}`."
 
 
-def _on(name: str, option: ast.Call | None) -> Iterator[str]:
+def _on(name: str, option: ast.Call) -> Iterator[str]:
     yield max(_flags(name, option), key=len)
-    if option and not argument(option, None, "action"):
+    if not argument(option, None, "action"):
         yield "pytorch" if name == "launcher" else name.upper()
 
 
@@ -180,19 +185,19 @@ def own_path_note(project: Project, entry: EntryPoint, path: OwnPath) -> str:
 
 
 def skipping_code(entry: EntryPoint, path: OwnPath) -> Code:
-    """The line that goes in front of `setup()`."""
+    """The header of the block in which `setup()` stands."""
     listed: list[str] = []
     for name, option in path.chosen_by.items():
-        value = getattr(default_of(option), "value", None) if option else -1
+        value = getattr(default_of(option), "value", None) if option else {"local_rank": -1}.get(name)
         unless = "" if value is None or isinstance(value, bool) else f"!={value}"
         listed += [flag + unless for flag in _flags(name, option)]
     given = ", ".join(quoted(it, entry.script.tree.body[0]) for it in listed)
-    return (Support("skip_setup_with"), f"({given})") if listed else ()
+    return ("if not ", Support("takes_own_path"), f"({given}):") if listed else ()
 
 
 def selects_own_path(entry: EntryPoint, given: Mapping[str, str]) -> bool:
     """Whether a command with these options and values makes a converted script skip `setup()`."""
-    listed = (string(it) or "" for call in entry.script.calls("skip_setup_with") for it in call.args)
+    listed = (string(it) or "" for call in entry.script.calls("takes_own_path") for it in call.args)
     pairs = (
         (flag.lstrip("-").replace("-", "_"), off) for flag, _, off in (it.partition("!=") for it in listed)
     )

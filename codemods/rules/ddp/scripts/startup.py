@@ -66,7 +66,7 @@ _LONGEST_GAP = 20
 
 
 def setup_edits(
-    project: Project, entry: EntryPoint, changes: list[Change], share_hashes: bool, first: Code = ()
+    project: Project, entry: EntryPoint, changes: list[Change], share_hashes: bool, header: Code = ()
 ) -> list[Insert]:
     script, body = entry.script, entry.script.tree.body
     edited = {_runner(change.node) for change in changes}
@@ -85,8 +85,9 @@ def setup_edits(
 
     def code(*name: str) -> Code:
         setup: Code = (Support("setup"), "(", *name, ")")
-        sharing: Code = (Support("share_hash_seed"), "(", *name, ")\n") if share_hashes else ()
-        return (*first, "\n" * bool(first), *sharing, *setup)
+        line_break = "\n    " if header else "\n"
+        sharing: Code = (Support("share_hash_seed"), "(", *name, ")", line_break) if share_hashes else ()
+        return (*header, line_break * bool(header), *sharing, *setup)
 
     found = [Insert(top, code()) for command in entry.commands if (top := first_statement(command))]
     guard = next((node for node in body if isinstance(node, ast.If) and is_main_guard(node)), None)
