@@ -203,3 +203,28 @@ def test_edits_for_other_packages(before, after):
 def test_a_sweep_agent_is_refused():
     (finding,) = findings({"train.py": f"{IMPORTS}torch.nn.DataParallel(net)\nwandb.agent(a, main)"}, "ddp")
     assert "Run `wandb agent` from the shell" in finding.message
+
+
+@pytest.mark.parametrize("code", ["Wrap(net, device_ids=[0])", "mmcv.runner.EpochBasedRunner(Wrap(net))"])
+def test_mmcv_on_one_gpu_is_refused(code):
+    source = (
+        f"import mmcv\nfrom mmcv.parallel import MMDataParallel\n{code.replace('Wrap', 'MMDataParallel')}"
+    )
+    (finding,) = findings({"train.py": source}, "ddp")
+    assert "--launcher pytorch" in finding.message and not finding.fix
+
+
+def test_a_flag_switches_another_packages_wrapper_on_too():
+    source = "from torch_geometric.nn import DataParallel\nif args.multi_gpu:\n    net = DataParallel(net)"
+    expected = "net = ddp.unprefixed(ddp.over_ranks(DataParallel, net), unless=args.multi_gpu)"
+    assert expected in converted({"train.py": source})
+
+
+@pytest.mark.parametrize(
+    "flag",
+    ["avoid_data_parallel = len(x) < 2", "is_parallel = isinstance(net, torch.nn.DataParallel) and few"],
+)
+def test_a_flag_that_bypasses_the_wrapper_is_not_forced(flag):
+    bypass = f"if {flag.split()[0]}:\n    net.module(x)"
+    source = f"import torch\nif args.n_gpu > 1:\n    net = torch.nn.DataParallel(net)\n{flag}\n{bypass}"
+    assert bypass in converted({"train.py": source})

@@ -13,7 +13,11 @@ from codemods.rules.ddp.scripts.entry_points import own_processes
 from codemods.rules.ddp.tracing import setting_name, sources
 
 SEVERAL = re.compile(r"parallel|multi_?(gpu|device|card)|mgpu|(^|_)dp($|_)|^multi$", re.I)
-_ONLY_ONE = re.compile(r"single_?(gpu|device)|(no|disable)_?(data_?parallel|parallel|multi_?gpu|dp$)", re.I)
+_ONLY_ONE = re.compile(
+    r"single_?(gpu|device)"
+    r"|(no[nt]?|disable|avoid|skip|without|bypass)_?(data_?parallel|parallel|multi_?gpu|dp$)",
+    re.I,
+)
 _GPUS = re.compile(r"gpu|cuda|device", re.I)
 _NO_GPU = re.compile(r"cpu|(no|disable)_?(cuda|gpu)", re.I)
 
@@ -64,6 +68,9 @@ def switch_of(project: Project, part: ast.expr, depth: int = 2) -> Switch | None
             return Switch("flag", part, isinstance(part.ops[0], ast.In))
         return Switch("presence", part, True) if string(part.left) == "cuda" else None
     name = setting_name(part)
+    given = sources(project, part) if depth and isinstance(part, ast.Name) else []
+    if given and all(it and re.search(r"\b(isinstance|hasattr)\(", text(it)) for it in given):
+        return None  # it asks the model, and so follows the wrap by itself
     if _ONLY_ONE.search(name) or SEVERAL.search(name):
         return Switch("flag", part, not _ONLY_ONE.search(name))
     if re.fullmatch("(use_|is_)?distributed", name, re.I) and not project.fact(_has_own_processes):
@@ -73,7 +80,6 @@ def switch_of(project: Project, part: ast.expr, depth: int = 2) -> Switch | None
     if re.search("cuda|gpu", text(part), re.I) and not re.match("(isinstance|hasattr).*Parallel", text(part)):
         return Switch("presence", part, True)
     # A variable that says nothing by its name is what it was given.
-    given = sources(project, part) if depth and isinstance(part, ast.Name) else []
     for known in (switch_of(project, source, depth - 1) for source in given if source):
         if known:
             return Switch("presence" if known.kind == "presence" else "flag", part, known.on)

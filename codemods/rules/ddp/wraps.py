@@ -82,7 +82,19 @@ def is_foreign(project: Project, wrap: ast.expr) -> bool:
 
 def _is_adaptable(project: Project, wrap: ast.expr) -> bool:
     """Whether a wrapper is known to differ from torch's only in how it divides its inputs."""
-    return any(map(_ADAPTABLE.fullmatch, project.names(wrap)))
+    return any(map(_ADAPTABLE.fullmatch, project.names(wrap))) and not is_mmcv_on_one_gpu(project, wrap)
+
+
+def is_mmcv_on_one_gpu(project: Project, wrap: ast.expr) -> bool:
+    """mmcv's runners take a wrapper for one GPU only, and their hooks act on the ranks by themselves."""
+    if last_name(wrap) != "MMDataParallel":
+        return False
+    devices = argument(call, 1, "device_ids") if (call := call_of(wrap)) else None
+    is_one = isinstance(devices, ast.List) and len(devices.elts) == 1
+    return is_one or any(
+        re.search(r"BasedRunner|build_runner|mmcv\.runner import.*\bRunner", it.text)
+        for it in project.modules
+    )
 
 
 def _is_installed(project: Project, node: ast.expr) -> bool:

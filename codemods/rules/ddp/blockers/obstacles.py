@@ -29,7 +29,7 @@ from codemods.rules.ddp.generators import repeated_draws
 from codemods.rules.ddp.open_files import may_write
 from codemods.rules.ddp.scripts.entry_points import EntryPoint
 from codemods.rules.ddp.workers import runs_in_worker
-from codemods.rules.ddp.wraps import is_foreign
+from codemods.rules.ddp.wraps import is_foreign, is_mmcv_on_one_gpu
 
 _SYNC_BATCH_NORM = words("torch.nn.SyncBatchNorm torch.nn.SyncBatchNorm.convert_sync_batchnorm")
 _DATABASES = words("sqlite3.connect shelve.open")
@@ -53,7 +53,10 @@ def entry_obstacles(project: Project, entry: EntryPoint) -> Iterator[Obstacle]:
             )
             yield Obstacle(lost.store, reason, "Return it from `forward`, and read it from the output.")
     for wrap in entry.wraps:
-        if is_foreign(project, wrap):
+        if is_mmcv_on_one_gpu(project, wrap):
+            remedy = "For several, start the script with mmcv's `--launcher pytorch`."
+            yield Obstacle(wrap, "mmcv runs this wrapper on one GPU", remedy)
+        elif is_foreign(project, wrap):
             reason = f"`{text(wrap)}` comes from another package, and splits batches in its own way"
             yield Obstacle(wrap, reason, "Subclass nn.DataParallel in this project, and override `scatter`.")
     for importer, path in entry.reach.unreadable:

@@ -79,7 +79,7 @@ def _dormant_code(project: Project) -> list[tuple[EntryPoint, Dormant]]:
 
 
 def _is_wrap(call: ast.Call) -> bool:
-    return bool(re.fullmatch("DistributedDataParallel|.*DDP", last_name(call.func)))
+    return last_name(call.func).endswith(("DistributedDataParallel", "DDP"))
 
 
 def _deciding(

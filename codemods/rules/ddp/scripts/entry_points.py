@@ -21,7 +21,7 @@ _OWN_PROCESSES = words(
     apex.parallel.DistributedDataParallel accelerate.Accelerator deepspeed.initialize horovod.torch.init
     pytorch_lightning.Trainer lightning.Trainer lightning.pytorch.Trainer lightning.Fabric
     mmcv.runner.init_dist mmengine.dist.init_dist timm.utils.init_distributed_device detectron2.engine.launch
-    deepspeed.init_distributed"""
+    deepspeed.init_distributed mmcv.parallel.MMDistributedDataParallel"""
 )
 _SETUP = words("ddp_support.setup")
 
