@@ -53,12 +53,16 @@ def main_only(create: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 
 def start_run(init: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """wandb.init on rank 0. The other ranks get a disabled run with the same id, name and config."""
+    """wandb.init on rank 0. The other ranks get a disabled run with the same id, name, config and dir."""
     if not _in_lockstep():
         return init(*args, **kwargs)
     run = _run_alone(rank() == 0, lambda: init(*args, **kwargs))
     identity = {}
     with suppress(AttributeError):
         identity = {"id": run.id, "name": run.name, "config": dict(run.config)}
-    identity = same(identity)
-    return run if rank() == 0 else init(*args, **{**kwargs, **identity, "mode": "disabled"})
+    identity, folder = same((identity, getattr(run, "dir", None)))
+    if rank() != 0:
+        run = init(*args, **{**kwargs, **identity, "mode": "disabled"})
+        with suppress(TypeError):  # a checkpoint that rank 0 saves there is loaded by all
+            run.__class__ = type("Run", (type(run),), {"dir": folder})
+    return run

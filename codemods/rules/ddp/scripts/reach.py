@@ -87,7 +87,7 @@ class Graph:
     def _is_library(self, module: Module) -> bool:
         return (
             module.path.endswith(".py")
-            and bool(module.nodes(ast.ClassDef))
+            and bool(module.nodes(ast.ClassDef) or not has_main_guard(module))
             and not (acts(module) or is_test(module))
         )
 
@@ -117,7 +117,7 @@ class Graph:
                 *((node, module) for node in own),
             ]
             found += [(node, target) for node in own for target in self._named_in(node)]
-            # A `_target_` in Hydra's settings may name any class of the project.
+            # A `_target_` in Hydra's settings may name any class or function of the project.
             for call in self.project.calls_in(module, _BY_CONFIG) if "hydra" in module.text else ():
                 found += [(call, it) for it in self.project.modules if self._is_library(it)]
             holders = [node.value for node in module.attributes.get("__dict__", ())]
