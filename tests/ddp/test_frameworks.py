@@ -52,6 +52,9 @@ def notes(sources):
             f"args.distributed = args.world_size > 1\nif args.distributed: {INIT}",
             '"--world-size!=1"',
         ),
+        ("", f"distributed = False\nif distributed: {INIT}; os.environ['RANK']", '"--local_rank!=-1"'),
+        (LOCAL_RANK, f"if cfg.DIST: torch.cuda.set_device(args.local_rank); {INIT}", '"--local_rank!=-1"'),
+        (LOCAL_RANK, f"args.local_rank = kept\nif args.local_rank != -1: {INIT}", '"--local_rank!=-1"'),
         ("", f"if settings.local_rank != -1: {INIT}", '"--local_rank!=-1"'),
     ],
 )
@@ -88,6 +91,14 @@ def test_code_of_the_own_path_is_neither_edited_nor_an_obstacle():
     result = converted(script(FLAG, start))
     assert own in result
     assert "if args.n_gpu > 1:" in result and "unprefixed" not in result
+
+
+def test_what_stands_under_the_test_of_the_own_wrap_is_no_obstacle():
+    start = f"if args.ddp: {INIT}\nif cuda and rank != -1: {DDP}\nif TEST: torch.nn.SyncBatchNorm(2)"
+    converted(script(FLAG, start.replace("TEST", "sync and rank != -1")))
+    for test in ("cuda", "sync or rank != -1", "not rank != -1"):
+        (finding,) = findings(script(FLAG, start.replace("TEST", test)), "ddp")
+        assert "SyncBatchNorm" in finding.message
 
 
 def test_the_option_of_the_own_path_is_not_forced():
@@ -228,3 +239,17 @@ def test_a_flag_that_bypasses_the_wrapper_is_not_forced(flag):
     bypass = f"if {flag.split()[0]}:\n    net.module(x)"
     source = f"import torch\nif args.n_gpu > 1:\n    net = torch.nn.DataParallel(net)\n{flag}\n{bypass}"
     assert bypass in converted({"train.py": source})
+
+
+def test_a_forward_that_sets_its_mode_is_no_obstacle():
+    source = """
+        import torch
+        class Net(torch.nn.Module):
+            def forward(self, x):
+                self.NAME |= self.export
+        net = Net()
+        torch.nn.DataParallel(net)(x)
+        use(net.NAME)
+    """
+    assert "ddp.parallelize" in converted({"train.py": source.replace("NAME", "training")})
+    assert "is set on a replica" in findings({"train.py": source.replace("NAME", "seen")}, "ddp")[0].message

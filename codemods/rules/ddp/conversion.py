@@ -148,9 +148,7 @@ def _convert(
     path = entry.script.path
     obstacles = [*entry_obstacles(project, entry), *(o for survey in surveys for o in survey.obstacles)]
     answers, questions = rank_queries(project, entry, own)
-    obstacles = [
-        it for it in (*obstacles, *questions) if it.node in entry.reach and it.node not in own.dormant
-    ]
+    obstacles = [it for it in (*obstacles, *questions) if it.node in entry.reach and not own.holds(it.node)]
     yield from (refusals := _refusals(project, entry, obstacles))
     if refusals and not entry.is_converted:
         return

@@ -9,7 +9,7 @@ from typing import Literal
 from codemods.analysis.counts import tested_count
 from codemods.analysis.project import Project
 from codemods.analysis.syntax import last_name, string, text
-from codemods.rules.ddp.scripts.entry_points import own_processes
+from codemods.rules.ddp.scripts.entry_points import has_own_processes
 from codemods.rules.ddp.tracing import setting_name, sources
 
 SEVERAL = re.compile(r"parallel|multi_?(gpu|device|card)|mgpu|(^|_)dp($|_)|^multi$", re.I)
@@ -73,7 +73,7 @@ def switch_of(project: Project, part: ast.expr, depth: int = 2) -> Switch | None
         return None  # it asks the model, and so follows the wrap by itself
     if _ONLY_ONE.search(name) or SEVERAL.search(name):
         return Switch("flag", part, not _ONLY_ONE.search(name))
-    if re.fullmatch("(use_|is_)?distributed", name, re.I) and not project.fact(_has_own_processes):
+    if re.fullmatch("(use_|is_)?distributed", name, re.I) and not project.fact(_uses_distributed):
         return Switch("flag", part, True)
     if _NO_GPU.search(name):
         return Switch("presence", part, False)
@@ -86,12 +86,12 @@ def switch_of(project: Project, part: ast.expr, depth: int = 2) -> Switch | None
     return None
 
 
-def _has_own_processes(project: Project) -> bool:
-    """Without any, a flag named `distributed` can only ask for DataParallel."""
+def _uses_distributed(project: Project) -> bool:
+    """If not, a flag named `distributed` can only ask for DataParallel."""
     uses_torchs = any(
         re.search(r"torch(\.| import )distributed|DistributedSampler", it.text) for it in project.modules
     )
-    return uses_torchs or any(own_processes(project, module) for module in project.modules)
+    return uses_torchs or project.fact(has_own_processes)
 
 
 def _is_about_gpus(project: Project, count: ast.expr, depth: int) -> bool:

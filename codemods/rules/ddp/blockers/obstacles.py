@@ -46,6 +46,7 @@ def entry_obstacles(project: Project, entry: EntryPoint) -> Iterator[Obstacle]:
     for lost in () if entry.is_for_one_gpu else project.fact(lost_state):
         # What only the next forward() reads was lost under DataParallel in the same way.
         is_needed = lost.is_read_outside and may_be_replicated(project, lost.cls)
+        is_needed &= last_name(lost.store) != "training"  # a mode, and nothing of the batch
         if is_needed and lost.store in entry.reach and lost.read in entry.reach:
             place = f"{module_of(lost.read).path}:{lost.read.lineno}"
             reason = (

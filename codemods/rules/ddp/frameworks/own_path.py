@@ -8,9 +8,24 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
+from codemods.analysis import scopes
 from codemods.analysis.project import Project
 from codemods.analysis.source import Module
-from codemods.analysis.syntax import argument, guards, last_name, module_of, parent, string, text, within
+from codemods.analysis.syntax import (
+    argument,
+    assigned_value,
+    block_of,
+    conditions,
+    guards,
+    is_constant,
+    last_name,
+    module_of,
+    parent,
+    statement_of,
+    string,
+    text,
+    within,
+)
 from codemods.analysis.torch_api import words
 from codemods.editing.edits import Code, Support, quoted
 from codemods.rules.ddp.changes import Obstacle
@@ -25,6 +40,9 @@ _ABOUT_RANKS = re.compile(
     re.I,
 )
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
+_NEEDS_LOCAL_RANK = re.compile(r"local_rank\W*[=!]= *-1|set_device\([\w.(]+\.local_rank")
+_FINDS_LOCAL_RANK = re.compile(r"TrainingArguments|local_rank\W*=[^=\n]*(environ|getenv|get_rank|\brank\b)")
+_SAYS_DISTRIBUTED = re.compile(r"[\w.]*(rank != -1|distributed|ddp|dist_train)", re.I)
 _SPAWN = words("torch.multiprocessing.spawn torch.multiprocessing.start_processes")
 
 
@@ -37,6 +55,11 @@ class OwnPath:
     chosen_by: Mapping[str, ast.Call | None] = field(default_factory=dict)
     """The options that lead there, with their declarations."""
     obstacles: list[Obstacle] = field(default_factory=list)
+
+    def holds(self, node: ast.AST) -> bool:
+        """Whether code is dormant, or stands under the very test that leads to one of `calls`."""
+        leading = {tests[0] for tests in map(_own_tests, self.calls) if len(tests) == 1}
+        return not leading.isdisjoint(_own_tests(node)) or node in self.dormant
 
 
 def rank_variables(module: Module) -> list[ast.Constant]:
@@ -55,10 +78,14 @@ def own_path(project: Project, entry: EntryPoint, ignored: Callable[[ast.AST], b
     declared = {name: it for m in reversed(reach.modules) for name, it in options(m).items() if it in reach}
     if pinned := _deciding(project, entry, declared, starts or calls, calls):
         return OwnPath(Dormant(project, reach, pinned), calls, {name: declared[name] for name in pinned})
-    reads_ranks = any(node in reach for module in reach.modules for node in rank_variables(module))
-    if not starts and not reads_ranks and all(map(guards, calls)):  # these cannot run without a process group
+    variables = (node for module in reach.modules for node in rank_variables(module))
+    read = [node for node in variables if node in reach and not ignored(node)]
+    looks_for_ranks = any(not isinstance(parent(node), ast.Subscript) for node in read)
+    if (
+        not starts and not looks_for_ranks and all(map(guards, calls))
+    ):  # these cannot run without a process group
         return OwnPath(nothing, calls)
-    if starts and _is_beyond_torchrun(project, entry, starts):
+    if starts and _is_beyond_torchrun(project, entry, starts, {str(node.value) for node in read}):
         tested = (
             it.attr for call in starts for test, _ in guards(call) for it in within(test, ast.Attribute)
         )
@@ -105,22 +132,42 @@ def _deciding(
     return {} if all(wrap in Dormant(project, entry.reach, pinned) for wrap in entry.wraps) else pinned
 
 
-def _is_beyond_torchrun(project: Project, entry: EntryPoint, starts: list[ast.Call]) -> bool:
-    """Whether each branch needs a rank that only an option or Slurm gives it, whatever the settings are."""
-    for module in entry.reach.modules:
-        asked = [node for node in rank_variables(module) if "RANK" in text(node)]
-        asked_too = project.calls_in(module, _SPAWN)
-        if "TrainingArguments" in module.text or any(node in entry.reach for node in (*asked, *asked_too)):
+def _is_beyond_torchrun(project: Project, entry: EntryPoint, starts: list[ast.Call], read: set[str]) -> bool:
+    """Whether each branch needs more than torchrun to start: an option, Slurm, or an edit to a constant."""
+    modules = entry.reach.modules
+    if any(call in entry.reach for module in modules for call in project.calls_in(module, _SPAWN)):
+        return False
+    finds_local_rank = "LOCAL_RANK" in read or any(_FINDS_LOCAL_RANK.search(it.text) for it in modules)
+
+    def needs_more(call: ast.Call) -> bool:
+        tests = guards(call)
+        if not tests or last_name(call.func) != "init_process_group":
             return False
+        if any(holds and _is_switched_off(test) for test, holds in tests):
+            return True
+        code = [*(text(test) for test, _ in tests), *map(text, block_of(statement_of(call)))]
+        if not finds_local_rank and any(map(_NEEDS_LOCAL_RANK.search, code)):
+            return True
+        return bool(argument(call, None, "rank")) and read.isdisjoint({"RANK", "LOCAL_RANK"})
 
-    def needs_a_rank(call: ast.Call) -> bool:
-        tests = [text(test) for test, _ in guards(call)]
-        is_told = argument(call, None, "rank") or any(
-            re.search(r"local_rank\W*[=!]= *-1", it) for it in tests
-        )
-        return last_name(call.func) == "init_process_group" and bool(tests and is_told)
+    return all(map(needs_more, starts))
 
-    return all(map(needs_a_rank, starts))
+
+def _is_switched_off(test: ast.expr) -> bool:
+    """`distributed = False`, in a script whose users edit their settings in."""
+    bound = scopes.bindings(test) if isinstance(test, ast.Name) else ()
+    return bool(bound) and all(is_constant(assigned_value(it), False) for it in bound)
+
+
+def _own_tests(node: ast.AST) -> list[str]:
+    """The tests that must hold for a node to run, and that speak of a distributed run."""
+    required = (test for test, holds in conditions(node) if holds)
+    split = (
+        it.values if isinstance(it, ast.BoolOp) and isinstance(it.op, ast.And) else [it] for it in required
+    )
+    return [
+        ast.unparse(it) for parts in split for it in parts if _SAYS_DISTRIBUTED.fullmatch(ast.unparse(it))
+    ]
 
 
 def _is_complete(entry: EntryPoint, calls: list[ast.Call]) -> bool:
@@ -177,9 +224,11 @@ def _on(name: str, option: ast.Call) -> Iterator[str]:
 def own_path_note(project: Project, entry: EntryPoint, path: OwnPath) -> str:
     if not path.chosen_by or not _is_complete(entry, path.calls):
         return ""
+    is_by_option = all(call in path.dormant for call in path.calls if not _is_wrap(call))
     return (
         f"{entry.script.path} also has a DistributedDataParallel path of its own, which looks complete and "
-        f"is left as it is. {_how_to_start(project, entry, path.calls, path.chosen_by)} It may train "
+        f"is left as it is. {'' if is_by_option else 'Switch it on as before. '}"
+        f"{_how_to_start(project, entry, path.calls, path.chosen_by)} It may train "
         "otherwise than the DataParallel path, which is the one that plain torchrun repeats."
     )
 

@@ -10,7 +10,7 @@ from codemods.analysis.torch_api import words
 from codemods.editing.edits import Support, replace
 from codemods.rules.ddp.changes import Change, Obstacle, renamed
 from codemods.rules.ddp.frameworks.own_path import OwnPath, rank_variables
-from codemods.rules.ddp.scripts.entry_points import EntryPoint
+from codemods.rules.ddp.scripts.entry_points import EntryPoint, has_own_processes
 from codemods.rules.ddp.tracing import is_only_logged
 
 _IS_INITIALIZED = words("torch.distributed.is_initialized")
@@ -25,7 +25,11 @@ def rank_queries(project: Project, entry: EntryPoint, path: OwnPath) -> tuple[li
     modules = entry.reach.modules
     tests = [call for m in modules for call in project.calls_in(m, _IS_INITIALIZED) if call in entry.reach]
     is_hidden = bool(path.calls) or not entry.is_converted
-    is_guarded = path.calls or (tests and is_hidden) or any(m.calls("has_own_group") for m in modules)
+    is_guarded = (
+        project.fact(has_own_processes)
+        or (tests and is_hidden)
+        or any(m.calls("has_own_group") for m in modules)
+    )
     tests = [call for call in tests if is_hidden or not is_only_logged(project, call)]
     changes = [renamed(call.func, "has_own_group", _FAULT) for call in tests if is_hidden]
     asking: list[ast.AST] = [] if is_hidden else [*tests]

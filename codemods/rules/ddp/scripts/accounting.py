@@ -10,7 +10,7 @@ from codemods.analysis.notebook import Notebook
 from codemods.analysis.project import Project
 from codemods.analysis.syntax import module_of
 from codemods.rules.base import Diagnosis, Rule
-from codemods.rules.ddp.scripts.entry_points import EntryPoint, own_processes
+from codemods.rules.ddp.scripts.entry_points import EntryPoint, has_own_processes
 from codemods.rules.ddp.wraps import unclear_wraps, wraps_anywhere
 
 _NO_SCRIPT = (
@@ -38,7 +38,7 @@ def account(project: Project, entries: Sequence[EntryPoint], rule: Rule) -> Iter
         elif wrap in unclear:
             yield Diagnosis(wrap, _UNCLEAR)
         elif wrap not in run:
-            has_script = entries or any(own_processes(project, module) for module in project.modules)
+            has_script = entries or project.fact(has_own_processes)
             unused = "DataParallel is left as it is: no script runs this code."
             yield Diagnosis(wrap, unused, is_note=True) if has_script else Diagnosis(wrap, _NO_SCRIPT)
 

@@ -80,6 +80,10 @@ def own_processes(project: Project, module: Module) -> list[ast.Call]:
     return project.calls_in(module, _OWN_PROCESSES)
 
 
+def has_own_processes(project: Project) -> bool:
+    return any(own_processes(project, module) for module in project.modules)
+
+
 def scripts(project: Project, wrapping: set[Module]) -> Iterator[tuple[Module, list[Def]]]:
     packaging = (source.text for path, source in project.sources.items() if basename(path) in PACKAGING_FILES)
     installed = [match.groups() for text in packaging for match in _CONSOLE_SCRIPT.finditer(text)]
