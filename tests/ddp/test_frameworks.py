@@ -253,3 +253,11 @@ def test_a_forward_that_sets_its_mode_is_no_obstacle():
     """
     assert "ddp.parallelize" in converted({"train.py": source.replace("NAME", "training")})
     assert "is set on a replica" in findings({"train.py": source.replace("NAME", "seen")}, "ddp")[0].message
+
+
+def test_instantiate_reaches_the_projects_classes_but_not_another_distributions():
+    saver = "import os\nclass Saver:\n    def save(self): os.mkdir('out')"
+    script = "import hydra, torch\ntorch.nn.DataParallel(hydra.utils.instantiate(cfg))"
+    sources = {"train.py": script, "saving.py": saver, "other/setup.py": "", "other/saving.py": saver}
+    after = rewritten(sources, "ddp")
+    assert [b"ddp.once" in after[path] for path in ("saving.py", "other/saving.py")] == [True, False]

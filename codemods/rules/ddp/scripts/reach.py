@@ -5,11 +5,13 @@ import re
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import accumulate
-from posixpath import dirname, join
+from posixpath import basename, dirname, join
 from typing import Any
 
 from codemods.analysis import scopes
 from codemods.analysis.file_kinds import acts, is_test
+from codemods.analysis.imports import folders_above
+from codemods.analysis.packaging import PACKAGING_FILES
 from codemods.analysis.project import Project
 from codemods.analysis.source import Module
 from codemods.analysis.syntax import (
@@ -84,12 +86,20 @@ class Graph:
             elif module.path.endswith(".py") and (start in path if start != "/" else self._is_plugin(module)):
                 yield module
 
-    def _is_library(self, module: Module) -> bool:
-        return (
-            module.path.endswith(".py")
-            and bool(module.nodes(ast.ClassDef) or not has_main_guard(module))
-            and not (acts(module) or is_test(module))
-        )
+    def _targets(self, caller: Module) -> Iterator[Module]:
+        """The files that Hydra's settings may name: not other scripts, nor another distribution's."""
+        roots = {dirname(path) for path in self.project.sources if basename(path) in PACKAGING_FILES}
+
+        def root_of(module: Module) -> str:
+            return max(roots.intersection(folders_above(module.path)), key=len, default="")
+
+        for module in self.project.modules:
+            is_script = has_main_guard(module) and (
+                "hydra.main" in module.text or not module.nodes(ast.ClassDef)
+            )
+            is_library = module.path.endswith(".py") and not (is_script or acts(module) or is_test(module))
+            if module is caller or (is_library and root_of(module) == root_of(caller)):
+                yield module
 
     def _is_plugin(self, module: Module) -> bool:
         """Whether a file seems to be there for an import by name: only its own package imports it."""
@@ -119,7 +129,7 @@ class Graph:
             found += [(node, target) for node in own for target in self._named_in(node)]
             # A `_target_` in Hydra's settings may name any class or function of the project.
             for call in self.project.calls_in(module, _BY_CONFIG) if "hydra" in module.text else ():
-                found += [(call, it) for it in self.project.modules if self._is_library(it)]
+                found += [(call, it) for it in self._targets(module)]
             holders = [node.value for node in module.attributes.get("__dict__", ())]
             for call in module.calls("getattr", "vars", "getmembers"):
                 holders += call.args[:1]
