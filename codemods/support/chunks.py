@@ -28,14 +28,13 @@ def _leaves(value: Any) -> list[Any]:
 
 
 def _broadcast(tensors: Sequence[torch.Tensor]) -> None:
-    """Overwrites tensors with rank 0's, in one collective for each dtype."""
+    """Overwrites tensors with rank 0's, in one collective."""
     tensors = [t.data for t in tensors if t.numel() and t.layout == torch.strided and 0 not in t.stride()]
-    for dtype in dict.fromkeys(t.dtype for t in tensors):
-        group = [t for t in tensors if t.dtype == dtype]
-        flat = torch.cat([t.reshape(-1) for t in group])
-        dist.broadcast(flat.view(torch.uint8), 0, _Job.groups[flat.device.type])
-        for tensor, part in zip(group, flat.split([t.numel() for t in group])) if rank() != 0 else ():
-            tensor.copy_(part.view_as(tensor))
+    if tensors := sorted(tensors, key=lambda t: -t.element_size()):  # so that each stays aligned
+        parts = [t.flatten().contiguous().view(torch.uint8) for t in tensors]
+        dist.broadcast(flat := torch.cat(parts), 0, _Job.groups[flat.device.type])
+        for tensor, part in zip(tensors, flat.split(list(map(len, parts)))) if rank() != 0 else ():
+            tensor.copy_(part.view(tensor.dtype).view_as(tensor))
 
 
 class _Gather(torch.autograd.Function):
@@ -50,9 +49,16 @@ class _Gather(torch.autograd.Function):
         parts, group = whole.split(sizes), _Job.groups[rows.device.type]
         parts[rank()].copy_(rows)
         _look_for_errors("a gather")
-        sent = [(source, p.view(-1).view(torch.uint8)) for source, p in enumerate(parts) if p.numel()]
-        for work in [dist.broadcast(data, source, group, async_op=True) for source, data in sent]:
-            work.wait()
+        data = [part.flatten().view(torch.uint8) for part in parts] if whole.numel() else []
+        if data and len(set(sizes)) > 1:
+            sent = [dist.broadcast(it, k, group, async_op=True) for k, it in enumerate(data) if sizes[k]]
+            for work in sent:
+                work.wait()
+        elif data and rows.is_cuda:  # in place, where the list form would allocate a second copy
+            all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+            all_gather(whole.view(-1).view(torch.uint8), data[rank()], group)
+        elif data:
+            dist.all_gather(data, data[rank()], group)
         return whole
 
     @staticmethod

@@ -55,6 +55,23 @@ def _portable(error: Any) -> Any:
         return stand_in
 
 
+@torch.inference_mode(False)
+def _all_gather_object(item: Any) -> list[Any]:
+    """torch's takes two collectives. This takes one for what fits in 16 kB, as a step's messages do."""
+    data, room = pickle.dumps(item), 2**14
+    while True:
+        mine = torch.frombuffer(
+            bytearray((len(data).to_bytes(8, "big") + data)[:room].ljust(room)), dtype=torch.uint8
+        )
+        dist.all_gather(
+            parts := [torch.empty_like(mine) for _ in range(world_size())], mine, _Job.groups["cpu"]
+        )
+        messages = [part.numpy().tobytes() for part in parts]
+        if (needed := 8 + max(int.from_bytes(it[:8], "big") for it in messages)) <= room:
+            return [pickle.loads(it[8:]) for it in messages]
+        room = needed
+
+
 def _all_gather(report: Any, aligns: bool) -> list[Any]:
     """Every rank's report, or this one's once another has gone. `aligns` hands out rank 0's RNG state."""
     if _Job.stopped:
@@ -63,9 +80,7 @@ def _all_gather(report: Any, aligns: bool) -> list[Any]:
     pending, _Job.pending = (_Job.pending, []) if aligns else ([], _Job.pending)
     gathered: list[Any] = [(report, pending, aligns and _rng_state(), bytes(gpu_state))] * world_size()
     try:
-        if not _Job.is_alone:
-            with torch.inference_mode(False):
-                dist.all_gather_object(gathered, gathered[0], _Job.groups["cpu"])
+        gathered = gathered if _Job.is_alone else _all_gather_object(gathered[0])
     except RuntimeError:
         _Job.is_alone = True
     reports, calls, states, gpu_states = zip(*gathered)

@@ -81,7 +81,7 @@ def test_ddp_reduces_during_backward_with_few_collectives(jobs):
     events, collectives, names = reports(jobs / "traffic")[0]
     assert events == ["last layer's gradient", "first layer's backward"]
     assert "DistributedDataParallel.forward" in names
-    assert collectives <= 8
+    assert collectives <= 5
 
 
 def test_a_model_is_compiled_once_around_or_inside_the_wrapper(jobs):

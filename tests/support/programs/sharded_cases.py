@@ -378,7 +378,8 @@ class HostReads(torch.overrides.TorchFunctionMode):
 def a_step_sends_two_numbers_and_reads_nothing_from_the_gpu():
     model, steps = parallelize(Net()), []
     for x, y in shards(labelled(12 * 15)):
-        with mock.patch.object(dist, "broadcast", wraps=dist.broadcast) as sent, HostReads() as reads:
+        spy = mock.patch.object(dist, "all_gather_single", wraps=dist.all_gather_single)
+        with spy as sent, HostReads() as reads:
             cross_entropy(run_apart(model, x.cuda()), y.cuda()).backward()
         steps.append((sum(call.args[0].numel() for call in sent.call_args_list), reads.count))
     assert not is_distributed() or set(steps[8:]) == {(16 * world_size(), 0)}, steps
