@@ -246,7 +246,8 @@ def test_a_forward_that_sets_its_mode_is_no_obstacle():
         import torch
         class Net(torch.nn.Module):
             def forward(self, x):
-                self.NAME |= self.export
+                self.NAME = x.sum() > 0
+                return x
         net = Net()
         torch.nn.DataParallel(net)(x)
         use(net.NAME)

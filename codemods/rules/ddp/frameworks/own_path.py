@@ -89,7 +89,7 @@ def own_path(project: Project, entry: EntryPoint, ignored: Callable[[ast.AST], b
         tested = (
             it.attr for call in starts for test, _ in guards(call) for it in within(test, ast.Attribute)
         )
-        names = ["local_rank", *filter(_ABOUT_RANKS.search, tested)]
+        names = ["local_rank", *(name for name in tested if name.islower() and _ABOUT_RANKS.search(name))]
         return OwnPath(nothing, calls, {name: declared.get(name) for name in names})
     return OwnPath(nothing, calls, obstacles=[_obstacle(project, entry, calls)])
 

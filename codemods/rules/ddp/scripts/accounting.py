@@ -38,7 +38,7 @@ def account(project: Project, entries: Sequence[EntryPoint], rule: Rule) -> Iter
         elif wrap in unclear:
             yield Diagnosis(wrap, _UNCLEAR)
         elif wrap not in run:
-            has_script = entries or project.fact(has_own_processes)
+            has_script = bool(entries) or project.fact(has_own_processes)
             unused = "DataParallel is left as it is: no script runs this code."
             yield Diagnosis(wrap, unused, is_note=True) if has_script else Diagnosis(wrap, _NO_SCRIPT)
 
