@@ -27,11 +27,15 @@ from codemods.analysis.wrapping import wrapped_values, wraps
 
 @dataclass(frozen=True)
 class LostState:
-    cls: ast.ClassDef
+    attribute: Attribute
     store: ast.Attribute
     read: ast.Attribute
     is_read_outside: bool
     """Code outside `forward` needs it. Otherwise the next `forward` does, as with a counter."""
+
+    @property
+    def cls(self) -> ast.ClassDef:
+        return self.attribute.cls
 
 
 def lost_state(project: Project) -> list[LostState]:
@@ -44,9 +48,9 @@ def lost_state(project: Project) -> list[LostState]:
             n for n in attribute.all_accesses if is_load(n) and _reads_afterwards(attribute, n, writes)
         )
         if read := next(outside, None):
-            found.append(LostState(attribute.cls, writes[0], read, True))
+            found.append(LostState(attribute, writes[0], read, True))
         elif carried := next(filter(None, (_carried(attribute, write) for write in writes)), None):
-            found.append(LostState(attribute.cls, *carried, False))
+            found.append(LostState(attribute, *carried, False))
     return found
 
 

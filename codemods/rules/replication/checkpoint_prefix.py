@@ -4,16 +4,22 @@ from dataclasses import dataclass
 
 from codemods.analysis import scopes
 from codemods.analysis.containers import mutation
+from codemods.analysis.origins import makers
 from codemods.analysis.project import Project
 from codemods.analysis.syntax import (
     argument,
     assigned_value,
     call_of,
     call_taking,
+    guards,
     is_constant,
+    last_name,
     module_of,
     parent,
+    start,
     string,
+    text,
+    within,
 )
 from codemods.analysis.values import NONE, Instance, Made, Value
 from codemods.analysis.wrapping import wraps
@@ -36,10 +42,14 @@ def find(project: Project) -> Iterator[Diagnosis]:
     saves = list(_saves(project))
     for method in project.attributes("load_state_dict"):
         call = call_of(method)
-        state = argument(call, 0, "state_dict") if call else None
-        key = _loaded_key(project, state) if state else None
-        if call is None or state is None or key is None or is_handled(method.value):
+        given = argument(call, 0, "state_dict") if call else None
+        if call is None or given is None or is_handled(method.value):
             continue
+        state = _before_filtering(project, given) or given
+        if (key := _loaded_key(project, state)) is None:
+            continue
+        strict = argument(call, 1, "strict")
+        is_lenient = state is not given or not (strict is None or is_constant(strict, True))
         expected = _forms(project, method.value)
         kinds = {form.kind for form in expected}
         matching = {
@@ -47,21 +57,81 @@ def find(project: Project) -> Iterator[Diagnosis]:
             for save, saved_key, forms in saves
             if saved_key == key and kinds & {f.kind for f in forms}
         }
-        if matching and all(_may_differ(forms, expected) for forms in matching.values()):
+        is_chosen = is_lenient or _is_wrapped_on_request(project, method.value)
+        if matching and all(_may_differ(forms, expected, is_chosen) for forms in matching.values()):
             save = next(iter(matching))
             message = (
                 f"{module_of(save).path}:{save.lineno} can save this model with keys that differ "
                 "by a wrapper's "
                 "`module.` prefix; the fix loads either form"
             )
-            edit = replace(state, Support("match_prefix"), "(", method.value, ", ", state, ")")
-            strict = argument(call, 1, "strict")
-            yield Diagnosis(call, message, fix(edit, safe=strict is None or is_constant(strict, True)))
+            place = _where_read(state, method.value)
+            edit = replace(place, Support("match_prefix"), "(", text(method.value), ", ", place, ")")
+            yield Diagnosis(call, message, fix(edit, safe=not is_lenient))
 
 
-def _may_differ(saved: set[_Form], expected: set[_Form]) -> bool:
-    """Where both sides may be wrapped, they are usually wrapped under the same condition."""
+def _may_differ(saved: set[_Form], expected: set[_Form], is_chosen: bool) -> bool:
+    """Where both sides may be wrapped, they are usually wrapped under the same condition.
+
+    `is_chosen` says not to rely on that: the callers choose, or a mismatch would pass in silence.
+    """
+    if is_chosen and len({form.is_wrapped for form in saved | expected}) > 1:
+        return True
     return any(form.is_wrapped for form in saved) != any(form.is_wrapped for form in expected)
+
+
+def _is_wrapped_on_request(project: Project, model: ast.expr) -> bool:
+    """Whether a builder wraps for some of its callers, and not for others."""
+    for wrap in (getattr(value, "call", None) for value in project.infer(model)):
+        tests = guards(wrap) if wrap and wrap in project.fact(wraps) else []
+        asked = (it for test, _ in tests for name in within(test, ast.Name) for it in scopes.bindings(name))
+        for parameter in (it for it in asked if isinstance(it, ast.arg)):
+            passed = project.calls.passed_to(parameter)[0]
+            if len(set(map(ast.unparse, passed))) > 1 and any(isinstance(it, ast.Constant) for it in passed):
+                return True
+    return False
+
+
+def _before_filtering(project: Project, state: ast.expr) -> ast.expr | None:
+    """The checkpoint from which only the keys that the model knows are taken, as they are."""
+    variables = (
+        [it for it in scopes.bindings(state) if isinstance(it, ast.Name)]
+        if isinstance(state, ast.Name)
+        else []
+    )
+    changes = (mutation(use) for variable in variables for use in scopes.uses(variable))
+    updates = [
+        it.args[0]
+        for it in changes
+        if isinstance(it, ast.Call) and last_name(it.func) == "update" and it.args
+    ]
+    for node, _ in makers(project, [(it, ()) for it in (state, *updates)]):
+        match node:
+            case ast.DictComp(
+                key=ast.Name(id=key),
+                generators=[
+                    ast.comprehension(
+                        target=ast.Tuple(elts=[ast.Name(id=name), _]),
+                        iter=ast.Call(func=ast.Attribute(attr="items", value=source)),
+                        ifs=[test, *_],
+                    )
+                ],
+            ) if key == name and text(test).startswith(f"{key} in "):
+                return source
+    return None
+
+
+def _where_read(state: ast.expr, model: ast.expr) -> ast.expr:
+    """Code that looks at the keys before the load must see the right ones too."""
+    match scopes.bindings(state) if isinstance(state, ast.Name) else []:
+        case [ast.Name() as variable] if value := assigned_value(variable):
+            others = [use for use in scopes.uses(variable) if use is not state]
+            is_earlier = bool(others) and all(
+                start(use) < start(state) and not call_taking(use) for use in others
+            )
+            if is_earlier and isinstance(model, ast.Name) and scopes.means_the_same_at(model, value):
+                return value
+    return state
 
 
 def _forms(project: Project, model: ast.expr) -> set[_Form]:
@@ -119,13 +189,14 @@ RULE = Rule(
     group="replication",
     title="Load checkpoints with or without the wrapper's prefix",
     finds="""A checkpoint that can be saved from a wrapper and is loaded into the bare model of the
-        same class, or the other way round. Code that edits the keys itself is left alone.""",
+        same class, or the other way round. That includes one builder that wraps for some callers only,
+        and a lenient load of a model that is only sometimes wrapped. Code that edits the keys itself is left alone.""",
     why="""A wrapper's keys start with `module.`, so what was trained on several GPUs does not load
         on one.""",
     error='Missing key(s) in state_dict: "fc.weight". Unexpected key(s) in state_dict: "module.fc.weight".',
     remedy="""`match_prefix` adds or removes the prefix when that fits the model better. What is saved
-        stays the same. With `strict=False` the fix is unsafe: such a load skipped every weight in
-        silence, and now takes them.""",
+        stays the same. With `strict=False`, or a filter for the keys that the model knows, the fix is unsafe:
+        such a load skipped every weight in silence, and now takes them.""",
     example=Example(
         """
         import torch

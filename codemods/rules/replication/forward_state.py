@@ -9,6 +9,8 @@ from codemods.analysis.project import Project
 from codemods.analysis.state import lost_state, may_be_replicated
 from codemods.analysis.syntax import assigned_value, module_of
 from codemods.rules.base import Diagnosis, Example, Rule
+from codemods.rules.replication.helpers.caches import caches
+from codemods.rules.replication.helpers.rebinding import updated_in_place
 
 
 def find(project: Project) -> Iterator[Diagnosis]:
@@ -24,9 +26,12 @@ def find(project: Project) -> Iterator[Diagnosis]:
                 if state.is_read_outside
                 else "keep it in a buffer that is updated in place, or pass it in"
             )
+            if found := updated_in_place(state.attribute):
+                remedy = "the fix updates the buffer in place, which keeps the first replica's value"
             yield Diagnosis(
                 state.store,
                 f"`{state.store.attr}` is set on a replica and lost, but {reader} reads it; {remedy}",
+                found,
             )
     for attribute in project.fact(all_attributes):
         if (node := _shared_write(attribute)) and may_be_replicated(project, attribute.cls):
@@ -53,14 +58,14 @@ def _shared_write(attribute: Attribute) -> ast.Attribute | None:
             case _:
                 continue
         if node in attribute.mutations and is_placed(attribute.project, item):
-            return node
+            return None if any(it.slot is change for it in attribute.project.fact(caches)) else node
     return None
 
 
 RULE = Rule(
     name="forward-state",
     group="replication",
-    title="Report state that a replica loses",
+    title="Keep the state that a replica loses",
     finds="""An attribute that `forward` sets and that is read afterwards, by other code or by the next
         call; and a list or dict that all replicas fill. In a project that wraps its models, only
         classes that a wrapper can hold are reported.""",
@@ -68,8 +73,10 @@ RULE = Rule(
         zero, and a loss that reads stored activations sees nothing, or those of an earlier call.
         A container is shared instead, and mixes the replicas' tensors.""",
     error="AttributeError: 'NoneType' object has no attribute 'backward'",
-    remedy="""There is no automatic fix, because it changes the module's interface. Return the value
-        from `forward`, or keep it in a buffer that is updated in place.
+    remedy="""A buffer that is computed from its old value is updated with `copy_`, so the first replica's
+        value stays, as BatchNorm's does. That is unsafe: no gradient flows through it, and a backward pass
+        that needs the old value fails. Other state has no automatic fix, because that changes the module's
+        interface. Return the value from `forward`, or keep it in a buffer.
         [unfit-wrap](unfit-wrap.md) moves the wrap where that is enough.""",
     example=Example(
         """

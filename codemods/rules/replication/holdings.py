@@ -25,6 +25,7 @@ from codemods.analysis.values import NONE, UNKNOWN, External, Tensor, Value
 from codemods.analysis.wrapping import outer_classes
 from codemods.rules.replication.captures import captured_by, lenders
 from codemods.rules.replication.declaring import is_declared
+from codemods.rules.replication.helpers.nodes import layers_in_nodes
 from codemods.rules.replication.membership import holds_members, holds_only_members, written_items
 
 Fault = Literal["unregistered", "trainable", "layer alias", "parameter alias", "tensors", "tensor"]
@@ -51,6 +52,8 @@ def _fault(attribute: Attribute) -> Fault | None:
     loose = [t for t in tensors if t.role != "parameter" and not (t.shape == "scalar" and t.on_host)]
     has_unknown_layers = any(map(_may_be_layer, attribute.items)) and holds_members(attribute)
     if not (layers or parameters or loose or has_unknown_layers):
+        if (held := layers_in_nodes(attribute)) and not captured_by(attribute):
+            return _fault_of_nodes(attribute, held)
         return "tensors" if _is_multiplied(attribute) else None
     if any(map(attribute.project.classes.is_wrapper, layers)):
         return None  # a module that holds wrappers is not replicated itself
@@ -71,6 +74,13 @@ def _fault(attribute: Attribute) -> Fault | None:
     if not attribute.items:
         return "tensor"
     return "parameter alias" if holds_only_members(attribute) else "tensors"
+
+
+def _fault_of_nodes(attribute: Attribute, layers: list[Value]) -> Fault | None:
+    if any(map(attribute.project.classes.is_wrapper, layers)) or _is_made_on_replica(attribute):
+        return None
+    is_registered = all(attribute.project.fact(Registry).is_registered(it, attribute.cls) for it in layers)
+    return "layer alias" if is_registered else "unregistered"
 
 
 def _is_made_on_replica(attribute: Attribute) -> bool:

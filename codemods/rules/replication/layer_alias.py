@@ -3,6 +3,7 @@ from collections.abc import Iterator
 from codemods.analysis.project import Project
 from codemods.rules.base import DEVICE_MISMATCH, Diagnosis, Example, Rule
 from codemods.rules.replication.declaring import DECLARED, REMEDY, declare
+from codemods.rules.replication.helpers.nodes import can_be_copied, layers_in_nodes
 from codemods.rules.replication.holdings import with_fault
 from codemods.rules.replication.membership import holds_only_members
 
@@ -10,6 +11,7 @@ from codemods.rules.replication.membership import holds_only_members
 def find(project: Project) -> Iterator[Diagnosis]:
     for attribute in with_fault(project, "layer alias"):
         found = declare(attribute, registers_later=not holds_only_members(attribute))
+        found = None if layers_in_nodes(attribute) and not can_be_copied(attribute) else found
         message = (
             f"through `self.{attribute.name}` a replica calls the original's layers, which are on the "
             "first GPU"
@@ -23,8 +25,8 @@ RULE = Rule(
     group="replication",
     title="Call layers through the replica, not through an alias",
     finds="""A plain list or dict, with any keys, of layers that are also registered: as attributes, in
-        a `ModuleList`, or through `add_module` or `setattr`. Layers with no parameters or buffers
-        are left alone.""",
+        a `ModuleList`, or through `add_module` or `setattr`. They may also lie in plain objects, such as
+        the nodes of a graph. Layers with no parameters or buffers are left alone.""",
     why="""A replica gets its own layers, but shares the container with the original. So `forward`
         calls the layers on the first GPU.""",
     error=DEVICE_MISMATCH,

@@ -4,6 +4,7 @@ from codemods.analysis.project import Project
 from codemods.rules.base import DEVICE_MISMATCH, Diagnosis, Example, Rule
 from codemods.rules.replication.buffering import buffered_or_moved
 from codemods.rules.replication.declaring import declare
+from codemods.rules.replication.helpers.listed_buffers import as_listed_buffers
 from codemods.rules.replication.holdings import with_fault
 
 
@@ -11,7 +12,9 @@ def find(project: Project) -> Iterator[Diagnosis]:
     for attribute in with_fault(project, "tensors"):
         message = f"what `self.{attribute.name}` holds stays on one device when the module is replicated"
         remedy = "the fix makes its tensors non-persistent buffers"
-        yield buffered_or_moved(attribute, message, remedy, declare(attribute))
+        yield buffered_or_moved(
+            attribute, message, remedy, as_listed_buffers(attribute) or declare(attribute)
+        )
 
 
 RULE = Rule(
@@ -23,9 +26,11 @@ RULE = Rule(
     why="""A replica gets its own parameters and buffers, but shares every other attribute with the
         original. So these tensors stay on the first GPU, or on the CPU.""",
     error=DEVICE_MISMATCH,
-    remedy="""The class declares the attribute `Replicated`, which registers each tensor as a
-        non-persistent buffer. The attribute stays a real list or dict, so indexing, slicing,
-        reassignment and a hand-written `cuda()` work as before, and checkpoints keep their keys.
+    remedy="""Each tensor becomes a non-persistent buffer, so checkpoints keep their keys. A flat list, tuple
+        or dict that only `__init__` builds gets `register_buffer` calls and a property.
+
+        Any other is declared `Replicated`, as all are in a project that pickles whole models. It stays a
+        real list or dict, so reassignment, changes in place and a hand-written `cuda()` work as before.
         A method that adds to it in place ends with `ddp.refresh`; call that too if you add
         tensors from elsewhere. Where buffers could change results, the tensors are moved where they are
         used, as in [tensor-attribute](tensor-attribute.md).""",
@@ -43,14 +48,18 @@ RULE = Rule(
         """,
         """
         import torch
-        import ddp_support as ddp
 
         class Blur(torch.nn.Module):
-            kernels = ddp.Replicated()
-
             def __init__(self):
                 super().__init__()
-                self.kernels = [torch.ones(1, 1, n) / n for n in (3, 5)]
+                kernels = [torch.ones(1, 1, n) / n for n in (3, 5)]
+                self.kernels_count = len(kernels)
+                for index, tensor in enumerate(kernels):
+                    self.register_buffer(f"kernels_{index}", tensor, persistent=False)
+
+            @property
+            def kernels(self):
+                return [getattr(self, f"kernels_{index}") for index in range(self.kernels_count)]
 
             def forward(self, x):
                 return [torch.conv1d(x, kernel) for kernel in self.kernels]

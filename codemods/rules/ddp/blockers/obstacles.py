@@ -23,6 +23,7 @@ from codemods.analysis.syntax import (
 from codemods.analysis.torch_api import words
 from codemods.analysis.values import Function
 from codemods.rules.ddp.blockers.backward_draws import backward_draw_obstacles
+from codemods.rules.ddp.blockers.batch_objects import batch_object_obstacles
 from codemods.rules.ddp.blockers.collecting import collecting_obstacles
 from codemods.rules.ddp.blockers.shared_memory import shared_memory_obstacles
 from codemods.rules.ddp.changes import Obstacle
@@ -58,6 +59,7 @@ def own_process_obstacles(project: Project, entry: EntryPoint) -> Iterator[Obsta
 
 def entry_obstacles(project: Project, entry: EntryPoint) -> Iterator[Obstacle]:
     yield from project.fact(collecting_obstacles)
+    yield from batch_object_obstacles(project)
     yield from repeated_draws(project)
     for lost in project.fact(lost_state):
         # What only the next forward() reads was lost under DataParallel in the same way.

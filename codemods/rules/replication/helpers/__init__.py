@@ -1,0 +1,1 @@
+"""What several replication rules share, or what would crowd one."""

@@ -1,0 +1,97 @@
+"""Dicts in which `forward` keeps a tensor for later calls, under a key that does not name its device."""
+
+import ast
+import re
+from dataclasses import dataclass
+
+from codemods.analysis import scopes, torch_api
+from codemods.analysis.classes import is_constructor
+from codemods.analysis.flow import Flow
+from codemods.analysis.project import Project
+from codemods.analysis.syntax import (
+    assigned_value,
+    call_of,
+    conditions,
+    function_of,
+    is_load,
+    last_name,
+    parent,
+    same,
+    text,
+    within,
+)
+from codemods.analysis.values import Container
+
+_NAMES_A_DEVICE = re.compile("device|gpu|cuda|ident", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Cache:
+    slot: ast.Subscript
+    """Where it is filled."""
+    uses: list[ast.expr]
+    """Each mention of the dict in that function."""
+    maker: ast.Call
+    """The call that puts the tensor on a GPU."""
+
+
+def caches(project: Project) -> list[Cache]:
+    found = []
+    for body in project.calls.on_replica:
+        for slot in within(body, ast.Subscript):
+            if is_load(slot) or function_of(slot) is not body or not (value := assigned_value(slot)):
+                continue
+            kind = ast.Name if isinstance(slot.value, ast.Name) else ast.Attribute
+            uses: list[ast.expr] = [it for it in within(body, kind) if same(it, slot.value)]
+            if (
+                not conditions(slot)
+                or not _outlives_the_call(project, slot.value, uses)
+                or _has_device(slot.slice)
+            ):
+                continue
+            reads = [it for it in map(_lookup, uses) if it]
+            maker = placing_call(project, value)
+            if maker and reads and Flow(project, reads).meetings:
+                found.append(Cache(slot, uses, maker))
+    return found
+
+
+def _outlives_the_call(project: Project, table: ast.expr, uses: list[ast.expr]) -> bool:
+    if any(isinstance(getattr(use, "ctx", None), ast.Store) for use in uses):
+        return False
+    dicts = [it.node for it in project.infer(table) if isinstance(it, Container) and it.kind == "dict"]
+    return bool(dicts) and all(function_of(it) is None or is_constructor(function_of(it)) for it in dicts)
+
+
+def _has_device(key: ast.expr) -> bool:
+    names = (binding for name in within(key, ast.Name) for binding in scopes.bindings(name))
+    return any(_NAMES_A_DEVICE.search(text(it)) for it in (key, *filter(None, map(assigned_value, names))))
+
+
+def _lookup(use: ast.expr) -> ast.expr | None:
+    outer = parent(use)
+    if isinstance(outer, ast.Subscript) and is_load(outer):
+        return outer
+    return call_of(outer) if last_name(outer) == "get" else None
+
+
+def placing_call(project: Project, value: ast.expr) -> ast.Call | None:
+    """A call that puts what an expression computes on a GPU."""
+    queue: list[ast.AST] = [value]
+    for node in queue:
+        for call in within(node, ast.Call):
+            name, device = last_name(call.func), torch_api.device_argument(call)
+            if name == "cpu" or (device and "cpu" in text(device)):
+                return None
+            if device or name in ("cuda", "type_as") or name.startswith("new_"):
+                return call
+        bindings = (it for name in within(node, ast.Name) for it in scopes.bindings(name))
+        sources = (assigned_value(it) for it in bindings if function_of(it) is function_of(value))
+        queue += [source for source in sources if source and source not in queue and not _is_a_size(source)]
+    return None
+
+
+def _is_a_size(node: ast.expr) -> bool:
+    return any(it.attr in torch_api.METADATA for it in within(node, ast.Attribute)) and "torch" not in text(
+        node
+    )

@@ -1,0 +1,66 @@
+"""Plain objects, such as the nodes of a graph, through which `forward` calls layers."""
+
+import ast
+
+from codemods.analysis.attributes import Attribute
+from codemods.analysis.origins import fields
+from codemods.analysis.project import Project
+from codemods.analysis.registry import Registry
+from codemods.analysis.syntax import is_load, last_name
+from codemods.analysis.values import NOTHING, Instance, Value, Values
+
+
+def _nodes(attribute: Attribute) -> list[Instance]:
+    is_module = attribute.project.classes.is_module
+    values = attribute.values | attribute.items
+    return [it for it in values if isinstance(it, Instance) and it.call and not is_module(it.cls)]
+
+
+def _field_names(project: Project, node: Instance) -> set[str]:
+    lineage = project.classes.mro(node.cls)
+    stored = {it.attr for cls in lineage for it in project.classes.accesses(cls) if not is_load(it)}
+    return stored | {last_name(field.target) for cls in lineage for field in fields(cls)}
+
+
+def _held(project: Project, node: Instance, name: str) -> Values:
+    return project.containers.leaves(project.members.of(node, name))
+
+
+def layers_in_nodes(attribute: Attribute) -> list[Value]:
+    """The layers with weights that an attribute's objects hold, in fields that a replica reads."""
+    project, found = attribute.project, NOTHING
+    for node in _nodes(attribute):
+        for name in sorted(_field_names(project, node)):
+            layers = frozenset(filter(project.fact(Registry).has_weights, _held(project, node, name)))
+            reads = (it for it in project.attributes(name) if is_load(it)) if layers else ()
+            if any(_is_read_on_replica(attribute, node, it) for it in reads):
+                found |= layers
+    return list(found)
+
+
+def _is_read_on_replica(attribute: Attribute, node: Instance, read: ast.Attribute) -> bool:
+    project = attribute.project
+    owners = project.infer(read.value) if project.calls.runs_on_replica(read) else ()
+    return any(isinstance(it, Instance) and it.cls in project.classes.mro(node.cls) for it in owners)
+
+
+def can_be_copied(attribute: Attribute) -> bool:
+    """Whether a replica can have copies of the objects: they hold their layers directly, and not each other."""
+    project, registry = attribute.project, attribute.project.fact(Registry)
+    for node in _nodes(attribute):
+        names = _field_names(project, node)
+        if any(project.classes.members(node.cls, name) for name in ("__slots__", "__getattr__")):
+            return False
+        held = NOTHING.union(*(_held(project, node, name) for name in names))
+        direct = NOTHING.union(*(project.members.of(node, name) for name in names))
+        is_linked = any(isinstance(it, Instance) and not project.classes.is_layer(it) for it in held)
+        is_written = any(
+            not is_load(it) and project.calls.runs_on_replica(it) for it in project.attributes(*names)
+        )
+        if (
+            is_linked
+            or is_written
+            or (any(map(registry.has_weights, held)) and not any(map(project.classes.is_layer, direct)))
+        ):
+            return False
+    return True

@@ -1,0 +1,85 @@
+"""The fix for a buffer that `forward` assigns anew: it is updated in place."""
+
+import ast
+
+from codemods.analysis.attributes import Attribute
+from codemods.analysis.syntax import (
+    ancestors,
+    argument,
+    assigned_value,
+    is_constant,
+    is_load,
+    last_name,
+    parent,
+    string,
+    text,
+    within,
+)
+from codemods.editing.edits import Edit, Fix, fix, replace
+
+_KEEP_THE_SHAPE = (
+    "lerp",
+    "where",
+    "maximum",
+    "minimum",
+    "max",
+    "min",
+    "add",
+    "mul",
+    "clamp",
+    "detach",
+    "clone",
+)
+
+
+def updated_in_place(attribute: Attribute) -> Fix | None:
+    """Unsafe, since an earlier graph may need the old values, and a gradient no longer flows through them."""
+    classes = attribute.project.classes
+    calls = classes.registrations(classes.family(attribute.cls), "register_buffer")
+    values = [
+        argument(call, 1, "tensor") for call in calls if string(argument(call, 0, "name")) == attribute.name
+    ]
+    stores = [
+        it for it in attribute.on_replica if not is_load(it) and not isinstance(parent(it), ast.AugAssign)
+    ]
+    if (
+        not values
+        or any(is_constant(it, None) for it in values)
+        or not any(_is_update(attribute, it) for it in stores)
+    ):
+        return None
+    edits: list[Edit] = []
+    for store in stores:
+        statement, value = parent(store), assigned_value(store)
+        if not isinstance(statement, ast.Assign) or statement.targets != [store] or value is None:
+            return None
+        if _mentions(attribute, value) and not _is_update(attribute, store):
+            return None  # it may grow, as a queue does
+        is_detached = _is_without_gradients(store) or text(value).endswith(".detach()")
+        edits.append(replace(statement, text(store), ".copy_(", value, ".detach()" * (not is_detached), ")"))
+    return fix(*edits, safe=False)
+
+
+def _mentions(attribute: Attribute, node: ast.AST) -> bool:
+    return any(it in attribute.accesses for it in within(node, ast.Attribute))
+
+
+def _is_update(attribute: Attribute, store: ast.Attribute) -> bool:
+    """Whether the new value is computed from the old one, element by element."""
+    queue: list[ast.AST] = [*filter(None, [assigned_value(store)])]
+    for node in queue:
+        match node:
+            case ast.Attribute() if node in attribute.accesses:
+                return True
+            case ast.BinOp(left=left, right=right) if not isinstance(node.op, ast.MatMult):
+                queue += [left, right]
+            case ast.Call(func=ast.Attribute(attr=name, value=owner), args=given) if name in _KEEP_THE_SHAPE:
+                queue += [owner, *given]
+    return False
+
+
+def _is_without_gradients(node: ast.AST) -> bool:
+    outers = list(ancestors(node))
+    managers = [item.context_expr for it in outers if isinstance(it, ast.With) for item in it.items]
+    managers += [decorator for it in outers for decorator in getattr(it, "decorator_list", ())]
+    return any(last_name(getattr(it, "func", it)) == "no_grad" for it in managers)

@@ -1,0 +1,135 @@
+import ast
+from collections.abc import Iterator
+
+from codemods.analysis import scopes
+from codemods.analysis.boundary import Boundary
+from codemods.analysis.project import Project
+from codemods.analysis.syntax import (
+    argument,
+    assigned_value,
+    function_of,
+    last_name,
+    parent,
+    text,
+    within,
+)
+from codemods.analysis.values import Instance, Made
+from codemods.rules.base import Diagnosis, Example, Rule
+from codemods.rules.ddp.blockers.collecting import collecting_obstacles
+
+_REGISTRATIONS = ("register_forward_hook", "register_forward_pre_hook")
+
+
+def find(project: Project) -> Iterator[Diagnosis]:
+    if not project.fact(Boundary).splits or not any(project.attributes(*_REGISTRATIONS)):
+        return
+    for call in (obstacle.node for obstacle in project.fact(collecting_obstacles)):
+        match call:
+            case ast.Call(func=ast.Attribute(attr=method, value=layer)) if method in _REGISTRATIONS:
+                if (
+                    _is_wrapped(project, layer)
+                    and not _tells_gpus_apart(project, call)
+                    and not _is_brief(project, call)
+                ):
+                    yield Diagnosis(
+                        call,
+                        "every replica runs this hook on its own chunk, so what it keeps is one chunk, or all in "
+                        "any order; return the features from `forward`, or keep them by `output.device`",
+                    )
+
+
+def _is_wrapped(project: Project, layer: ast.expr) -> bool:
+    """Whether a layer is taken from a wrapped model, through attributes, variables, loops and arguments."""
+    boundary, classes = project.fact(Boundary), project.classes
+    wrapped = {it.cls for it in boundary.layers if isinstance(it, Instance)}
+    queue: list[ast.AST] = [layer]
+    for node in queue:
+        for value in project.infer(node):
+            is_of_wrapped_class = (
+                isinstance(value, Instance)
+                and not value.call
+                and wrapped.intersection(classes.family(value.cls))
+            )
+            if (
+                value in boundary.layers
+                or is_of_wrapped_class
+                or getattr(value, "call", None) in boundary.splits
+            ):
+                return True
+        queue += [source for source in _sources(project, node) if source and source not in queue]
+    return False
+
+
+def _sources(project: Project, node: ast.AST) -> list[ast.AST | None]:
+    match node:
+        case ast.arg():
+            return [*project.calls.passed_to(node)[0]]
+        case ast.Name(ctx=ast.Load()):
+            return [*scopes.bindings(node)]
+        case ast.Name() | ast.Tuple():
+            outer = parent(node)
+            return [
+                outer
+                if isinstance(outer, ast.Tuple)
+                else assigned_value(node) or getattr(outer, "iter", None)
+            ]
+        case ast.Attribute(value=value) | ast.Subscript(value=value):
+            return [value]
+        case ast.Call(func=ast.Name(id="getattr" | "dict" | "list" | "enumerate"), args=[value, *_]):
+            return [value]
+        case ast.Call(func=ast.Attribute(value=value)):
+            return [value]
+    return []
+
+
+def _tells_gpus_apart(project: Project, call: ast.Call) -> bool:
+    hook = argument(call, 0, "hook")
+    values = project.infer(hook) if hook else frozenset()
+    values |= project.inference.union(
+        it.call.args[0] for it in values if isinstance(it, Made) and it.call.args
+    )
+    code = (getattr(it, "node", None) or getattr(it, "cls", None) for it in values)
+    return any(word in text(body) for body in code if body for word in ("device", "get_ident"))
+
+
+def _is_brief(project: Project, call: ast.Call) -> bool:
+    """As for a summary or a count of operations: the hook is removed again before a wrapper runs."""
+    function = function_of(call)
+    while function and (outer := function_of(function)):
+        function = outer
+    calls = within(function, ast.Call) if function else []
+    is_removed = any(last_name(it.func) == "remove" and not it.args for it in calls)
+    return is_removed and not any(it in project.fact(Boundary).calls for it in calls)
+
+
+RULE = Rule(
+    name="hook-state",
+    group="replication",
+    title="Report hooks that keep one replica's features",
+    finds="""A forward hook on a layer of a wrapped model that keeps what it sees, for code that reads it after
+        the call. A hook that looks at the device is left alone.""",
+    why="""Each replica calls the same hook from a thread of its own. One slot ends up with one chunk, on any
+        GPU, and a list with all chunks in any order.""",
+    error="",
+    remedy="""There is no automatic fix, because it changes the module's interface. Return the features from
+        `forward`, as torchvision's `create_feature_extractor` does, so that they are gathered.""",
+    example=Example(
+        """
+        from torch import nn
+
+        net = nn.Sequential(nn.Linear(4, 5), nn.Linear(5, 2))
+        features = {}
+
+        def keep(layer, inputs, output):
+            features["middle"] = output
+
+        net[0].register_forward_hook(keep)
+        model = nn.DataParallel(net)
+
+        def embed(x):
+            model(x)
+            return features["middle"]
+        """
+    ),
+    find=find,
+)

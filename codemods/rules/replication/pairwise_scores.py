@@ -1,0 +1,127 @@
+import ast
+import re
+from collections.abc import Iterator
+
+from codemods.analysis import scopes
+from codemods.analysis.boundary import Boundary
+from codemods.analysis.layouts import has_batch_rows
+from codemods.analysis.project import Project
+from codemods.analysis.source import Module, per_file
+from codemods.analysis.syntax import (
+    assigned_value,
+    call_taking,
+    is_constant,
+    last_name,
+    parent,
+    string,
+    text,
+)
+from codemods.rules.base import Diagnosis, Example, Rule
+from codemods.rules.replication.helpers.products import Product, matrix_products
+
+_OUTER_EINSUM = re.compile(r"(\w)\w*,(?!\1)(\w)\w*->(?=\w*\1)(?=\w*\2)\w+")
+
+
+def find(project: Project) -> Iterator[Diagnosis]:
+    boundary = project.fact(Boundary)
+    for module in project.modules if boundary.forwards else ():
+        for operation, first, second in [*_products(project, module), *_other_pairs(module)]:
+            if not boundary.runs_on_chunk(operation) or _keeps_the_diagonal(operation):
+                continue
+            if all(has_batch_rows(project, side) for side in (first, second)):
+                yield Diagnosis(
+                    operation,
+                    "this pairs every sample with every other, but a replica has only its own chunk; "
+                    "return the features, and compare them after the call",
+                )
+
+
+def _products(project: Project, module: Module) -> Iterator[Product]:
+    for operation, left, right in matrix_products(module):
+        if project.fact(Boundary).runs_on_chunk(operation):
+            variable = scopes.bindings(right) if isinstance(right, ast.Name) else []
+            sources = [_transposed(it) if it else None for it in [*map(assigned_value, variable)] or [right]]
+            if len(sources) == 1 and sources[0]:
+                yield operation, left, sources[0]
+
+
+def _transposed(node: ast.AST) -> ast.expr | None:
+    """The matrix whose rows have become columns."""
+    match node:
+        case ast.Call(func=ast.Attribute(attr="contiguous" | "detach", value=inner)):
+            return _transposed(inner)
+        case (
+            ast.Attribute(attr="T", value=matrix)
+            | ast.Call(func=ast.Attribute(attr="t", value=matrix), args=[])
+        ):
+            return matrix
+        case ast.Call(func=ast.Attribute(attr="t"), args=[matrix]):
+            return matrix
+        case ast.Call(func=ast.Attribute(attr="transpose" | "permute", value=matrix), args=[*given, a, b]):
+            if {text(a), text(b)} == {"0", "1"} and len(given) < 2 and not isinstance(a, ast.Starred):
+                return given[0] if given else matrix
+    return None
+
+
+@per_file
+def _other_pairs(module: Module) -> list[Product]:
+    found: list[Product] = []
+    for call in module.calls("einsum"):
+        match call.args:
+            case [formula, first, second] if _OUTER_EINSUM.fullmatch(
+                (string(formula) or "").replace(" ", "")
+            ):
+                found.append((call, first, second))
+    rows = [call for call in module.calls("unsqueeze") if _widened(call, 0)]
+    rows += (
+        [it for it in module.unordered(ast.Subscript) if _widened(it, 0)] if "[None" in module.text else []
+    )
+    for row in rows:
+        operation = call_taking(row) or parent(row)
+        operands = operation.args if isinstance(operation, ast.Call) else ast.iter_child_nodes(operation)
+        columns = [column for operand in operands if (column := _widened(operand, 1))]
+        if columns and isinstance(operation, ast.Call | ast.BinOp) and (matrix := _widened(row, 0)):
+            found.append((operation, columns[0], matrix))
+    return found
+
+
+def _widened(node: ast.AST, dimension: int) -> ast.expr | None:
+    """The tensor that gets a new dimension at this place, as `a[:, None] - b[None]` does to make pairs."""
+    match node:
+        case ast.Call(func=ast.Attribute(attr="unsqueeze", value=tensor), args=[place]):
+            return tensor if is_constant(place, dimension) else None
+        case ast.Subscript(value=tensor, slice=index):
+            places = [is_constant(it, None) for it in getattr(index, "elts", [index])]
+            return tensor if places.count(True) == 1 and places.index(True) == dimension else None
+    return None
+
+
+def _keeps_the_diagonal(operation: ast.expr) -> bool:
+    call = call_taking(operation)
+    return last_name(call.func if call else parent(operation)) in ("diag", "diagonal")
+
+
+RULE = Rule(
+    name="pairwise-scores",
+    group="replication",
+    title="Report scores between samples that a replica cannot see",
+    finds="""A product, distance or similarity between all pairs of rows, in a model that the project wraps,
+        where the rows of both sides come from its inputs.""",
+    why="""A replica sees only its own chunk. On N GPUs a matrix of scores comes back with one Nth of its
+        columns, and a contrastive loss has one Nth of its negatives, with no error.""",
+    error="",
+    remedy="""There is no automatic fix, because it changes the module's interface. Return the features from
+        `forward`, and compare them after the call, where they are gathered.""",
+    example=Example(
+        """
+        from torch import nn
+
+        class Matcher(nn.Linear):
+            def forward(self, images, texts):
+                return nn.functional.normalize(images) @ texts.t()
+
+        model = nn.DataParallel(Matcher(4, 4))
+        """
+    ),
+    find=find,
+)

@@ -1,0 +1,135 @@
+import ast
+from collections.abc import Iterator
+from functools import partial
+
+from codemods.analysis.boundary import Boundary
+from codemods.analysis.origins import ANY, Part, Path, results, taken_from, trace
+from codemods.analysis.project import Project
+from codemods.analysis.syntax import conditions, last_name, returned, text
+from codemods.analysis.values import NUMBER, Plain
+from codemods.rules.base import Diagnosis, Example, Rule
+from codemods.rules.replication.helpers.records import AS_NAMED_TUPLE, as_named_tuples, object_kind
+
+_PLAIN = {"number": "a number", "array": "a NumPy array", "string": "a string"}
+
+
+def find(project: Project) -> Iterator[Diagnosis]:
+    outputs = [
+        (node, kind)
+        for forward in project.fact(Boundary).forwards
+        for result in returned(forward)
+        if _can_be_chosen(project, result)
+        for node in _leaves(project, result)
+        if (kind := _kind(project, node))
+    ]
+    fixes = as_named_tuples(project, (cls for _, (_, cls) in outputs))
+    for node, (name, cls) in outputs:
+        found = fixes.get(cls) if cls else None
+        remedy = (
+            "return a tensor"
+            if name in _PLAIN.values()
+            else "return its tensors, and build it after the call"
+        )
+        yield Diagnosis(
+            node,
+            f"a wrapped model returns {name} here, which DataParallel cannot gather; "
+            f"{AS_NAMED_TUPLE if found else remedy}",
+            found,
+        )
+
+
+def _can_be_chosen(project: Project, result: ast.expr) -> bool:
+    """A result that only an argument of `forward` asks for may be meant for the bare model."""
+    boundary = project.fact(Boundary)
+    options = {parameter.arg for parameter in boundary.inputs}
+    asked = {
+        it.id
+        for test, holds in conditions(result)
+        if holds
+        for it in ast.walk(test)
+        if isinstance(it, ast.Name)
+    }
+    passed = {word.arg for call in boundary.calls for word in call.keywords}
+    return not (asked & options) - passed
+
+
+def _leaves(project: Project, result: ast.expr) -> Iterator[ast.expr]:
+    """The result and its items at any depth, as they are written in the `return` or a container."""
+
+    def items(node: ast.AST, path: Path) -> list[Part]:
+        inner = trace([(node, (ANY,))], partial(_within_containers, project))
+        return [(item, ()) for item, rest in inner if not rest]
+
+    return (node for node, _ in trace([(result, ())], items) if isinstance(node, ast.expr))
+
+
+def _within_containers(project: Project, node: ast.AST, path: Path) -> list[Part]:
+    if path != (ANY,):
+        return []
+    return taken_from(project, node, path) or results(project, node, path)
+
+
+def _kind(project: Project, node: ast.expr) -> tuple[str, ast.ClassDef | None] | None:
+    """What an output is called, if all that it can be defeats `gather`."""
+    values = project.infer(node)
+    if isinstance(node, ast.Call) and last_name(node.func) in ("item", "numpy", "tolist"):
+        return _PLAIN["array" if last_name(node.func) == "numpy" else "number"], None
+    if all(isinstance(value, Plain) and value.kind in _PLAIN for value in values):
+        kind = min(value.kind for value in values if isinstance(value, Plain))
+        is_sure = NUMBER not in values or not _may_be_a_sum(project, node)
+        return (_PLAIN[kind], None) if is_sure else None
+    kinds = {object_kind(project, value) for value in values}
+    if len(kinds) == 1 and (found := kinds.pop()) and text(node) != "self":
+        return f"a `{found[0]}`", found[1]
+    return None
+
+
+def _may_be_a_sum(project: Project, node: ast.expr) -> bool:
+    """Inference takes `sum(losses)` for a number if it cannot see the items."""
+    parts = trace([(node, ())], lambda it, path: taken_from(project, it, path) or results(project, it, path))
+    return any(isinstance(it, ast.Call) and last_name(it.func) == "sum" for it, _ in parts)
+
+
+RULE = Rule(
+    name="unjoinable-output",
+    group="replication",
+    title="Return what DataParallel can gather",
+    finds="""A dataclass, a distribution, another object, a number, an array or a string among the results
+        of a model that the project wraps.""",
+    why="""DataParallel joins tensors, and looks for them only in tuples, lists and dicts. Anything else
+        raises an error once there are two GPUs, except a string, which comes back garbled.""",
+    error="TypeError: 'Prediction' object is not iterable",
+    remedy="""A dataclass of tensors that is only built and read becomes a `NamedTuple`. That is unsafe if the project
+        asks whether such a value is a tuple. Otherwise return tensors, and call `.item()` or build the
+        object after the call.""",
+    example=Example(
+        """
+        from dataclasses import dataclass
+        from torch import Tensor, nn
+
+        @dataclass
+        class Prediction:
+            scores: Tensor
+
+        class Tagger(nn.Linear):
+            def forward(self, x):
+                return Prediction(super().forward(x))
+
+        model = nn.DataParallel(Tagger(4, 2))
+        """,
+        """
+        from typing import NamedTuple
+        from torch import Tensor, nn
+
+        class Prediction(NamedTuple):
+            scores: Tensor
+
+        class Tagger(nn.Linear):
+            def forward(self, x):
+                return Prediction(super().forward(x))
+
+        model = nn.DataParallel(Tagger(4, 2))
+        """,
+    ),
+    find=find,
+)
