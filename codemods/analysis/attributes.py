@@ -1,6 +1,7 @@
 """The plain attributes that a replica inherits from its original, and that `forward` reads."""
 
 import ast
+import re
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -12,6 +13,7 @@ from codemods.analysis.moves import changes_default_device, is_moved_back, is_pl
 from codemods.analysis.project import Project
 from codemods.analysis.syntax import (
     assigned_value,
+    call_of,
     conditions,
     function_of,
     is_load,
@@ -19,9 +21,10 @@ from codemods.analysis.syntax import (
     parent,
     start,
     string,
+    text,
     within,
 )
-from codemods.analysis.values import Container, Instance, Plain, Stream, Tensor, Values
+from codemods.analysis.values import NOTHING, Container, Instance, Plain, Stream, Tensor, Values
 
 
 @dataclass(eq=False)
@@ -69,6 +72,8 @@ class Attribute:
     @cached_property
     def items(self) -> Values:
         """What its lists, tuples and dicts hold, at any depth."""
+        if any(map(call_of, self.on_replica)):
+            return NOTHING  # what is called is no container, whatever some caller may pass
         return self.project.containers.leaves(
             frozenset(v for v in self.values if isinstance(v, Container | Stream))
         )
@@ -82,7 +87,19 @@ class Attribute:
         ):
             return []
         read = (node for node in self.on_replica if is_load(node) or isinstance(parent(node), ast.AugAssign))
-        return [node for node in read if not is_set_before(node, written)]
+        return [
+            node for node in read if not is_set_before(node, written) and not self._is_checked(node, written)
+        ]
+
+    def _is_checked(self, read: ast.Attribute, written: list[ast.Attribute]) -> bool:
+        """Whether `forward` makes it anew unless its type or device is that of an input."""
+        tests = (test for test, holds in conditions(read) if holds) if written else ()
+        sides = (
+            side for test in tests for it in within(test, ast.Compare) for side in (it.left, *it.comparators)
+        )
+        return any(
+            re.fullmatch(rf"\w+\.{self.name}(\.data)?\.(type\(\)|device)", text(side)) for side in sides
+        )
 
     def _is_fresh(self, store: ast.Attribute) -> bool:
         """Whether `forward` always sets it anew."""

@@ -116,7 +116,7 @@ class Boundary:
         """What the code that runs on a chunk passes to a parameter."""
         function = function_of(parameter)
         assert function is not None
-        positional, found = scopes.parameters(function), []
+        positional, found = scopes.parameters(function), list[ast.expr]()
         for call, bound in self._callers.get(function, ()):
             position = positional.index(parameter) - bound if parameter in positional[bound:] else None
             found += filter(None, [argument(call, position, parameter.arg)])

@@ -91,6 +91,8 @@ def _holds_one_device(project: Project, node: ast.expr) -> bool:
         isinstance(v, Tensor) or (isinstance(v, External) and v.name.startswith("torch.")) for v in values
     ):
         return False  # a dtype, or a tensor to copy it from
+    if any(isinstance(v, External) and v.name.endswith("PreTrainedModel().device") for v in values):
+        return False  # a property that looks at the replica's own tensors
     kinds = {torch_api.device(value).kind for value in values}
     if "unknown" in kinds:
         return "fixed" in kinds or bool(_NAMES_A_DEVICE.search(text(node)))

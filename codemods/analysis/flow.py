@@ -7,7 +7,7 @@ from itertools import islice
 
 from codemods.analysis import scopes, torch_api
 from codemods.analysis.apart import Calls, is_placed_apart
-from codemods.analysis.classes import class_of, own_attribute
+from codemods.analysis.classes import class_of, is_constructor, own_attribute
 from codemods.analysis.moves import is_device_aware, is_moved_back
 from codemods.analysis.placed import REARRANGING
 from codemods.analysis.project import Project
@@ -223,7 +223,8 @@ class Flow:
             self._is_alone = False
             self._follow(call, (*added, *columns))
         elif external & _APPLY:
-            self.calls.append(call)
+            is_library_function = bool(call.args) and bool(project.names(call.args[0]))
+            self.calls += [] if is_library_function else [call]
             self._meet(call, others)
         elif name in _HOST_ONLY or any(known.startswith("numpy.") for known in external):
             self.needs_host = True
@@ -293,7 +294,8 @@ class Flow:
                 self._follow(read, columns)
         else:
             for call, _ in self._project.calls.callers(function):
-                self._follow(call, columns)
+                if not is_constructor(function_of(call)):  # that is another tensor, made before any replica
+                    self._follow(call, columns)
 
 
 def _is_other_key(index: ast.expr, columns: Columns) -> bool:

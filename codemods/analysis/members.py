@@ -93,7 +93,9 @@ class Members:
         if name == "module" and self._project.classes.is_wrapper(owner):
             call = owner.call if isinstance(owner, Made | Instance) else None
             wrapped = argument(call, 0, "module") if call else None
-            return self._project.infer(wrapped) - {owner} if wrapped else ANYTHING  # `self.a = wrap(self.a)`
+            inner = self._project.infer(wrapped) - {owner} if wrapped else ANYTHING  # `self.a = wrap(self.a)`
+            # One function that wraps in either of two ways looks as if it wrapped twice.
+            return frozenset(it for it in inner if not self._project.classes.is_wrapper(it)) or inner
         match owner:
             case Instance():
                 return self._instance_member(owner, name)

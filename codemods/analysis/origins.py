@@ -6,7 +6,16 @@ from collections.abc import Callable, Iterable
 from codemods.analysis import scopes
 from codemods.analysis.classes import is_self
 from codemods.analysis.project import Project
-from codemods.analysis.syntax import argument, assigned_value, last_name, parent, returned, string, within
+from codemods.analysis.syntax import (
+    argument,
+    assigned_value,
+    last_name,
+    parent,
+    returned,
+    string,
+    text,
+    within,
+)
 from codemods.analysis.values import Class
 
 Path = tuple[int | str, ...]
@@ -57,7 +66,16 @@ def makers(project: Project, starts: Iterable[Part]) -> list[Part]:
     def step(node: ast.AST, path: Path) -> list[Part]:
         return taken_from(project, node, path) or results(project, node, path)
 
-    return [part for part in trace(starts, step) if not step(*part)]
+    return [part for part in trace(starts, step) if not step(*part) and not _is_empty_dict(*part)]
+
+
+def _is_empty_dict(node: ast.AST, path: Path) -> bool:
+    """Its items are assigned later."""
+    return (
+        bool(path)
+        and isinstance(node, ast.Dict | ast.Call)
+        and text(node).endswith(("{}", "dict()", "Dict()"))
+    )
 
 
 def fields(cls: ast.ClassDef) -> list[ast.AnnAssign]:

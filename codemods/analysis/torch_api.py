@@ -78,6 +78,7 @@ _SAME_SHAPE = words(
 _ARITHMETIC = words("add add_ sub sub_ mul mul_ div div_ pow pow_")
 _ADD_A_DIMENSION = words("cat stack unsqueeze flatten expand repeat permute transpose")
 _TENSOR_ONLY = words("unsqueeze detach permute contiguous expand_as type_as new_zeros new_ones masked_fill")
+_OTHER_TYPE = re.compile(r"dtype|double|half|numpy|np\.|float(16|64)", re.IGNORECASE)
 _LOSS = re.compile(r"(_loss|Loss|cross_entropy(_with_logits)?|kl_div)$")
 
 
@@ -232,6 +233,8 @@ def method_result(tensor: Tensor, method: str, call: ast.Call, skip: int = 0) ->
             if tensor.role == "parameter"
             else replace(tensor, role="constant" if frozen else "trainable")
         )
+    if tensor.role == "parameter" and _changes_nothing(tensor, method):
+        return tensor
     is_constant_now = tensor.role == "constant" or method == "detach" or method.startswith("new")
     result = Tensor(
         role="constant" if is_constant_now or method.endswith("_like") else "trainable",
@@ -255,6 +258,12 @@ def method_result(tensor: Tensor, method: str, call: ast.Call, skip: int = 0) ->
     return replace(
         result, shape="sized" if sized or method.startswith(("conv", "interpolate")) else "unknown"
     )
+
+
+def _changes_nothing(parameter: Tensor, method: str) -> bool:
+    """Such a method returns the very tensor. One that is made with no other type is float32."""
+    has_type = parameter.maker is None or _OTHER_TYPE.search(ast.unparse(parameter.maker))
+    return method in ("float", "contiguous") and not has_type
 
 
 def _flattens(method: str, extra: list[ast.expr]) -> bool:

@@ -5,12 +5,10 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from torch import nn
-
 from .buffers import Replicated
 
 
-def set_forward(module: nn.Module, forward: Any) -> None:
+def set_forward(module: Any, forward: Any) -> None:
     """`module.forward = forward`. On a replica it is bound to, or closes over, that replica."""
     module.__class__ = _patchable(type(module))
     module.forward = forward

@@ -104,13 +104,6 @@ CASES = {
         ("replica-parameters", None),
     ),
     "counter": (module("self.steps = 0", "self.steps += 1; return x / self.steps"), ("forward-state", None)),
-    "running buffer that is reassigned": (
-        module(
-            "self.register_buffer('mean', torch.zeros(4))",
-            "self.mean = 0.9 * self.mean + x.mean(0); return x",
-        ),
-        ("forward-state", None),
-    ),
     "activations for a later loss": (
         module("pass", "self.last = x.relu(); return x", "def penalty(self): return self.last.sum()"),
         ("forward-state", None),

@@ -13,6 +13,7 @@ from codemods.analysis.syntax import (
     call_taking,
     guards,
     is_constant,
+    is_main_guard,
     last_name,
     module_of,
     parent,
@@ -57,7 +58,7 @@ def find(project: Project) -> Iterator[Diagnosis]:
             for save, saved_key, forms in saves
             if saved_key == key and kinds & {f.kind for f in forms}
         }
-        is_chosen = is_lenient or _is_wrapped_on_request(project, method.value)
+        is_chosen = any(_is_optional(project, wrap, is_lenient) for wrap in _wraps_of(project, method.value))
         if matching and all(_may_differ(forms, expected, is_chosen) for forms in matching.values()):
             save = next(iter(matching))
             message = (
@@ -75,21 +76,27 @@ def _may_differ(saved: set[_Form], expected: set[_Form], is_chosen: bool) -> boo
 
     `is_chosen` says not to rely on that: the callers choose, or a mismatch would pass in silence.
     """
-    if is_chosen and len({form.is_wrapped for form in saved | expected}) > 1:
+    if is_chosen and len({form.is_wrapped for form in expected}) > 1:
         return True
     return any(form.is_wrapped for form in saved) != any(form.is_wrapped for form in expected)
 
 
-def _is_wrapped_on_request(project: Project, model: ast.expr) -> bool:
-    """Whether a builder wraps for some of its callers, and not for others."""
-    for wrap in (getattr(value, "call", None) for value in project.infer(model)):
-        tests = guards(wrap) if wrap and wrap in project.fact(wraps) else []
-        asked = (it for test, _ in tests for name in within(test, ast.Name) for it in scopes.bindings(name))
-        for parameter in (it for it in asked if isinstance(it, ast.arg)):
-            passed = project.calls.passed_to(parameter)[0]
-            if len(set(map(ast.unparse, passed))) > 1 and any(isinstance(it, ast.Constant) for it in passed):
-                return True
-    return False
+def _wraps_of(project: Project, model: ast.expr) -> list[ast.Call]:
+    calls = (getattr(value, "call", None) for value in project.infer(model))
+    return [call for call in calls if call and call in project.fact(wraps)]
+
+
+def _is_optional(project: Project, wrap: ast.Call, is_lenient: bool) -> bool:
+    """Whether a builder wraps for some of its callers only. For a lenient load, any condition will do."""
+    tests = [
+        test for test, _ in guards(wrap) if "isinstance" not in text(test) and not is_main_guard(parent(test))
+    ]
+    asked = (it for test in tests for name in within(test, ast.Name) for it in scopes.bindings(name))
+    choices = (project.calls.passed_to(it)[0] for it in asked if isinstance(it, ast.arg))
+    return (is_lenient and bool(tests)) or any(
+        len(set(map(ast.unparse, passed))) > 1 and any(isinstance(it, ast.Constant) for it in passed)
+        for passed in choices
+    )
 
 
 def _before_filtering(project: Project, state: ast.expr) -> ast.expr | None:

@@ -9,7 +9,7 @@ from codemods.analysis.project import Project
 from codemods.analysis.state import lost_state, may_be_replicated
 from codemods.analysis.syntax import assigned_value, module_of
 from codemods.rules.base import Diagnosis, Example, Rule
-from codemods.rules.replication.helpers.caches import caches
+from codemods.rules.replication.helpers.caches import caches, names_a_device
 from codemods.rules.replication.helpers.rebinding import updated_in_place
 
 
@@ -51,9 +51,7 @@ def _shared_write(attribute: Attribute) -> ast.Attribute | None:
         match change := mutation(node):
             case ast.Call(args=[*_, item]) if not is_device_aware(node):
                 pass
-            case ast.Subscript(slice=key) if "device" not in ast.unparse(key) and (
-                value := assigned_value(change)
-            ):
+            case ast.Subscript(slice=key) if not names_a_device(key) and (value := assigned_value(change)):
                 item = value
             case _:
                 continue

@@ -111,12 +111,21 @@ def _is_multiplied(attribute: Attribute) -> bool:
     values = [value for value in map(assigned_value, attribute.stores) if isinstance(value, ast.Name)]
     if attribute.values - {NONE} != {UNKNOWN} or len(values) < len(attribute.stores):
         return False
+    if any(map(_is_spread, attribute.reads)):
+        return False  # options such as the stride
     return any(
         _MATRIX_OPERATION.fullmatch(last_name(node.func))
         if isinstance(node, ast.Call)
         else isinstance(getattr(node, "op", None), ast.MatMult)
         for node in attribute.flow.meetings
     )
+
+
+def _is_spread(node: ast.AST) -> bool:
+    """As in `**self.options` and `**self.options[level]`."""
+    while isinstance(outer := parent(node), ast.Subscript):
+        node = outer
+    return isinstance(outer, ast.keyword) and outer.arg is None
 
 
 def _is_given_gradients(attribute: Attribute) -> bool:

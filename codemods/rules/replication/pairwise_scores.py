@@ -72,7 +72,7 @@ def _other_pairs(module: Module) -> list[Product]:
                 (string(formula) or "").replace(" ", "")
             ):
                 found.append((call, first, second))
-    rows = [call for call in module.calls("unsqueeze") if _widened(call, 0)]
+    rows: list[ast.expr] = [call for call in module.calls("unsqueeze") if _widened(call, 0)]
     rows += (
         [it for it in module.unordered(ast.Subscript) if _widened(it, 0)] if "[None" in module.text else []
     )

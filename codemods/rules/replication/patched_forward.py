@@ -36,7 +36,7 @@ def find(project: Project) -> Iterator[Diagnosis]:
         patch = None if is_load(store) or is_self(store.value) else assigned_value(store)
         if patch is None or not _may_be_replicated(project, store):
             continue
-        held = _held(project, patch)
+        held = _held(project, patch, store.value)
         own = [node for node in held if _is_part_of(node, store.value)]
         if not own:
             continue
@@ -82,9 +82,9 @@ def _may_be_replicated(project: Project, store: ast.Attribute) -> bool:
     )
 
 
-def _held(project: Project, patch: ast.expr) -> list[ast.expr]:
+def _held(project: Project, patch: ast.expr, owner: ast.expr) -> list[ast.expr]:
     """The expressions whose values a patch holds on to: what it is bound to, and what it closes over."""
-    queue, found = [patch], []
+    queue, found = [patch], list[ast.expr]()
     for node in queue:
         fresh: list[ast.expr] = []
         if isinstance(node, ast.Call):
@@ -100,7 +100,9 @@ def _held(project: Project, patch: ast.expr) -> list[ast.expr]:
             fresh += _free_variables(node)
         elif isinstance(node, ast.Name | ast.Attribute | ast.Subscript):
             found.append(node)
-            for binding in scopes.bindings(node) if isinstance(node, ast.Name) else ():
+            for binding in (
+                scopes.bindings(node) if isinstance(node, ast.Name) and not same(node, owner) else ()
+            ):
                 if isinstance(binding, ast.FunctionDef):
                     fresh += _free_variables(binding)
                 elif isinstance(value := assigned_value(binding), ast.Attribute | ast.Subscript | ast.Lambda):

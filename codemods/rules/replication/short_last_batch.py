@@ -1,34 +1,36 @@
 import ast
 from collections.abc import Iterator
 
-from codemods.analysis import scopes
-from codemods.analysis.boundary import Boundary
+from codemods.analysis.boundary import Boundary, Split
 from codemods.analysis.project import Project
-from codemods.analysis.syntax import Def, ancestors, argument, is_constant, is_spread, text
-from codemods.analysis.values import External, Plain
+from codemods.analysis.syntax import Def, ancestors, argument, is_constant, is_spread
+from codemods.analysis.values import NONE, External, Instance, Plain
 from codemods.editing.edits import AddArgument, Edit, Fix, RemoveArgument, fix
 from codemods.rules.base import Diagnosis, Example, Rule
 from codemods.rules.replication.helpers.batches import loaders_behind
-
-_MOST_DEFAULTS = 2
 
 
 def find(project: Project) -> Iterator[Diagnosis]:
     for call, split in project.fact(Boundary).calls.items():
         if not call.args or not call.keywords or any(word.arg is None for word in call.keywords):
             continue
-        if not all(_is_no_tensor(project, word.value) for word in call.keywords) or _drops_last(
-            project, call
-        ):
+        if not all(_is_no_tensor(project, word.value) for word in call.keywords):
             continue
-        is_known = len(split.forwards) == 1 and all(getattr(it, "cls", None) for it in split.models)
-        found = _by_position(project, call, split.forwards[0]) if is_known else None
-        yield Diagnosis(
-            call.keywords[0],
-            "if a batch has fewer chunks than there are GPUs, as the last may, the spare replicas get only the "
-            f"keywords and fail; {'the fix passes' if found else 'pass'} them by position",
-            found,
-        )
+        if not split.is_along_rows or _drops_last(project, call):
+            continue
+        found = _by_keyword(project, call, split)
+        if found or not _is_converted(project, call):
+            yield Diagnosis(
+                call.keywords[0],
+                "if a batch has fewer chunks than there are GPUs, as the last may, the spare replicas get only "
+                f"the keywords and fail; {'the fix passes' if found else 'pass'} the tensors by keyword too",
+                found,
+            )
+
+
+def _is_converted(project: Project, call: ast.Call) -> bool:
+    """Under torchrun a rank without a chunk does no harm."""
+    return any(getattr(it, "name", "").startswith("ddp_support.") for it in project.infer(call.func))
 
 
 def _is_no_tensor(project: Project, node: ast.expr) -> bool:
@@ -45,35 +47,42 @@ def _drops_last(project: Project, call: ast.Call) -> bool:
     return bool(loaders) and all(is_constant(argument(it, None, "drop_last"), True) for it in loaders)
 
 
-def _by_position(project: Project, call: ast.Call, forward: Def) -> Fix | None:
-    """A default that is written out in between must be one that reads the same everywhere."""
-    targets = {target.node for target in project.calls.targets(call)}
-    if is_spread(call) or forward.decorator_list or targets - {forward}:
+def _by_keyword(project: Project, call: ast.Call, split: Split) -> Fix | None:
+    """A pre-hook, a decorator or `__call__` may count on the positions."""
+    bodies = [*split.forwards, *(target.node for target in project.calls.targets(call))]
+    names = {tuple(it.arg for it in body.args.args[1 : 1 + len(call.args)]) for body in bodies}
+    is_plain = all(
+        isinstance(it, Def) and it.name == "forward" and not (it.decorator_list or it.args.posonlyargs)
+        for it in bodies
+    )
+    is_known = all(
+        isinstance(it, Instance) and project.classes.methods(it.cls, "forward")
+        for it in split.models - {NONE}
+    )
+    if is_spread(call) or not (is_plain and is_known) or [len(it) for it in names] != [len(call.args)]:
         return None
-    left, edits = {word.arg: word for word in call.keywords}, list[Edit]()
-    for parameter in scopes.parameters(forward)[1 + len(call.args) :]:
-        if word := left.pop(parameter.arg, None):
-            edits += [RemoveArgument(call, word), AddArgument(call, (text(word.value),))]
-        elif left and isinstance(default := scopes.default_of(parameter), ast.Constant):
-            edits.append(AddArgument(call, (text(default),)))
-        elif left:
-            return None
-    is_short = len(edits) - 2 * len(call.keywords) <= _MOST_DEFAULTS
-    return fix(*edits) if is_short and not left else None
+    if any(project.attributes("register_forward_pre_hook")):
+        return None
+    edits: list[Edit] = [RemoveArgument(call, node) for node in call.args]
+    edits += [
+        AddArgument(call, (f"{name}=", node), at)
+        for at, (name, node) in enumerate(zip(names.pop(), call.args, strict=True))
+    ]
+    return fix(*edits)
 
 
 RULE = Rule(
     name="short-last-batch",
     group="replication",
-    title="Pass a wrapper's options by position",
+    title="Pass tensors by keyword beside a wrapper's options",
     finds="""A call of a wrapper that passes its tensors by position, and only other values by keyword. A loop
         over a loader with `drop_last=True` is left alone.""",
     why="""A batch of one sample, or of five on four GPUs, has fewer chunks than there are GPUs. DataParallel
         still copies the keywords to every GPU, and calls the spare replicas with nothing else. So training fails
         at the end of an epoch.""",
     error="TypeError: forward() missing 1 required positional argument: 'x'",
-    remedy="""The fix passes the keywords by position. Where `forward` does not allow that, pass one tensor by
-        keyword too, or set `drop_last=True`.""",
+    remedy="""The fix passes the tensors by keyword too, so that the keywords have as many chunks as they do.
+        Under torchrun the fault does not arise, so a converted script is reported only where there is a fix.""",
     example=Example(
         """
         import torch
@@ -95,7 +104,7 @@ RULE = Rule(
                 return super().forward(x) * scale
 
         model = nn.DataParallel(Scaled(4, 2))
-        y = model(torch.ones(1, 4), 2.0)
+        y = model(x=torch.ones(1, 4), scale=2.0)
         """,
     ),
     find=find,

@@ -62,15 +62,22 @@ def _is_inner(model: ast.expr) -> bool:
     return isinstance(model, ast.Attribute) and model.attr == "module"
 
 
+def _copied(call: ast.Call) -> ast.Call:
+    """A loop that changes the children goes over a list of them."""
+    outer = call_taking(call)
+    return outer if outer and last_name(outer.func) == "list" else call
+
+
 def _loop_variables(call: ast.Call) -> list[ast.Name]:
-    loop = parent(call)
+    loop = parent(_copied(call))
     return within(loop.target, ast.Name) if isinstance(loop, ast.For | ast.comprehension) else []
 
 
 def _is_listed(call: ast.Call) -> bool:
     """Whether the children are picked by position."""
     outer = call_taking(call)
-    return outer is not None and last_name(outer.func) in ("list", "enumerate")
+    is_looped_over = bool(_loop_variables(call))
+    return outer is not None and last_name(outer.func) in ("list", "enumerate") and not is_looped_over
 
 
 def _stops_at_wrapper(project: Project, call: ast.Call) -> bool:

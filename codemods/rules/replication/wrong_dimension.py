@@ -133,7 +133,7 @@ def _is_used_as_a_matrix(use: ast.Name) -> bool:
     call, outer = call_taking(use), parent(use)
     is_mask = "mask" in use.id or getattr(outer, "arg", "") in _MASKS
     is_product = any(use in product[1:] for product in matrix_products(module_of(use)))
-    return is_product or (is_mask and (call is not None or isinstance(outer, ast.BinOp | ast.Compare)))
+    return is_product or (is_mask and (call is not None or isinstance(outer, ast.Compare)))
 
 
 def _is_square(project: Project, node: ast.AST, depth: int = 4) -> bool:

@@ -46,7 +46,7 @@ def caches(project: Project) -> list[Cache]:
             if (
                 not conditions(slot)
                 or not _outlives_the_call(project, slot.value, uses)
-                or _has_device(slot.slice)
+                or names_a_device(slot.slice)
             ):
                 continue
             reads = [it for it in map(_lookup, uses) if it]
@@ -63,7 +63,7 @@ def _outlives_the_call(project: Project, table: ast.expr, uses: list[ast.expr]) 
     return bool(dicts) and all(function_of(it) is None or is_constructor(function_of(it)) for it in dicts)
 
 
-def _has_device(key: ast.expr) -> bool:
+def names_a_device(key: ast.expr) -> bool:
     names = (binding for name in within(key, ast.Name) for binding in scopes.bindings(name))
     return any(_NAMES_A_DEVICE.search(text(it)) for it in (key, *filter(None, map(assigned_value, names))))
 

@@ -135,7 +135,11 @@ def _written_out(attribute: Attribute, statement: ast.Assign, instance: str) -> 
     value = statement.value
     items = value.values if isinstance(value, ast.Dict) else getattr(value, "elts", [])
     keys = [key for key in getattr(value, "keys", ()) if isinstance(key, ast.Constant)]
-    if attribute.mutations or not 0 < len(items) <= _MOST_WRITTEN_OUT or within(value, ast.Starred):
+    if (
+        attribute.mutations
+        or not 0 < len(items) <= _MOST_WRITTEN_OUT
+        or any(isinstance(it, ast.Starred) for it in items)
+    ):
         return None
     if (
         "#" in text(value)

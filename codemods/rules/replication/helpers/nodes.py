@@ -8,12 +8,12 @@ from codemods.analysis.project import Project
 from codemods.analysis.registry import Registry
 from codemods.analysis.syntax import is_load, last_name
 from codemods.analysis.values import NOTHING, Instance, Value, Values
+from codemods.rules.replication.helpers.records import object_kind
 
 
 def _nodes(attribute: Attribute) -> list[Instance]:
-    is_module = attribute.project.classes.is_module
-    values = attribute.values | attribute.items
-    return [it for it in values if isinstance(it, Instance) and it.call and not is_module(it.cls)]
+    objects = (it for it in attribute.values | attribute.items if isinstance(it, Instance) and it.call)
+    return [it for it in objects if object_kind(attribute.project, it)]
 
 
 def _field_names(project: Project, node: Instance) -> set[str]:

@@ -3,9 +3,11 @@
 import ast
 import re
 from collections.abc import Iterable
+from functools import partial
 
 from codemods.analysis import scopes
-from codemods.analysis.origins import fields
+from codemods.analysis.boundary import Boundary
+from codemods.analysis.origins import fields, taken_from, trace
 from codemods.analysis.project import Project
 from codemods.analysis.source import Module
 from codemods.analysis.syntax import Def, call_taking, is_load, last_name, module_of, parent, root_of, text
@@ -42,7 +44,7 @@ def as_named_tuples(project: Project, classes: Iterable[ast.ClassDef | None]) ->
             continue
         if all("Tensor" in text(field.annotation) for field in fields(cls)):
             by_module.setdefault(module_of(cls), []).append(cls)
-    found = {}
+    found: dict[ast.ClassDef, Fix] = {}
     for module, group in by_module.items():
         if (imports := _import_edits(module, group)) is not None:
             edits = [*imports, *(edit for cls in group for edit in _header_edits(module, cls))]
@@ -67,9 +69,12 @@ def _is_plain_dataclass(project: Project, cls: ast.ClassDef) -> bool:
 def _is_only_read(project: Project, cls: ast.ClassDef) -> bool:
     """A tuple takes no assignment, and has neither `__dict__` nor the helpers of a dataclass."""
 
+    wrapped_calls = project.fact(Boundary).calls
+
     def may_be_one(node: ast.expr) -> bool:
         kinds = (object_kind(project, value) for value in project.infer(node))
-        return any(kind and kind[1] is cls for kind in kinds)
+        sources = (it for it, _ in trace([(node, ())], partial(taken_from, project)))
+        return any(kind and kind[1] is cls for kind in kinds) or any(it in wrapped_calls for it in sources)
 
     def may_be_unknown(node: ast.expr) -> bool:
         return not all(isinstance(value, Instance | Made | Container) for value in project.infer(node))
@@ -84,7 +89,7 @@ def _is_only_read(project: Project, cls: ast.ClassDef) -> bool:
     others += [it.value for it in project.attributes("__dict__")]
     others += [
         it.value
-        for module in project.mentioning(cls.name)
+        for module in {*project.mentioning(cls.name), *map(module_of, wrapped_calls)}
         for it in module.nodes(ast.Attribute)
         if not is_load(it)
     ]

@@ -1,0 +1,47 @@
+"""Where a wrapped model computes something else than the bare model on the whole batch."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+from migrate_ddp.report.model import Evidence
+from migrate_ddp.report.wording import some
+from migrate_ddp.verify.sandbox import Sandbox
+
+
+def compare_calls(sandbox: Sandbox) -> None:
+    """From now on every run on virtual GPUs compares the first call of a wrapper at each place."""
+    _folder(sandbox).mkdir()
+    sandbox.variables["MIGRATE_DDP_WHOLE_BATCH"] = str(_folder(sandbox))
+
+
+def _folder(sandbox: Sandbox) -> Path:
+    return sandbox.scratch / "whole-batch"
+
+
+def whole_batch_evidence(sandbox: Sandbox, commit: str) -> Iterator[Evidence]:
+    """Nothing if all agreed: that is no evidence about the branch."""
+    answers = (path.read_bytes() for path in _folder(sandbox).iterdir())
+    return _judged([json.loads(answer) for answer in answers if answer.endswith(b"}")], commit)
+
+
+def _judged(calls: list[dict[str, str]], commit: str) -> Iterator[Evidence]:
+    own = [call for call in calls if call["commit"] == commit]
+    mended = {call["model"] for call in own} - {call["model"] for call in own if call["difference"]}
+    wrong = [call for call in calls if call["difference"] and call["model"] not in mended]
+    # The original's lines are named, unless only the branch gets as far.
+    earlier = {call["model"] for call in wrong if call not in own}
+    shown = [call for call in wrong if call not in own or call["model"] not in earlier]
+    gaps = {
+        f"{call['place']}{' on the branch' * (call in own)}: of {call['model']} behind DataParallel, "
+        f"{call['difference']}."
+        for call in shown
+    }
+    if gaps:
+        models = some(sorted({call["model"] for call in shown}))
+        already = ", and did so in the original" * bool(earlier)
+        summary = (
+            f"{models} computes something else on chunks than on the whole batch{already}. Look for an input "
+            "that is not split with the batch, or for samples that are compared in `forward`."
+        )
+        yield Evidence("whole batch", "partly verified", summary, tuple(sorted(gaps)))

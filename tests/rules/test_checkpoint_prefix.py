@@ -1,0 +1,46 @@
+"""One builder for the wrapped and the bare model. Separate ones are in test_wrappers.py."""
+
+from tests.rules.programs import each, program
+
+RULE = "checkpoint-prefix"
+BUILD = """
+def build(gpus):
+    built = Net().cuda()
+    return nn.DataParallel(built) if gpus > 1 else built
+trained, resumed = build(2), build({})
+torch.save(trained.state_dict(), "last.pt")
+"""
+
+
+def resumed(load, gpus=1):
+    return program(
+        "return self.linear(x)", f"{BUILD.format(gpus)}{load}\nagree(resumed(x), trained(x))", wrap="net"
+    )
+
+
+def test_a_strict_load_gets_a_safe_fix(two_gpus):
+    two_gpus.mended(resumed("resumed.load_state_dict(torch.load('last.pt'))"), RULE)
+
+
+@each(
+    lenient=resumed("resumed.load_state_dict(torch.load('last.pt'), strict=False)"),
+    keys_are_looked_at_first=resumed(
+        "state = torch.load('last.pt')\nassert 'linear.bias' in state\nresumed.load_state_dict(state, False)"
+    ),
+    filtered=resumed(
+        "own, state = resumed.state_dict(), torch.load('last.pt')\n"
+        "own.update({k: v for k, v in state.items() if k in own})\nresumed.load_state_dict(own)"
+    ),
+)
+def test_a_lenient_load_gets_an_unsafe_fix(two_gpus, case):
+    two_gpus.mended(case, RULE, "unsafe")
+
+
+@each(
+    built_alike=resumed("resumed.load_state_dict(torch.load('last.pt'))", gpus=2),
+    renamed_by_hand=resumed(
+        "resumed.load_state_dict({k[7:]: v for k, v in torch.load('last.pt').items()}, False)"
+    ),
+)
+def test_look_alikes(two_gpus, case):
+    two_gpus.healthy(case)
