@@ -29,6 +29,20 @@ def _sample(tensors: Iterable[Any]) -> list[float]:
     return [value for t in dense for value in t[:: len(t) // 64 | 1].real.float().tolist()]
 
 
+def _to_split(inputs: Any) -> list[Any]:
+    """The tensors among a model's inputs. An object that held them all would run whole on every rank."""
+    tensors = [it for it in _leaves(inputs) if torch.is_tensor(it) or hasattr(type(it), "is_shard")]
+    for it in () if tensors else _leaves(inputs):
+        if not callable(it) and any(map(torch.is_tensor, _leaves(getattr(it, "__dict__", None)))):
+            raise TypeError(f"A {type(it).__name__} cannot be split. Pass its tensors, or a dict of them.")
+    return tensors
+
+
+def _is_cache(output: Any) -> bool:
+    """transformers' past_key_values, which DataParallel could not take back. `...` takes its place."""
+    return any(kind.__name__ == "Cache" for kind in type(output).__mro__)
+
+
 @contextmanager
 def _as_replica(module: torch.nn.Module) -> Iterator[list[torch.Tensor]]:
     """What forward() assigns is lost, as under DataParallel. Yields the buffers that it may change."""
@@ -73,7 +87,7 @@ class _Call:
 
     def scatter(self, inputs: Any) -> Any:
         """This rank's chunk. A rank without one runs the first, and its outputs are dropped."""
-        self.inputs = [it for it in _leaves(inputs) if torch.is_tensor(it) or hasattr(type(it), "is_shard")]
+        self.inputs = _to_split(inputs)
         for tensor in self.inputs:
             self.count = min(self.count, sum(map(bool, _chunk_sizes(tensor.size(self.dim)))) or self.count)
         return _map(lambda it: self._chunk(it) if any(it is t for t in self.inputs) else it, inputs)
@@ -102,6 +116,8 @@ class _Call:
                 outputs = forward()
             description = describe(outputs)
         except Exception as error:  # DataParallel raised it in the caller, so every rank does
+            if hasattr(error, "_is_shared"):
+                raise
             _exchange(purpose, error=error)
         reports = _exchange(purpose, (description, samples, [tuple(buffer.shape) for buffer in buffers]))
         for _, others, _ in reports:
@@ -121,7 +137,7 @@ class _Call:
 
     def _join(self, output: Any, column: Any) -> Any:
         if output is None or not any(column):
-            return output
+            return ... if _is_cache(output) else output
         lengths, others, dtypes, tracked = zip(*column)
         if len(set(others)) > 1:
             raise RuntimeError(f"The chunks' outputs cannot be joined: their other sizes are {others}.")
@@ -135,7 +151,7 @@ class _Call:
     def describe(self, outputs: Any) -> list[Any]:
         shapes = []
         for output in _leaves(outputs):
-            if not (torch.is_tensor(output) or output in (None, (), [], {})):
+            if not (torch.is_tensor(output) or output in (None, (), [], {}) or _is_cache(output)):
                 raise TypeError(f"A model that returns a {type(output).__name__} cannot be split.")
             shape = torch.is_tensor(output) and list(torch.atleast_1d(output).shape)
             shapes.append(shape and (shape.pop(self.dim), tuple(shape), output.dtype, output.requires_grad))
