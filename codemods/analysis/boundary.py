@@ -13,6 +13,7 @@ from codemods.analysis.syntax import (
     Def,
     argument,
     call_of,
+    call_taking,
     function_of,
     is_constant,
     last_name,
@@ -120,6 +121,15 @@ class Boundary:
         for call, bound in self._callers.get(function, ()):
             position = positional.index(parameter) - bound if parameter in positional[bound:] else None
             found += filter(None, [argument(call, position, parameter.arg)])
+        return found
+
+    def uses(self, parameter: ast.arg) -> list[ast.Name]:
+        """The reads of an input, also in the functions and layers that it is handed to as it is."""
+        found = list(scopes.uses(parameter))
+        for use in found:
+            call = call_taking(use)
+            for receiver in self._project.calls.receivers(use, call) if call else ():
+                found += [it for it in scopes.uses(receiver) if it not in found]
         return found
 
     @cached_property

@@ -191,6 +191,8 @@ class Flow:
         self.needs_host |= name == "numpy"
         if name in torch_api.METADATA or name in torch_api.READOUTS or name in ("cpu", "keys"):
             return
+        if name == "type" and call and not arguments(call):
+            return  # the name of its type
         if self._on_host and name == "squeeze" and call and not arguments(call):
             return  # it may have no dimensions left
         if call is None:

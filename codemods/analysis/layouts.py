@@ -1,6 +1,7 @@
 """Follows a tensor back through the operations that keep its leading dimensions."""
 
 import ast
+import re
 from functools import partial
 
 from codemods.analysis import torch_api
@@ -8,17 +9,28 @@ from codemods.analysis.boundary import Boundary
 from codemods.analysis.classes import is_self, own_attribute
 from codemods.analysis.origins import Part, Path, results, taken_from, trace
 from codemods.analysis.project import Project
-from codemods.analysis.syntax import argument, arguments, is_constant, last_name, root_of
-from codemods.analysis.values import Made
+from codemods.analysis.syntax import (
+    Callable,
+    argument,
+    arguments,
+    is_constant,
+    last_name,
+    root_of,
+    text,
+    within,
+)
+from codemods.analysis.values import UNKNOWN, Made
 
 _ELEMENTWISE = torch_api.words(
     """abs bool clamp clone contiguous cuda detach div double dropout elu exp float gelu half layer_norm
     leaky_relu linear log log_softmax long masked_fill mul ne eq gt normalize pow relu sigmoid silu softmax
-    sqrt tanh to type type_as Variable"""
+    index_select sqrt tanh to type type_as Variable"""
 )
 _RESHAPING = torch_api.words("view reshape adaptive_avg_pool2d avg_pool2d max_pool2d interpolate")
 _ALONG_A_DIMENSION = torch_api.words("mean sum max amax norm squeeze unsqueeze flatten")
+_ORDER = re.compile("sort|order|perm|restore|recover", re.IGNORECASE)
 _WITHOUT_ROWS = torch_api.METADATA | {"T", "weight", "bias"}
+PACK = "torch.nn.utils.rnn.pack_padded_sequence"
 RECURRENT = frozenset(f"torch.nn.{name}" for name in ("RNN", "LSTM", "GRU"))
 
 
@@ -39,13 +51,44 @@ def has_batch_rows(project: Project, node: ast.AST) -> bool:
     return any(map(project.fact(Boundary).inputs.get, inputs_behind(project, node)))
 
 
+def elementwise_operands(body: Callable) -> list[list[ast.expr]]:
+    """For each operation in a function whose operands must agree in their leading dimensions, those."""
+    groups = [[it.left, it.right] for it in within(body, ast.BinOp) if not isinstance(it.op, ast.MatMult)]
+    for call in within(body, ast.Call):
+        if last_name(call.func) in ("masked_fill", "masked_fill_") and isinstance(call.func, ast.Attribute):
+            groups.append([call.func.value, *call.args[:1]])
+        elif last_name(call.func) == "cat" and call.args:
+            groups.append(getattr(call.args[0], "elts", []))
+    return groups
+
+
+def is_a_matrix(project: Project, node: ast.expr) -> bool:
+    """Whether a tensor is known to have two dimensions: it was flattened, or its input is made so."""
+    parts = [it for it, _ in upstream(project, node)]
+    given = ((it, call) for call in project.fact(Boundary).calls for it in arguments(call))
+    passed = [it for it, call in given if set(project.calls.receivers(it, call)).intersection(parts)]
+    parts += [it for value in passed for it, _ in upstream(project, value)]
+    ranks = {_rank(it) for it in parts if isinstance(it, ast.Call)} - {None}
+    return ranks == {2} and not any(isinstance(it, ast.Subscript) for it in parts)
+
+
+def _rank(call: ast.Call) -> int | None:
+    """The number of dimensions that a call gives its result; 0 if it changes that in an unknown way."""
+    name = last_name(call.func)
+    if name == "flatten":
+        return 2 if text(call).replace("start_dim=", "").endswith(("(1)", " 1)", ",1)")) else 0
+    if name in ("view", "reshape", "rand", "randn", "ones", "zeros"):
+        return len(call.args)
+    return 0 if name in _ALONG_A_DIMENSION and "keepdim" not in text(call) else None
+
+
 def recurrent_layers(project: Project, call: ast.AST) -> list[ast.Call]:
-    """Where the layers that a call runs are made, if all are of torch's RNN classes."""
+    """Where the layers that a call runs are made, if all that are known are of torch's RNN classes."""
     if not isinstance(call, ast.Call) or not is_self(root_of(call.func)):
         return []
     values = project.infer(call.func)
     found = [value.call for value in values if isinstance(value, Made) and value.name in RECURRENT]
-    return found if len(found) == len(values) else []
+    return found if len(found) == len(values - {UNKNOWN}) else []
 
 
 def _is_item(path: Path) -> bool:
@@ -75,7 +118,14 @@ def _step(project: Project, dimensions: int, node: ast.AST, path: Path) -> list[
             return [(left, ()), (right, ())]
         case ast.Subscript(value=value, slice=ast.Tuple(elts=indices)) if _keeps(indices, dimensions):
             return [(value, ())]
+        case ast.Subscript(value=value, slice=index) if _is_an_order(index):
+            return [(value, ())]
     return []
+
+
+def _is_an_order(index: ast.expr) -> bool:
+    """As when a batch is sorted by length, and put back."""
+    return isinstance(index, ast.Name | ast.Call) and bool(_ORDER.search(text(index)))
 
 
 def _keeps(indices: list[ast.expr], dimensions: int) -> bool:
@@ -85,7 +135,8 @@ def _keeps(indices: list[ast.expr], dimensions: int) -> bool:
 
 def _operands(project: Project, call: ast.Call, dimensions: int, path: Path) -> list[ast.expr]:
     name, callee = last_name(call.func), call.func
-    if is_self(root_of(callee)) and (own_attribute(callee) or isinstance(callee, ast.Subscript)):
+    is_own = is_self(root_of(callee)) and (own_attribute(callee) or isinstance(callee, ast.Subscript))
+    if is_own or (isinstance(callee, ast.Name) and any(map(project.classes.is_layer, project.infer(callee)))):
         return _layer_inputs(project, call, dimensions, path)
     is_function = any(it.startswith("torch.") and "()" not in it for it in project.names(callee))
     tensor = argument(call, 0, "input") if is_function else getattr(callee, "value", None)
@@ -102,7 +153,9 @@ def _operands(project: Project, call: ast.Call, dimensions: int, path: Path) -> 
 def _layer_inputs(project: Project, call: ast.Call, dimensions: int, path: Path) -> list[ast.expr]:
     if recurrent_layers(project, call):
         return call.args[:1] if path == (0,) else []
-    kinds = [getattr(value, "name", "") for value in project.infer(call.func)]
+    layers = project.infer(call.func)
+    stacks = frozenset(it for it in layers if getattr(it, "name", "") == "torch.nn.Sequential")
+    kinds = [getattr(it, "name", "") for it in layers - stacks | project.containers.item(stacks, None)]
     if dimensions > 1:  # other layers may pool over the steps
         stepwise = ("Linear", "Dropout", "Embedding", "LayerNorm", "ReLU", "Tanh", "Softmax", "Sigmoid")
         return call.args[:1] if not path and all(kind.endswith(stepwise) for kind in kinds) else []

@@ -3,7 +3,7 @@
 import ast
 from dataclasses import dataclass
 
-from codemods.analysis import torch_api
+from codemods.analysis import scopes, torch_api
 from codemods.analysis.attributes import Attribute, all_attributes, is_set_before
 from codemods.analysis.classes import is_constructor, method_around, own_attribute
 from codemods.analysis.moves import is_moved_back, is_placement
@@ -14,8 +14,10 @@ from codemods.analysis.syntax import (
     assigned_value,
     conditions,
     function_of,
+    inside,
     is_load,
     is_main_guard,
+    last_name,
     module_of,
     parent,
     root_of,
@@ -90,12 +92,25 @@ def _carried(attribute: Attribute, store: ast.Attribute) -> tuple[ast.Attribute,
         return (store, store) if store in attribute.reads else None
     row = parent(store)
     value = assigned_value(store) or (assigned_value(row) if isinstance(row, ast.Tuple) else None)
-    reads = [node for node in within(value, ast.Attribute) if node in attribute.reads] if value else []
+    if attribute.is_registered and any(
+        holds and last_name(test) == "training" for test, holds in conditions(store)
+    ):
+        later = (node for node in attribute.reads if not inside(node, parent(store)))
+        if read := next(later, None):  # as running statistics are, in evaluation
+            return store, read
+    parts = [value, *computed_from(value)] if value and attribute.is_registered else filter(None, [value])
+    reads = [node for part in parts for node in within(part, ast.Attribute) if node in attribute.reads]
     is_converted = (
         bool(reads) and isinstance(value, ast.Call) and root_of(value) is reads[0].value and not value.args
     )
     is_cached = any(node in attribute.reads for test, _ in conditions(store) for node in ast.walk(test))
     return (store, reads[0]) if reads and not is_converted and not is_cached else None
+
+
+def computed_from(value: ast.expr) -> list[ast.expr]:
+    """What the local variables in an expression are assigned."""
+    variables = (it for name in within(value, ast.Name) for it in scopes.bindings(name) if function_of(it))
+    return list(filter(None, map(assigned_value, variables)))
 
 
 def may_be_replicated(project: Project, cls: ast.ClassDef) -> bool:

@@ -27,6 +27,10 @@ def test_a_strict_load_gets_a_safe_fix(two_gpus):
     keys_are_looked_at_first=resumed(
         "state = torch.load('last.pt')\nassert 'linear.bias' in state\nresumed.load_state_dict(state, False)"
     ),
+    copied=resumed(
+        "own = resumed.state_dict()\nfor k, v in torch.load('last.pt').items():\n"
+        "    if k in own.keys(): own[k].copy_(v)"
+    ),
     filtered=resumed(
         "own, state = resumed.state_dict(), torch.load('last.pt')\n"
         "own.update({k: v for k, v in state.items() if k in own})\nresumed.load_state_dict(own)"

@@ -10,7 +10,7 @@ def cached(forward, **more):
 
 @each(
     of_the_file=cached(
-        "if str(x.size(1)) not in GRIDS: GRIDS[str(x.size(1))] = torch.ones(4).cuda()\nreturn x + GRIDS[str(x.size(1))]",
+        "if x.size(1) not in GRIDS: GRIDS[x.size(1)] = torch.ones(4).cuda()\nreturn x + GRIDS[x.size(1)]",
         above="GRIDS = {}",
     ),
     of_the_module=cached(
@@ -36,6 +36,11 @@ def cached(forward, **more):
 )
 def test_mended(two_gpus, case):
     two_gpus.mended(case, RULE)
+
+
+def test_a_global_that_is_set_once_is_reported(two_gpus):
+    forward = "global MASK\nif MASK is None: MASK = torch.ones(4).cuda()\nreturn x * MASK"
+    two_gpus.reported(cached(forward, above="MASK = None"), RULE)
 
 
 def test_an_lru_cache_is_reported(two_gpus):

@@ -10,6 +10,8 @@ def running(forward):
 
 @each(
     average=running("self.mean = 0.9 * self.mean + x.mean(0)\nreturn x"),
+    through_a_variable=running("new = self.mean / 2 + x.mean(0)\nself.mean = new.detach()\nreturn x"),
+    for_evaluation=running("if self.training: self.mean = x.mean(0)\nreturn x - self.mean"),
     without_gradients=running("with torch.no_grad(): self.mean = self.mean.lerp(x.mean(0), 0.1)\nreturn x"),
 )
 def test_a_buffer_is_updated_in_place(two_gpus, case):

@@ -13,6 +13,12 @@ def hooked(use):
     in_a_loop=hooked(
         KEEP + "for name, layer in model.module.named_children(): layer.register_forward_hook(keep)" + READ
     ),
+    taken_out=hooked(KEEP + "net.linear.register_forward_hook(keep)" + READ.replace("['y']", ".pop('y')")),
+    read_by_forward=program(
+        "self.linear(x)\nreturn self.seen",
+        setup="def keep(layer, inputs, output): self.seen = output.relu()\n"
+        "self.linear.register_forward_hook(keep)",
+    ),
     a_list=hooked(
         """
         class Probe:
@@ -40,6 +46,14 @@ def test_reported(two_gpus, case):
     ),
     changes_the_output=hooked(
         "net.linear.register_forward_hook(lambda _, x, y: -y)\nagree(model(x), net(x))"
+    ),
+    on_the_replicas_layer=program(
+        "self.linear(x)\nreturn self.linear.seen",
+        setup="def keep(layer, inputs, output): layer.seen = output\nself.linear.register_forward_hook(keep)",
+    ),
+    shapes=hooked(
+        KEEP.replace("= output", "= output.shape")
+        + "net.linear.register_forward_hook(keep)\nmodel(x), seen['y']"
     ),
     summary=hooked(
         KEEP + "def summary(net): handle = net.linear.register_forward_hook(keep); net(x); handle.remove()\n"

@@ -20,6 +20,13 @@ def reader(forward):
     returned=reader(PACK + UNPACK + "return states"),
     through_layers=reader(PACK + UNPACK + "return {'tags': F.log_softmax(self.linear(states), -1)}"),
     masked=reader(PACK + UNPACK + "return (states * x.ne(0)).sum(1)"),
+    classes_first=reader(PACK + UNPACK + "return self.linear(states).permute(0, 2, 1)"),
+    sorted_and_put_back=reader(
+        "lengths, order = lengths.sort(descending=True)\n"
+        + PACK.replace("(x,", "(x[order],")
+        + UNPACK
+        + "return states[order.argsort()]"
+    ),
     one_variable=reader(
         """
         x = pack_padded_sequence(x, lengths.cpu(), True)
@@ -34,6 +41,7 @@ def test_mended(two_gpus, case):
 
 @each(
     pooled=reader(PACK + UNPACK + "return states.sum(1) / lengths.cuda().unsqueeze(1)"),
+    pooled_over_the_last_dimension=reader(PACK + UNPACK + "return states.transpose(1, 2).sum(-1)"),
     first_step=reader(PACK + UNPACK + "return self.linear(states[:, 0])"),
     given=reader(PACK + UNPACK.replace("True", "True, total_length=7") + "return states"),
 )

@@ -9,6 +9,8 @@ from tests.rules.programs import each, program
     ),
     einsum=program("return torch.einsum('ic,jc->ij', x, self.linear(x))"),
     cosine=program("z = self.linear(x)\nreturn F.cosine_similarity(z.unsqueeze(1), z.unsqueeze(0), dim=2)"),
+    cdist=program("z = self.linear(x.flatten(1))\nreturn torch.cdist(z, z)"),
+    last_two_dimensions=program("return x @ x.transpose(-1, -2)"),
     distances=program("return (x[:, None] - x[None]).norm(dim=2)"),
     contrastive_loss=program(
         "z = self.linear(x)\nkeys = z.t()\nreturn (z @ keys).logsumexp(1)",
@@ -21,6 +23,7 @@ def test_reported(two_gpus, case):
 @each(
     against_weights=program("return x @ self.linear.weight.t()"),
     within_a_sample=program("y = x.view(-1, 2, 2)\nreturn y @ y.transpose(1, 2)"),
+    points_of_a_sample=program("y = x.view(-1, 2, 2)\nreturn torch.cdist(y, y) @ y.transpose(-1, -2)"),
     row_by_row=program("return torch.stack([row.view(2, 2) @ row.view(2, 2).t() for row in x])"),
     by_index=program("y = x.view(-1, 2, 2)\nreturn torch.stack([y[i] @ y[i].t() for i in range(len(y))])"),
     diagonal=program("return torch.diag(self.linear(x) @ x.t())"),

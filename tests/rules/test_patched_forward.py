@@ -19,6 +19,10 @@ def patched(code, above=RECTIFIED):
 
 @each(
     method_type=patched("import types\nnet.linear.forward = types.MethodType(rectified, net.linear)"),
+    by_name=patched("setattr(net.linear, 'forward', rectified.__get__(net.linear))"),
+    another_method=patched("net.encode = (lambda self, x: self.linear(x).relu()).__get__(net)").replace(
+        "return self.linear(x)\n", "return self.encode(x)\n"
+    ),
     descriptor=patched("layer = net.linear\nlayer.forward = rectified.__get__(layer)"),
     partial=patched("from functools import partial\nnet.linear.forward = partial(rectified, net.linear)"),
     closure=patched(

@@ -20,7 +20,7 @@ def scaled(setup, key="1", more=""):
     comprehension=scaled("self.gains = {(n, n): torch.rand(4) for n in range(3)}", "1, 1"),
     one_tensor_twice=scaled("self.gains = [torch.rand(4)] * 2"),
     appended=scaled(
-        "gains = 2\nself.gains = []\nfor index in range(gains): self.gains.append(torch.rand(4))\nlen(self.gains)"
+        "gains = 2\nself.gains = []\nfor index in range(gains): self.gains.append(torch.rand(4))"
     ),
     from_a_variable=scaled("made = []\nfor n in range(2): made.append(torch.rand(4))\nself.gains = made"),
 )

@@ -88,7 +88,7 @@ def test_reported(two_gpus, case):
     own_gather=program(
         "return 1.0",
         "assert model(x) == 2",
-        above="\n    class Summing(nn.DataParallel):\n        def gather(self, outputs, device): return sum(outputs)",
+        above="\n    class Summing(nn.DataParallel):\n        def gather(self, parts, _): return sum(parts)",
         wrap="Summing(net)",
     ),
     one_gpu=program("return 1.0", "model(x)", wrap="nn.DataParallel(net, [0])"),

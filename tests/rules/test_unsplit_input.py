@@ -56,6 +56,10 @@ def test_a_dataclass_becomes_a_named_tuple(two_gpus):
         above=SITES,
         signature="x, names",
     ),
+    looked_up=with_names("return x + torch.tensor([[SCALES[it]] for it in names]).cuda()"),
+    lengths=with_names(
+        "return nn.utils.rnn.pack_padded_sequence(x, names, True).data", "torch.full([6], 4).tolist()"
+    ),
     only_strings=program(
         "return self.linear.weight[[len(text) for text in texts]]",
         "texts = ['a', 'bb']\nagree(model(texts), net(texts))",

@@ -17,6 +17,10 @@ def with_second(forward, value, setup="", **more):
     steps_first=program(
         "return self.rnn(self.linear(x))[0]", f"{STEPS}agree(model(x), net(x))", "self.rnn = nn.GRU(4, 4)"
     ),
+    returned_state=program("return self.rnn(x)[1]", f"{STEPS}agree(model(x), net(x))", LSTM),
+    in_a_helper=with_second(
+        "return mix(mask, x)", "torch.rand(6, 6).cuda()", above="def mix(a, b): return a @ b"
+    ),
     adjacency=with_second("return mask @ self.linear(x)", "torch.eye(6).cuda()"),
     graph=program(
         "return torch.mm(adj, self.linear(x))", "model(x, x.repeat(1, 2)[:, :6])", signature="x, adj"
@@ -51,6 +55,7 @@ def test_reported(two_gpus, case):
         f"{STEPS}agree(model(x), net(x))",
         "self.rnn = nn.GRU(4, 4)",
     ),
+    last_layer_of_the_state=program("return self.rnn(x)[1][0][-1]", f"{STEPS}agree(model(x), net(x))", LSTM),
     cell=with_second("return self.cell(x[:, 0], mask)", "x[:, 1]", "self.cell = nn.GRUCell(4, 4)"),
     one_matrix_for_each_sample=with_second("return mask @ x", "torch.rand(6, 6, 6).cuda()"),
     padding_mask=with_second("return x.sum(2) * mask", "torch.ones(6, 6).cuda()"),

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from codemods.analysis import scopes
 from codemods.analysis.containers import mutation
-from codemods.analysis.origins import makers
 from codemods.analysis.project import Project
 from codemods.analysis.syntax import (
     argument,
@@ -41,24 +40,17 @@ def find(project: Project) -> Iterator[Diagnosis]:
     if not project.fact(wraps):
         return
     saves = list(_saves(project))
-    for method in project.attributes("load_state_dict"):
-        call = call_of(method)
-        given = argument(call, 0, "state_dict") if call else None
-        if call is None or given is None or is_handled(method.value):
+    for call, model, state, is_lenient in _loads(project):
+        if (key := _loaded_key(project, state)) is None or is_handled(model):
             continue
-        state = _before_filtering(project, given) or given
-        if (key := _loaded_key(project, state)) is None:
-            continue
-        strict = argument(call, 1, "strict")
-        is_lenient = state is not given or not (strict is None or is_constant(strict, True))
-        expected = _forms(project, method.value)
+        expected = _forms(project, model)
         kinds = {form.kind for form in expected}
         matching = {
             save: forms
             for save, saved_key, forms in saves
             if saved_key == key and kinds & {f.kind for f in forms}
         }
-        is_chosen = any(_is_optional(project, wrap, is_lenient) for wrap in _wraps_of(project, method.value))
+        is_chosen = any(_is_optional(project, wrap, is_lenient) for wrap in _wraps_of(project, model))
         if matching and all(_may_differ(forms, expected, is_chosen) for forms in matching.values()):
             save = next(iter(matching))
             message = (
@@ -66,9 +58,43 @@ def find(project: Project) -> Iterator[Diagnosis]:
                 "by a wrapper's "
                 "`module.` prefix; the fix loads either form"
             )
-            place = _where_read(state, method.value)
-            edit = replace(place, Support("match_prefix"), "(", text(method.value), ", ", place, ")")
-            yield Diagnosis(call, message, fix(edit, safe=not is_lenient))
+            place = _where_read(state, model)
+            edit = replace(place, Support("match_prefix"), "(", text(model), ", ", place, ")")
+            is_in_scope = scopes.means_the_same_at(model, place)
+            yield Diagnosis(call, message, fix(edit, safe=not is_lenient) if is_in_scope else None)
+
+
+def _loads(project: Project) -> Iterator[tuple[ast.AST, ast.expr, ast.expr, bool]]:
+    """Each place that loads weights, with the model, the state, and whether unknown keys are skipped."""
+    for method in project.attributes("load_state_dict"):
+        if (call := call_of(method)) and (state := argument(call, 0, "state_dict")):
+            strict = argument(call, 1, "strict")
+            yield call, method.value, state, not (strict is None or is_constant(strict, True))
+    for method in project.attributes("state_dict"):
+        for keys in project.containers.references(call) if (call := call_of(method)) else ():
+            listed = call_of(parent(keys)) if last_name(parent(keys)) == "keys" else keys
+            if listed and isinstance(test := parent(listed), ast.Compare) and (state := _filtered_by(test)):
+                yield test, method.value, state, True
+
+
+def _filtered_by(test: ast.Compare) -> ast.expr | None:
+    """The checkpoint whose keys, as they are, a loop looks up in the model's."""
+    is_lookup = isinstance(test.ops[0], ast.In | ast.NotIn)
+    match scopes.bindings(test.left) if isinstance(test.left, ast.Name) and is_lookup else []:
+        case [ast.Name() as key] if isinstance(parent(key), ast.Tuple):
+            is_edited = any(_is_edited(use) for use in scopes.uses(key))
+            match getattr(parent(parent(key)), "iter", None):
+                case ast.Call(func=ast.Attribute(attr="items", value=state)) if not is_edited:
+                    return state
+    return None
+
+
+def _is_edited(key: ast.Name) -> bool:
+    """As in `key[7:]`, `key.replace(...)` and `"module." + key`."""
+    outer = parent(key)
+    return isinstance(outer, ast.BinOp) or (
+        isinstance(outer, ast.Attribute | ast.Subscript) and outer.value is key
+    )
 
 
 def _may_differ(saved: set[_Form], expected: set[_Form], is_chosen: bool) -> bool:
@@ -88,44 +114,15 @@ def _wraps_of(project: Project, model: ast.expr) -> list[ast.Call]:
 
 def _is_optional(project: Project, wrap: ast.Call, is_lenient: bool) -> bool:
     """Whether a builder wraps for some of its callers only. For a lenient load, any condition will do."""
-    tests = [
-        test for test, _ in guards(wrap) if "isinstance" not in text(test) and not is_main_guard(parent(test))
-    ]
+    tests = [test for test, _ in guards(wrap) if not is_main_guard(parent(test))]
+    if any("isinstance" in text(test) for test in tests):
+        return False  # it wraps whatever is not wrapped yet
     asked = (it for test in tests for name in within(test, ast.Name) for it in scopes.bindings(name))
     choices = (project.calls.passed_to(it)[0] for it in asked if isinstance(it, ast.arg))
     return (is_lenient and bool(tests)) or any(
         len(set(map(ast.unparse, passed))) > 1 and any(isinstance(it, ast.Constant) for it in passed)
         for passed in choices
     )
-
-
-def _before_filtering(project: Project, state: ast.expr) -> ast.expr | None:
-    """The checkpoint from which only the keys that the model knows are taken, as they are."""
-    variables = (
-        [it for it in scopes.bindings(state) if isinstance(it, ast.Name)]
-        if isinstance(state, ast.Name)
-        else []
-    )
-    changes = (mutation(use) for variable in variables for use in scopes.uses(variable))
-    updates = [
-        it.args[0]
-        for it in changes
-        if isinstance(it, ast.Call) and last_name(it.func) == "update" and it.args
-    ]
-    for node, _ in makers(project, [(it, ()) for it in (state, *updates)]):
-        match node:
-            case ast.DictComp(
-                key=ast.Name(id=key),
-                generators=[
-                    ast.comprehension(
-                        target=ast.Tuple(elts=[ast.Name(id=name), _]),
-                        iter=ast.Call(func=ast.Attribute(attr="items", value=source)),
-                        ifs=[test, *_],
-                    )
-                ],
-            ) if key == name and text(test).startswith(f"{key} in "):
-                return source
-    return None
 
 
 def _where_read(state: ast.expr, model: ast.expr) -> ast.expr:
@@ -197,7 +194,8 @@ RULE = Rule(
     title="Load checkpoints with or without the wrapper's prefix",
     finds="""A checkpoint that can be saved from a wrapper and is loaded into the bare model of the
         same class, or the other way round. That includes one builder that wraps for some callers only,
-        and a lenient load of a model that is only sometimes wrapped. Code that edits the keys itself is left alone.""",
+        and a lenient load of a model that is only sometimes wrapped. Code that edits the keys itself is
+        left alone.""",
     why="""A wrapper's keys start with `module.`, so what was trained on several GPUs does not load
         on one.""",
     error='Missing key(s) in state_dict: "fc.weight". Unexpected key(s) in state_dict: "module.fc.weight".',

@@ -11,7 +11,9 @@ from codemods.analysis.syntax import (
     Def,
     assigned_value,
     call_of,
+    conditions,
     function_of,
+    is_load,
     last_name,
     parent,
     returned,
@@ -33,10 +35,27 @@ def find(project: Project) -> Iterator[Diagnosis]:
             found = _keyed_by_device(project, cache)
             remedy = "the fix adds the device to its key" if found else "add the device to its key"
             yield Diagnosis(cache.slot, f"`{text(cache.slot.value)}` {_PROBLEM}; {remedy}", found)
+    for store in _lazy_globals(project):
+        yield Diagnosis(store, f"`{store.id}` {_PROBLEM}; move it where it is used, with `.to(x.device)`")
     for function in _memoised(project):
         calls = [call for call, _ in project.calls.callers(function) if project.calls.runs_on_replica(call)]
         if any(placing_call(project, it) for it in returned(function)) and Flow(project, calls).meetings:
             yield Diagnosis(function, f"the cache of `{function.name}` {_PROBLEM}; pass it the device")
+
+
+def _lazy_globals(project: Project) -> Iterator[ast.Name]:
+    for module in project.modules:
+        for statement in module.nodes(ast.Global):
+            body = function_of(statement)
+            names = within(body, ast.Name) if body and project.calls.runs_on_replica(statement) else []
+            for store in (it for it in names if it.id in statement.names and not is_load(it)):
+                value, reads = (
+                    assigned_value(store),
+                    [it for it in names if it.id == store.id and is_load(it)],
+                )
+                is_lazy = bool(conditions(store)) and not is_device_aware(store)
+                if value and is_lazy and placing_call(project, value) and Flow(project, reads).meetings:
+                    yield store
 
 
 def _memoised(project: Project) -> Iterator[Def]:
@@ -85,7 +104,7 @@ def _device(maker: ast.Call, places: list[ast.expr]) -> Code | None:
         return None if is_device_aware(maker) else (Imported("torch"), ".cuda.current_device()")
     tensor = maker.args[0] if name == "type_as" else getattr(maker.func, "value", None)
     source = given or tensor
-    is_own = given is None or last_name(given) == "device" and not is_self(root_of(given))
+    is_own = given is None or (last_name(given) == "device" and not is_self(root_of(given)))
     if source is None or not is_own or within(source, ast.Call):
         return None
     if not all(scopes.means_the_same_at(source, place) for place in places):
@@ -105,7 +124,7 @@ RULE = Rule(
     name="device-cache",
     group="replication",
     title="Key caches of tensors by device",
-    finds="""A dict of a module, a class or a file, or an `lru_cache`, in which `forward` keeps a tensor that
+    finds="""A dict, a global or an `lru_cache` in which `forward` keeps a tensor that
         it has made on a GPU, such as a mask or a grid, under a key without the device.""",
     why="All replicas share the cache, so the first to fill it decides the GPU for the others.",
     error=DEVICE_MISMATCH,

@@ -1,4 +1,5 @@
 import ast
+import re
 from collections.abc import Iterator
 
 from codemods.analysis import scopes
@@ -7,35 +8,36 @@ from codemods.analysis.project import Project
 from codemods.analysis.syntax import (
     argument,
     assigned_value,
+    call_of,
     function_of,
     last_name,
     parent,
     text,
     within,
 )
-from codemods.analysis.values import Instance, Made
+from codemods.analysis.values import Instance
 from codemods.rules.base import Diagnosis, Example, Rule
-from codemods.rules.ddp.blockers.collecting import collecting_obstacles
+from codemods.rules.replication.helpers.hooks import hook_functions, keeps_features
 
+_TELLS_GPUS_APART = re.compile(r"\.device\b|get_device|current_device|get_ident")
 _REGISTRATIONS = ("register_forward_hook", "register_forward_pre_hook")
 
 
 def find(project: Project) -> Iterator[Diagnosis]:
-    if not project.fact(Boundary).splits or not any(project.attributes(*_REGISTRATIONS)):
-        return
-    for call in (obstacle.node for obstacle in project.fact(collecting_obstacles)):
-        match call:
-            case ast.Call(func=ast.Attribute(attr=method, value=layer)) if method in _REGISTRATIONS:
-                if (
-                    _is_wrapped(project, layer)
-                    and not _tells_gpus_apart(project, call)
-                    and not _is_brief(project, call)
-                ):
-                    yield Diagnosis(
-                        call,
-                        "every replica runs this hook on its own chunk, so what it keeps is one chunk, or all in "
-                        "any order; return the features from `forward`, or keep them by `output.device`",
-                    )
+    for method in project.attributes(*_REGISTRATIONS) if project.fact(Boundary).splits else ():
+        call, layer = call_of(method), method.value
+        if call is None or all(map(project.classes.is_wrapper, project.infer(layer))):
+            continue  # a hook on the wrapper sees the whole batch
+        hooks = hook_functions(project, argument(call, 0, "hook"))
+        is_keeping = any(
+            keeps_features(project, it) and not _TELLS_GPUS_APART.search(text(it)) for it in hooks
+        )
+        if is_keeping and _is_wrapped(project, layer) and not _is_brief(project, call):
+            yield Diagnosis(
+                call,
+                "every replica runs this hook on its own chunk, so what it keeps is one chunk, or all in any "
+                "order; return the features from `forward`, or keep them by `output.device`",
+            )
 
 
 def _is_wrapped(project: Project, layer: ast.expr) -> bool:
@@ -82,16 +84,6 @@ def _sources(project: Project, node: ast.AST) -> list[ast.AST | None]:
     return []
 
 
-def _tells_gpus_apart(project: Project, call: ast.Call) -> bool:
-    hook = argument(call, 0, "hook")
-    values = project.infer(hook) if hook else frozenset()
-    values |= project.inference.union(
-        it.call.args[0] for it in values if isinstance(it, Made) and it.call.args
-    )
-    code = (getattr(it, "node", None) or getattr(it, "cls", None) for it in values)
-    return any(word in text(body) for body in code if body for word in ("device", "get_ident"))
-
-
 def _is_brief(project: Project, call: ast.Call) -> bool:
     """As for a summary or a count of operations: the hook is removed again before a wrapper runs."""
     function = function_of(call)
@@ -106,8 +98,8 @@ RULE = Rule(
     name="hook-state",
     group="replication",
     title="Report hooks that keep one replica's features",
-    finds="""A forward hook on a layer of a wrapped model that keeps what it sees, for code that reads it after
-        the call. A hook that looks at the device is left alone.""",
+    finds="""A forward hook on a layer of a wrapped model that keeps what it sees, for other code to
+        read. A hook that keeps it by device is left alone.""",
     why="""Each replica calls the same hook from a thread of its own. One slot ends up with one chunk, on any
         GPU, and a list with all chunks in any order.""",
     error="",

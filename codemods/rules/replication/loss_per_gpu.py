@@ -50,7 +50,8 @@ def find(project: Project) -> Iterator[Diagnosis]:
             method = "sum" if kinds == {"sum"} else "mean"
             yield Diagnosis(
                 place,
-                f"the wrapper returns this once for each GPU, so `{use}()` fails; the fix takes their {method}",
+                f"the wrapper returns this once for each GPU, so `{use}()` fails; "
+                f"the fix takes their {method}",
                 fix(_reduced(place, method), safe=is_scalar and kinds == {method}),
             )
 
@@ -122,7 +123,7 @@ def _reduced(place: ast.AST, method: str) -> Edit:
 
 
 def _label(part: Part) -> str:
-    """Its key, or else its name. The name of what it is taken from does not count: `losses[0]` may be a row."""
+    """Its key, or else its name. That of the whole does not count: `losses[0]` may be a row."""
     node, path = part
     return " ".join(map(str, path)) or last_name(node)
 

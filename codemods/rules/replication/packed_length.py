@@ -3,8 +3,8 @@ from collections.abc import Iterator
 
 from codemods.analysis import scopes
 from codemods.analysis.boundary import Boundary
-from codemods.analysis.layouts import inputs_behind, upstream
-from codemods.analysis.origins import ANY, makers
+from codemods.analysis.layouts import PACK, elementwise_operands, inputs_behind, upstream
+from codemods.analysis.origins import ANY, Part, Path, makers
 from codemods.analysis.project import Project
 from codemods.analysis.syntax import (
     argument,
@@ -12,7 +12,6 @@ from codemods.analysis.syntax import (
     inside,
     is_constant,
     is_spread,
-    last_name,
     module_of,
     parent,
     returned,
@@ -44,13 +43,19 @@ def find(project: Project) -> Iterator[Diagnosis]:
         yield Diagnosis(call, f"each replica pads to its own longest sequence, {harm}; {remedy}", found)
 
 
-def _is_padded_by(project: Project, node: ast.expr, call: ast.Call, depth: int = 0) -> bool:
-    return any(it is call and path[:1] != (1,) for it, path in upstream(project, node, 2, (ANY,) * depth))
+def _is_padded_by(project: Project, node: ast.AST, call: ast.Call, path: Path = ()) -> bool:
+    return any(it is call and rest[:1] != (1,) for it, rest in upstream(project, node, 2, path))
 
 
 def _is_returned(project: Project, call: ast.Call) -> bool:
     results = (result for forward in project.fact(Boundary).forwards for result in returned(forward))
-    return any(_is_padded_by(project, result, call, depth) for result in results for depth in (0, 1))
+    outputs: list[Part] = [(result, path) for result in results for path in ((), (ANY,))]
+    # The steps may have moved to another dimension last of all, as for `cross_entropy`.
+    for node, path in makers(project, outputs):
+        match node:
+            case ast.Call(func=ast.Attribute(attr="transpose" | "permute", value=tensor)) if not path:
+                outputs.append((tensor, ()))
+    return any(_is_padded_by(project, node, call, path) for node, path in outputs)
 
 
 def _meets_an_input(project: Project, call: ast.Call) -> bool:
@@ -59,15 +64,7 @@ def _meets_an_input(project: Project, call: ast.Call) -> bool:
     given = argument(packing, 1, "lengths") if packing else None
     lengths = {it.id for it in within(given, ast.Name)} if given else set()
     for body in project.fact(Boundary).bodies:
-        groups = [[it.left, it.right] for it in within(body, ast.BinOp) if not isinstance(it.op, ast.MatMult)]
-        for other in within(body, ast.Call):
-            if last_name(other.func) in ("masked_fill", "masked_fill_") and isinstance(
-                other.func, ast.Attribute
-            ):
-                groups.append([other.func.value, *other.args[:1]])
-            elif last_name(other.func) == "cat" and other.args:
-                groups.append(getattr(other.args[0], "elts", []))
-        for group in groups:
+        for group in elementwise_operands(body):
             others = [node for node in group if not _is_padded_by(project, node, call)]
             inputs = (it for node in others for it in inputs_behind(project, node, 2))
             if len(others) < len(group) and any(
@@ -85,7 +82,7 @@ def _packing(project: Project, call: ast.Call) -> ast.Call | None:
         layers = [it for it, path in found if path == (0,) and isinstance(it, ast.Call) and it.args]
         found = makers(project, [(layer.args[0], ()) for layer in layers]) if layers else found
     match found:
-        case [(ast.Call(func=function) as packing, ())] if last_name(function) == "pack_padded_sequence":
+        case [(ast.Call(func=function) as packing, ())] if PACK in project.names(function):
             return packing
     return None
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from codemods.analysis import scopes
 from codemods.analysis.boundary import Boundary
-from codemods.analysis.layouts import has_batch_rows
+from codemods.analysis.layouts import has_batch_rows, is_a_matrix
 from codemods.analysis.project import Project
 from codemods.analysis.source import Module, per_file
 from codemods.analysis.syntax import (
@@ -25,7 +25,7 @@ _OUTER_EINSUM = re.compile(r"(\w)\w*,(?!\1)(\w)\w*->(?=\w*\1)(?=\w*\2)\w+")
 def find(project: Project) -> Iterator[Diagnosis]:
     boundary = project.fact(Boundary)
     for module in project.modules if boundary.forwards else ():
-        for operation, first, second in [*_products(project, module), *_other_pairs(module)]:
+        for operation, first, second in [*_products_and_distances(project, module), *_other_pairs(module)]:
             if not boundary.runs_on_chunk(operation) or _keeps_the_diagonal(operation):
                 continue
             if all(has_batch_rows(project, side) for side in (first, second)):
@@ -36,20 +36,29 @@ def find(project: Project) -> Iterator[Diagnosis]:
                 )
 
 
-def _products(project: Project, module: Module) -> Iterator[Product]:
+def _products_and_distances(project: Project, module: Module) -> Iterator[Product]:
     for operation, left, right in matrix_products(module):
         if project.fact(Boundary).runs_on_chunk(operation):
             variable = scopes.bindings(right) if isinstance(right, ast.Name) else []
-            sources = [_transposed(it) if it else None for it in [*map(assigned_value, variable)] or [right]]
+            sources = [
+                _transposed(project, it) if it else None for it in [*map(assigned_value, variable)] or [right]
+            ]
             if len(sources) == 1 and sources[0]:
                 yield operation, left, sources[0]
+    for call in module.calls("cdist"):
+        if (
+            len(call.args) > 1
+            and project.fact(Boundary).runs_on_chunk(call)
+            and is_a_matrix(project, call.args[0])
+        ):
+            yield call, call.args[0], call.args[1]
 
 
-def _transposed(node: ast.AST) -> ast.expr | None:
+def _transposed(project: Project, node: ast.AST) -> ast.expr | None:
     """The matrix whose rows have become columns."""
     match node:
         case ast.Call(func=ast.Attribute(attr="contiguous" | "detach", value=inner)):
-            return _transposed(inner)
+            return _transposed(project, inner)
         case (
             ast.Attribute(attr="T", value=matrix)
             | ast.Call(func=ast.Attribute(attr="t", value=matrix), args=[])
@@ -58,8 +67,11 @@ def _transposed(node: ast.AST) -> ast.expr | None:
         case ast.Call(func=ast.Attribute(attr="t"), args=[matrix]):
             return matrix
         case ast.Call(func=ast.Attribute(attr="transpose" | "permute", value=matrix), args=[*given, a, b]):
-            if {text(a), text(b)} == {"0", "1"} and len(given) < 2 and not isinstance(a, ast.Starred):
-                return given[0] if given else matrix
+            tensor, swapped = given[0] if given else matrix, {text(a), text(b)}
+            if len(given) < 2 and (
+                swapped == {"0", "1"} or (swapped == {"-1", "-2"} and is_a_matrix(project, tensor))
+            ):
+                return tensor
     return None
 
 

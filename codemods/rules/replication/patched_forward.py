@@ -1,5 +1,6 @@
 import ast
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from codemods.analysis import scopes
 from codemods.analysis.attributes import inherited
@@ -11,6 +12,7 @@ from codemods.analysis.syntax import (
     Callable,
     arguments,
     assigned_value,
+    call_of,
     function_of,
     inside,
     is_load,
@@ -18,63 +20,93 @@ from codemods.analysis.syntax import (
     parent,
     root_of,
     same,
+    targets_of,
     text,
     within,
 )
 from codemods.analysis.torch_api import DISTRIBUTED
 from codemods.analysis.values import Class, External, Instance
 from codemods.analysis.wrapping import wraps
-from codemods.editing.edits import Support, fix, replace
+from codemods.editing.edits import Fix, Support, fix, quoted, replace
 from codemods.rules.base import DEVICE_MISMATCH, Diagnosis, Example, Rule
 from codemods.rules.replication.captures import captured_by
 
 _BINDERS = ("MethodType", "__get__", "partial")
 
 
+@dataclass(frozen=True)
+class _Patch:
+    place: ast.Assign | ast.Call
+    owner: ast.expr
+    name: str
+    value: ast.expr
+
+
 def find(project: Project) -> Iterator[Diagnosis]:
-    for store in project.attributes("forward"):
-        patch = None if is_load(store) or is_self(store.value) else assigned_value(store)
-        if patch is None or not _may_be_replicated(project, store):
+    for patch in _patches(project):
+        if is_self(patch.owner) or not _may_be_replicated(project, patch):
             continue
-        held = _held(project, patch, store.value)
-        own = [node for node in held if _is_part_of(node, store.value)]
-        if not own:
-            continue
-        message = (
-            f"this `forward` is bound to `{text(store.value)}` itself, so a replica computes with the first "
-            "GPU's weights"
-        )
-        # Only what the patch carries with it can be exchanged, and only for the layer's own parts.
-        is_reachable = all(
-            inside(node, patch) and function_of(node) is function_of(patch) or _is_local(node) for node in own
-        )
-        others = project.inference.union(node for node in held if node not in own)
-        statement = parent(store)
-        is_plain = isinstance(statement, ast.Assign) and statement.targets == [store]
-        if not is_plain or not is_reachable or any(map(project.fact(Registry).has_weights, others)):
-            yield Diagnosis(store, f"{message}; override `forward` in a subclass, and register what it uses")
-        else:
-            assert isinstance(statement, ast.Assign)
-            edit = replace(statement, Support("set_forward"), "(", store.value, ", ", patch, ")")
-            found = fix(edit, safe=not project.fact(_compares_types))
-            yield Diagnosis(store, f"{message}; the fix binds it to each replica", found)
+        held = _held(project, patch.value, patch.owner)
+        if own := [node for node in held if _is_part_of(node, patch.owner)]:
+            found = _bound_to_replicas(project, patch, own, [node for node in held if node not in own])
+            remedy = "the fix binds it to each replica" if found else "override it in a subclass instead"
+            yield Diagnosis(
+                patch.place,
+                f"this `{patch.name}` is bound to `{text(patch.owner)}` itself, so a replica computes with "
+                f"the first GPU's weights; {remedy}",
+                found,
+            )
 
 
-def _may_be_replicated(project: Project, store: ast.Attribute) -> bool:
-    if project.calls.runs_on_replica(store) or (
-        not project.fact(wraps) and any(project.references_to(DISTRIBUTED))
-    ):
+def _patches(project: Project) -> Iterator[_Patch]:
+    """Whatever is set as `forward`, and bound methods that are set under a name that replicas read."""
+    bound = [call for method in project.attributes("__get__") if (call := call_of(method))]
+    bound += project.calls_to("types.MethodType")
+    stores = [*project.attributes("forward"), *(it for call in bound for it in targets_of(call))]
+    found = [
+        _Patch(statement, store.value, store.attr, statement.value)
+        for store in dict.fromkeys(stores)
+        if isinstance(store, ast.Attribute)
+        and isinstance(statement := parent(store), ast.Assign)
+        and not is_load(store)
+    ]
+    for call in project.calls_to("setattr"):
+        match call.args:
+            case [owner, ast.Constant(value=str(name)), value] if name == "forward" or value in bound:
+                found.append(_Patch(call, owner, name, value))
+    on_replica = project.calls.runs_on_replica
+    return (it for it in found if it.name == "forward" or any(map(on_replica, project.attributes(it.name))))
+
+
+def _bound_to_replicas(
+    project: Project, patch: _Patch, own: list[ast.expr], others: list[ast.expr]
+) -> Fix | None:
+    """Only what the patch carries with it can be exchanged, and only for the layer's own parts."""
+    is_carried = all(function_of(node) is function_of(patch.place) or _is_local(node) for node in own)
+    has_other_layers = any(map(project.fact(Registry).has_weights, project.inference.union(others)))
+    if not is_carried or has_other_layers or len(getattr(patch.place, "targets", ())) > 1:
+        return None
+    name = quoted(patch.name, patch.place)
+    edit = replace(patch.place, Support("set_method"), "(", patch.owner, f", {name}, ", patch.value, ")")
+    return fix(edit, safe=not project.fact(_compares_types))
+
+
+def _may_be_replicated(project: Project, patch: _Patch) -> bool:
+    is_for_ddp = not project.fact(wraps) and any(project.references_to(DISTRIBUTED))
+    if is_for_ddp or project.calls.runs_on_replica(patch.place):
         return False
-    if any(store in it.stores and captured_by(it) for it in project.fact(inherited) if it.name == "forward"):
+    attributes = (it for it in project.fact(inherited) if patch.place in map(parent, it.stores))
+    if any(map(captured_by, attributes)):
         return False  # captured-self has it
-    owners = project.infer(store.value)
+    owners = project.infer(patch.owner)
     is_class = any(
         isinstance(it, Class) or (isinstance(it, External) and "()" not in it.name) for it in owners
     )
-    if is_class or last_name(store.value) == "__class__" or any(map(project.classes.is_wrapper, owners)):
+    if is_class or last_name(patch.owner) == "__class__" or any(map(project.classes.is_wrapper, owners)):
         return False
     if not all(map(project.classes.is_layer, owners)):
-        return not all(isinstance(it, Instance) for it in owners)
+        # It may be no module at all, if all that shows is a method of another name.
+        return patch.name == "forward" and not all(isinstance(it, Instance) for it in owners)
     return any(
         project.fact(Registry).has_weights(it)
         and (not isinstance(it, Instance) or may_be_replicated(project, it.cls))
@@ -112,12 +144,13 @@ def _held(project: Project, patch: ast.expr, owner: ast.expr) -> list[ast.expr]:
 
 
 def _free_variables(function: Callable) -> list[ast.expr]:
-    """With the attributes that are read from them."""
     found: list[ast.expr] = []
     for name in within(function, ast.Name):
-        if is_load(name) and (bindings := scopes.bindings(name)):
-            if not any(inside(it, function) or isinstance(it, ast.alias | ast.ClassDef) for it in bindings):
-                found.append(name)
+        bindings = scopes.bindings(name) if is_load(name) else []
+        if bindings and not any(
+            inside(it, function) or isinstance(it, ast.alias | ast.ClassDef) for it in bindings
+        ):
+            found.append(name)
     return found
 
 
@@ -155,13 +188,13 @@ RULE = Rule(
     group="replication",
     title="Bind a patched forward to the replica",
     finds="""Code outside a class that sets `forward` on one of its objects, to a bound method, a `partial` or
-        a closure that holds that object.""",
+        a closure that holds that object. So does `types.MethodType` for a method that `forward` calls.""",
     why="""A replica inherits the patch, which still refers to the original, whose weights are on the first
         GPU.""",
     error=DEVICE_MISMATCH,
-    remedy="""`set_forward` makes the same assignment, and gives each replica a copy that refers to itself. The
-        layer gets a subclass of the same name for that, so the fix is unsafe in a project that compares the
-        types of layers exactly. A patch that uses a global, or another layer's weights, is reported.""",
+    remedy="""`set_method` makes the same assignment, and gives each replica a copy that refers to itself.
+        The layer gets a subclass of the same name for that, so the fix is unsafe in a project that compares
+        the types of layers exactly. A patch that uses a global, or another layer's weights, is reported.""",
     example=Example(
         """
         from torch import nn
@@ -176,7 +209,7 @@ RULE = Rule(
 
         def rectify(layer):
             plain = layer.forward
-            ddp.set_forward(layer, lambda x: plain(x).relu())
+            ddp.set_method(layer, "forward", lambda x: plain(x).relu())
         """,
     ),
     find=find,

@@ -22,8 +22,9 @@ def find(project: Project) -> Iterator[Diagnosis]:
         if found or not _is_converted(project, call):
             yield Diagnosis(
                 call.keywords[0],
-                "if a batch has fewer chunks than there are GPUs, as the last may, the spare replicas get only "
-                f"the keywords and fail; {'the fix passes' if found else 'pass'} the tensors by keyword too",
+                "if a batch has fewer chunks than there are GPUs, as the last may, the spare replicas "
+                f"get only the keywords and fail; "
+                f"{'the fix passes' if found else 'pass'} the tensors by keyword too",
                 found,
             )
 
@@ -78,11 +79,12 @@ RULE = Rule(
     finds="""A call of a wrapper that passes its tensors by position, and only other values by keyword. A loop
         over a loader with `drop_last=True` is left alone.""",
     why="""A batch of one sample, or of five on four GPUs, has fewer chunks than there are GPUs. DataParallel
-        still copies the keywords to every GPU, and calls the spare replicas with nothing else. So training fails
-        at the end of an epoch.""",
+        still copies the keywords to every GPU, and calls the spare replicas with nothing else. So
+        training fails at the end of an epoch.""",
     error="TypeError: forward() missing 1 required positional argument: 'x'",
     remedy="""The fix passes the tensors by keyword too, so that the keywords have as many chunks as they do.
-        Under torchrun the fault does not arise, so a converted script is reported only where there is a fix.""",
+        Under torchrun the fault does not arise, so a converted script is reported only where there is
+        a fix.""",
     example=Example(
         """
         import torch

@@ -99,9 +99,9 @@ RULE = Rule(
     why="""DataParallel joins tensors, and looks for them only in tuples, lists and dicts. Anything else
         raises an error once there are two GPUs, except a string, which comes back garbled.""",
     error="TypeError: 'Prediction' object is not iterable",
-    remedy="""A dataclass of tensors that is only built and read becomes a `NamedTuple`. That is unsafe if the project
-        asks whether such a value is a tuple. Otherwise return tensors, and call `.item()` or build the
-        object after the call.""",
+    remedy="""A dataclass of tensors that is only built and read becomes a `NamedTuple`. That is unsafe if
+        the project asks whether such a value is a tuple. Otherwise return tensors, and call `.item()` or
+        build the object after the call.""",
     example=Example(
         """
         from dataclasses import dataclass

@@ -15,6 +15,7 @@ from codemods.analysis.syntax import (
     last_name,
     module_of,
     parent,
+    returned,
     same,
     string,
     text,
@@ -53,8 +54,8 @@ def find(project: Project) -> Iterator[Diagnosis]:
             if any(isinstance(it, Container) and it.kind == "list" for it in values_of(project, node)[0]):
                 yield Diagnosis(
                     node,
-                    f"DataParallel cuts each sample in the list `{text(node)}`, and not the list; pad and stack "
-                    "the samples into one tensor",
+                    f"DataParallel cuts each sample in the list `{text(node)}`, and not the list; "
+                    "pad and stack the samples into one tensor",
                 )
 
 
@@ -68,8 +69,14 @@ def _recurrent_faults(project: Project) -> Iterator[Diagnosis]:
             if state and _is_passed_in(project, state):
                 yield Diagnosis(
                     state,
-                    "this state has the batch in dimension 1, but DataParallel cuts and gathers dimension 0; pass "
-                    "and return it as `state.transpose(0, 1)`, and transpose it back around the RNN",
+                    "this state has the batch in dimension 1, but DataParallel cuts and gathers dimension 0; "
+                    "pass and return it as `state.transpose(0, 1)`, and transpose it back around the RNN",
+                )
+            elif _is_returned(project, call):
+                yield Diagnosis(
+                    call,
+                    "the state that this returns has the batch in dimension 1, but DataParallel gathers "
+                    "dimension 0; return it as `state.transpose(0, 1)`",
                 )
             elif (
                 steps
@@ -78,9 +85,23 @@ def _recurrent_faults(project: Project) -> Iterator[Diagnosis]:
             ):
                 yield Diagnosis(
                     steps,
-                    "this RNN has its steps in dimension 0, which DataParallel cuts; wrap with `dim=1`, or put "
-                    "the batch first and set `batch_first=True`",
+                    "this RNN has its steps in dimension 0, which DataParallel cuts; wrap with `dim=1`, "
+                    "or put the batch first and set `batch_first=True`",
                 )
+
+
+def _is_returned(project: Project, call: ast.Call) -> bool:
+    """Whether a wrapper that gathers rows gets the RNN's state, or an LSTM's pair, as it is."""
+    splits = project.fact(Boundary).splits.values()
+    results = (
+        it for split in splits if split.is_along_rows for body in split.forwards for it in returned(body)
+    )
+    parts = makers(project, [(result, path) for result in results for path in ((), (ANY,))])
+    # An index into the state of an LSTM takes one of the pair, and into any other a layer.
+    is_lstm = any(last_name(layer.func) == "LSTM" for layer in recurrent_layers(project, call))
+    return any(
+        node is call and path[:1] in ((1,), (ANY,)) and len(path) <= 1 + is_lstm for node, path in parts
+    )
 
 
 def _is_time_major(layer: ast.Call) -> bool:
@@ -105,7 +126,7 @@ def _is_passed_in(project: Project, state: ast.expr) -> bool:
 
 
 def _is_for_the_whole_batch(project: Project, node: ast.expr, parameter: ast.arg) -> bool:
-    uses = scopes.uses(parameter)
+    uses = project.fact(Boundary).uses(parameter)
     if any(_has_no_batch_index(project, use) for use in uses):
         return True
     if not any(_is_used_as_a_matrix(use) for use in uses):
@@ -114,11 +135,11 @@ def _is_for_the_whole_batch(project: Project, node: ast.expr, parameter: ast.arg
 
 
 def _has_no_batch_index(project: Project, use: ast.Name) -> bool:
-    """Whether an operation sums over the rows of a chunk with this matrix, or its formula gives it no batch."""
+    """Whether this matrix mixes the rows of a chunk, or a formula gives it no batch index."""
     for _, left, right in matrix_products(module_of(use)):
         operation = parent(use)
         is_flat = isinstance(operation, ast.Call) and last_name(operation.func) in ("mm", "spmm")
-        if left is use and is_flat and set(inputs_behind(project, right)) - set(scopes.bindings(use)):
+        if left is use and is_flat and set(inputs_behind(project, right)) - set(inputs_behind(project, use)):
             return True
     call = call_taking(use)
     if call is None or last_name(call.func) != "einsum" or not (formula := string(call.args[0])):
@@ -189,8 +210,8 @@ RULE = Rule(
     finds="""Inputs of a wrapper whose first dimension is not the batch: an RNN's state, the steps of an RNN
         without `batch_first`, a mask or adjacency matrix for the whole batch, and the samples in a list.""",
     why="""DataParallel cuts every tensor along the first dimension. So a replica gets half of the layers of a
-        state, half of a matrix, or half of each image's channels. Cut steps raise no error: each replica starts
-        in the middle of the sequence.""",
+        state, half of a matrix, or half of each image's channels. Cut steps raise no error: each replica
+        starts in the middle of the sequence.""",
     error="RuntimeError: Expected hidden size (2, 3, 4), got [1, 6, 4]",
     remedy="""There is no automatic fix, because it changes the module's interface. Put the batch first in all
         that is passed and returned, or wrap with `dim=1`. Keep a matrix for the whole batch in a buffer.""",

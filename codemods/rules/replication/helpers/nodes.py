@@ -45,7 +45,7 @@ def _is_read_on_replica(attribute: Attribute, node: Instance, read: ast.Attribut
 
 
 def can_be_copied(attribute: Attribute) -> bool:
-    """Whether a replica can have copies of the objects: they hold their layers directly, and not each other."""
+    """Whether a replica can copy the objects: they hold their layers directly, and not each other."""
     project, registry = attribute.project, attribute.project.fact(Registry)
     for node in _nodes(attribute):
         names = _field_names(project, node)

@@ -3,10 +3,12 @@
 import ast
 
 from codemods.analysis.attributes import Attribute
+from codemods.analysis.state import computed_from
 from codemods.analysis.syntax import (
     ancestors,
     argument,
     assigned_value,
+    conditions,
     is_constant,
     is_load,
     last_name,
@@ -45,7 +47,7 @@ def updated_in_place(attribute: Attribute) -> Fix | None:
     if (
         not values
         or any(is_constant(it, None) for it in values)
-        or not any(_is_update(attribute, it) for it in stores)
+        or not any(_is_update(attribute, it) or _is_for_training(it) for it in stores)
     ):
         return None
     edits: list[Edit] = []
@@ -60,8 +62,16 @@ def updated_in_place(attribute: Attribute) -> Fix | None:
     return fix(*edits, safe=False)
 
 
-def _mentions(attribute: Attribute, node: ast.AST) -> bool:
-    return any(it in attribute.accesses for it in within(node, ast.Attribute))
+def _is_for_training(store: ast.Attribute) -> bool:
+    return any(holds and last_name(test) == "training" for test, holds in conditions(store))
+
+
+def _mentions(attribute: Attribute, node: ast.expr) -> bool:
+    return any(
+        it in attribute.accesses
+        for part in (node, *computed_from(node))
+        for it in within(part, ast.Attribute)
+    )
 
 
 def _is_update(attribute: Attribute, store: ast.Attribute) -> bool:
@@ -71,6 +81,8 @@ def _is_update(attribute: Attribute, store: ast.Attribute) -> bool:
         match node:
             case ast.Attribute() if node in attribute.accesses:
                 return True
+            case ast.Name():
+                queue += [it for it in computed_from(node) if it not in queue]
             case ast.BinOp(left=left, right=right) if not isinstance(node.op, ast.MatMult):
                 queue += [left, right]
             case ast.Call(func=ast.Attribute(attr=name, value=owner), args=given) if name in _KEEP_THE_SHAPE:

@@ -5,14 +5,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from codemods.analysis import scopes, torch_api
+from codemods.analysis.boundary import Boundary
 from codemods.analysis.flow import Flow
-from codemods.analysis.layouts import has_batch_rows
+from codemods.analysis.layouts import PACK, elementwise_operands, has_batch_rows, upstream
 from codemods.analysis.origins import makers
 from codemods.analysis.project import Project
 from codemods.analysis.syntax import (
+    argument,
     arguments,
     call_of,
     call_taking,
+    function_of,
     is_spread,
     last_name,
     parent,
@@ -37,12 +40,13 @@ class Unsplit:
 def unsplit_inputs(project: Project) -> list[Unsplit]:
     found: list[Unsplit] = []
     for call, node, parameter in project.fact(passed):
-        uses = scopes.uses(parameter)
+        uses = project.fact(Boundary).uses(parameter)
         is_alone = len(arguments(call)) == 1 and not is_spread(call)
         members = [it for it in map(parent, uses) if isinstance(it, ast.Attribute) and not call_of(it)]
-        if fields := [it for it in members if it.attr not in (*torch_api.METADATA, "data", "T")]:
+        fields = [it for it in members if it.attr not in (*torch_api.METADATA, "data", "T")]
+        if fields or is_alone:
             found += _objects(project, node, fields, is_alone)
-        elif _is_plain_list(project, node, uses, is_alone):
+        if not fields and _is_plain_list(project, node, uses, is_alone):
             found.append(Unsplit(node, ""))
     return list(dict.fromkeys(found))
 
@@ -64,9 +68,13 @@ def _holds_a_tensor(project: Project, owner: Value, field: str) -> bool:
 
 def _is_plain_list(project: Project, node: ast.expr, uses: list[ast.Name], is_alone: bool) -> bool:
     items = [item for use in uses for item in _items_by_row(project, use)]
-    if not items and not is_alone:
+    items += [item for use in uses for item in _items_made_into_rows(project, use)]
+    if not (items or is_alone or any(_gives_lengths(project, use) for use in uses)):
         return False
     if any(_is_used_as_a_string(project, item) for item in items):
+        return True
+    sources = [it for it, path in makers(project, [(node, ())]) if isinstance(it, ast.Call) and not path]
+    if not is_alone and any(last_name(it.func) in ("tolist", "numpy") for it in sources):
         return True
     lists = [
         it for it in values_of(project, node)[0] if isinstance(it, Container) and it.kind in ("list", "tuple")
@@ -98,6 +106,24 @@ def _items_by_row(project: Project, use: ast.Name) -> list[ast.expr]:
             slots = (it for it in map(parent, scopes.uses(counter)) if isinstance(it, ast.Subscript))
             if any(_is_rows(project, slot.value) for slot in slots):
                 return [use, *project.containers.reads(item)]
+    return []
+
+
+def _gives_lengths(project: Project, use: ast.Name) -> bool:
+    call = call_taking(use)
+    return call is not None and PACK in project.names(call.func) and argument(call, 1, "lengths") is use
+
+
+def _items_made_into_rows(project: Project, use: ast.Name) -> list[ast.expr]:
+    """Strings that are looked up one by one, for a tensor that is then added or joined to the chunk."""
+    loop, body = parent(use), function_of(use)
+    if not isinstance(loop, ast.comprehension) or body is None or not (maker := call_taking(parent(loop))):
+        return []
+    items = [it for it in project.containers.reads(loop.target) if _is_used_as_a_string(project, it)]
+    for group in elementwise_operands(body) if items else ():
+        looked_up = [node for node in group if (maker, ()) in upstream(project, node)]
+        if looked_up and any(_is_rows(project, node) for node in group if node not in looked_up):
+            return items
     return []
 
 
