@@ -72,6 +72,14 @@ def test_reported(two_gpus, case):
 
 @each(
     the_class=patched("plain = Net.forward\nNet.forward = lambda self, x: plain(self, x).relu()"),
+    a_class_that_is_passed_in=patched(
+        """
+        def patch(kind):
+            plain = kind.forward
+            kind.forward = lambda self, x: plain(self, x).relu()
+        patch(globals()["Net"])
+        """
+    ),
     no_weights=program("return self.linear(x)", "net.linear.forward = lambda x: x\nagree(model(x), x)"),
     the_wrapper=program(
         "return x", "plain = model.forward\nmodel.forward = lambda x: plain(-x)\nagree(model(x), -x)"

@@ -34,6 +34,7 @@ def test_what_is_built_once_becomes_buffers_and_a_property(two_gpus, case):
     with_other_values=scaled("self.gains = [None, torch.rand(4)]"),
     assigned_from_outside=scaled(LISTED, more="net.gains = net.gains[:1]"),
     changed_from_outside=scaled(LISTED, more="net.gains.pop()\nassert len(net.gains) == 1"),
+    shuffled=scaled(LISTED, more="import random\nrandom.shuffle(net.gains)"),
     pickled_whole=scaled(LISTED, more="def keep(): torch.save(net, 'net.pt')"),
 )
 def test_any_other_is_declared(two_gpus, case):

@@ -16,6 +16,7 @@ from codemods.analysis.syntax import (
     is_constant,
     is_load,
     last_name,
+    module_of,
     parent,
     returned,
     statement_of,
@@ -57,8 +58,11 @@ def find(project: Project) -> Iterator[Diagnosis]:
 
 
 def _needing_one_number(project: Project) -> Iterator[tuple[ast.expr, str]]:
+    """`item()` is common, and is followed only within its file."""
+    beside_a_wrapper = set(map(module_of, project.fact(Boundary).calls))
     for method in project.attributes("backward", "item"):
-        if (call := call_of(method)) and not argument(call, 0, "gradient"):
+        is_near = method.attr == "backward" or module_of(method) in beside_a_wrapper
+        if is_near and (call := call_of(method)) and not argument(call, 0, "gradient"):
             yield method.value, method.attr
 
 

@@ -12,6 +12,7 @@ from codemods.analysis.syntax import (
     call_taking,
     is_constant,
     last_name,
+    module_of,
     parent,
     string,
     text,
@@ -24,7 +25,7 @@ _OUTER_EINSUM = re.compile(r"(\w)\w*,(?!\1)(\w)\w*->(?=\w*\1)(?=\w*\2)\w+")
 
 def find(project: Project) -> Iterator[Diagnosis]:
     boundary = project.fact(Boundary)
-    for module in project.modules if boundary.forwards else ():
+    for module in sorted(set(map(module_of, boundary.bodies)), key=lambda module: module.path):
         for operation, first, second in [*_products_and_distances(project, module), *_other_pairs(module)]:
             if not boundary.runs_on_chunk(operation) or _keeps_the_diagonal(operation):
                 continue

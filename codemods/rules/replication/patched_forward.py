@@ -25,7 +25,7 @@ from codemods.analysis.syntax import (
     within,
 )
 from codemods.analysis.torch_api import DISTRIBUTED
-from codemods.analysis.values import Class, External, Instance
+from codemods.analysis.values import Class, External, Function, Instance
 from codemods.analysis.wrapping import wraps
 from codemods.editing.edits import Fix, Support, fix, quoted, replace
 from codemods.rules.base import DEVICE_MISMATCH, Diagnosis, Example, Rule
@@ -102,6 +102,8 @@ def _may_be_replicated(project: Project, patch: _Patch) -> bool:
     is_class = any(
         isinstance(it, Class) or (isinstance(it, External) and "()" not in it.name) for it in owners
     )
+    functions = (it.node for it in project.infer(patch.value) if isinstance(it, Function) and not it.bound)
+    is_class |= any(parameter.arg == "self" for it in functions for parameter in it.args.args[:1])
     if is_class or last_name(patch.owner) == "__class__" or any(map(project.classes.is_wrapper, owners)):
         return False
     if not all(map(project.classes.is_layer, owners)):
@@ -188,7 +190,7 @@ RULE = Rule(
     group="replication",
     title="Bind a patched forward to the replica",
     finds="""Code outside a class that sets `forward` on one of its objects, to a bound method, a `partial` or
-        a closure that holds that object. So does `types.MethodType` for a method that `forward` calls.""",
+        a closure that holds that object. Also any other method that is bound so, if a replica calls it.""",
     why="""A replica inherits the patch, which still refers to the original, whose weights are on the first
         GPU.""",
     error=DEVICE_MISMATCH,

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from codemods.analysis.boundary import Boundary, Split
 from codemods.analysis.project import Project
 from codemods.analysis.syntax import Def, ancestors, argument, is_constant, is_spread
-from codemods.analysis.values import NONE, External, Instance, Plain
+from codemods.analysis.values import NONE, UNKNOWN, External, Instance, Plain
 from codemods.editing.edits import AddArgument, Edit, Fix, RemoveArgument, fix
 from codemods.rules.base import Diagnosis, Example, Rule
 from codemods.rules.replication.helpers.batches import loaders_behind
@@ -62,7 +62,7 @@ def _by_keyword(project: Project, call: ast.Call, split: Split) -> Fix | None:
     )
     if is_spread(call) or not (is_plain and is_known) or [len(it) for it in names] != [len(call.args)]:
         return None
-    if any(project.attributes("register_forward_pre_hook")):
+    if any(project.attributes("register_forward_pre_hook")) or UNKNOWN in project.infer(call.func):
         return None
     edits: list[Edit] = [RemoveArgument(call, node) for node in call.args]
     edits += [

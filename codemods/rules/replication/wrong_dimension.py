@@ -208,7 +208,8 @@ RULE = Rule(
     group="replication",
     title="Report inputs that are cut along the wrong dimension",
     finds="""Inputs of a wrapper whose first dimension is not the batch: an RNN's state, the steps of an RNN
-        without `batch_first`, a mask or adjacency matrix for the whole batch, and the samples in a list.""",
+        without `batch_first`, a mask or adjacency matrix for the whole batch, and the samples in a list.
+        Also a state that is returned.""",
     why="""DataParallel cuts every tensor along the first dimension. So a replica gets half of the layers of a
         state, half of a matrix, or half of each image's channels. Cut steps raise no error: each replica
         starts in the middle of the sequence.""",

@@ -15,8 +15,10 @@ from codemods.analysis.syntax import (
     function_of,
     is_load,
     last_name,
+    module_of,
     parent,
     same,
+    start,
     text,
     within,
 )
@@ -37,21 +39,18 @@ class Cache:
 
 def caches(project: Project) -> list[Cache]:
     found = []
-    for body in project.calls.on_replica:
-        for slot in within(body, ast.Subscript):
-            if is_load(slot) or function_of(slot) is not body or not (value := assigned_value(slot)):
+    for module in dict.fromkeys(map(module_of, project.calls.on_replica)):
+        stores = (it for it in module.unordered(ast.Subscript) if type(it.ctx) is ast.Store)
+        for slot in sorted(filter(project.calls.runs_on_replica, stores), key=start):
+            body, value = function_of(slot), assigned_value(slot)
+            if body is None or value is None or not conditions(slot) or names_a_device(slot.slice):
+                continue
+            if not (maker := placing_call(value)):
                 continue
             kind = ast.Name if isinstance(slot.value, ast.Name) else ast.Attribute
             uses: list[ast.expr] = [it for it in within(body, kind) if same(it, slot.value)]
-            if (
-                not conditions(slot)
-                or not _outlives_the_call(project, slot.value, uses)
-                or names_a_device(slot.slice)
-            ):
-                continue
             reads = [it for it in map(_lookup, uses) if it]
-            maker = placing_call(project, value)
-            if maker and reads and Flow(project, reads).meetings:
+            if reads and _outlives_the_call(project, slot.value, uses) and Flow(project, reads).meetings:
                 found.append(Cache(slot, uses, maker))
     return found
 
@@ -75,7 +74,7 @@ def _lookup(use: ast.expr) -> ast.expr | None:
     return call_of(outer) if last_name(outer) == "get" else None
 
 
-def placing_call(project: Project, value: ast.expr) -> ast.Call | None:
+def placing_call(value: ast.expr) -> ast.Call | None:
     """A call that puts what an expression computes on a GPU."""
     queue: list[ast.AST] = [value]
     for node in queue:

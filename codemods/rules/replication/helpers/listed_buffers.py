@@ -13,6 +13,7 @@ from codemods.analysis.syntax import (
     Def,
     ancestors,
     argument,
+    call_taking,
     function_of,
     last_name,
     module_of,
@@ -92,7 +93,16 @@ def _built_once(attribute: Attribute) -> tuple[ast.Assign, Container] | None:
         function_of(it) is not builder or (start(it) > start(store) and it not in attribute.accesses)
         for it in changes
     )
-    return None if any(is_late) else (statement, container)
+    return None if any(is_late) or any(_is_handed_on(project, it) for it in uses) else (statement, container)
+
+
+def _is_handed_on(project: Project, use: ast.expr) -> bool:
+    """To code that may change it, as `random.shuffle` does. The property makes a new one each time."""
+    call = call_taking(use)
+    names = project.names(call.func) if call and not isinstance(parent(use), ast.Starred) else {"torch."}
+    return isinstance(parent(use), ast.Return) or not any(
+        "." not in it or it.startswith("torch.") for it in names
+    )
 
 
 def _is_free(attribute: Attribute) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from codemods.analysis import scopes, torch_api
 from codemods.analysis.boundary import Boundary
+from codemods.analysis.classes import own_attribute
 from codemods.analysis.flow import Flow
 from codemods.analysis.layouts import PACK, elementwise_operands, has_batch_rows, upstream
 from codemods.analysis.origins import makers
@@ -22,7 +23,7 @@ from codemods.analysis.syntax import (
     string,
     targets_of,
 )
-from codemods.analysis.values import Container, Plain, Tensor, Value, one
+from codemods.analysis.values import Container, Made, Plain, Tensor, Value, one
 from codemods.rules.replication.helpers.batches import passed, values_of
 from codemods.rules.replication.helpers.records import object_kind
 
@@ -41,6 +42,8 @@ def unsplit_inputs(project: Project) -> list[Unsplit]:
     found: list[Unsplit] = []
     for call, node, parameter in project.fact(passed):
         uses = project.fact(Boundary).uses(parameter)
+        if any(_is_used_as_a_tensor(project, use) for use in uses):
+            continue
         is_alone = len(arguments(call)) == 1 and not is_spread(call)
         members = [it for it in map(parent, uses) if isinstance(it, ast.Attribute) and not call_of(it)]
         fields = [it for it in members if it.attr not in (*torch_api.METADATA, "data", "T")]
@@ -49,6 +52,17 @@ def unsplit_inputs(project: Project) -> list[Unsplit]:
         if not fields and _is_plain_list(project, node, uses, is_alone):
             found.append(Unsplit(node, ""))
     return list(dict.fromkeys(found))
+
+
+def _is_used_as_a_tensor(project: Project, use: ast.Name) -> bool:
+    """The common case, which spares following the argument back."""
+    call = call_taking(use)
+    layers = project.infer(call.func) if call and own_attribute(call.func) else ()
+    is_given_to_torch = any(
+        isinstance(it, Made) and torch_api.has_weights(it.name) and it.name.startswith("torch.nn.")
+        for it in layers
+    )
+    return is_given_to_torch or last_name(parent(use)) in ("view", "permute", "unsqueeze", "contiguous")
 
 
 def _objects(

@@ -12,6 +12,7 @@ import random
 import re
 import signal
 import sys
+import time
 import traceback
 import warnings
 import zlib
@@ -26,29 +27,34 @@ from .sketches import is_readable, precision, tensors_in
 
 _FOLDER = os.environ["MIGRATE_DDP_WHOLE_BATCH"]
 _COMMIT = os.environ["MIGRATE_DDP_COMMIT"]
-_PROJECT = json.loads(os.environ["MIGRATE_DDP_SANDBOX"])["copy"] + os.sep
-_MOST_COMPARISONS = 8
-_MOST_SECONDS = 30
+_SANDBOX = json.loads(os.environ["MIGRATE_DDP_SANDBOX"])
+_PROJECT = _SANDBOX["copy"] + os.sep
+_MOST_COMPARISONS = 24
+_MOST_SECONDS = 60
 _BY_CHANCE_OR_BATCH = re.compile("norm|drop|rnn|lstm|gru|attention|rrelu|noise", re.IGNORECASE)
-_compared: list[str] = []
+_seconds: list[float] = []  # of each comparison so far
 
 
 def install() -> None:
-    wrap(nn.DataParallel, "forward", _forward)
+    """Real GPUs do not work in a forked child, and a rank has no DataParallel to compare."""
+    if not _SANDBOX["real_gpus"] and "TORCHELASTIC_RUN_ID" not in os.environ:
+        wrap(nn.DataParallel, "forward", _forward)
 
 
 def _forward(forward: Function, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if len(_compared) < _MOST_COMPARISONS and _splits(wrapper, (args, kwargs)):
+    has_time = len(_seconds) < _MOST_COMPARISONS and sum(_seconds) < _MOST_SECONDS
+    if has_time and _splits(wrapper, (args, kwargs)):
         call = {"commit": _COMMIT, "model": type(wrapper.module).__name__, "place": _place()}
         name = os.path.join(_FOLDER, str(zlib.crc32(ascii((call, wrapper.training)).encode())))
         with suppress(OSError), open(name, "x") as answer:  # once for all the runs of a commit
-            _compared.append(name)
+            started = time.monotonic()
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # about forking with threads
                 child = os.fork()
             if not child:
                 _answer(answer, call, lambda: _difference(forward, wrapper, args, kwargs))
             os.waitpid(child, 0)
+            _seconds.append(time.monotonic() - started)
     return forward(wrapper, *args, **kwargs)
 
 
@@ -76,7 +82,7 @@ def _answer(file: Any, call: dict[str, str], compare: Function) -> NoReturn:
     """In the child. An error leaves the file empty: a crash is reported by the run itself."""
     try:
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
-        signal.alarm(_MOST_SECONDS)
+        signal.alarm(int(_MOST_SECONDS - sum(_seconds)) + 1)
         _keep_from_writing(file.fileno())
         sys.modules["_migrate_ddp_virtual_gpu.emulation.devices"].process.forked_after_init = False
         torch.set_num_threads(1)  # OpenMP's threads were not forked
