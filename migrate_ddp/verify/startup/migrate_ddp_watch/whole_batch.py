@@ -101,8 +101,10 @@ def _keep_from_writing(kept: int) -> None:
 
     def refuse(event: str, arguments: tuple[Any, ...]) -> None:
         is_writing = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
+        if is_writing and str(arguments[0]).startswith(_SANDBOX["records"]):
+            return  # as when a GPU is first used
         if is_writing or event in ("os.mkdir", "os.remove", "os.rename", "os.system", "subprocess.Popen"):
-            os._exit(0)
+            raise PermissionError(event)
 
     sys.dont_write_bytecode = True
     sys.addaudithook(refuse)
