@@ -11,6 +11,7 @@ from codemods.analysis.syntax import module_of
 from codemods.editing.edits import Fix, source_of
 from codemods.results import Finding, Note, Problem
 from codemods.rules.base import Diagnosis, Rule
+from codemods.rules.ddp.single_gpu.models import makes_no_replicas
 
 _FRAMES = 4000
 """Inference is bounded in depth, but takes some ten frames for each level."""
@@ -19,7 +20,8 @@ _FRAMES = 4000
 def diagnose(rule: Rule, project: Project) -> tuple[dict[Finding, Fix | None], list[Problem]]:
     sys.setrecursionlimit(max(sys.getrecursionlimit(), _FRAMES))
     try:
-        diagnoses = list(rule.find(project))
+        is_moot = rule.group == "replication" and project.fact(makes_no_replicas)
+        diagnoses = [] if is_moot else list(rule.find(project))
     except Exception as error:  # one rule's bug must not cost the user the other rules
         message = f"rule {rule.name} failed, so it reports nothing: {type(error).__name__}: {error}"
         return {}, [Problem(_blamed_path(error), 0, message)]

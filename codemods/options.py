@@ -17,6 +17,8 @@ class Options:
     """Rules or groups to run; all of them when empty."""
     ignore: tuple[str, ...] = ()
     unsafe_fixes: bool = False
+    single_gpu: bool = False
+    """Also convert the training scripts that never used DataParallel."""
     shard: bool = False
     """Shard the training loops that allow it, and report the others."""
     shard_new: bool = False

@@ -58,6 +58,7 @@ def _options(sources: Sources, settings: Settings, interpreter: Interpreter) -> 
         select=settings.select,
         ignore=settings.ignore,
         unsafe_fixes=settings.unsafe_fixes,
+        single_gpu=settings.single_gpu,
         shard=settings.strategy == "sharded",
         shard_new=settings.strategy == "auto",
         only=only,

@@ -29,6 +29,7 @@ class Settings:
     ignore: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
     unsafe_fixes: bool = False
+    single_gpu: bool = False
     strategy: str = "auto"
     branch: str = "migrate-ddp"
     gpus: int = 2

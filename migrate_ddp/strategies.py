@@ -2,6 +2,7 @@
 
 from codemods.rules.ddp.conversion import RULE as CONVERSION
 from codemods.rules.ddp.sharding import RULE as SHARDING
+from codemods.rules.ddp.single_gpu.rule import RULE as SINGLE_GPU
 from migrate_ddp.drafts import Draft
 from migrate_ddp.report.model import Evidence, Strategy, Training
 from migrate_ddp.report.wording import count, some
@@ -25,7 +26,7 @@ def settle(draft: Draft, settings: Settings, checks: Checks | None) -> tuple[Dra
         files = some(list(dict.fromkeys(loop.path for loop in loops)))
         lead = f"{count(len(loops), 'loop')} in {files} sharded. Any other gets whole batches."
         return draft, Strategy("sharded", (lead, _AUGMENTATIONS, *others))
-    if not any(change.rule == CONVERSION.name for change in draft.changes):
+    if not any(change.rule in (CONVERSION.name, SINGLE_GPU.name) for change in draft.changes):
         return draft, None
     return draft, Strategy("exact", tuple(others) or (_why_untried(settings),))
 

@@ -62,6 +62,7 @@ def setting_options(command: options.Command) -> options.Command:
         ),
         options.python,
         options.rule_choice,
+        options.single_gpu,
     )
     for option in reversed(shared):
         command = option(command)

@@ -29,6 +29,7 @@ _paths = click.argument("paths", nargs=-1, type=click.Path(path_type=Path))
 )
 @options.rule_choice
 @options.unsafe_fixes
+@options.single_gpu
 @options.strategy
 @options.python
 def check(paths: Sequence[Path], form: str, python: str | None, **overrides: Any) -> None:
@@ -70,6 +71,7 @@ def check(paths: Sequence[Path], form: str, python: str | None, **overrides: Any
 @_paths
 @options.rule_choice
 @options.unsafe_fixes
+@options.single_gpu
 @options.strategy
 @options.python
 def diff(paths: Sequence[Path], python: str | None, **overrides: Any) -> None:
@@ -88,6 +90,7 @@ def diff(paths: Sequence[Path], python: str | None, **overrides: Any) -> None:
 @_paths
 @options.rule_choice
 @options.unsafe_fixes
+@options.single_gpu
 @options.strategy
 @options.python
 def fix(paths: Sequence[Path], python: str | None, **overrides: Any) -> None:

@@ -28,6 +28,11 @@ unsafe_fixes = click.option(
     default=None,
     help="Also apply fixes that can change results, parameters() or checkpoint keys.",
 )
+single_gpu = click.option(
+    "--single-gpu/--no-single-gpu",
+    default=None,
+    help="Also convert training scripts that never used DataParallel, and keep their results on one GPU.",
+)
 strategy = click.option(
     "--strategy",
     type=click.Choice(STRATEGIES),

@@ -87,8 +87,13 @@ def _is_settled(project: Project, node: ast.AST) -> bool:
 
 
 def _find(project: Project) -> Iterator[Diagnosis]:
-    entries, survey = project.fact(entry_points), cache(partial(_survey, project))
+    entries = [it for it in project.fact(entry_points) if not it.is_for_one_gpu]
     yield from account(project, entries, RULE)
+    yield from convert_all(project, entries)
+
+
+def convert_all(project: Project, entries: list[EntryPoint]) -> Iterator[Diagnosis]:
+    survey = cache(partial(_survey, project))
     for entry in entries:
         if all(RULE.is_silenced(module_of(wrap).line(wrap.lineno)) for wrap in entry.wraps):
             continue
@@ -129,7 +134,8 @@ def _convert(project: Project, entry: EntryPoint, surveys: list[_Survey]) -> Ite
         yield Diagnosis(test, note, is_note=True)
     changes = [
         *project.fact(_wrap_changes),
-        *project.fact(loader_changes),
+        # Which loops of a script for one GPU are sharded is known only once it is converted.
+        *(project.fact(loader_changes) if entry.is_converted or not entry.is_for_one_gpu else ()),
         *condition_changes(project, entry),
     ]
     changes += one_gpu_changes(project, calls)

@@ -50,7 +50,7 @@ def fallback_reasons(project: Project) -> dict[ast.expr, tuple[ast.AST, str]]:
     for entry in project.fact(entry_points):
         for module in entry.reach.modules:
             if module not in by_module:
-                by_module[module] = list(_reasons(project, module))
+                by_module[module] = list(reasons_in(project, module))
         reasons = [it for module in entry.reach.modules for it in by_module[module]]
         reasons += [(node, "`forward` edits its input in place") for node in _edited_inputs(project, entry)]
         live = (it for it in reasons if it[0] in entry.reach and not is_dead(project, entry.reach, it[0]))
@@ -59,7 +59,7 @@ def fallback_reasons(project: Project) -> dict[ast.expr, tuple[ast.AST, str]]:
     return found
 
 
-def _reasons(project: Project, module: Module) -> Iterator[tuple[ast.AST, str]]:
+def reasons_in(project: Project, module: Module) -> Iterator[tuple[ast.AST, str]]:
     on_replica = project.calls.runs_on_replica
     yield from ((call, "it has a gradient hook") for call in module.calls(*sorted(_HOOKS)))
     yield from ((call, "it has its own synchronised BatchNorm") for call in module.calls(*SYNCHRONIZERS))

@@ -59,7 +59,7 @@ def own_process_obstacles(project: Project, entry: EntryPoint) -> Iterator[Obsta
 def entry_obstacles(project: Project, entry: EntryPoint) -> Iterator[Obstacle]:
     yield from project.fact(collecting_obstacles)
     yield from repeated_draws(project)
-    for lost in project.fact(lost_state):
+    for lost in () if entry.is_for_one_gpu else project.fact(lost_state):
         # What only the next forward() reads was lost under DataParallel in the same way.
         is_needed = lost.is_read_outside and may_be_replicated(project, lost.cls)
         if is_needed and lost.store in entry.reach and lost.read in entry.reach:

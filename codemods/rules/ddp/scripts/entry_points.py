@@ -3,7 +3,7 @@
 import ast
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from posixpath import basename
 
 from codemods.analysis.file_kinds import acts, is_test
@@ -32,6 +32,8 @@ class EntryPoint:
     reach: Reach
     wraps: list[ast.expr]
     is_converted: bool
+    is_for_one_gpu: bool = False
+    """It never used DataParallel, and `wraps` holds the models that it trains."""
 
     @property
     def trains(self) -> bool:
@@ -39,7 +41,13 @@ class EntryPoint:
 
 
 def entry_points(project: Project) -> list[EntryPoint]:
-    everywhere = project.fact(wraps)
+    found = scripts_running(project, project.fact(wraps))
+    models = [model for call in project.calls_to("ddp_support.distribute") for model in call.args[:1]]
+    others = (it for it in scripts_running(project, models) if all(it.script is not e.script for e in found))
+    return found + [replace(it, is_for_one_gpu=True) for it in others]
+
+
+def scripts_running(project: Project, everywhere: list[ast.expr]) -> list[EntryPoint]:
     if not everywhere:
         return []
     found = []

@@ -1,0 +1,1 @@
+"""The conversion of scripts that were written for one GPU."""
