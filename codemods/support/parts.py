@@ -19,7 +19,7 @@ from .exchange import _exchange, _stop
 from .job import _in_lockstep, _Job, is_distributed, rank
 from .launcher import _started_by_torchrun
 from .optimizers import _averaged
-from .sync_norm import _AllReduce, _is_batch_norm, _whole_batch_statistics
+from .sync_norm import _is_batch_norm, _whole_batch_statistics
 from .trial import _why_not_split
 from .wrapper import _can_split, _hide_from_compiler
 
@@ -181,7 +181,7 @@ class _Part:
             if rank() != 0 and _Job.device.type == "cuda":  # a seeded script would repeat rank 0's masks
                 torch.cuda.manual_seed(zlib.crc32(bytes(torch.cuda.get_rng_state().numpy()), rank()))
             state = _state_of(layers)
-            with _whole_batch_statistics(self.module, _AllReduce.apply):
+            with _whole_batch_statistics(self.module):
                 outputs = forward(rows)
             if state != _state_of(layers):
                 self._give_up("it keeps state")

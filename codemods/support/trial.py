@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from .chunks import _leaves
 from .job import _in_mode, _Job
 from .randomness import _rng_state, _set_rng_state
-from .sync_norm import _is_batch_norm, _whole_batch_statistics
+from .sync_norm import _is_batch_norm, _normalize, _whole_batch_statistics
 
 _DRAWS = r"randn?(_like)?|bernoulli_?|uniform_|normal_"
 _IN_PLACE = r"[a-z]\w*_|__(set|setitem|iadd|isub|imul|itruediv)__"
@@ -92,6 +92,11 @@ class _Trial(TorchFunctionMode):
         self.sums: list[Any] = []
         self.steps: list[Any] = []  # for each operation: its name, sizes in and out, and some of its result
 
+    def normalize(self, *args: Any, **options: Any) -> Any:
+        known, result = len(self.steps), _normalize(*args, total=self.total, **options)  # type: ignore[misc]
+        del self.steps[known:]  # it mixes samples, but is synchronised
+        return result
+
     def total(self, sums: Any) -> Any:
         self.sums.append(self.whole.sums[len(self.sums)] if self.whole else sums)
         _require(not self.whole or sums[0, 0] < self.sums[-1][0, 0], "its BatchNorm is not over the samples")
@@ -139,7 +144,7 @@ class _Trial(TorchFunctionMode):
     def run(self, module: nn.Module, forward: Callable[[Any], Any], batch: list[Any]) -> list[Any]:
         self.weights = {it.untyped_storage().data_ptr() for it in module.parameters() if it.numel()}
         inputs = [it[self.rows].detach().clone() for it in batch]
-        with _undone(module), _whole_batch_statistics(module, self.total):
+        with _undone(module), _whole_batch_statistics(module, self.normalize):
             self.state: Any = _random_state()
             with self:
                 outputs = [it for it in _leaves(forward(inputs)) if it is not None]
