@@ -3,9 +3,10 @@
 import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
+from codemods.analysis.project import SUPPORT_FILE
 from migrate_ddp import analysis, drafts, interpreter, scratch, strategies
 from migrate_ddp.discovery import Sources
 from migrate_ddp.drafts import Draft
@@ -86,7 +87,9 @@ def verify(job: Job, base_name: str | None) -> Report:
     with job.progress("Analysing"):
         sources = repository.sources(commit)
         left = analysis.check(sources, job.settings, job.interpreter)
-        original = analysis.rewrite(repository.sources(base), job.settings, job.interpreter)
+        support = (content for path, content in sources.files.items() if path.endswith(SUPPORT_FILE))
+        settings = replace(job.settings, single_gpu=any(b"def distribute(" in it for it in support))
+        original = analysis.rewrite(repository.sources(base), settings, job.interpreter)
     converted = not any(finding.group == "ddp" and finding.fix for finding in left.findings)
     entry_points = original.entry_points if converted else ()
     with _sandbox(job) as sandbox:

@@ -7,6 +7,7 @@ from typing import Any, Sequence
 import torch
 from torch import nn
 
+from .calls import _to_split
 from .chunks import _leaves, _map
 from .distributed import _Distributed  # noqa: F401  # `load` takes the wrapper that is defined last
 from .job import is_distributed
@@ -16,7 +17,7 @@ from .wrapper import _can_split, _Wrapper
 
 def _concatenate(outputs: Sequence[Any], dim: int) -> Any:
     def join(*parts: Any) -> Any:
-        if not (torch.is_tensor(parts[0]) or parts[0] in (None, (), [], {})):
+        if not (torch.is_tensor(parts[0]) or parts[0] in (None, (), [], {}, ...)):
             raise TypeError(f"A model that returns a {type(parts[0]).__name__} cannot be split.")
         return torch.cat(list(map(torch.atleast_1d, parts)), dim) if torch.is_tensor(parts[0]) else parts[0]
 
@@ -61,6 +62,8 @@ class DataParallel(_Wrapper):
             return [it] * (sum(map(bool, it.sizes)) if hasattr(type(it), "is_shard") else len(device_ids))
 
         whole = inputs, kwargs or {}
+        if len(device_ids) > 1 and type(self).scatter is DataParallel.scatter:
+            _to_split(whole)
         rows = map(iter, zip(*map(chunks_of, _leaves(whole))))
         return tuple(zip(*(_map(lambda _, row=row: next(row), whole) for row in rows)))  # type: ignore[misc]
 

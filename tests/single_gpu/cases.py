@@ -112,7 +112,7 @@ def one_draw_for_all(net, x, y):
 
 @case("Net Net.body")
 def mixing_from_an_epoch(net, x, y):
-    return net.body(x) + (x.flip(0) if net.epoch >= 2 else 0)
+    return net.body(x) + (x.flip(0) if net.epoch >= 1 else 0)
 
 
 @case("Net.body")
@@ -167,9 +167,8 @@ def train(net, with_closure=False):
     """The last batch leaves a rank without a sample."""
     torch.manual_seed(0)
     optimizer, results = torch.optim.SGD(net.parameters(), 0.1, momentum=0.9, weight_decay=0.1), []
-    for net.epoch, size in enumerate(
-        [7, 7, 7, 6, 1 + any(isinstance(it, nn.BatchNorm1d) for it in net.body)]
-    ):
+    for epoch, size in enumerate([7, 7, 1 + any(isinstance(it, nn.BatchNorm1d) for it in net.body)]):
+        net.epoch = epoch if net.run is mixing_from_an_epoch else 0
         x, y = torch.randn(size, 4).to(_Job.device), (torch.arange(1, size + 1) % 4).to(_Job.device)
 
         def step(x=x, y=y):

@@ -36,7 +36,10 @@ def _limits(outcome: Outcome, reference: Reference) -> Iterator[str]:
         yield REPAIRED
     if len(outcome.branch.ranks) == 1:
         yield "The script was not converted, so the branch ran without torchrun."
-    if reference.on_one_device and not reference.request.one_device:
+    if outcome.branch.is_for_one_gpu:
+        if not outcome.branch.all("split"):
+            yield "No batch was split: every rank ran the whole model on all of it, which gains nothing."
+    elif reference.on_one_device and not reference.request.one_device:
         yield "The original never split a batch between GPUs. It may need an argument for that."
     if outcome.is_unalignable:
         yield "The model draws random numbers, which differ between one GPU and several."
@@ -71,6 +74,8 @@ def _held_fixed(outcome: Outcome) -> Iterator[str]:
         yield "the order of DistributedSampler, set to the original's"
     if outcome.request.pinned:
         yield "the random numbers of each sample and each replica"
+    if outcome.request.same_draws:
+        yield "a model's dropout masks and noise, alike for all samples (no dropout in fused layers)"
     if outcome.request.sharded and outcome.original.all("noise"):
         yield "the noise that the loop draws for a batch"
     if outcome.original.all("chunked"):
