@@ -102,6 +102,7 @@ class _Part:
         self.module, self.name, self.own = module, name, vars(module).get("forward")
         self.plain, self.calls, self.is_doubted, self.was_split = module.forward, 0, False, False
         self.wrapper: Any = None
+        self.lengths: set[int] = set()
         self.passed: set[int] = set()
         self.failed: dict[Any, str] = {}
 
@@ -142,8 +143,11 @@ class _Part:
 
     def _obstacle(self, forward: Any, given: list[Any], batch: list[Any]) -> str:
         """A trial decides for each new kind of call, and now and then again."""
-        shapes = ((it.ndim, it.shape[:1] == batch[0].shape[:1]) for it in given if torch.is_tensor(it))
-        kind = self.module.training, len(batch[0]), *map(type, given), *shapes
+        length, tensors = len(batch[0]), filter(torch.is_tensor, given)
+        self.lengths.update([length] if len(self.lengths) < 16 else [])  # a graph has another each time
+        shapes = ((it.ndim, it.shape[:1] == (length,), it.requires_grad) for it in tensors)
+        kind: Any = self.module.training, torch.is_grad_enabled(), length in self.lengths and length
+        kind += (*map(type, given), *shapes)
         if kind in self.failed:
             return self.failed[kind]
         layers = list(self.module.modules())
@@ -159,7 +163,7 @@ class _Part:
         is_due = self.is_doubted or self.calls & (self.calls - 1) == 0 or self.calls % 128 == 0
         if key in self.passed and not is_due:
             return ""
-        reason = _why_not_split(self.module, forward, batch, _chunk_sizes(len(batch[0]))[0])
+        reason = _why_not_split(self.module, forward, batch, _chunk_sizes(length)[0])
         reason = max(_exchange(f"a trial of {self.name}", reason))
         if reason and key in self.passed and self.is_doubted:  # once may be a tie that rounding tipped over
             self._give_up(reason)

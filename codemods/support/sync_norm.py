@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from .exchange import _look_for_errors
 from .job import _Job
 
 
@@ -20,6 +21,7 @@ class _AllReduce(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, part: torch.Tensor) -> Any:
         total = part.clone(memory_format=torch.contiguous_format)
+        _look_for_errors("BatchNorm")
         dist.all_reduce(total, group=_Job.groups[total.device.type])
         return total
 

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from .calls import _is_cache
 from .chunks import _leaves
 from .job import _in_mode, _Job
 from .randomness import _rng_state, _set_rng_state
@@ -105,11 +106,12 @@ class _Trial(TorchFunctionMode):
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = function.__name__, kwargs or {}
         given = _tensors((args, kwargs))
-        _require(not any(it.grad_fn for it in given), "it uses a tensor that is computed outside it")
+        are_own = (self._is_weight(it) and not it.grad_fn for it in given if it.requires_grad)
+        _require(all(are_own), "it needs the gradient of a tensor that is neither its own nor of the batch")
         _require(kwargs.get("generator") is None, "it has a random generator of its own")
         _require(not (kwargs.get("sparse") or kwargs.get("max_norm")), "its embedding is sparse or clipped")
         if given and re.fullmatch(_IN_PLACE, name):
-            _require(given[0].untyped_storage().data_ptr() not in self.weights, "it writes to a parameter")
+            _require(not self._is_weight(given[0]), "it writes to a parameter")
         if re.fullmatch(r"(feature_)?(alpha_)?dropout(\dd|_)?", name):
             return args[0]
         if re.fullmatch(_WITH_DROPOUT, name):
@@ -123,6 +125,9 @@ class _Trial(TorchFunctionMode):
         for tensor in _tensors(result) if not re.fullmatch(r"new\w*|to|type_as", name) else ():
             self.steps.append((name, [it.numel() for it in given], tensor.numel(), self._sample(tensor)))
         return result
+
+    def _is_weight(self, tensor: Any) -> bool:
+        return not tensor.is_sparse and tensor.untyped_storage().data_ptr() in self.weights
 
     def _draw(self, draw: Callable[[], Any]) -> Any:
         state, result = _random_state(), draw()
@@ -152,6 +157,7 @@ class _Trial(TorchFunctionMode):
         are_same = (it.nan_to_num().equal(old[self.rows].nan_to_num()) for it, old in zip(inputs, batch))
         _require(all(are_same), "it edits its input")
         outputs = [it for it in outputs if not (isinstance(it, (tuple, list, dict)) and not it)]
+        outputs = [it for it in outputs if not (module.training and _is_cache(it))]  # generate() needs it
         for output in outputs:
             _require(torch.is_tensor(output), f"it returns a {type(output).__name__}")
             _require(output.shape[:1] == inputs[0].shape[:1], "it returns a value for the whole batch")

@@ -141,7 +141,7 @@ def _unverified(training_scripts: Sequence[str]) -> Outcome:
 
 
 def _kept(notes: Sequence[Note]) -> list[str]:
-    """Why a repository that has a DataParallel was not converted."""
+    """Why a repository that has a DataParallel, or trains on one GPU, was not converted."""
     return [f"{place(note)}: {note.message}" for note in notes if "DataParallel" in note.message][:1]
 
 

@@ -23,16 +23,27 @@ _WAY_OUT = "To convert the script regardless, end this line with `# migrate-ddp:
 def _find(project: Project) -> Iterator[Diagnosis]:
     known = project.fact(entry_points)
     converted = [it for it in known if it.is_for_one_gpu]
-    yield from (it for entry in converted for it in _convert(project, entry, [], known))
+    yield from (it for entry in converted for it in _convert(project, entry, [], []))
     if not project.options.single_gpu:
         if not (known or project.fact(wraps_anywhere)):
             yield from _mention(project)
         return
     models = [it for it in project.fact(trained) if not _is_silenced(it)]
     entries = [it for it in scripts_running(project, models) if all(it.script is not e.script for e in known)]
+    others = [it for it in known if not it.is_for_one_gpu]
+    others += [it for it in entries if _starts_ranks(project, it)]
     for entry in entries:
-        yield from _convert(project, replace(entry, is_for_one_gpu=True), entry.wraps, known)
+        if call := _starts_ranks(project, entry):
+            message = f"{entry.script.path} is left as it is: it has a distributed path of its own."
+            yield Diagnosis(call, message, is_note=True)
+        else:
+            yield from _convert(project, replace(entry, is_for_one_gpu=True), entry.wraps, others)
     yield from _without_a_model(project, [*known, *entries])
+
+
+def _starts_ranks(project: Project, entry: EntryPoint) -> ast.Call | None:
+    calls = (call for module in entry.reach.modules for call in own_processes(project, module))
+    return next((it for it in calls if it in entry.reach and not is_dead(project, entry.reach, it)), None)
 
 
 def _is_silenced(node: ast.AST) -> bool:
@@ -53,31 +64,37 @@ def _without_a_model(project: Project, entries: list[EntryPoint]) -> Iterator[Di
         it for module in project.modules for it in module.calls("backward") if not it.args
     ]
     for entry in scripts_running(project, steps):
-        is_left = not any(it in entry.reach for it in project.fact(trained))
+        is_left = not (
+            _starts_ranks(project, entry) or any(it in entry.reach for it in project.fact(trained))
+        )
         if is_left and all(entry.script is not it.script for it in entries):
             message = (
                 f"{entry.script.path} stays on one GPU: no model was found whose `parameters()` go to an "
-                "optimizer. Add `ddp_support.distribute(model)` where the model is made, and run this again."
+                "optimizer. Import `ddp_support`, call its `distribute(model)`, and run this again."
             )
             yield Diagnosis(entry.wraps[0], message, is_note=bool(entries))
 
 
-def _obstacles(project: Project, entry: EntryPoint, known: list[EntryPoint]) -> Iterator[tuple[ast.AST, str]]:
+def _obstacles(
+    project: Project, entry: EntryPoint, others: list[EntryPoint]
+) -> Iterator[tuple[ast.AST, str]]:
     for module in entry.reach.modules:
         for node, reason in reasons_in(project, module):
             if node in entry.reach and not is_dead(project, entry.reach, node):
                 yield node, f"{reason}, which DistributedDataParallel cannot serve"
-    for other in (it for it in known if not it.is_for_one_gpu):
+    for other in others:
         shared = (model for model in entry.wraps if model in other.reach)
-        yield from ((it, f"{other.script.path} runs this code too, with DataParallel") for it in shared)
+        yield from ((it, f"{other.script.path} runs this code too, on several GPUs") for it in shared)
 
 
 def _convert(
-    project: Project, entry: EntryPoint, models: list[ast.expr], known: list[EntryPoint]
+    project: Project, entry: EntryPoint, models: list[ast.expr], others: list[EntryPoint]
 ) -> Iterator[Diagnosis]:
     path = entry.script.path
     outcome = "is not safe under torchrun" if entry.is_converted else "stays on one GPU"
-    obstacles = {reason: node for node, reason in _obstacles(project, entry, known) if not _is_silenced(node)}
+    obstacles = {
+        reason: node for node, reason in _obstacles(project, entry, others) if not _is_silenced(node)
+    }
     yield from (Diagnosis(node, f"{path} {outcome}: {it}. {_WAY_OUT}") for it, node in obstacles.items())
     found = list(convert_all(project, [entry]))
     if entry.is_converted and not models:
