@@ -29,6 +29,9 @@ def install() -> None:
 
 
 def _record_order(iterate: Function, sampler: Any) -> Iterator[int]:
+    if len(sampler) > len(sampler.data_source):  # it may be all but endless
+        yield from iterate(sampler)
+        return
     order = list(iterate(sampler))
     if REQUEST["ranks"] == 1:
         trace.write("order", indices=order)
