@@ -20,7 +20,7 @@ from .job import _in_lockstep, _Job, is_distributed, rank
 from .launcher import _started_by_torchrun
 from .optimizers import _averaged
 from .sync_norm import _is_batch_norm, _whole_batch_statistics
-from .trial import _why_not_split
+from .trial import _is_empty, _why_not_split
 from .wrapper import _can_split, _hide_from_compiler
 
 _PLAIN = bool, int, float, str, type(None), torch.device, torch.dtype
@@ -53,9 +53,9 @@ class _Gradients:
         parameters = [p for p in parameters if id(p) in _Gradients.split]
         unused = _exchange("the gradients", [id(p) in _Gradients.unused for p in parameters])
         for parameter, *on_each_rank in zip(parameters, *unused):
-            if all(on_each_rank):
+            if parameter.grad is None or (all(on_each_rank) and not parameter.grad.any()):
                 parameter.grad = None
-            elif id(parameter) in _Gradients.unreduced and parameter.grad is not None:
+            elif id(parameter) in _Gradients.unreduced:
                 parameter.grad.detach().copy_(_averaged(parameter.grad.detach()))
         _Gradients.unreduced.difference_update(map(id, parameters))
         return result
@@ -106,11 +106,16 @@ class _Part:
         self.passed: set[int] = set()
         self.failed: dict[Any, str] = {}
 
+    def __getattr__(self, name: str) -> Any:  # TorchScript reads the function's globals
+        return getattr(vars(self).get("plain"), name)
+
     def state(self) -> Any:
         """Copies and pickles are of the plain module."""
-        state = getattr(type(self.module), "__getstate__", vars)(self.module)
-        own = {"forward": self.own} if self.own else {}
-        return {**{key: it for key, it in state.items() if key not in ("forward", "__getstate__")}, **own}
+        state = dict(getattr(type(self.module), "__getstate__", vars)(self.module))
+        state.pop("__getstate__")
+        if state.get("forward") is self:
+            state.update(forward=self.own) if self.own else state.pop("forward")
+        return state
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.forward(*args, **kwargs)
@@ -118,7 +123,7 @@ class _Part:
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         is_recomputed = torch._C._current_graph_task_id() != -1
         if is_recomputed and self.was_split:
-            self._give_up("gradient checkpointing runs it again")
+            _stop(f"{self.name} was split inside a gradient checkpoint. Checkpoint only what is inside it.")
         self.was_split = False
         if is_recomputed or not _can_split():
             return self.plain(*args, **kwargs)
@@ -153,7 +158,7 @@ class _Part:
         layers = list(self.module.modules())
         if any(it._forward_hooks or it._forward_pre_hooks for it in layers[1:]):
             return "a layer in it has a hook"
-        if odd := [it for it in given if not (isinstance(it, (torch.Tensor, *_PLAIN)) or it in ((), [], {}))]:
+        if odd := [it for it in given if not (isinstance(it, (torch.Tensor, *_PLAIN)) or _is_empty(it))]:
             return f"it is given a {type(odd[0]).__name__}"
         if any(it.device != _Job.device for it in (*self.module.parameters(), *self.module.buffers())):
             return f"it is not on {_Job.device}"

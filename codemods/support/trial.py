@@ -15,16 +15,16 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from .calls import _is_cache
-from .chunks import _leaves
+from .chunks import _leaves, _map
 from .job import _in_mode, _Job
 from .randomness import _rng_state, _set_rng_state
 from .sync_norm import _is_batch_norm, _normalize, _whole_batch_statistics
 
 _DRAWS = r"randn?(_like)?|bernoulli_?|uniform_|normal_"
 _IN_PLACE = r"[a-z]\w*_|__(set|setitem|iadd|isub|imul|itruediv)__"
+_EXPORTS = r"numpy|tolist|__(array|repr|reduce_ex)__"
+_INDEXES = r"__[gs]etitem__|(index|scatter|take|gather)\w*"
 _WITH_DROPOUT = r"scaled_dot_product_attention|multi_head_attention_forward|lstm|gru|rnn_(tanh|relu)"
-# These look at a whole batch only to choose a faster kernel, so just their outputs are compared.
-_LIBRARIES = "torch.", "transformers."
 
 
 def _require(condition: Any, otherwise: str) -> None:
@@ -34,6 +34,10 @@ def _require(condition: Any, otherwise: str) -> None:
 
 def _tensors(value: Any) -> list[Any]:
     return [it for it in _leaves(value) if torch.is_tensor(it)]
+
+
+def _is_empty(value: Any) -> bool:
+    return isinstance(value, (tuple, list, dict)) and not value
 
 
 def _random_state() -> tuple[bytes, Any]:
@@ -119,6 +123,11 @@ class _Trial(TorchFunctionMode):
             kwargs = {key: 0.0 if key == "dropout_p" else it for key, it in kwargs.items()}
         if re.fullmatch(_DRAWS, name):
             return self._draw(lambda: function(*args, **kwargs))
+        is_float = bool(given) and given[0].is_floating_point()
+        _require(not (is_float and re.fullmatch(_EXPORTS, name)), "it passes values out of torch")
+        if re.fullmatch(_INDEXES, name) and any(it.is_cuda and not it.is_floating_point() for it in given):
+            on_cpu = _map(lambda it: it.cpu() if torch.is_tensor(it) else it, (args, kwargs))
+            function(*on_cpu[0], **on_cpu[1])  # on a GPU, an index beyond the chunk would end the process
         result = function(*args, **kwargs)
         if "empty" in name:
             return result.zero_()
@@ -156,7 +165,7 @@ class _Trial(TorchFunctionMode):
             _require(self.whole is None or self.state == _random_state(), "it draws random numbers")
         are_same = (it.nan_to_num().equal(old[self.rows].nan_to_num()) for it, old in zip(inputs, batch))
         _require(all(are_same), "it edits its input")
-        outputs = [it for it in outputs if not (isinstance(it, (tuple, list, dict)) and not it)]
+        outputs = [it for it in outputs if not _is_empty(it)]
         outputs = [it for it in outputs if not (module.training and _is_cache(it))]  # generate() needs it
         for output in outputs:
             _require(torch.is_tensor(output), f"it returns a {type(output).__name__}")
@@ -187,6 +196,7 @@ def _why_not_split(module: nn.Module, forward: Callable[[Any], Any], batch: list
     """Empty if the first and the last chunk of `size` rows give their rows of the batch's outputs."""
     length = len(batch[0])
     whole = _Trial(length, slice(None))
+    packages = {type(it).__module__.partition(".")[0] for it in module.modules()}
     try:
         with torch.no_grad(), _in_mode("apart"):
             expected = whole.run(module, forward, batch)
@@ -195,7 +205,7 @@ def _why_not_split(module: nn.Module, forward: Callable[[Any], Any], batch: list
             for first in (0, (length - 1) // size * size):
                 chunk = _Trial(length, slice(first, first + size), whole)
                 found = chunk.run(module, forward, batch)
-                if not all(type(it).__module__.startswith(_LIBRARIES) for it in module.modules()):
+                if packages - {"torch"} != {"transformers"}:  # it looks at a batch's masks to choose a kernel
                     _compare_steps(whole, chunk, limit)
                 agree = (_are_close(a[chunk.rows], b, limit) for a, b in zip(expected, found))
                 _require(len(expected) == len(found) and all(agree), "it mixes samples")

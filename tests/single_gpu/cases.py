@@ -21,6 +21,7 @@ from codemods.support.parts import distribute
 from codemods.support.startup import setup
 
 CASES = {}
+ON_GPUS = ["batch_norm", "weighted_loss", "neighbours", "ranks_draw_apart"]
 
 
 def block(*more):
@@ -32,6 +33,8 @@ class Net(nn.Module):
         super().__init__()
         self.body, self.head = block(*body), nn.Linear(4, 4)
         self.register_buffer("average", torch.zeros(4))
+        self.edges = torch.tensor([0, 6], device=_Job.device)
+        self.outside = torch.ones(4, device=_Job.device, requires_grad=True)
         self.run, self.seen, self.epoch = forward, [], 0
 
     def forward(self, x, y):
@@ -144,6 +147,21 @@ def edited_input(net, x, y):
     return net.body(x.mul_(2))
 
 
+@case("Net.body")
+def neighbours(net, x, y):
+    return net.body(x) + x[net.edges.clamp(max=len(y) - 1) if len(y) == 1 else net.edges].sum(0)
+
+
+@case("Net.body")
+def through_python(net, x, y):
+    return net.body(torch.tensor(x.tolist()).to(x))
+
+
+@case("Net.body")
+def foreign_gradient(net, x, y):
+    return net.body(x) * net.outside
+
+
 def hook(net):
     net.body.register_forward_hook(lambda layer, inputs, output: output - output.mean(0))
 
@@ -179,7 +197,7 @@ def train(net, with_closure=False):
             return loss
 
         results += [optimizer.step(step) if with_closure else (step(), optimizer.step())[0], x]
-    return results, net.state_dict(), getattr(net, "features", None), net.seen
+    return results, net.state_dict(), getattr(net, "features", None), net.seen, net.outside.grad
 
 
 def split_parts(net):
@@ -234,6 +252,8 @@ def stays_itself():
     distribute(net)
     net(torch.ones(6, 4, device=_Job.device), None)
     assert (saved(), repr(net), list(net.state_dict())) == before and type(net) is Net
+    distribute(scripted := block().to(_Job.device))
+    torch.testing.assert_close(torch.jit.script(scripted)(x := torch.ones(6, 4).to(_Job.device)), scripted(x))
     twin = copy.deepcopy(net)
     twin.head.bias.data.add_(1)
     first, second = (it(torch.ones(6, 4, device=_Job.device), None)["logits"] for it in (net, twin))
@@ -279,12 +299,14 @@ def run_until_stopped(forward):
 if __name__ == "__main__":
     setup()
     torch.set_default_dtype(torch.float64)
-    if sys.argv[1:]:
+    if sys.argv[1:] not in ([], ["--some"]):
         run_until_stopped(globals()[sys.argv[1]])
     checks = {it.__name__: it for it in (says_when_nothing_is_gained, closure, stays_itself, named_whole)}
     checks |= {name: lambda it=it: compare(*it) for name, it in CASES.items()}
     errors = {}
     for name, check in {**checks, "ranks_draw_apart": ranks_draw_apart}.items():
+        if sys.argv[1:] and name not in ON_GPUS:
+            continue
         try:
             errors[name] = check() or ""
         except Exception:

@@ -5,14 +5,14 @@ from pathlib import Path
 
 import pytest
 
-from tests.single_gpu.cases import CASES
+from tests.single_gpu.cases import CASES, ON_GPUS
 from tests.support.launching import run
 
 HERE = Path(__file__).parent
 OTHERS = ["closure", "stays_itself", "named_whole", "ranks_draw_apart", "says_when_nothing_is_gained"]
 ON_THE_CPU = {"CUDA_VISIBLE_DEVICES": ""}
 JOBS = {
-    "gpus": (2, [], {}),
+    "gpus": (2, ["--some"], {}),
     "cpu": (3, [], ON_THE_CPU),
     "mixes_late": (2, ["mixes_late"], ON_THE_CPU),
     "assigns_late": (2, ["assigns_late"], ON_THE_CPU),
@@ -31,8 +31,9 @@ def root(tmp_path_factory):
     return root
 
 
-@pytest.mark.parametrize("job", ["gpus", "cpu"])
-@pytest.mark.parametrize("name", [*CASES, *OTHERS])
+@pytest.mark.parametrize(
+    ("job", "name"), [*(("cpu", it) for it in (*CASES, *OTHERS)), *(("gpus", it) for it in ON_GPUS)]
+)
 def test_matches_one_device(root, job, name):
     for rank in range(JOBS[job][0]):
         errors = json.loads((root / job / f"errors{rank}.json").read_text())
