@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import warnings
 import weakref
@@ -98,7 +99,7 @@ class _Part:
     """A module's forward(). It runs this rank's chunk if that gives the same, and else the whole batch."""
 
     def __init__(self, module: nn.Module, name: str) -> None:
-        functools.update_wrapper(self, module.forward)  # for code that reads its signature
+        functools.update_wrapper(self, module.forward, (*functools.WRAPPER_ASSIGNMENTS, "__code__"))
         self.module, self.name, self.own = module, name, vars(module).get("forward")
         self.plain, self.calls, self.is_doubted, self.was_split = module.forward, 0, False, False
         self.wrapper: Any = None
@@ -106,13 +107,16 @@ class _Part:
         self.passed: set[int] = set()
         self.failed: dict[Any, str] = {}
 
-    def __getattr__(self, name: str) -> Any:  # TorchScript reads the function's globals
-        return getattr(vars(self).get("plain"), name)
+    def scriptable(self) -> Any:
+        """For torch.jit.script: a plain copy with the same tensors."""
+        return copy.deepcopy(
+            self.module, {id(it): it for it in (*self.module.parameters(), *self.module.buffers())}
+        )
 
     def state(self) -> Any:
         """Copies and pickles are of the plain module."""
         state = dict(getattr(type(self.module), "__getstate__", vars)(self.module))
-        state.pop("__getstate__")
+        del state["__getstate__"], state["__prepare_scriptable__"]
         if state.get("forward") is self:
             state.update(forward=self.own) if self.own else state.pop("forward")
         return state
@@ -169,7 +173,7 @@ class _Part:
         if key in self.passed and not is_due:
             return ""
         reason = _why_not_split(self.module, forward, batch, _chunk_sizes(length)[0])
-        reason = max(_exchange(f"a trial of {self.name}", reason))
+        reason = str(max(_exchange(f"a trial of {self.name}", reason)))
         if reason and key in self.passed and self.is_doubted:  # once may be a tie that rounding tipped over
             self._give_up(reason)
         self.is_doubted = bool(reason) and key in self.passed
@@ -226,4 +230,4 @@ def distribute(model: Any, whole: Collection[str] = ()) -> None:
         is_plain = not isinstance(module, torch.jit.ScriptModule) and "__getstate__" not in vars(module)
         if is_large and is_plain and not any(f"{it}.".startswith(f"{name}.") for it in whole):
             part = _Part(module, name)
-            vars(module).update(forward=part, __getstate__=part.state)
+            vars(module).update(forward=part, __getstate__=part.state, __prepare_scriptable__=part.scriptable)

@@ -93,6 +93,7 @@ class _Trial(TorchFunctionMode):
 
     def __init__(self, length: int, rows: slice, whole: _Trial | None = None) -> None:
         self.length, self.rows, self.whole = length, rows, whole
+        self.state: Any = None  # of the generators; only the draws that are replayed may move it
         self.draws: list[Any] = []
         self.sums: list[Any] = []
         self.steps: list[Any] = []  # for each operation: its name, sizes in and out, and some of its result
@@ -159,7 +160,7 @@ class _Trial(TorchFunctionMode):
         self.weights = {it.untyped_storage().data_ptr() for it in module.parameters() if it.numel()}
         inputs = [it[self.rows].detach().clone() for it in batch]
         with _undone(module), _whole_batch_statistics(module, self.normalize):
-            self.state: Any = _random_state()
+            self.state = _random_state()
             with self:
                 outputs = [it for it in _leaves(forward(inputs)) if it is not None]
             _require(self.whole is None or self.state == _random_state(), "it draws random numbers")
@@ -212,5 +213,5 @@ def _why_not_split(module: nn.Module, forward: Callable[[Any], Any], batch: list
     except Exception as error:  # if the batch is to blame, the real call raises it again
         return str(error) if type(error) is ValueError else f"a trial run raised {error!r}"
     finally:
-        torch.clear_autocast_cache()  # type: ignore[attr-defined]  # its weights have no gradients
+        torch.clear_autocast_cache()  # its weights have no gradients
     return ""

@@ -25,7 +25,7 @@ def _find(project: Project) -> Iterator[Diagnosis]:
     converted = [it for it in known if it.is_for_one_gpu]
     yield from (it for entry in converted for it in _convert(project, entry, [], []))
     if not project.options.single_gpu:
-        if not (known or project.fact(wraps_anywhere)):
+        if not known and not project.fact(wraps_anywhere):
             yield from _mention(project)
         return
     models = [it for it in project.fact(trained) if not _is_silenced(it)]

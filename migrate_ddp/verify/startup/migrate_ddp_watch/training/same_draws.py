@@ -32,7 +32,7 @@ def _values(name: str, result: Any, args: Any, kwargs: Any) -> Any:
     given = [*args[1:], *(it for key, it in kwargs.items() if key != "generator")] if name[-1] == "_" else []
     if name.startswith("bernoulli"):
         return uniform < (args[0] if name == "bernoulli" else [*given, 0.5][0])
-    first, second = [*given, *(0, 1)[len(given) :]]
+    first, second = given + [0, 1][len(given) :]
     if name.startswith(("randn", "normal")):
         return first + second * 2**0.5 * torch.erfinv(2 * uniform - 1)
     return first + (second - first) * uniform
