@@ -28,7 +28,7 @@ _PLAIN = bool, int, float, str, type(None), torch.device, torch.dtype
 
 
 class _Gradients:
-    """Sets of parameters, by their ids."""
+    """Leaves each optimizer the gradients that it got on one GPU. Parameters are known by their ids."""
 
     split: ClassVar[weakref.WeakValueDictionary[int, Any]] = weakref.WeakValueDictionary()
     unused: ClassVar[set[int]] = set()  # DDP gives them zeros, where one GPU left None
@@ -69,9 +69,7 @@ def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> An
     if _Gradients.notice:
         sizes = [p.numel() * (1 if id(p) in _Gradients.split else -1) for p in parameters if p.requires_grad]
         if sum(sizes) < 0:
-            warnings.warn(
-                f"Every rank runs most of the model on the whole batch. {_Gradients.notice}", stacklevel=1
-            )
+            warnings.warn(f"Every rank runs most of the model whole. {_Gradients.notice}", stacklevel=1)
         _Gradients.notice = None
     if closure := kwargs.get("closure", args[1] if len(args) > 1 else None):
         return args[:1], {**kwargs, "closure": lambda: _Gradients.settle(parameters, closure())}
@@ -109,9 +107,8 @@ class _Part:
 
     def scriptable(self) -> Any:
         """For torch.jit.script: a plain copy with the same tensors."""
-        return copy.deepcopy(
-            self.module, {id(it): it for it in (*self.module.parameters(), *self.module.buffers())}
-        )
+        shared = *self.module.parameters(), *self.module.buffers()
+        return copy.deepcopy(self.module, {id(it): it for it in shared})
 
     def state(self) -> Any:
         """Copies and pickles are of the plain module."""
@@ -146,6 +143,8 @@ class _Part:
                 return self._split(forward, batch)
             if _Gradients.notice is not None and torch.is_grad_enabled():
                 _Gradients.notice = f"{self.name} cannot be split: {reason}."
+        elif _Gradients.notice == "" and torch.is_grad_enabled():
+            _Gradients.notice = f"{self.name} is given no batch with a chunk for each rank."
         if self.wrapper and torch.is_grad_enabled():
             _Gradients.unreduced.update(map(id, self.module.parameters()))
         return self.plain(*args, **kwargs)
@@ -164,7 +163,8 @@ class _Part:
             return "a layer in it has a hook"
         if odd := [it for it in given if not (isinstance(it, (torch.Tensor, *_PLAIN)) or _is_empty(it))]:
             return f"it is given a {type(odd[0]).__name__}"
-        if any(it.device != _Job.device for it in (*self.module.parameters(), *self.module.buffers())):
+        placed = *self.module.parameters(), *self.module.buffers(), *(it for it in batch if it.requires_grad)
+        if any(it.device != _Job.device for it in placed):
             return f"it is not on {_Job.device}"
         values = *given, *(it for layer in layers for it in vars(layer).values())
         key = hash((kind, *[it for it in values if isinstance(it, _PLAIN)]))
@@ -172,7 +172,7 @@ class _Part:
         is_due = self.is_doubted or self.calls & (self.calls - 1) == 0 or self.calls % 128 == 0
         if key in self.passed and not is_due:
             return ""
-        reason = _why_not_split(self.module, forward, batch, _chunk_sizes(length)[0])
+        reason = _why_not_split(self.module, forward, batch, is_repeat=key in self.passed)
         reason = str(max(_exchange(f"a trial of {self.name}", reason)))
         if reason and key in self.passed and self.is_doubted:  # once may be a tie that rounding tipped over
             self._give_up(reason)

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from .calls import _is_cache
+from .calls import _chunk_sizes, _is_cache
 from .chunks import _leaves, _map
 from .job import _in_mode, _Job
 from .randomness import _rng_state, _set_rng_state
@@ -183,31 +183,37 @@ def _are_close(first: Any, second: Any, limit: float) -> bool:
     return bool((first - second).norm() <= limit * first.norm())
 
 
-def _compare_steps(whole: _Trial, chunk: _Trial, limit: float) -> None:
+def _compare_steps(whole: _Trial, chunk: _Trial, limit: float | None) -> None:
     """The outputs alone would not show what a zero weight hides, or what this batch happens not to."""
     _require([it[0] for it in whole.steps] == [it[0] for it in chunk.steps], "it loops over the samples")
     for (name, given, made, (shape, rows)), (_, own_given, own_made, own) in zip(whole.steps, chunk.steps):
         is_reduced = given != own_given and made == own_made > 0
         has_rows = shape == own[0] and (len(rows), len(own[1])) == (whole.length, len(rows[chunk.rows]))
-        differs = has_rows and not _are_close(rows[chunk.rows], own[1], limit)
+        differs = has_rows and limit is not None and not _are_close(rows[chunk.rows], own[1], limit)
         _require(not (is_reduced or differs), f"it mixes samples in `{name}`")
 
 
-def _why_not_split(module: nn.Module, forward: Callable[[Any], Any], batch: list[Any], size: int) -> str:
-    """Empty if the first and the last chunk of `size` rows give their rows of the batch's outputs."""
-    length = len(batch[0])
+def _why_not_split(
+    module: nn.Module, forward: Callable[[Any], Any], batch: list[Any], is_repeat: bool
+) -> str:
+    """Empty if the first and the last chunk give their rows of the batch's outputs.
+
+    A repeat that fails ends the job, so it allows more for rounding.
+    """
+    length, size = len(batch[0]), _chunk_sizes(len(batch[0]))[0]
     whole = _Trial(length, slice(None))
     packages = {type(it).__module__.partition(".")[0] for it in module.modules()}
     try:
         with torch.no_grad(), _in_mode("apart"):
             expected = whole.run(module, forward, batch)
             is_half = any(getattr(it[3][1], "dtype", 0) in (torch.half, torch.bfloat16) for it in whole.steps)
-            limit = 0.05 if is_half else 0.003 if _Job.device.type == "cuda" else 1e-4  # TF32
+            limit = 0.05 if is_half else 0.005 if _Job.device.type == "cuda" else 1e-4  # TF32
+            limit *= 4 if is_repeat else 1
             for first in (0, (length - 1) // size * size):
                 chunk = _Trial(length, slice(first, first + size), whole)
                 found = chunk.run(module, forward, batch)
                 if packages - {"torch"} != {"transformers"}:  # it looks at a batch's masks to choose a kernel
-                    _compare_steps(whole, chunk, limit)
+                    _compare_steps(whole, chunk, None if is_repeat else limit)
                 agree = (_are_close(a[chunk.rows], b, limit) for a, b in zip(expected, found))
                 _require(len(expected) == len(found) and all(agree), "it mixes samples")
     except Exception as error:  # if the batch is to blame, the real call raises it again
