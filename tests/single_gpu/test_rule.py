@@ -165,6 +165,18 @@ def test_a_converted_script_is_kept_safe_without_the_option():
     assert b"ddp.save(model, 'a')" in after["train.py"] and after["train.py"].count(b"distribute") == 1
 
 
+def test_a_script_that_only_predicts_is_left_alone():
+    solver = f"from torch import optim\nclass Solver:\n    def build(self, model):\n        {PLAIN}"
+    predict = "from solver import Solver\nif __name__ == '__main__':\n    Solver().predict()\n"
+    after = converted("from solver import Solver\nSolver().build(model)", solver=solver, predict=predict)
+    assert "ddp.setup()" in after["train.py"] and after["predict.py"] == predict
+
+
+def test_a_model_that_is_named_by_hand_is_enough():
+    after = converted("import ddp_support\nddp_support.distribute(model)")
+    assert ".setup()" in after["train.py"] and "def distribute(" in after["ddp_support.py"]
+
+
 def test_the_ignore_comment_leaves_a_model_alone():
     sources = {"train.py": script(f"{PLAIN}  # migrate-ddp: ignore[single-gpu]")}
     assert not findings(sources, "ddp", single_gpu=True) and not notes(sources)

@@ -18,11 +18,12 @@ from codemods.rules.ddp.single_gpu.places import insertions
 from codemods.rules.ddp.wraps import wraps_anywhere
 
 _WAY_OUT = "To convert the script regardless, end this line with `# migrate-ddp: ignore[single-gpu]`."
+_BY_HAND = "Import `ddp_support` in the script, call its `distribute(model)`, and run this again."
 
 
 def _find(project: Project) -> Iterator[Diagnosis]:
     known = project.fact(entry_points)
-    converted = [it for it in known if it.is_for_one_gpu]
+    converted = [it for it in known if it.is_for_one_gpu and (it.is_converted or it.trains)]
     yield from (it for entry in converted for it in _convert(project, entry, [], []))
     if not project.options.single_gpu:
         if not known and not project.fact(wraps_anywhere):
@@ -30,6 +31,7 @@ def _find(project: Project) -> Iterator[Diagnosis]:
         return
     models = [it for it in project.fact(trained) if not _is_silenced(it)]
     entries = [it for it in scripts_running(project, models) if all(it.script is not e.script for e in known)]
+    entries = [it for it in entries if it.trains]
     others = [it for it in known if not it.is_for_one_gpu]
     others += [it for it in entries if _starts_ranks(project, it)]
     for entry in entries:
@@ -70,7 +72,7 @@ def _without_a_model(project: Project, entries: list[EntryPoint]) -> Iterator[Di
         if is_left and all(entry.script is not it.script for it in entries):
             message = (
                 f"{entry.script.path} stays on one GPU: no model was found whose `parameters()` go to an "
-                "optimizer. Import `ddp_support`, call its `distribute(model)`, and run this again."
+                f"optimizer. {_BY_HAND}"
             )
             yield Diagnosis(entry.wraps[0], message, is_note=bool(entries))
 
@@ -81,10 +83,11 @@ def _obstacles(
     for module in entry.reach.modules:
         for node, reason in reasons_in(project, module):
             if node in entry.reach and not is_dead(project, entry.reach, node):
-                yield node, f"{reason}, which DistributedDataParallel cannot serve"
+                yield node, f"{reason}, which DistributedDataParallel cannot serve. {_WAY_OUT}"
     for other in others:
         shared = (model for model in entry.wraps if model in other.reach)
-        yield from ((it, f"{other.script.path} runs this code too, on several GPUs") for it in shared)
+        reason = f"{other.script.path} runs this code too, on several GPUs. {_BY_HAND}"
+        yield from ((it, reason) for it in shared)
 
 
 def _convert(
@@ -95,7 +98,7 @@ def _convert(
     obstacles = {
         reason: node for node, reason in _obstacles(project, entry, others) if not _is_silenced(node)
     }
-    yield from (Diagnosis(node, f"{path} {outcome}: {it}. {_WAY_OUT}") for it, node in obstacles.items())
+    yield from (Diagnosis(node, f"{path} {outcome}: {it}") for it, node in obstacles.items())
     found = list(convert_all(project, [entry]))
     if entry.is_converted and not models:
         yield from found
