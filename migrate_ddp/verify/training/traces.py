@@ -80,6 +80,11 @@ class Trace:
         return any(event["place"] == "model" for event in self.all("draws"))
 
     @property
+    def is_for_one_gpu(self) -> bool:
+        """Whether it is to match one GPU in all things, and not DataParallel."""
+        return bool(self.all("for one gpu"))
+
+    @property
     def stalled(self) -> bool:
         return self.run.exit.status is None or any("Timeout (" in rank.stacks for rank in self.ranks)
 

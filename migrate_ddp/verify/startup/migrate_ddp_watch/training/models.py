@@ -20,6 +20,7 @@ from ..hooks import Function, wrap
 from ..sketches import is_readable, precision, tensors_in, totals
 from ..strays import culprit
 from . import randomness, stopwatch, trace
+from .same_draws import SameDraws
 from .trace import RANK, REQUEST, Progress
 
 _WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
@@ -151,7 +152,10 @@ def _call_model(call: Function, model: nn.Module, args: Any, kwargs: Any) -> Any
         }
     # A DataParallel wrapper calls a replica, whose draws are pinned there.
     is_shard = REQUEST["sharded"] and REQUEST["ranks"] > 1 and not isinstance(model, nn.DataParallel)
-    with _own_draws(model, RANK) if is_shard else nullcontext(), randomness.watched("model", gpu=True):
+    if type(vars(model).get("forward")).__name__ == "_Part":  # from the support file's `distribute`
+        trace.fact("for one gpu")
+    draws = SameDraws() if REQUEST["same_draws"] else nullcontext()
+    with _own_draws(model, RANK) if is_shard else draws, randomness.watched("model", gpu=True):
         result = call(model, *args, **kwargs)
     with stopwatch.paused():
         outputs = list(tensors_in(result))
