@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 import runpy
 import sys
 from pathlib import Path
@@ -12,9 +13,10 @@ for line in sys.stdin:
     path, error = Path(line.rstrip("\n")), ""
     sys.modules.pop("ddp_support", None)
     sys.path.insert(0, str(path.parent))
+    os.chdir(path.parent)
     torch.manual_seed(0)
     try:
-        with contextlib.chdir(path.parent), contextlib.redirect_stdout(io.StringIO()):
+        with contextlib.redirect_stdout(io.StringIO()):
             runpy.run_path(str(path), run_name="__main__")
     except Exception as failure:
         error = " ".join(f"{type(failure).__name__}: {failure}".split())
