@@ -10,6 +10,7 @@ from migrate_ddp.report.wording import some
 from migrate_ddp.verify.history import rules_behind
 from migrate_ddp.verify.probes.probing import record_calls, verify_by_probes
 from migrate_ddp.verify.probes.targets import Target, find
+from migrate_ddp.verify.probes.whole_batch import compare_calls, whole_batch_evidence
 from migrate_ddp.verify.sandbox import Sandbox
 from migrate_ddp.verify.starts.check import verify_by_starting
 from migrate_ddp.verify.starts.ways import Way
@@ -26,6 +27,7 @@ class Checks:
 
     def __init__(self, sandbox: Sandbox, base: str) -> None:
         self._sandbox, self._base = sandbox, base
+        compare_calls(sandbox)
         run = sandbox.settings.run
         command = Command.parse(run, sandbox.repository.sources(base).files) if run else None
         self._runner = Runner(sandbox, command, ()) if command else None
@@ -65,6 +67,7 @@ class Checks:
             probed, probes = verify_by_probes(sandbox, base, commit, targets, defaults)
             evidence.append(probed)
         evidence += _unchecked(evidence, changed, entry_points, on_ranks)
+        evidence += whole_batch_evidence(sandbox, commit)
         started, starts, self.ways = verify_by_starting(sandbox, base, commit, scripts, trained_on_ranks)
         if started and started.summary not in (it.summary for it in evidence):
             evidence.append(started)

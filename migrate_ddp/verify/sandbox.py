@@ -163,6 +163,7 @@ class Sandbox:
         self._records = Path(tempfile.mkdtemp(dir=self.scratch))
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)}
         wanted = {**self._environment(inherited, watched, with_roots), **self.variables, **variables}
+        wanted["MIGRATE_DDP_COMMIT"] = commit
         self.started.unlink(missing_ok=True)
         self._script.write(self._lines(command, {n: v for n, v in wanted.items() if inherited.get(n) != v}))
         exit = self._script.run(inherited, self.logs / log_name, self.settings.timeout, every_second)

@@ -55,6 +55,7 @@ BLOCKED = {
     "by sample": ("for i, row in zip(ids.tolist(), out): self.cache[i] = row.cpu()", ""),
     "appended to a file": ("open('scores.txt', 'a').write(str(out))", ""),
     "hook by device": ("pass", hook("TABLE[out.device] = out.detach()", "TABLE")),
+    "hook whose value is taken out": ("pass", hook("TABLE['y'] = out", "TABLE.pop('y')")),
     "hook that counts": ("pass", hook("TABLE['n'] += int((out > 0).sum())", "TABLE")),
     "hook with a global": ("pass", "last = None\n" + hook("global last; last = out", "last")),
     "hook on its layer's list": ("pass", hook("layer.gates.append(out)", "net.gates")),

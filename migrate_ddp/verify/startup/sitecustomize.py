@@ -12,6 +12,8 @@ if "MIGRATE_DDP_SANDBOX" in os.environ and "migrate_ddp_watch.sandbox" not in sy
         sandbox.enter()
     if "MIGRATE_DDP_CALLS" in os.environ:
         hooks.after_import("torch", lambda: import_module("migrate_ddp_watch.calls").install())
+    if "MIGRATE_DDP_WHOLE_BATCH" in os.environ:
+        hooks.after_import("torch", lambda: import_module("migrate_ddp_watch.whole_batch").install())
     if "MIGRATE_DDP_START" in os.environ and "TORCHELASTIC_RUN_ID" in os.environ:
         import_module("migrate_ddp_watch.starting").watch_rank()
     if "MIGRATE_DDP_PROGRAM" in os.environ:

@@ -171,7 +171,8 @@ def _is_read_later(project: Project, node: _Holder, writer: Callable) -> bool:
         found += project.calls.mentions(node.id) if is_global else []
     else:
         found = [*reads(project, node), *(n for n in project.attributes(node.attr) if not own_attribute(n))]
-    others = (read for read in found if isinstance(read, _Holder) and is_load(read) and not mutation(read))
+    loads = (read for read in found if isinstance(read, _Holder) and is_load(read))
+    others = (read for read in loads if not mutation(read) or last_name(parent(read)).startswith("pop"))
     return any(
         not (inside(read, writer) or project.calls.runs_on_replica(read) or _is_in_constructor(read))
         for read in others
