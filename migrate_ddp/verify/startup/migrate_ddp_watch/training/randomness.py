@@ -46,7 +46,7 @@ def _seed_gpus() -> None:
         generator.manual_seed(SEED ^ index)
 
 
-def _states(gpu: bool) -> dict[str, Any]:
+def generator_states(gpu: bool) -> dict[str, Any]:
     states = {"python": random.getstate(), "torch": torch.get_rng_state()}
     if "numpy.random" in sys.modules:
         states["numpy"] = sys.modules["numpy.random"].get_state()
@@ -55,7 +55,7 @@ def _states(gpu: bool) -> dict[str, Any]:
     return states
 
 
-def _restore(states: dict[str, Any]) -> None:
+def restore(states: dict[str, Any]) -> None:
     random.setstate(states["python"])
     torch.set_rng_state(states["torch"])
     if "numpy" in states:
@@ -68,11 +68,11 @@ def _digests(gpu: bool) -> dict[str, int]:
     """A number for each generator, which changes when the generator is used."""
     return {
         name: zlib.crc32(bytes(state.tolist()) if isinstance(state, torch.Tensor) else pickle.dumps(state))
-        for name, state in _states(gpu).items()
+        for name, state in generator_states(gpu).items()
     }
 
 
-def _seed_for(purpose: object) -> int:
+def seed_for(purpose: object) -> int:
     return zlib.crc32(repr(purpose).encode())
 
 
@@ -83,9 +83,9 @@ def pinned(purpose: object, gpu: bool) -> Iterator[None]:
         yield
         return
     _turn.acquire()
-    thread.outer = _states(gpu)
+    thread.outer = generator_states(gpu)
     try:
-        seed = _seed_for(purpose)
+        seed = seed_for(purpose)
         random.seed(seed)
         torch.default_generator.manual_seed(seed)
         if "numpy" in thread.outer:
@@ -98,7 +98,7 @@ def pinned(purpose: object, gpu: bool) -> Iterator[None]:
 
 
 def _end_turn() -> None:
-    _restore(thread.outer)
+    restore(thread.outer)
     thread.outer = None
     _turn.release()
 
@@ -108,7 +108,7 @@ def _wait_out_of_turn(wait: Function, *args: Any, **kwargs: Any) -> Any:
     if thread.outer is None:
         return wait(*args, **kwargs)
     gpu = "gpu" in thread.outer
-    mine = _states(gpu)
+    mine = generator_states(gpu)
     _end_turn()
     try:
         return wait(*args, **kwargs)
@@ -117,8 +117,8 @@ def _wait_out_of_turn(wait: Function, *args: Any, **kwargs: Any) -> Any:
         condition.release()  # whoever has the turn may need it
         _turn.acquire()
         condition.acquire()
-        thread.outer = _states(gpu)
-        _restore(mine)
+        thread.outer = generator_states(gpu)
+        restore(mine)
 
 
 def _watch_noise(name: str) -> None:
@@ -134,7 +134,7 @@ def _watch_noise(name: str) -> None:
         is_shard = REQUEST["ranks"] > 1 and rows * REQUEST["ranks"] in REQUEST["batch_sizes"]
         if REQUEST["sharded"] and (is_shard or rows in REQUEST["batch_sizes"]):
             shape = (rows * REQUEST["ranks"] if is_shard else rows, *result.shape[1:])
-            generator = torch.Generator().manual_seed(_seed_for((Progress.steps, name, shape)))
+            generator = torch.Generator().manual_seed(seed_for((Progress.steps, name, shape)))
             whole = fill(torch.empty(shape, dtype=torch.float64, device="cpu"), generator=generator)
             result.data.copy_(whole[RANK * rows : (RANK + 1) * rows] if is_shard else whole)
         return result
