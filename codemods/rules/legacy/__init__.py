@@ -1,5 +1,29 @@
-"""Code that today's Python and torch no longer run."""
+"""Code that today's Python and libraries no longer run."""
 
-from codemods.rules.legacy import async_keyword, scalar_index, variable_type, volatile
+from codemods.rules.legacy import (
+    async_keyword,
+    byte_mask,
+    chained_assignment,
+    integer_division,
+    iterator_next,
+    noncontiguous_view,
+    removed_keyword,
+    removed_name,
+    scalar_index,
+    variable_type,
+    volatile,
+)
 
-RULES = (async_keyword.RULE, scalar_index.RULE, variable_type.RULE, volatile.RULE)
+RULES = (
+    async_keyword.RULE,
+    removed_name.RULE,
+    removed_keyword.RULE,
+    iterator_next.RULE,
+    integer_division.RULE,
+    noncontiguous_view.RULE,
+    byte_mask.RULE,
+    chained_assignment.RULE,
+    scalar_index.RULE,
+    variable_type.RULE,
+    volatile.RULE,
+)

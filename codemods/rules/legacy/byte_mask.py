@@ -1,0 +1,148 @@
+import ast
+from collections.abc import Iterator
+from functools import partial
+
+from codemods.analysis import torch_api
+from codemods.analysis.project import Project
+from codemods.analysis.syntax import argument, call_of, call_taking, is_constant, last_name, parent, text
+from codemods.analysis.values import Tensor
+from codemods.editing.edits import fix, replace
+from codemods.rules.base import Diagnosis, Example, Rule
+from codemods.rules.legacy.flow.steps import assigned, closure, next_reads
+
+_TAKE_A_MASK = torch_api.words("masked_fill masked_fill_ masked_scatter masked_scatter_ masked_select")
+_KEEP_THE_TYPE = torch_api.words(
+    """cat chunk clone contiguous cpu cuda detach expand expand_as fill_ flatten flip narrow new_ones
+    new_zeros permute repeat reshape scatter_ squeeze t transpose tril tril_ triu triu_ unsqueeze view
+    view_as zero_ Variable"""
+)
+_COMPARISONS = torch_api.words("eq ne lt le gt ge")
+
+
+def find(project: Project) -> Iterator[Diagnosis]:
+    if any(map(project.mentioning, _TAKE_A_MASK)):
+        tensors = closure(_byte_tensors(project), partial(_still_bytes, project))
+        yield from (_diagnosis(tensor) for tensor in tensors if _is_mask(project, tensor))
+    yield from _subtractions(project)
+
+
+def _byte_tensors(project: Project) -> Iterator[ast.expr]:
+    yield from filter(None, map(call_of, project.attributes("byte")))
+    for kind in project.references_to("torch.uint8", "torch.ByteTensor", "torch.cuda.ByteTensor"):
+        call = call_of(kind) or call_taking(kind)
+        if call and (
+            call.func is kind
+            or argument(call, None, "dtype") is kind
+            or last_name(call.func) in ("to", "type")
+        ):
+            yield call
+
+
+def _still_bytes(project: Project, node: ast.expr) -> Iterator[ast.expr]:
+    yield from next_reads(project, node)
+    match outer := parent(node):
+        case ast.Attribute(attr="data" | "T"):
+            yield outer
+        case ast.Attribute(attr=method) if call := call_of(outer):
+            if method in _KEEP_THE_TYPE or (method == "to" and torch_api.moves(method, call)):
+                yield call
+        case ast.Subscript(value=whole) if whole is node:
+            yield outer
+        case ast.Call(func=function, args=[first, *_]) if (
+            first is node and last_name(function) in _KEEP_THE_TYPE
+        ):
+            yield outer
+        case ast.BinOp(left=left, op=operator):
+            is_complement = isinstance(operator, ast.Sub) and is_constant(left, 1)
+            if is_complement or isinstance(operator, ast.BitAnd | ast.BitOr | ast.BitXor | ast.Add):
+                yield outer
+
+
+def _is_mask(project: Project, node: ast.expr) -> bool:
+    """An inverted mask is converted before the `~`, which on bytes no longer gives 0 for 1."""
+    outer = parent(node)
+    if isinstance(outer, ast.UnaryOp) and isinstance(outer.op, ast.Invert):
+        later = closure([outer], partial(_still_bytes, project))
+        return any(_is_passed_as_mask(project, it) for it in later)
+    return _is_passed_as_mask(project, node)
+
+
+def _is_passed_as_mask(project: Project, node: ast.expr) -> bool:
+    call = call_taking(node)
+    if call is None or last_name(call.func) not in _TAKE_A_MASK:
+        return False
+    is_function = any(name.startswith("torch.masked_") for name in project.names(call.func))
+    return argument(call, int(is_function), "mask") is node
+
+
+def _diagnosis(mask: ast.expr) -> Diagnosis:
+    match mask:
+        case ast.Call(func=ast.Attribute(attr="byte", value=tensor)):
+            edit = replace(mask, tensor, ".bool()")
+        case _:
+            edit = replace(mask, mask, ".bool()")
+    message = f"`{text(mask)}` can hold bytes, and torch takes only a mask of booleans; the fix converts it"
+    return Diagnosis(mask, message, fix(edit))
+
+
+def _subtractions(project: Project) -> Iterator[Diagnosis]:
+    """`1 - mask`, from the time when a comparison gave bytes."""
+    for module in project.mentioning("torch"):
+        for node in module.unordered(ast.BinOp):
+            if type(node.op) is ast.Sub and is_constant(node.left, 1) and _is_boolean(project, node.right):
+                message = (
+                    f"`{text(node.right)}` holds booleans, which torch does not subtract; the fix inverts it"
+                )
+                is_atom = not isinstance(node.right, ast.Compare)
+                code = ("~", node.right) if is_atom else ("~(", node.right, ")")
+                yield Diagnosis(node, message, fix(replace(node, *code)))
+
+
+def _is_boolean(project: Project, node: ast.expr) -> bool:
+    def compares(made: ast.expr) -> bool:
+        if isinstance(made, ast.Compare):
+            return all(isinstance(value, Tensor) for value in project.infer(made))
+        return (
+            isinstance(made, ast.Call)
+            and isinstance(made.func, ast.Attribute)
+            and (
+                made.func.attr in _COMPARISONS
+                and not any(name.startswith("operator.") for name in project.names(made.func))
+            )
+        )
+
+    made = assigned(node) or [node]
+    return all(map(compares, made))
+
+
+RULE = Rule(
+    name="byte-mask",
+    group="legacy",
+    title="Use masks of booleans",
+    finds="""A tensor of bytes that reaches `masked_fill`, `masked_select` or `masked_scatter` as the mask,
+        and `1 - mask` on the result of a comparison. Bytes that serve as an image, an index or a number are
+        left alone.""",
+    why="""Masks were bytes before torch 1.2, and are booleans now. These functions refuse bytes, `~` turns
+        every byte into one that counts as true, and booleans cannot be subtracted.""",
+    error="""RuntimeError: masked_fill_ only supports boolean masks, but got mask with dtype unsigned char
+        RuntimeError: Subtraction, the `-` operator, with a bool tensor is not supported.""",
+    remedy="""The mask gets `.bool()` where it is used, so other code still sees bytes. `1 - mask` becomes
+        `~mask`.""",
+    example=Example(
+        """
+        import torch
+
+        def causal(scores):
+            future = torch.ones_like(scores).triu(1).byte()
+            return scores.masked_fill(future, -1e9)
+        """,
+        """
+        import torch
+
+        def causal(scores):
+            future = torch.ones_like(scores).triu(1).byte()
+            return scores.masked_fill(future.bool(), -1e9)
+        """,
+    ),
+    find=find,
+)

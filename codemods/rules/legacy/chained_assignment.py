@@ -1,0 +1,88 @@
+import ast
+from collections.abc import Iterator
+
+from codemods.analysis import scopes, torch_api
+from codemods.analysis.project import Project
+from codemods.analysis.syntax import parent, text
+from codemods.analysis.values import Made, Plain
+from codemods.editing.edits import Code, fix, quoted, replace
+from codemods.rules.base import Diagnosis, Example, Rule
+from codemods.rules.legacy.libraries import releases
+
+_MAKERS = ("pandas.DataFrame", "pandas.read_csv", "pandas.read_table", "pandas.read_excel")
+_NO_COLUMNS = torch_api.words("at attrs axes columns iat iloc index ix loc values T")
+
+
+def find(project: Project) -> Iterator[Diagnosis]:
+    for maker in project.calls_to(*_MAKERS):
+        for table in project.containers.references(maker):
+            if (found := _write(project, table)) and releases.is_reached(project, "pandas 3.0"):
+                target, code = found
+                fault = f"since pandas 3.0, assigning to `{text(target)}` does not change the table"
+                if code:
+                    yield Diagnosis(target, f"{fault}; the fix uses `loc`", fix(replace(target, *code)))
+                else:
+                    yield Diagnosis(
+                        target, f"{fault}; name both the row and the column in one `loc` or `iloc`"
+                    )
+
+
+def _write(project: Project, table: ast.expr) -> tuple[ast.Subscript, Code] | None:
+    """An assignment to a part of one of the table's columns, and its new target if that is certain."""
+    selection, column = parent(table), None
+    if isinstance(selection, ast.Attribute) and selection.attr not in _NO_COLUMNS:
+        column = quoted(selection.attr, table)
+    elif not isinstance(selection, ast.Subscript) or selection.value is not table:
+        return None
+    is_array = isinstance(outer := parent(selection), ast.Attribute) and outer.attr == "values"
+    part = outer if is_array else selection
+    target = parent(part)
+    if not (isinstance(target, ast.Subscript) and target.value is part and isinstance(target.ctx, ast.Store)):
+        return None
+    if not all(isinstance(value, Made) and value.name in _MAKERS for value in project.infer(table)):
+        return None
+    key = selection.slice if isinstance(selection, ast.Subscript) else None
+    # An array and a slice count positions, where `loc` goes by labels. A mask selects rows, not a column.
+    is_everything = text(target.slice) == ":"
+    is_label = not is_array and not isinstance(target.slice, ast.Slice | ast.Tuple)
+    is_column = key is None or _is_column(project, key)
+    if not (is_column and (is_everything or is_label)):
+        return target, ()
+    return target, (table, ".loc[", ":" if is_everything else target.slice, ", ", key or column or "", "]")
+
+
+def _is_column(project: Project, key: ast.expr) -> bool:
+    loops = (parent(it) for it in (scopes.bindings(key) if isinstance(key, ast.Name) else ()))
+    if any(isinstance(loop, ast.For) and text(loop.iter).endswith(".columns") for loop in loops):
+        return True
+    return all(isinstance(value, Plain) and value.kind == "string" for value in project.infer(key))
+
+
+RULE = Rule(
+    name="chained-assignment",
+    group="legacy",
+    title="Write to pandas tables with loc",
+    finds="""An assignment to a part of a DataFrame's column, such as `table.total[key] += 1` or
+        `table["total"].values[:] = 0`.""",
+    why="""Since pandas 3.0 a column behaves as a copy of the table's. Writing to it leaves the table as it
+        was, and writing to its array raises.""",
+    error="""ChainedAssignmentError: A value is being set on a copy of a DataFrame or Series
+        ValueError: assignment destination is read-only""",
+    remedy="""The fix names the row and the column in one `loc`, which old releases have too. Slices and other
+        writes that go by position are reported.""",
+    example=Example(
+        """
+        import pandas as pd
+
+        table = pd.DataFrame(0.0, index=["loss"], columns=["total"])
+        table.total["loss"] += 0.5
+        """,
+        """
+        import pandas as pd
+
+        table = pd.DataFrame(0.0, index=["loss"], columns=["total"])
+        table.loc["loss", "total"] += 0.5
+        """,
+    ),
+    find=find,
+)

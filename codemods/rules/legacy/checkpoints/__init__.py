@@ -1,0 +1,1 @@
+"""What a project saves with `torch.save`, and which `torch.load` reads it."""

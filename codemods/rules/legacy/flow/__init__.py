@@ -1,0 +1,1 @@
+"""Follows values through the code, for the rules on changed behaviour."""

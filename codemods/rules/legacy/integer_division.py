@@ -1,0 +1,144 @@
+import ast
+from collections.abc import Iterator
+
+from codemods.analysis import scopes
+from codemods.analysis.project import Project
+from codemods.analysis.source import Module, per_file
+from codemods.analysis.syntax import argument, call_taking, last_name, parent, statement_of, targets_of, text
+from codemods.editing.edits import Splice, fix
+from codemods.rules.base import Diagnosis, Example, Rule
+from codemods.rules.legacy.flow.steps import assigned, closure
+
+_RANKINGS = ("topk", "sort", "max", "min", "argmax", "argmin", "argsort", "nonzero", "multinomial")
+_TAKE_SIZES = ("view", "expand", "narrow")
+_TAKE_INDICES = ("index_select", "gather")
+_KEEP_THE_TYPE = ("view", "unsqueeze", "squeeze", "expand", "expand_as", "flatten", "reshape", "cpu", "cuda")
+
+
+def find(project: Project) -> Iterator[Diagnosis]:
+    for module in project.modules:
+        for division, use in _used_as_integers(module):
+            first, last = module.span(division.left)[1], module.span(division.right)[0]
+            between = module.text[first:last]
+            message = f"`{text(division)}` is a float today, but line {use.lineno} needs an integer"
+            if between.count("/") == 1:
+                slash = first + between.index("/")
+                yield Diagnosis(
+                    division, f"{message}; the fix uses `//`", fix(Splice(module, slash, slash + 1, "//"))
+                )
+            else:
+                yield Diagnosis(division, f"{message}; divide with `//`")
+
+
+@per_file
+def _used_as_integers(module: Module) -> list[tuple[ast.BinOp, ast.expr]]:
+    found = []
+    for division in module.unordered(ast.BinOp):
+        if type(division.op) is ast.Div and not _has_float(division) and _may_be_index(module, division):
+            is_position = _is_position(division.left)
+            uses = (it for it in closure([division], _onward) if _needs_integer(it, is_position))
+            if use := next(uses, None):
+                found.append((division, use))
+    return found
+
+
+def _has_float(division: ast.BinOp) -> bool:
+    sides = division.left, division.right
+    return any(isinstance(side, ast.Constant) and type(side.value) is not int for side in sides)
+
+
+def _may_be_index(module: Module, division: ast.expr) -> bool:
+    """A first look that is cheap, since most quotients are averages."""
+
+    def is_near_use(node: ast.expr) -> bool:
+        while later := _computed(node):
+            node = later
+        return _needs_integer(node, is_position=True)
+
+    whole = division
+    while later := _computed(whole):
+        whole = later
+    names = (target.id for target in targets_of(whole) if isinstance(target, ast.Name))
+    return is_near_use(whole) or any(is_near_use(read) for name in names for read in module.names[name])
+
+
+def _computed(node: ast.expr) -> ast.expr | None:
+    """The expression around a float that is a float too."""
+    match outer := parent(node):
+        case ast.BinOp(op=ast.Add() | ast.Sub() | ast.Mult()) | ast.UnaryOp(op=ast.USub()):
+            return outer
+        case ast.Attribute(attr=method) if method in _KEEP_THE_TYPE:
+            return call if isinstance(call := parent(outer), ast.Call) else None
+        case ast.Subscript(value=whole) if whole is node:
+            return outer
+    return None
+
+
+def _onward(node: ast.expr) -> list[ast.expr]:
+    reads = (
+        use for target in targets_of(node) if isinstance(target, ast.Name) for use in scopes.uses(target)
+    )
+    # A variable that is rounded on some path may well be meant to hold a fraction.
+    return [*filter(None, [_computed(node)]), *(use for use in reads if len(scopes.bindings(use)) == 1)]
+
+
+def _needs_integer(node: ast.expr, is_position: bool) -> bool:
+    """A plain subscript counts only for positions in a tensor, since a dict can have floats as keys."""
+    outer = parent(node)
+    if isinstance(outer, ast.Slice):
+        return last_name(getattr(parent(outer), "value", outer)) not in ("loc", "mgrid", "ogrid", "r_", "c_")
+    if isinstance(outer, ast.Subscript):
+        return is_position and outer.slice is node
+    if isinstance(outer, ast.Tuple):
+        return is_position and _needs_integer(outer, True) and isinstance(parent(outer), ast.Subscript)
+    if (call := call_taking(node)) is None:
+        return False
+    if isinstance(call.func, ast.Name):
+        return call.func.id == "range" and not scopes.bindings(call.func)
+    method = last_name(call.func)
+    is_index = node in (argument(call, None, "index"), *call.args[1:][-1:])
+    return method in _TAKE_SIZES or (method in _TAKE_INDICES and is_index and is_position)
+
+
+def _is_position(node: ast.expr) -> bool:
+    """Whether a value comes from `topk` or its like, as the flat index in a beam search does."""
+
+    def earlier(node: ast.expr) -> list[ast.expr]:
+        if isinstance(node, ast.Name):
+            statements = map(statement_of, scopes.bindings(node))
+            return assigned(node) or [it.value for it in statements if isinstance(it, ast.Assign)]
+        if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
+            return [node.func.value] if node.func.attr in _KEEP_THE_TYPE else []
+        return [node.value] if isinstance(node, ast.Subscript) else []
+
+    calls = (it.func for it in closure([node], earlier) if isinstance(it, ast.Call))
+    return any(isinstance(it, ast.Attribute) and it.attr in _RANKINGS for it in calls)
+
+
+RULE = Rule(
+    name="integer-division",
+    group="legacy",
+    title="Divide indices and sizes with //",
+    finds="""A `/` whose result is the bound of a slice, an argument of `range` or a size for `view`, and a
+        position from `topk` or its like that is divided and then used as an index.""",
+    why="""`/` rounded integers down in Python 2, and integer tensors before torch 1.6. Today it gives a
+        float, which cannot be an index or a size.""",
+    error="""TypeError: slice indices must be integers or None or have an __index__ method
+        IndexError: tensors used as indices must be long, int, byte or bool tensors""",
+    remedy="The fix uses `//`. A quotient that is rounded, or only computed with, is left alone.",
+    example=Example(
+        """
+        def advance(scores, states, words):
+            best, flat = scores.view(-1).topk(4)
+            beams = flat / words
+            return states[beams], best / words
+        """,
+        """
+        def advance(scores, states, words):
+            best, flat = scores.view(-1).topk(4)
+            beams = flat // words
+            return states[beams], best / words
+        """,
+    ),
+    find=find,
+)

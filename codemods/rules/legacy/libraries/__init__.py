@@ -1,0 +1,1 @@
+"""What libraries have removed, and how to write it today."""

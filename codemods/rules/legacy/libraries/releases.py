@@ -1,0 +1,42 @@
+"""Which release of a library the project runs on."""
+
+import re
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from codemods.analysis.project import Project
+
+Version = tuple[int, int]
+_METADATA = re.compile(r"([\w.]+)-(\d+)\.(\d+).*\.(dist|egg)-info")
+
+
+def is_reached(project: Project, release: str) -> bool:
+    """For `NumPy 2.0` or `NumPy 1.24 until 2.0`. A library that is not installed counts as today's."""
+    first, *end = ((int(major), int(minor)) for major, minor in re.findall(r"(\d+)\.(\d+)", release))
+    installed = _version(project, release)
+    return not end if installed is None else first <= installed and all(installed < it for it in end)
+
+
+def doubt(project: Project, release: str) -> str:
+    """For a fix that an old release could not run: the end of a sentence, if the release is not known."""
+    if _version(project, release):
+        return ""
+    library = release.split()[0]
+    return f", which fails on an old {library}; none is installed, so name your environment with --python"
+
+
+def _version(project: Project, release: str) -> Version | None:
+    return _installed(project.options.libraries).get(release.split()[0].lower().replace("-", "_"))
+
+
+@cache
+def _installed(folders: tuple[Path, ...]) -> dict[str, Version]:
+    found: dict[str, Version] = {}
+    for folder in folders:
+        if python := re.fullmatch(r"python(\d)\.(\d+)t?", folder.parent.name):
+            found.setdefault("python", (int(python[1]), int(python[2])))
+        with suppress(OSError):
+            for match in filter(None, (_METADATA.fullmatch(path.name) for path in folder.iterdir())):
+                found.setdefault(match[1].lower(), (int(match[2]), int(match[3])))
+    return found

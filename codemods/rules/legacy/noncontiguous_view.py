@@ -1,0 +1,126 @@
+import ast
+from collections.abc import Iterator
+
+from codemods.analysis import scopes, torch_api
+from codemods.analysis.project import Project
+from codemods.analysis.syntax import argument, call_of, is_constant, last_name, parent, text
+from codemods.analysis.wrapping import wraps
+from codemods.editing.edits import fix, replace
+from codemods.rules.base import Diagnosis, Example, Rule
+from codemods.rules.legacy.flow.steps import assigned, closure, next_reads
+
+_TRANSPOSES = ("t", "transpose", "permute")
+_ELEMENTWISE = torch_api.words(
+    """abs add bool byte clamp clone cpu cuda div double eq exp float ge gt half int le log long lt mul ne
+    neg pow relu sigmoid sqrt sub tanh to type type_as"""
+)
+
+
+def find(project: Project) -> Iterator[Diagnosis]:
+    modules = dict.fromkeys(module for name in (*_TRANSPOSES, "T") for module in project.mentioning(name))
+    for view in (view for module in modules for view in module.attributes.get("view", ())):
+        if _joins_dimensions(view) and _keeps_transposed_layout(view.value):
+            yield _diagnosis(view, "keeps the layout of a transposed tensor")
+    for tensor in closure(_split_inputs(project), lambda node: next_reads(project, node)):
+        method = parent(tensor)
+        if isinstance(method, ast.Attribute) and method.attr == "view" and _joins_dimensions(method):
+            yield _diagnosis(method, "is a slice of the batch along a later dimension")
+
+
+def _diagnosis(view: ast.Attribute, cause: str) -> Diagnosis:
+    message = f"`{text(view.value)}` {cause}, so `view` raises; the fix uses `reshape`"
+    return Diagnosis(view, message, fix(replace(view, view.value, ".reshape")))
+
+
+def _joins_dimensions(view: ast.Attribute) -> bool:
+    """`view(-1)`, `view(size, -1)` and `view(-1, size)`. Others mostly split one, which any layout allows."""
+    call = call_of(view)
+    sizes = [ast.unparse(size) for size in call.args] if call and len(call.args) <= 2 else []
+    return "-1" in sizes and (len(sizes) == 1 or "1" in sizes or _has_many_dimensions(view.value))
+
+
+def _has_many_dimensions(node: ast.expr) -> bool:
+    """A transposed matrix can be viewed as a matrix."""
+    return any(
+        isinstance(it, ast.Call) and last_name(it.func) in _TRANSPOSES[1:]
+        for it in closure([node], _operands)
+    )
+
+
+def _keeps_transposed_layout(tensor: ast.expr) -> bool:
+    """A transposed tensor itself never could be viewed. What was computed from it used to be contiguous."""
+    computed = (it for it in closure([tensor], _operands) if _is_elementwise(it))
+    return any(map(_transposes, closure(computed, _operands)))
+
+
+def _is_elementwise(node: ast.expr) -> bool:
+    if isinstance(node, ast.Call):
+        return isinstance(node.func, ast.Attribute) and node.func.attr in _ELEMENTWISE
+    return isinstance(node, ast.Compare | ast.UnaryOp) or (
+        isinstance(node, ast.BinOp) and not isinstance(node.op, ast.MatMult)
+    )
+
+
+def _transposes(node: ast.expr) -> bool:
+    method = node.func if isinstance(node, ast.Call) else node
+    return isinstance(method, ast.Attribute) and method.attr in (
+        _TRANSPOSES if method is not node else ("T",)
+    )
+
+
+def _operands(node: ast.expr) -> list[ast.expr]:
+    """What gives an expression its layout: the first tensor that it is computed from."""
+    match node:
+        case ast.Name():
+            return assigned(node)
+        case ast.Subscript(value=whole, slice=ast.Slice()) | ast.Attribute(attr="data", value=whole):
+            return [whole]
+        case ast.Call(func=ast.Attribute(attr="detach", value=whole)):
+            return [whole]
+        case _ if not _is_elementwise(node):
+            return []
+        case ast.Call(func=ast.Attribute(value=owner), args=args):
+            return args[:1] if last_name(owner) in ("torch", "F") else [owner]
+        case ast.BinOp(left=left, right=right) | ast.Compare(left=left, comparators=[right]):
+            return [right if isinstance(left, ast.Constant) else left]
+        case ast.UnaryOp(operand=operand):
+            return [operand]
+    return []
+
+
+def _split_inputs(project: Project) -> Iterator[ast.expr]:
+    """The reads of a wrapped model's inputs, if the wrap has a `dim`. The first GPU's slice is not copied."""
+    for wrap, model in project.fact(wraps).items():
+        if (dim := argument(wrap, None, "dim")) and not is_constant(dim, 0):
+            classes = (getattr(value, "cls", None) for value in project.infer(model))
+            for forward in (it for cls in classes if cls for it in project.classes.methods(cls, "forward")):
+                yield from (
+                    use for parameter in scopes.parameters(forward)[1:] for use in scopes.uses(parameter)
+                )
+
+
+RULE = Rule(
+    name="noncontiguous-view",
+    group="legacy",
+    title="Reshape tensors that are no longer contiguous",
+    finds="""A `view` that joins the dimensions of a tensor which was computed element by element from a
+        transposed one, as in the usual top-k accuracy, or of an input that DataParallel splits along a
+        later dimension.""",
+    why="""Old releases of torch made these tensors contiguous. Today they keep the layout of their source,
+        which `view` cannot flatten.""",
+    error="RuntimeError: view size is not compatible with input tensor's size and stride",
+    remedy="""The fix calls `reshape`, which returns the same view where there is one, or else a copy.""",
+    example=Example(
+        """
+        def hits(scores, target, k):
+            correct = scores.topk(5)[1].t().eq(target.view(1, -1))
+            return correct[:k].view(-1).sum()
+        """,
+        """
+        def hits(scores, target, k):
+            correct = scores.topk(5)[1].t().eq(target.view(1, -1))
+            return correct[:k].reshape(-1).sum()
+        """,
+    ),
+    find=find,
+)

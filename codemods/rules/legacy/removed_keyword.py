@@ -1,0 +1,84 @@
+import ast
+from collections.abc import Iterator
+from functools import cache
+
+from codemods.analysis.project import Project
+from codemods.analysis.syntax import keyword, module_of, text
+from codemods.editing.edits import Splice, fix
+from codemods.rules.base import Diagnosis, Example, Rule
+from codemods.rules.legacy.libraries import releases
+from codemods.rules.legacy.libraries.entries import Entry, by_name
+from codemods.rules.legacy.libraries.fallbacks import has_fallback
+from codemods.rules.legacy.libraries.import_lines import item_span
+
+
+def find(project: Project) -> Iterator[Diagnosis]:
+    for function, removed in _keywords().items():
+        for call in (call for module in project.mentioning(function) for call in module.calls(function)):
+            for word in call.keywords:
+                if word.arg in removed and (entry := _entry(project, call, word)):
+                    yield _diagnosis(project, call, word, entry)
+
+
+@cache
+def _keywords() -> dict[str, set[str]]:
+    """By the last part of a function's name."""
+    found: dict[str, set[str]] = {}
+    for name, entries in by_name(True).items():
+        found.setdefault(name.rpartition(".")[2], set()).update(
+            it.arguments.partition("=")[0] for it in entries
+        )
+    return found
+
+
+def _entry(project: Project, call: ast.Call, word: ast.keyword) -> Entry | None:
+    entries = {
+        it.arguments: it for name in sorted(project.names(call.func)) for it in by_name(True).get(name, ())
+    }
+    entry = entries.get(f"{word.arg}={text(word.value)}") or entries.get(f"{word.arg}=")
+    return entry if entry and releases.is_reached(project, entry.release) and not has_fallback(call) else None
+
+
+def _diagnosis(project: Project, call: ast.Call, word: ast.keyword, entry: Entry) -> Diagnosis:
+    module, new = module_of(call), entry.change.new
+    first, last = module.span(word)
+    fault = f"`{text(call.func)}` takes no `{word.arg}` since {entry.removed_in}"
+    if new is None or keyword(call, new.partition("=")[0]):
+        return Diagnosis(word, f"{fault}; {entry.change.advice or 'remove it'}")
+    if not new:
+        edit, remedy = Splice(module, *item_span(module.text, first, last), ""), "removes it"
+    elif new.endswith("="):
+        edit, remedy = Splice(module, first, first + len(word.arg or ""), new[:-1]), f"passes `{new[:-1]}`"
+    else:
+        edit, remedy = Splice(module, first, last, new), f"passes `{new}`"
+    doubt = entry.doubt(project)
+    return Diagnosis(word, f"{fault}; the fix {remedy}{doubt}", fix(edit, safe=not doubt))
+
+
+RULE = Rule(
+    name="removed-keyword",
+    group="legacy",
+    title="Rename or drop arguments that libraries have removed",
+    finds="""Keyword arguments that a library's function no longer takes, such as `range` of `make_grid`,
+        `verbose` of a learning rate scheduler and `multichannel` in scikit-image. An argument is left alone
+        if the installed release still takes it, or if the code tests the release or catches the error.""",
+    why="""Today's releases of these libraries refuse the arguments, or ignore them.""",
+    error="TypeError: make_grid() got an unexpected keyword argument 'range'",
+    remedy="""The fix uses the new name, or drops an argument that does not affect results. It is unsafe if
+        the new name needs a new release and none is installed.""",
+    example=Example(
+        """
+        from torchvision.utils import make_grid
+
+        def preview(images):
+            return make_grid(images, normalize=True, range=(-1, 1))
+        """,
+        """
+        from torchvision.utils import make_grid
+
+        def preview(images):
+            return make_grid(images, normalize=True, value_range=(-1, 1))
+        """,
+    ),
+    find=find,
+)
