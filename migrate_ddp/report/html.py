@@ -73,6 +73,7 @@ def _environment() -> Environment:
     environment.filters.update(
         protection=outline.protection,
         start_failure=outline.start_failure,
+        missing_packages=outline.missing_packages,
         prose=_prose,
         tone=outline.tone,
         counted=wording.count,

@@ -131,6 +131,8 @@ class Start:
     effect: StartEffect
     error_before: str
     error_after: str
+    missing_packages: tuple[str, ...] = ()
+    """For a script that crashes, all that it imports and the interpreter lacks, by their import names."""
 
 
 @dataclass(frozen=True)
@@ -209,6 +211,10 @@ class Report:
     @property
     def failing_starts(self) -> tuple[Start, ...]:
         return tuple(start for start in self.verification.starts if start.effect in ("broken", "crashes"))
+
+    @property
+    def missing_packages(self) -> list[str]:
+        return sorted({name for start in self.verification.starts for name in start.missing_packages})
 
     @property
     def needs_a_hand(self) -> bool:

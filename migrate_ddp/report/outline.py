@@ -59,14 +59,20 @@ def start_failure(start: Start) -> str:
     if start.effect == "broken":
         before = f"stopped with {start.error_before}" if start.error_before else "did not"
         return f"`{start.command}` fails with {start.error_after}. The original {before}."
-    is_missing = start.error_after.startswith("ModuleNotFoundError")
+    is_missing = start.error_after.startswith("ModuleNotFoundError") and not start.missing_packages
     advice = " Install what is missing, or name the project's interpreter with --python." * is_missing
     return f"It crashes at import, as the original does: {start.error_after}.{advice}"
+
+
+def missing_packages(report: Report) -> str:
+    names = ", ".join(f"`{name}`" for name in report.missing_packages)
+    return names and f"The scripts import {names}. Install that, or name another interpreter with --python."
 
 
 def left_by_hand(report: Report) -> Section:
     items: list[Finding | Problem] = [*report.problems, *report.remaining]
     entries = [
+        *(Entry(text, "not installed", tone="bad") for text in [missing_packages(report)] if text),
         *(_test(test) for test in report.failing_tests),
         *(Entry(start_failure(it), it.effect, it.path, tone(it.effect)) for it in report.failing_starts),
         *(Entry(description(item), "to do", place(item), "doubtful") for item in items),

@@ -75,10 +75,13 @@ def test_the_launch_command_is_one_that_was_started_and_works(project):
 
 
 def test_a_script_that_crashes_at_import_is_left_to_do(project):
-    result = cli("migrate", commit(project, {"train.py": "import absent" + PARSES + TRAINS}))
+    nets = "from lost.layers import Net\ntry:\n    import optional\nexcept ImportError:\n    pass"
+    files = {"train.py": "import absent, nets" + PARSES + TRAINS, "nets.py": nets}
+    result = cli("migrate", commit(project, files))
     left = result.stdout.partition("Verification")[0]
     assert (result.exit_code, "Nothing" in left) == (1, False)
     assert "crashes at import, as the original does: ModuleNotFoundError: No module named 'absent'" in left
+    assert "The scripts import `absent`, `lost`. Install" in left
 
 
 def test_a_script_that_fails_only_on_ranks_fails_the_branch(project):
@@ -130,3 +133,9 @@ def test_a_script_is_started_where_it_finds_its_files_and_untracked_code_finds_t
     with_branch(project, base, {"ddp_support.py": "", "src/run.py": script.replace("nets", "ddp_support")})
     _, report = report_of("verify", write(project, {"src/paths.py": paths}))
     assert outcomes(report) == {"cd src && python run.py": "works"}
+
+
+def test_an_error_behind_one_that_a_legacy_fix_mends_is_not_the_branchs(project):
+    reader = "from collections import Iterable\nopen('data')"
+    _, report = report_of("migrate", commit(project, {"main.py": "import reader", "reader.py": reader}))
+    assert outcomes(report) == {"import reader": "stops"}

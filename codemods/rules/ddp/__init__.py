@@ -1,7 +1,15 @@
 """The conversion from DataParallel to DistributedDataParallel."""
 
 from codemods.rules.base import Rule
-from codemods.rules.ddp import caught_error, conversion, launch_lines, partial_batch, reduced_loss, sharding
+from codemods.rules.ddp import (
+    caught_error,
+    conversion,
+    handwritten,
+    launch_lines,
+    partial_batch,
+    reduced_loss,
+    sharding,
+)
 
 RULES: tuple[Rule, ...] = (
     conversion.RULE,
@@ -10,4 +18,5 @@ RULES: tuple[Rule, ...] = (
     sharding.RULE,
     reduced_loss.RULE,
     partial_batch.RULE,
+    *handwritten.RULES,
 )

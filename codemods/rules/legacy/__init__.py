@@ -12,6 +12,7 @@ from codemods.rules.legacy import (
     scalar_index,
     variable_type,
     volatile,
+    weights_only,
 )
 
 RULES = (
@@ -23,6 +24,7 @@ RULES = (
     noncontiguous_view.RULE,
     byte_mask.RULE,
     chained_assignment.RULE,
+    weights_only.RULE,
     scalar_index.RULE,
     variable_type.RULE,
     volatile.RULE,

@@ -3,12 +3,12 @@ from collections.abc import Iterator
 from functools import partial
 
 from codemods.analysis import torch_api
+from codemods.analysis.flow_steps import assigned, closure, next_reads
 from codemods.analysis.project import Project
 from codemods.analysis.syntax import argument, call_of, call_taking, is_constant, last_name, parent, text
 from codemods.analysis.values import Tensor
 from codemods.editing.edits import fix, replace
 from codemods.rules.base import Diagnosis, Example, Rule
-from codemods.rules.legacy.flow.steps import assigned, closure, next_reads
 
 _TAKE_A_MASK = torch_api.words("masked_fill masked_fill_ masked_scatter masked_scatter_ masked_select")
 _KEEP_THE_TYPE = torch_api.words(

@@ -2,14 +2,15 @@ import ast
 from collections.abc import Iterator
 
 from codemods.analysis import scopes
+from codemods.analysis.flow_steps import assigned, closure
 from codemods.analysis.project import Project
 from codemods.analysis.source import Module, per_file
-from codemods.analysis.syntax import argument, call_taking, last_name, parent, statement_of, targets_of, text
+from codemods.analysis.syntax import argument, call_taking, enclosing, last_name, parent, statement_of, targets_of, text
 from codemods.editing.edits import Splice, fix
 from codemods.rules.base import Diagnosis, Example, Rule
-from codemods.rules.legacy.flow.steps import assigned, closure
 
 _RANKINGS = ("topk", "sort", "max", "min", "argmax", "argmin", "argsort", "nonzero", "multinomial")
+_TAKE_FLOATS = ("loc", "mgrid", "ogrid", "r_", "c_")
 _TAKE_SIZES = ("view", "expand", "narrow")
 _TAKE_INDICES = ("index_select", "gather")
 _KEEP_THE_TYPE = ("view", "unsqueeze", "squeeze", "expand", "expand_as", "flatten", "reshape", "cpu", "cuda")
@@ -86,7 +87,8 @@ def _needs_integer(node: ast.expr, is_position: bool) -> bool:
     """A plain subscript counts only for positions in a tensor, since a dict can have floats as keys."""
     outer = parent(node)
     if isinstance(outer, ast.Slice):
-        return last_name(getattr(parent(outer), "value", outer)) not in ("loc", "mgrid", "ogrid", "r_", "c_")
+        sliced = enclosing(outer, ast.Subscript)
+        return sliced is not None and last_name(sliced.value) not in _TAKE_FLOATS
     if isinstance(outer, ast.Subscript):
         return is_position and outer.slice is node
     if isinstance(outer, ast.Tuple):

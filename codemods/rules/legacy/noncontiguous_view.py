@@ -2,12 +2,12 @@ import ast
 from collections.abc import Iterator
 
 from codemods.analysis import scopes, torch_api
+from codemods.analysis.flow_steps import assigned, closure, next_reads
 from codemods.analysis.project import Project
 from codemods.analysis.syntax import argument, call_of, is_constant, last_name, parent, text
 from codemods.analysis.wrapping import wraps
 from codemods.editing.edits import fix, replace
 from codemods.rules.base import Diagnosis, Example, Rule
-from codemods.rules.legacy.flow.steps import assigned, closure, next_reads
 
 _TRANSPOSES = ("t", "transpose", "permute")
 _ELEMENTWISE = torch_api.words(

@@ -13,15 +13,19 @@ from typing import Any
 from migrate_ddp.report.model import START, Evidence, Start, StartEffect, Verdict
 from migrate_ddp.report.wording import count
 from migrate_ddp.verify.outcomes import Outcome
+from migrate_ddp.verify.repairs import with_legacy_fixes
 from migrate_ddp.verify.sandbox import Sandbox
+from migrate_ddp.verify.starts import packages
 from migrate_ddp.verify.starts.ways import Way, Ways
 from migrate_ddp.verify.training.command import torchrun
 
 Answer = dict[str, Any]
 """How `migrate_ddp_watch.starting` saw one try end."""
+Tries = list[tuple[Way, Answer]]
 
 SECONDS = 90
 """What has run this long without an error has started."""
+_WHEN = {"before": "before the rewrite", "after": "after the rewrite", "repaired": "with the legacy fixes"}
 _NOT_RUN: Answer = {"error": "it was not reached before the run ended", "is_missing": True}
 
 
@@ -59,6 +63,7 @@ def verify_by_starting(
     before = runner.in_one_process(base, "before", targets)
     targets = [replace(target, ways=[way]) for target, (way, _) in zip(targets, before, strict=True)]
     after = runner.in_one_process(commit, "after", targets)
+    before = _past_legacy_errors(runner, base, commit, targets, before, after)
     scripts = {target.path: target.ways[0] for target in targets if target.run_name == "__main__"}
     on_ranks = runner.on_ranks(commit, {path: way for path, way in scripts.items() if path != trained})
     starts = []
@@ -75,7 +80,32 @@ def verify_by_starting(
             command = way.command(torchrun(sandbox.settings.gpus, sandbox.settings.run))
             start = _judged(target, command, old_answer, on_ranks[target.path])
         starts.append(start)
+    starts = _with_missing_packages(sandbox, ways, commit, starts)
     return _evidence(starts, len(scripts)) if starts else None, tuple(starts), scripts
+
+
+def _past_legacy_errors(
+    runner: "_Runner", base: str, commit: str, targets: Sequence[_Target], before: Tries, after: Tries
+) -> Tries:
+    """A file that a library's change stopped may now get further, and meet an error that was always there."""
+    further = {
+        number: target
+        for number, (target, (_, old), (_, new)) in enumerate(zip(targets, before, after, strict=True))
+        if "error" in old and _judged(target, "", old, new).effect == "broken"
+    }
+    if not further or (repaired := with_legacy_fixes(runner.sandbox, base, commit)) == base:
+        return before
+    again = dict(zip(further, runner.in_one_process(repaired, "repaired", [*further.values()]), strict=True))
+    return [
+        again[number] if number in again and "error" in again[number][1] else it
+        for number, it in enumerate(before)
+    ]
+
+
+def _with_missing_packages(sandbox: Sandbox, ways: Ways, commit: str, starts: list[Start]) -> list[Start]:
+    needs = {it: packages.required(ways.project, it.path) for it in starts if it.effect == "crashes"}
+    lacking = packages.missing(sandbox, commit, set().union(*needs.values())) if needs else set()
+    return [replace(it, missing_packages=tuple(sorted(lacking & needs.get(it, set())))) for it in starts]
 
 
 def _judged(target: _Target, command: str, before: Answer, after: Answer) -> Start:
@@ -114,12 +144,12 @@ def _evidence(starts: Sequence[Start], scripts: int) -> Evidence:
 
 class _Runner:
     def __init__(self, sandbox: Sandbox, ways: Ways) -> None:
-        self._sandbox, self._ways = sandbox, ways
+        self.sandbox, self._ways = sandbox, ways
         self._folder = Path(tempfile.mkdtemp(dir=sandbox.scratch))
-        packages = [basename(top) for top in ways.loading.installed if top]
-        self._request = {"project": str(sandbox.copy.project), "packages": packages, "seconds": SECONDS}
+        installed = [basename(top) for top in ways.loading.installed if top]
+        self._request = {"project": str(sandbox.copy.project), "packages": installed, "seconds": SECONDS}
 
-    def in_one_process(self, commit: str, side: str, targets: Sequence[_Target]) -> list[tuple[Way, Answer]]:
+    def in_one_process(self, commit: str, side: str, targets: Sequence[_Target]) -> Tries:
         """For each target, the way that got furthest and how it ended."""
         project, file = self._ways.project, self._folder / side
         loaded = self._ways.loading.loaded_from(filter(None, (project.module(it.path) for it in targets)))
@@ -128,8 +158,8 @@ class _Runner:
             json.dumps(self._request | {"needs_torch": needs_torch, "targets": list(map(asdict, targets))})
         )
         command = shlex.join(["python", "-m", "migrate_ddp_watch.starting", str(file)])
-        with self._sandbox.progress(f"Importing and starting the changed files {side} the rewrite"):
-            self._sandbox.run(commit, command, f"start-{side}.log", (), {}, with_roots=False)
+        with self.sandbox.progress(f"Importing and starting the changed files {_WHEN[side]}"):
+            self.sandbox.run(commit, command, f"start-{side}.log", (), {}, with_roots=False)
         found = []
         for number, target in enumerate(targets):
             answers = (_answers(Path(f"{file}-{number}-{index}")) for index in range(len(target.ways)))
@@ -148,7 +178,7 @@ class _Runner:
         return "error" in answer, at_import, lacks_own, at_import and not way.roots
 
     def on_ranks(self, commit: str, scripts: dict[str, Way]) -> dict[str, Answer]:
-        sandbox, found = self._sandbox, {}
+        sandbox, found = self.sandbox, {}
         for number, (path, way) in enumerate(scripts.items(), 1):
             file, log = self._folder / f"ranks-{number}", f"start-torchrun-{number}.log"
             variables = {"MIGRATE_DDP_START": json.dumps(self._request), "MIGRATE_DDP_ANSWERS": str(file)}

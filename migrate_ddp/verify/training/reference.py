@@ -4,15 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import chain
 
-from migrate_ddp import analysis
 from migrate_ddp.report.wording import count, some
+from migrate_ddp.verify.repairs import with_legacy_fixes, with_safe_fixes
 from migrate_ddp.verify.training.runs import Request, Runner
 from migrate_ddp.verify.training.traces import Trace
 
-_REPAIRS = {
-    "the original with its legacy fixes": ("legacy",),
-    "the original with its legacy and replication fixes": ("legacy", "replication"),
-}
+_REPAIRS = ("the original with its legacy fixes", "the original with its legacy and replication fixes")
 _USAGE_ERROR = 2
 
 
@@ -71,13 +68,13 @@ def _repairs(runner: Runner, base: str, branch: str) -> Iterator[tuple[str, str]
     """Those that are neither the original nor the branch."""
     sandbox, repository = runner.sandbox, runner.sandbox.repository
     trees = {repository.git("rev-parse", f"{commit}^{{tree}}") for commit in (base, branch)}
-    for name, groups in _REPAIRS.items():
-        settings = replace(sandbox.settings, select=groups, unsafe_fixes=False)
-        if changes := analysis.rewrite(repository.sources(base), settings, sandbox.interpreter).changes:
-            commit = repository.commit(base, changes, "Repair the original\n")
-            if (tree := repository.git("rev-parse", f"{commit}^{{tree}}")) not in trees:
-                trees.add(tree)
-                yield name, commit
+    commit = with_legacy_fixes(sandbox, base, branch)
+    for name in _REPAIRS:
+        if name != _REPAIRS[0]:
+            commit = with_safe_fixes(sandbox, commit, ("legacy", "replication"))
+        if (tree := repository.git("rev-parse", f"{commit}^{{tree}}")) not in trees:
+            trees.add(tree)
+            yield name, commit
 
 
 def why_useless(runner: Runner, reference: Reference) -> str:

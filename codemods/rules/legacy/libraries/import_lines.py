@@ -70,5 +70,5 @@ def _binding(name: str, target: str, is_from: bool) -> str:
     return f"{name} = {target}"
 
 
-MODULES = ("joblib", "math", "pickle")
+MODULES = ("joblib", "math", "numpy", "pickle")
 """The replacements without a dot that are not builtins."""

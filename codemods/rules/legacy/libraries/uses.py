@@ -18,7 +18,7 @@ def imported(project: Project, module: Module) -> dict[ast.alias, list[Entry]]:
     """The imports of what is in the table, or lies in a module that is."""
     found = {}
     for alias, dotted, entries in _imported(module):
-        is_own = project.imports.root(module.path, dotted) is not None
+        is_own = project.imports.root(module.path, dotted.partition(".")[0]) is not None
         if not is_own and (due := _due(project, entries, alias)):
             found[alias] = due
     return found

@@ -45,13 +45,18 @@ def origins(project: Project, node: ast.expr) -> list[ast.expr]:
 def _earlier(project: Project, node: ast.expr) -> list[ast.expr]:
     if isinstance(node, ast.IfExp):
         return [node.body, node.orelse]
-    stores: list[ast.AST] = []
-    if isinstance(node, ast.Name):
-        stores += scopes.bindings(node)
-    elif (name := own_attribute(node)) and (cls := class_around(node)):
-        stores += project.classes.stores(project.classes.family(cls), name)
+    stores = stores_of(project, node)
     passed = [value for it in stores if isinstance(it, ast.arg) for value in project.calls.passed_to(it)[0]]
     return passed + list(filter(None, map(_given, stores)))
+
+
+def stores_of(project: Project, node: ast.expr) -> list[ast.AST]:
+    """What can have set a variable or a `self` attribute."""
+    if isinstance(node, ast.Name):
+        return [*scopes.bindings(node)]
+    if (name := own_attribute(node)) and (cls := class_around(node)):
+        return [*project.classes.stores(project.classes.family(cls), name)]
+    return []
 
 
 def _given(target: ast.AST) -> ast.expr | None:

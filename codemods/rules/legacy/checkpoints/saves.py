@@ -1,0 +1,164 @@
+"""What each `torch.save` writes that `torch.load` refuses by default."""
+
+import ast
+import re
+from dataclasses import dataclass, field
+
+from codemods.analysis import torch_api
+from codemods.analysis.flow_steps import closure, origins
+from codemods.analysis.project import Project
+from codemods.analysis.syntax import (
+    argument,
+    arguments,
+    assigned_value, function_of, is_spread,
+    last_name,
+    parent,
+    returned,
+    string,
+    text,
+)
+from codemods.analysis.values import Class, Container, Function, Instance, Made, Plain, Tensor, Value
+
+NUMPY = "numpy"
+NAMESPACE = "argparse.Namespace"
+_PARSES = re.compile(r"(config)?argparse\.Arg\w*Parser\(\)\.parse_args")
+# torch.load rebuilds no other mapping than dict, OrderedDict and Counter, whatever it is allowed.
+_NEVER_ALLOWED = re.compile(
+    r"collections\.de(faultdict|que)|(easydict|omegaconf|yacs|munch)\..*|torch\.optim\.[\w.]+"
+)
+_TO_PYTHON = ("item", "tolist")
+_PLAIN_BASES = frozenset({"object", "abc.ABC", "torch.utils.data.Dataset"})
+
+
+@dataclass
+class Save:
+    call: ast.Call
+    keys: set[str] | None
+    """Those of a dict. None for an object of any other class."""
+    types: set[str | ast.ClassDef] = field(default_factory=set)
+    """The classes that a load can be allowed to build."""
+    others: set[str] = field(default_factory=set)
+    """What no list of classes covers."""
+
+
+def saves(project: Project) -> list[Save]:
+    """One for each thing that a call may be given."""
+    found = []
+    for call in project.calls_to("torch.save", "ddp_support.save"):
+        for source in (it for saved in _saved(project, call) for it in origins(project, saved)):
+            values = project.infer(source)
+            makers = [it.node for it in values if isinstance(it, Container) and it.kind != "record"]
+            for whole in makers or [source]:
+                found.append(Save(call, _keys(project, whole) if makers else None))
+                closure([whole], _Contents(project, found[-1]).of)
+    return found
+
+
+def _saved(project: Project, call: ast.Call) -> list[ast.expr]:
+    """A helper such as `save_on_master(*args)` saves what its callers give it."""
+    function, calls = function_of(call), [call]
+    if function and function.args.vararg and not function.args.args and is_spread(call):
+        calls = [caller for caller, _ in project.calls.callers(function)]
+    return list(filter(None, (argument(it, 0, "obj") for it in calls)))
+
+
+def _keys(project: Project, maker: ast.expr) -> set[str]:
+    written = [string(key) for key in maker.keys] if isinstance(maker, ast.Dict) else []
+    written += [word.arg for word in maker.keywords] if isinstance(maker, ast.Call) else []
+    uses = map(parent, project.containers.references(maker))
+    return set(
+        filter(None, [*written, *(string(use.slice) for use in uses if isinstance(use, ast.Subscript))])
+    )
+
+
+class _Contents:
+    """Notes the types of an expression in a Save, and hands back the expressions that fill it."""
+
+    def __init__(self, project: Project, save: Save) -> None:
+        self._project, self._save = project, save
+
+    def of(self, node: ast.expr) -> list[ast.expr]:
+        project = self._project
+        if (sources := origins(project, node)) != [node]:
+            return sources
+        if isinstance(node, ast.Call):
+            if last_name(node.func) in (*_TO_PYTHON, "state_dict"):
+                return []
+            if isinstance(node.func, ast.Name) and node.func.id in ("max", "min"):
+                return node.args
+            results = [it for f in project.calls.targets(node) for it in returned(f.node)]
+            if results and not any(isinstance(it, ast.Tuple) for it in results):
+                return results
+        values = project.infer(node)
+        if isinstance(node, ast.Subscript) and len(set(map(type, values))) > 1:
+            values = frozenset(it for it in values if not isinstance(it, Instance))  # may be another item's
+        # `x.mean()` of an unknown `x` is taken for both a tensor and an array.
+        if Plain("array") in values and not any(isinstance(value, Tensor) for value in values):
+            self._save.types.add(NUMPY)
+        if (
+            isinstance(node, ast.Call)
+            and last_name(node.func) == "parse_args"
+            and not project.calls.targets(node)
+        ):
+            self._namespace()
+        return [part for value in values for part in self._parts(value, node)]
+
+    def _parts(self, value: Value, node: ast.expr) -> list[ast.expr]:
+        project, save = self._project, self._save
+        if project.classes.is_wrapper(value):
+            save.others.add("a wrapped model")
+        elif isinstance(value, Container):
+            return self._collection(value)
+        elif isinstance(value, Instance):
+            return self._instance(value)
+        elif isinstance(value, Function) and not isinstance(node, ast.Call):
+            save.others.add(f"the function `{text(node)[:40]}`")
+        elif isinstance(value, Made) and value.name == NAMESPACE:
+            save.types.add(NAMESPACE)
+            return [word.value for word in value.call.keywords]
+        elif isinstance(value, Made) and _PARSES.fullmatch(value.name):
+            self._namespace()
+        elif isinstance(value, Made) and value.name == "pathlib.Path":
+            save.types.add("pathlib.PosixPath")
+        elif isinstance(value, Made) and torch_api.is_layer(value.name):
+            save.others.add("a whole model")
+        elif isinstance(value, Made) and _NEVER_ALLOWED.fullmatch(value.name):
+            save.others.add(f"a `{value.name.rpartition('.')[2]}`")
+        return []
+
+    def _namespace(self) -> None:
+        self._save.types.add(NAMESPACE)
+        for kind in self._project.references_to("pathlib.Path"):
+            if isinstance(word := parent(kind), ast.keyword) and word.arg == "type":
+                self._save.types.add("pathlib.PosixPath")
+
+    def _collection(self, collection: Container) -> list[ast.expr]:
+        project, maker = self._project, collection.node
+        if isinstance(maker, ast.Call):
+            names = project.names(maker.func)
+            self._save.types |= names & {"types.SimpleNamespace"}
+            self._save.others |= {
+                f"a `{it.rpartition('.')[2]}`" for it in names if _NEVER_ALLOWED.fullmatch(it)
+            }
+            self._save.types |= {it.node for it in project.infer(maker.func) if isinstance(it, Class)}
+        single, several = project.containers.contents(maker)
+        given = (
+            assigned_value(it) if isinstance(getattr(it, "ctx", None), ast.Store) else it for it in single
+        )
+        return [*filter(None, given), *several]
+
+    def _instance(self, instance: Instance) -> list[ast.expr]:
+        classes = self._project.classes
+        if classes.is_module(instance.cls):
+            self._save.others.add("a whole model")
+            return []
+        if classes.external_bases(instance.cls) - _PLAIN_BASES:
+            self._save.others.add(f"a `{instance.cls.name}`")
+            return []
+        self._save.types.add(instance.cls)
+        members = (it for cls in classes.mro(instance.cls) for it in classes.accesses(cls))
+        fields = arguments(instance.call) if instance.call and instance.cls.decorator_list else []
+        return [
+            *fields,
+            *filter(None, (assigned_value(it) for it in members if isinstance(it.ctx, ast.Store))),
+        ]

@@ -1,1 +1,0 @@
-"""Follows values through the code, for the rules on changed behaviour."""

@@ -1,0 +1,91 @@
+import pickle
+
+import pytest
+
+from tests.helpers import findings, rewritten
+from tests.rules.legacy.running import INSTALLED, installed, is_left_alone, mended, result_of
+
+RULE = "weights-only"
+HEAD = "import argparse, torch\nimport numpy as np\nnet = torch.nn.Linear(1, 1)\n"
+RELOAD = "torch.save({{'model': net.state_dict(), 'it': {}}}, 'last.pt')\nit = torch.load('last.pt')['it']\n"
+ARGUMENTS = """
+from pathlib import Path
+parser = argparse.ArgumentParser()
+parser.add_argument('--out', type=Path, default='runs')
+"""
+THROUGH_FUNCTIONS = """
+def save(state, path):
+    torch.save(state, path)
+def load(path):
+    if not path:
+        return None
+    elif saved := torch.load(path):
+        return saved
+def score():
+    return np.float32(2) / 4
+best = 0
+best = max(best, score())
+state = dict(model=net.state_dict())
+state['best'] = best
+save(state, 'a')
+result = load('a')['best']
+"""
+OWN_CLASS = {
+    "model.py": HEAD + "from data import make\n" + RELOAD.format("make()") + "result = it.counts[0]",
+    "data.py": "from words import Words\ndef make():\n    return Words()",
+    "words.py": "import numpy\nclass Words:\n    def __init__(self):\n        self.counts = numpy.ones(1)",
+}
+WHOLE_MODEL = HEAD + "torch.save(net, 'a')\npath = 'a'\nresult = torch.load(path).eval().in_features"
+
+
+@pytest.mark.parametrize(
+    ("sources", "expected"),
+    [
+        (HEAD + RELOAD.format("argparse.Namespace(lr=np.mean([1, 2]))") + "result = it.lr", 1.5),
+        (HEAD + ARGUMENTS + RELOAD.format("parser.parse_args([])") + "result = it.out.name", "runs"),
+        (HEAD + RELOAD.format("[np.random.get_state()]") + "result = it[0][0]", "MT19937"),
+        (HEAD + THROUGH_FUNCTIONS, 0.5),
+        (OWN_CLASS, 1),
+    ],
+)
+def test_it_loads_after_the_fix(sources, expected):
+    assert mended(sources, RULE, pickle.UnpicklingError) == expected
+
+
+def test_other_types_are_still_refused():
+    source = HEAD + RELOAD.format("np.ones(1)") + "torch.save(argparse.Namespace(), 'b')\ntorch.load('b')"
+    with pytest.raises(pickle.UnpicklingError, match=r"argparse\.Namespace"):
+        result_of(rewritten(source, RULE, libraries=INSTALLED))
+
+
+def test_switching_the_check_off_is_unsafe():
+    assert [finding.fix for finding in findings(WHOLE_MODEL, RULE, libraries=INSTALLED)] == ["unsafe"]
+    assert mended(WHOLE_MODEL, RULE, pickle.UnpicklingError, unsafe_fixes=True) == 1
+
+
+def test_it_holds_on_a_line_that_the_conversion_rewrites():
+    train = "model = torch.nn.DataParallel(net)\nmodel(torch.ones(2, 1)).sum().backward()\n"
+    source = HEAD + train + RELOAD.format("argparse.Namespace(lr=1)") + "result = it.lr"
+    converted_earlier = rewritten(source, "ddp")
+    assert b"ddp.load(" in converted_earlier["model.py"]
+    assert mended(converted_earlier, RULE, pickle.UnpicklingError) == 1
+    assert result_of(rewritten(source, libraries=INSTALLED)) == 1
+
+
+def test_an_old_torch_needs_nothing(tmp_path):
+    assert not findings(WHOLE_MODEL, RULE, libraries=installed(tmp_path, "torch-2.5.1"))
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        RELOAD.format("[float(np.mean([1])), np.ones(1).tolist(), vars(argparse.Namespace()), np.inf]"),
+        RELOAD.format("np.ones(1)").replace("load('last.pt'", "load('last.pt', weights_only=True"),
+        "torch.serialization.add_safe_globals([argparse.Namespace])\n"
+        + RELOAD.format("argparse.Namespace()"),
+        "torch.save({'it': np.ones(1)}, a)\nnet.load_state_dict(torch.load(b))\ntorch.load(c)['other']",
+        "torch.save({'it': np.ones(1)}, 'a.pt')\ntorch.save({'it': 1}, 'b.pt')\ntorch.load('b.pt')['it']",
+    ],
+)
+def test_look_alikes(code):
+    assert is_left_alone(HEAD + code, RULE)
