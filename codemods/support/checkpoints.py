@@ -1,12 +1,46 @@
-"""For checkpoints with more than tensors in them."""
+"""Saving so that an interruption leaves the whole old checkpoint or the whole new one."""
 
 from __future__ import annotations
 
-from typing import Any
+import os
+import shutil
+import signal
+import tempfile
+from contextlib import contextmanager, suppress
+from typing import Any, Iterator
+
+import torch
+
+from .effects import _holding, once
+from .job import is_distributed
 
 
-def numpy_types(numpy: Any) -> list[Any]:
-    """What torch.load needs for NumPy's numbers and arrays, whether NumPy 1 or 2 saved them."""
-    builders = numpy.float64().__reduce__()[0], numpy.zeros(0).__reduce__()[0]
-    named = [(it, f"numpy.{core}.multiarray.{it.__name__}") for it in builders for core in ("core", "_core")]
-    return [*named, numpy.ndarray, numpy.dtype, *(type(numpy.dtype(code)) for code in "?bhilqBHILQefdFDSU")]
+@contextmanager
+def _replacing(path: Any) -> Iterator[Any]:
+    """Yields a path to write in place of `path`, and then puts that file there in one step."""
+    target = os.path.realpath(path)
+    folder, is_old = os.path.dirname(target), os.path.exists(target)
+    if not os.access(folder, os.W_OK) or (is_old and not os.path.isfile(target)):
+        yield path
+        return
+    with _holding(signal.SIGINT, signal.SIGTERM), tempfile.TemporaryDirectory("", ".ddp-", folder) as drafts:
+        with open(draft := os.path.join(drafts, os.path.basename(path)), "wb") as file:
+            with suppress(OSError):
+                shutil.copystat(target, draft)
+                os.chown(draft, -1, os.stat(target).st_gid)
+            yield draft
+            os.fsync(file)
+        (shutil.copyfile if is_old and os.stat(target).st_nlink > 1 else os.replace)(draft, target)
+
+
+def save(obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
+    """torch.save on rank 0. Whatever interrupts it, the file is the whole old one or the whole new one."""
+
+    def write() -> None:
+        with _replacing(f) as draft:
+            torch.save(obj, draft, *args, **kwargs)
+
+    if is_distributed() and isinstance(f, (str, os.PathLike)):
+        once(write)
+    else:
+        once(torch.save, obj, f, *args, **kwargs)

@@ -5,7 +5,16 @@ from codemods.analysis import scopes
 from codemods.analysis.flow_steps import assigned, closure
 from codemods.analysis.project import Project
 from codemods.analysis.source import Module, per_file
-from codemods.analysis.syntax import argument, call_taking, enclosing, last_name, parent, statement_of, targets_of, text
+from codemods.analysis.syntax import (
+    argument,
+    call_taking,
+    enclosing,
+    last_name,
+    parent,
+    statement_of,
+    targets_of,
+    text,
+)
 from codemods.editing.edits import Splice, fix
 from codemods.rules.base import Diagnosis, Example, Rule
 

@@ -99,10 +99,15 @@ def _own_class(project: Project, cls: ast.ClassDef, load: ast.Call, imports: lis
     is_ready = all(function_of(load) or start(it) < start(load) for it in bindings)
     if len(owners) == 1 and bindings and is_ready and project.inference.union(bindings) == {Class(cls)}:
         return cls.name
-    for other in () if owners else project.mentioning(cls.name):
+    for other in () if owners else project.importers.get(module_of(cls).path, ()):
         for statement in other.nodes(ast.ImportFrom):
-            location = None if statement.level else project.imports.absolute(module.path, statement.module or "")
-            if project.module_at(location) is module_of(cls) is not module and cls in module_of(cls).tree.body:
+            location = (
+                None if statement.level else project.imports.absolute(module.path, statement.module or "")
+            )
+            if (
+                project.module_at(location) is module_of(cls) is not module
+                and cls in module_of(cls).tree.body
+            ):
                 imports.append(f"from {statement.module} import {cls.name}")
                 return cls.name
     raise Unspellable(cls.name)

@@ -19,6 +19,7 @@ def test_one_rank_calls_the_wrapper(test, call):
         script(epoch="evaluate(model, whole)\nif rank == 0:\n    evaluate(model.module, whole)"),
         script(epoch="if rank == 0:\n    net(data)\n    torch.save(model.state_dict(), 'a')"),
         script(epoch="if rank == 0:\n    print(model(data))\nelse:\n    model(data)"),
+        script(epoch="if args.local_rank in [-1, 0]:\n    if args.local_rank == -1:\n        model(data)"),
         script(epoch="if args.local_rank == -1 or epoch == 0:\n    model(data)"),
         script(epoch="if rank == 0:\n    evaluate(model, whole)", net="nn.Linear(1, 1)"),
         script(epoch="if rank == 0:\n    evaluate(model, whole)", net="args.build()"),

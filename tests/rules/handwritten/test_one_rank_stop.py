@@ -27,7 +27,8 @@ if waited > 3:
     "lines",
     [
         "if loss.item() < 0.1:\n    break",
-        PATIENCE.format("loader"), STOPPER,
+        PATIENCE.format("loader"),
+        STOPPER,
         "if rank == 0:\n    if args.done():\n        break",
     ],
 )

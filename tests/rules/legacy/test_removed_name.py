@@ -105,7 +105,9 @@ def test_another_optimizer_is_unsafe_and_keeps_the_old_defaults():
 
 
 RAISE_WHEN_CALLED = {
-    "scipy.interpolate.interp2d", *(f"torch.{name}" for name in ("eig", "lstsq", "matrix_rank", "solve", "symeig"))}
+    "scipy.interpolate.interp2d",
+    *(f"torch.{name}" for name in ("eig", "lstsq", "matrix_rank", "solve", "symeig")),
+}
 
 
 def exists(name):

@@ -53,7 +53,9 @@ def test_it_loads_after_the_fix(sources, expected):
 
 
 def test_other_types_are_still_refused():
-    source = HEAD + RELOAD.format("np.ones(1)") + "torch.save(argparse.Namespace(), 'b')\ntorch.load('b')"
+    source = (
+        HEAD + RELOAD.format("np.ones(1)") + "vars(torch)['save'](argparse.Namespace(), 'b')\ntorch.load('b')"
+    )
     with pytest.raises(pickle.UnpicklingError, match=r"argparse\.Namespace"):
         result_of(rewritten(source, RULE, libraries=INSTALLED))
 

@@ -24,7 +24,11 @@ _KEEP_THE_ORDER = ("DataLoader", "BatchSampler", "enumerate", "tqdm", "iter", "z
 def find(project: Project) -> Iterator[Diagnosis]:
     for sampler in project.calls_to("torch.utils.data.DistributedSampler"):
         shuffle, seed = argument(sampler, 3, "shuffle"), argument(sampler, 4, "seed")
-        if is_constant(shuffle, False) or (seed and "epoch" in text(seed)) or _may_set_epoch(project, sampler):
+        if (
+            is_constant(shuffle, False)
+            or (seed and "epoch" in text(seed))
+            or _may_set_epoch(project, sampler)
+        ):
             continue
         loops = (parent(use) for use in closure([sampler], partial(_onward, project)))
         for loop in loops:

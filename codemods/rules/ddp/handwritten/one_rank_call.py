@@ -5,7 +5,20 @@ from codemods.analysis import torch_api
 from codemods.analysis.gradients import is_without_gradients
 from codemods.analysis.project import Project
 from codemods.analysis.syntax import (
-    argument, call_of, call_taking, conditions, function_of, inside, is_constant, last_name, module_of, own_nodes, start, statement_of, text, within,
+    argument,
+    call_of,
+    call_taking,
+    conditions,
+    function_of,
+    inside,
+    is_constant,
+    last_name,
+    module_of,
+    own_nodes,
+    start,
+    statement_of,
+    text,
+    within,
 )
 from codemods.analysis.values import Instance, Made
 from codemods.rules.base import Diagnosis, Example, Rule
@@ -79,7 +92,9 @@ def _has_buffers(project: Project, wrap: ast.Call) -> bool | None:
     if any(not conditions(call) or "BatchNorm" in last_name(call.func) for call in adding):
         return True
     is_foreign = any(torch_api.is_layer(name) and not name.startswith("torch.nn.") for _, name in named)
-    is_own = all(isinstance(it, Instance) or (isinstance(it, Made) and torch_api.is_layer(it.name)) for it in values)
+    is_own = all(
+        isinstance(it, Instance) or (isinstance(it, Made) and torch_api.is_layer(it.name)) for it in values
+    )
     return None if adding or is_foreign or not is_own else False
 
 

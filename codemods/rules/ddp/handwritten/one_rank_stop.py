@@ -3,20 +3,19 @@ import re
 from collections.abc import Iterator
 
 from codemods.analysis import scopes
-from codemods.analysis.classes import class_around, own_attribute
 from codemods.analysis.flow_steps import closure, stores_of
 from codemods.analysis.project import Project
 from codemods.analysis.syntax import (
     ancestors,
     arguments,
+    assigned_value,
     call_of,
     conditions,
     function_of,
     inside,
     last_name,
+    parent,
     returned,
-    root_of,
-    statement_of,
     text,
     within,
 )
@@ -114,7 +113,7 @@ def _sources(project: Project, store: ast.AST) -> list[ast.expr]:
     if not isinstance(store, ast.expr):
         return []
     holder = next(it for it in ancestors(store) if isinstance(it, ast.stmt | ast.comprehension))
-    source = getattr(holder, "iter", None) or getattr(holder, "value", None)
+    source = assigned_value(store) or getattr(holder, "iter", None) or getattr(holder, "value", None)
     return [*filter(None, [source]), *(test for test, _ in conditions(store))]
 
 

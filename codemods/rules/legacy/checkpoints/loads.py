@@ -25,7 +25,9 @@ def read_by(project: Project, load: ast.Call, saves: list[Save]) -> list[Save]:
     is_object = any(map(_is_used_as_object, uses))
     if keys:
         most = max(len(keys & (save.keys or set())) for save in saves)
-        fitting = [save for save in saves if save.keys and 2 * len(keys & save.keys) >= max(2 * most, len(keys) + 1)]
+        fitting = [
+            save for save in saves if save.keys and 2 * len(keys & save.keys) >= max(2 * most, len(keys) + 1)
+        ]
     elif any(last_name(call.func) == "load_state_dict" for call in filter(None, map(call_taking, uses))):
         return []
     else:

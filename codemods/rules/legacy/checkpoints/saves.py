@@ -10,7 +10,10 @@ from codemods.analysis.project import Project
 from codemods.analysis.syntax import (
     argument,
     arguments,
-    assigned_value, function_of, is_spread,
+    assigned_value,
+    function_of,
+    is_load,
+    is_spread,
     last_name,
     parent,
     returned,
@@ -49,7 +52,7 @@ def saves(project: Project) -> list[Save]:
             values = project.infer(source)
             makers = [it.node for it in values if isinstance(it, Container) and it.kind != "record"]
             for whole in makers or [source]:
-                found.append(Save(call, _keys(project, whole) if makers else None))
+                found.append(Save(call, set(_items(project, whole)) if makers else None))
                 closure([whole], _Contents(project, found[-1]).of)
     return found
 
@@ -62,13 +65,28 @@ def _saved(project: Project, call: ast.Call) -> list[ast.expr]:
     return list(filter(None, (argument(it, 0, "obj") for it in calls)))
 
 
-def _keys(project: Project, maker: ast.expr) -> set[str]:
-    written = [string(key) for key in maker.keys] if isinstance(maker, ast.Dict) else []
-    written += [word.arg for word in maker.keywords] if isinstance(maker, ast.Call) else []
+def _dicts(project: Project, node: ast.expr) -> list[ast.expr]:
+    return [it.node for it in project.infer(node) if isinstance(it, Container) and it.kind == "dict"]
+
+
+def _items(project: Project, maker: ast.expr) -> dict[str, list[ast.expr]]:
+    """What a dict is given under each key that is written out."""
+    pairs: list[tuple[str | None, ast.expr | None]] = []
+    if isinstance(maker, ast.Dict):
+        pairs += zip(map(string, maker.keys), maker.values, strict=True)
+    elif isinstance(maker, ast.Call):
+        pairs += [(word.arg, word.value) for word in maker.keywords]
     uses = map(parent, project.containers.references(maker))
-    return set(
-        filter(None, [*written, *(string(use.slice) for use in uses if isinstance(use, ast.Subscript))])
-    )
+    pairs += [
+        (string(use.slice), assigned_value(use))
+        for use in uses
+        if isinstance(use, ast.Subscript) and not is_load(use)
+    ]
+    found: dict[str, list[ast.expr]] = {}
+    for key, value in pairs:
+        if key:
+            found.setdefault(key, []).extend(filter(None, [value]))
+    return found
 
 
 class _Contents:
@@ -89,9 +107,11 @@ class _Contents:
             results = [it for f in project.calls.targets(node) for it in returned(f.node)]
             if results and not any(isinstance(it, ast.Tuple) for it in results):
                 return results
+        if isinstance(node, ast.Subscript) and (dicts := _dicts(project, node.value)):
+            # Inference gives all of a dict's values for any key.
+            items = (_items(project, maker).get(string(node.slice) or "", []) for maker in dicts)
+            return [value for values in items for value in values]
         values = project.infer(node)
-        if isinstance(node, ast.Subscript) and len(set(map(type, values))) > 1:
-            values = frozenset(it for it in values if not isinstance(it, Instance))  # may be another item's
         # `x.mean()` of an unknown `x` is taken for both a tensor and an array.
         if Plain("array") in values and not any(isinstance(value, Tensor) for value in values):
             self._save.types.add(NUMPY)
@@ -113,8 +133,8 @@ class _Contents:
             return self._instance(value)
         elif isinstance(value, Function) and not isinstance(node, ast.Call):
             save.others.add(f"the function `{text(node)[:40]}`")
-        elif isinstance(value, Made) and value.name == NAMESPACE:
-            save.types.add(NAMESPACE)
+        elif isinstance(value, Made) and value.name in (NAMESPACE, "torch.utils.data.TensorDataset"):
+            save.types.add(value.name)
             return [word.value for word in value.call.keywords]
         elif isinstance(value, Made) and _PARSES.fullmatch(value.name):
             self._namespace()
@@ -123,7 +143,7 @@ class _Contents:
         elif isinstance(value, Made) and torch_api.is_layer(value.name):
             save.others.add("a whole model")
         elif isinstance(value, Made) and _NEVER_ALLOWED.fullmatch(value.name):
-            save.others.add(f"a `{value.name.rpartition('.')[2]}`")
+            save.others.add(f"`{value.name}`")
         return []
 
     def _namespace(self) -> None:
@@ -137,9 +157,7 @@ class _Contents:
         if isinstance(maker, ast.Call):
             names = project.names(maker.func)
             self._save.types |= names & {"types.SimpleNamespace"}
-            self._save.others |= {
-                f"a `{it.rpartition('.')[2]}`" for it in names if _NEVER_ALLOWED.fullmatch(it)
-            }
+            self._save.others |= {f"`{it}`" for it in names if _NEVER_ALLOWED.fullmatch(it)}
             self._save.types |= {it.node for it in project.infer(maker.func) if isinstance(it, Class)}
         single, several = project.containers.contents(maker)
         given = (
@@ -153,7 +171,7 @@ class _Contents:
             self._save.others.add("a whole model")
             return []
         if classes.external_bases(instance.cls) - _PLAIN_BASES:
-            self._save.others.add(f"a `{instance.cls.name}`")
+            self._save.others.add(f"`{instance.cls.name}`")
             return []
         self._save.types.add(instance.cls)
         members = (it for cls in classes.mro(instance.cls) for it in classes.accesses(cls))

@@ -7,12 +7,16 @@ from codemods.analysis.flow_steps import assigned
 from codemods.analysis.syntax import guards, is_constant, last_name, parent, string
 
 _RANK = re.compile(r"(\w*_)?(rank|RANK)")
+_ONE_PROCESS = re.compile(r"(rank == -1|world_size(\(\))? == 1)\b(?!.* or )")
 _MAIN = re.compile(r"_?(is_(main|master|primary|root|chief)(_process|_proc|_rank)?|(main|master)_process)")
 
 
 def one_rank_test(node: ast.AST) -> ast.expr | None:
     """The test that keeps a node to rank 0, if the other ranks have no branch of their own."""
-    for test, holds in guards(node):
+    tests = guards(node)
+    if any(holds and _ONE_PROCESS.search(ast.unparse(test)) for test, holds in tests):
+        return None
+    for test, holds in tests:
         choice = parent(test)
         while isinstance(choice, ast.UnaryOp):
             choice = parent(choice)
