@@ -1,4 +1,4 @@
-"""For checkpoints with more than tensors in them."""
+"""For checkpoints with NumPy values in them."""
 
 from __future__ import annotations
 

@@ -40,8 +40,7 @@ def find(project: Project) -> Iterator[Diagnosis]:
 
 def _later_reads(project: Project, wrap: ast.Call) -> list[ast.expr]:
     """The reads of the bare model that follow the wrap in its function."""
-    bare = argument(wrap, 0, "module")
-    bare = root_of(bare) if bare else None
+    bare = root_of(argument(wrap, 0, "module") or wrap)
     if not isinstance(bare, ast.Name) or not any(map(project.classes.is_layer, project.infer(bare))):
         return []
     reads = (
