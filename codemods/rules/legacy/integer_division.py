@@ -1,5 +1,6 @@
 import ast
 from collections.abc import Iterator
+from functools import cache
 
 from codemods.analysis import scopes
 from codemods.analysis.flow_steps import assigned, closure
@@ -42,9 +43,18 @@ def find(project: Project) -> Iterator[Diagnosis]:
 
 @per_file
 def _used_as_integers(module: Module) -> list[tuple[ast.BinOp, ast.expr]]:
+    @cache
+    def is_read_as_index(name: str) -> bool:
+        return any(_needs_integer(_whole(read), is_position=True) for read in module.names[name])
+
     found = []
     for division in module.unordered(ast.BinOp):
-        if type(division.op) is ast.Div and not _has_float(division) and _may_be_index(module, division):
+        if type(division.op) is not ast.Div or _has_float(division):
+            continue
+        # A first look that is cheap, since most quotients are averages.
+        whole = _whole(division)
+        names = (target.id for target in targets_of(whole) if isinstance(target, ast.Name))
+        if _needs_integer(whole, is_position=True) or any(map(is_read_as_index, names)):
             is_position = _is_position(division.left)
             uses = (it for it in closure([division], _onward) if _needs_integer(it, is_position))
             if use := next(uses, None):
@@ -57,19 +67,10 @@ def _has_float(division: ast.BinOp) -> bool:
     return any(isinstance(side, ast.Constant) and type(side.value) is not int for side in sides)
 
 
-def _may_be_index(module: Module, division: ast.expr) -> bool:
-    """A first look that is cheap, since most quotients are averages."""
-
-    def is_near_use(node: ast.expr) -> bool:
-        while later := _computed(node):
-            node = later
-        return _needs_integer(node, is_position=True)
-
-    whole = division
-    while later := _computed(whole):
-        whole = later
-    names = (target.id for target in targets_of(whole) if isinstance(target, ast.Name))
-    return is_near_use(whole) or any(is_near_use(read) for name in names for read in module.names[name])
+def _whole(node: ast.expr) -> ast.expr:
+    while later := _computed(node):
+        node = later
+    return node
 
 
 def _computed(node: ast.expr) -> ast.expr | None:

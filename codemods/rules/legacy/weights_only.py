@@ -99,7 +99,15 @@ def _own_class(project: Project, cls: ast.ClassDef, load: ast.Call, imports: lis
     is_ready = all(function_of(load) or start(it) < start(load) for it in bindings)
     if len(owners) == 1 and bindings and is_ready and project.inference.union(bindings) == {Class(cls)}:
         return cls.name
-    for other in () if owners else project.importers.get(module_of(cls).path, ()):
+    if (
+        not owners
+        and (reads := module.names.get(cls.name))
+        and project.inference.union(reads) == {Class(cls)}
+    ):
+        return cls.name  # from a star import
+    for other in (
+        () if cls.name in module.identifiers or owners else project.importers.get(module_of(cls).path, ())
+    ):
         for statement in other.nodes(ast.ImportFrom):
             location = (
                 None if statement.level else project.imports.absolute(module.path, statement.module or "")

@@ -68,13 +68,13 @@ def _waits(project: Project, wrap: ast.Call, call: ast.Call, test: ast.expr, is_
     calls = within(scope, ast.Call) if scope else []
     if not is_evaluation and any(last_name(it.func) == "backward" for it in calls):
         return True
-    has_buffers = _has_buffers(project, wrap)
-    if has_buffers is None:
-        owner = function_of(test)
-        later = own_nodes(owner, ast.Call) if owner else module_of(test).calls(*_COLLECTIVES)
-        meets = any(last_name(it.func) in _COLLECTIVES and start(it) > start(test) for it in later)
-        return meets or not is_evaluation
-    return has_buffers
+    if (has_buffers := _has_buffers(project, wrap)) is False:
+        return False
+    owner = function_of(test)
+    later = own_nodes(owner, ast.Call) if owner else module_of(test).calls(*_COLLECTIVES)
+    meets = any(last_name(it.func) in _COLLECTIVES and start(it) > start(test) for it in later)
+    is_periodic = any(isinstance(it.op, ast.Mod) for it in within(test, ast.BinOp))
+    return meets or not is_evaluation or bool(has_buffers and not is_periodic)
 
 
 def _has_buffers(project: Project, wrap: ast.Call) -> bool | None:
@@ -104,7 +104,8 @@ RULE = Rule(
     title="Call a DDP wrapper on every rank",
     finds="""A `DistributedDataParallel` wrapper that is called under `if rank == 0` or its like, directly or
         in a function, as for a validation or a sample. An evaluation is left alone if the wrapper has no
-        buffers to broadcast. If that is not known, one without gradients counts only before a collective.""",
+        buffers to broadcast. Unless a collective follows, so is one without gradients that runs every few
+        steps, or whose model is not known to have buffers.""",
     why="""The wrapper broadcasts buffers in `forward`, and reduces gradients in `backward`. The other ranks
         never join that collective, so the job hangs, or pairs it with another one.""",
     error="Watchdog caught collective operation timeout: WorkNCCL(OpType=BROADCAST, ...)",

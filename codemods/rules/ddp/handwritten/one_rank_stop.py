@@ -62,7 +62,8 @@ def _training_loops(project: Project, calls: set[ast.Call]) -> list[ast.For | as
     around = (
         outer for call in closure(calls, callers) for outer in ancestors(call) if isinstance(outer, _LOOPS)
     )
-    return [loop for loop in dict.fromkeys(around) if "backward" in _called_in(project, loop)]
+    loops = (loop for loop in dict.fromkeys(around) if within(loop, ast.Break))
+    return [loop for loop in loops if "backward" in _called_in(project, loop)]
 
 
 def _called_in(project: Project, loop: ast.stmt) -> set[str]:

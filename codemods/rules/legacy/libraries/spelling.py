@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from codemods.analysis import scopes
 from codemods.analysis.project import Project
-from codemods.analysis.syntax import inside, module_of, parent, root_of, start, statement_of
+from codemods.analysis.syntax import function_of, inside, module_of, parent, root_of, start, statement_of
 from codemods.editing.edits import Code, Insert, Part
 from codemods.rules.legacy.libraries.import_lines import MODULES
 
@@ -61,6 +61,13 @@ class Spelling:
             return shortest
         if self._meanings(top) - {top} or self._project.imports.root(self._module.path, top) is not None:
             raise Unspellable(top)
+        function = function_of(self._aliases[-1] if self._aliases else self._place)
+        if (
+            function
+            and any(function_of(read) is function for read in self._module.names.get(top, ()))
+            and function not in scopes.bindings_by_scope(self._module, top)
+        ):
+            raise Unspellable(top)  # an import here would make the name local to the function
         if (usual := _USUAL_ALIASES.get(home)) and usual not in self._module.identifiers:
             self._add_import(f"import {home} as {usual}")
             return usual + dotted.removeprefix(home)
