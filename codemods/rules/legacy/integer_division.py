@@ -21,7 +21,7 @@ from codemods.rules.base import Diagnosis, Example, Rule
 
 _RANKINGS = ("topk", "sort", "max", "min", "argmax", "argmin", "argsort", "nonzero", "multinomial")
 _TAKE_FLOATS = ("loc", "mgrid", "ogrid", "r_", "c_")
-_TAKE_SIZES = ("view", "expand", "narrow")
+_TAKE_SIZES = ("view", "narrow")
 _TAKE_INDICES = ("index_select", "gather")
 _KEEP_THE_TYPE = ("view", "unsqueeze", "squeeze", "expand", "expand_as", "flatten", "reshape", "cpu", "cuda")
 
@@ -109,7 +109,9 @@ def _needs_integer(node: ast.expr, is_position: bool) -> bool:
         return call.func.id == "range" and not scopes.bindings(call.func)
     method = last_name(call.func)
     is_index = node in (argument(call, None, "index"), *call.args[1:][-1:])
-    return method in _TAKE_SIZES or (method in _TAKE_INDICES and is_index and is_position)
+    return (method in _TAKE_SIZES and len(call.args) > 1) or (
+        method in _TAKE_INDICES and is_index and is_position
+    )
 
 
 def _is_position(node: ast.expr) -> bool:

@@ -2,6 +2,7 @@ import ast
 from collections.abc import Iterator
 
 from codemods.analysis import scopes, torch_api
+from codemods.analysis.containers import mutation
 from codemods.analysis.flow_steps import assigned, closure, next_reads
 from codemods.analysis.project import Project
 from codemods.analysis.syntax import argument, call_of, is_constant, last_name, parent, text
@@ -20,16 +21,22 @@ def find(project: Project) -> Iterator[Diagnosis]:
     modules = dict.fromkeys(module for name in (*_TRANSPOSES, "T") for module in project.mentioning(name))
     for view in (view for module in modules for view in module.attributes.get("view", ())):
         if _joins_dimensions(view) and _keeps_transposed_layout(view.value):
-            yield _diagnosis(view, "keeps the layout of a transposed tensor")
+            yield _diagnosis(project, view, "keeps the layout of a transposed tensor")
     for tensor in closure(_split_inputs(project), lambda node: next_reads(project, node)):
         method = parent(tensor)
         if isinstance(method, ast.Attribute) and method.attr == "view" and _joins_dimensions(method):
-            yield _diagnosis(method, "is a slice of the batch along a later dimension")
+            yield _diagnosis(project, method, "is a slice of the batch along a later dimension")
 
 
-def _diagnosis(view: ast.Attribute, cause: str) -> Diagnosis:
-    message = f"`{text(view.value)}` {cause}, so `view` raises; the fix uses `reshape`"
-    return Diagnosis(view, message, fix(replace(view, view.value, ".reshape")))
+def _diagnosis(project: Project, view: ast.Attribute, cause: str) -> Diagnosis:
+    fault, call = f"`{text(view.value)}` {cause}, so `view` raises", call_of(view)
+    if call and any(map(_is_written_to, project.containers.references(call))):
+        return Diagnosis(view, f"{fault}; make it contiguous first, since a copy would not pass writes on")
+    return Diagnosis(view, f"{fault}; the fix uses `reshape`", fix(replace(view, view.value, ".reshape")))
+
+
+def _is_written_to(tensor: ast.expr) -> bool:
+    return torch_api.is_in_place(last_name(parent(tensor))) or mutation(tensor) is not None
 
 
 def _joins_dimensions(view: ast.Attribute) -> bool:
@@ -109,7 +116,8 @@ RULE = Rule(
     why="""Old releases of torch made these tensors contiguous. Today they keep the layout of their source,
         which `view` cannot flatten.""",
     error="RuntimeError: view size is not compatible with input tensor's size and stride",
-    remedy="""The fix calls `reshape`, which returns the same view where there is one, or else a copy.""",
+    remedy="""The fix calls `reshape`, which returns the same view where there is one, or else a copy.
+        A view that is written to is only reported.""",
     example=Example(
         """
         def hits(scores, target, k):

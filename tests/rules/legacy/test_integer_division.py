@@ -23,7 +23,7 @@ def test_it_runs_after_the_fix(code, expected):
 @pytest.mark.parametrize(
     "code",
     [
-        "x[: int(n / 2)], x[(x.argmax() / 2).long()], x.sum() / n",
+        "x[: int(n / 2)], x[(x.argmax() / 2).long()], x.sum() / n, box.expand(n / 2)",
         "half = n / 2\nhalf = int(half)\nx[:half]",
         "names = {2.5: 'a'}\nnames[n / 2]",
         "import numpy as np\nnp.mgrid[-n / 2 : n / 2], table.loc[: n / 2], table.loc[: n / 2, 'a']",

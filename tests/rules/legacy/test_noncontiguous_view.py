@@ -1,5 +1,6 @@
 import pytest
 
+from tests.helpers import findings
 from tests.rules.legacy.running import is_left_alone, mended
 
 RULE = "noncontiguous-view"
@@ -36,3 +37,8 @@ def test_it_runs_after_the_fix(code, expected):
 )
 def test_look_alikes(code):
     assert is_left_alone(HEAD + code, RULE)
+
+
+@pytest.mark.parametrize("write", ["flat[0] = 1", "flat.zero_()"])
+def test_a_view_that_is_written_to_has_no_fix(write):
+    assert [it.fix for it in findings(f"{HEAD}flat = (x.t() * 2).view(-1)\n{write}", RULE)] == [None]

@@ -212,6 +212,7 @@ REMOVED: dict[str, dict[str, str | Change]] = {
         f"transformers.{part}_{model}": recent(f"transformers.models.{model}.{part}_{model}")
         for part in ("configuration", "modeling", "tokenization")
         for model in _TEXT_MODELS.split()
+        if part != "tokenization" or model not in ("electra", "longformer")  # gone again in 5.0
     },
     "transformers 4.46": {"transformers.TrainingArguments(evaluation_strategy=)": recent("eval_strategy=")},
     "transformers 4.50": {
