@@ -132,3 +132,17 @@ def test_the_table_fits_the_libraries_that_are_installed():
         if "." in new and "{" not in new and not exists(new):
             wrong.append(f"{new} does not exist")
     assert wrong == []
+
+
+@pytest.mark.parametrize(
+    ("names", "left"),
+    [
+        ("(\n    deque,  # kept\n    Set,\n    Sized,\n)", "(\n    deque,  # kept\n)"),
+        ("Set, \\\n    deque, \\\n    Sized", "deque"),
+    ],
+)
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+def test_an_import_keeps_its_layout(names, left, end):
+    after = rewritten(f"from collections import {names}\n".replace("\n", end).encode(), RULE)["model.py"]
+    expected = f"from collections import {left}\nfrom collections.abc import Set, Sized\n"
+    assert after.decode() == expected.replace("\n", end)

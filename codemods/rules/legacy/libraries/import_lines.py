@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from codemods.analysis.syntax import module_of, text
 from codemods.editing.edits import Replace, replace
@@ -25,25 +25,33 @@ def moved(statement: Import, targets: Mapping[ast.alias, str]) -> Replace:
         if home and _home(target) == new_home:
             lines = lines[:first] + _as(target.rpartition(".")[2], name) + lines[last:]
         else:
-            lines, kept = without_item(lines, first, last), kept - 1
+            first, last = item_span(lines, first, last)
+            lines, kept = lines[:first] + lines[last:], kept - 1
             added.append(_binding(name, target, is_from=bool(home)))
     if home and new_home != home:
         lines = lines.replace(home, new_home or "", 1)
-    statements = [re.sub(r"\r\n?", "\n", lines)] * bool(kept) + [line for line in reversed(added) if line]
+    statements = [re.sub(r"\r\n?", "\n", lines)] * bool(kept) + _joined(filter(None, reversed(added)))
     return replace(statement, *filter(None, ["\n".join(statements)]))
 
 
-def without_item(code: str, first: int, last: int) -> str:
-    """Code without one item of a list that commas separate."""
-    start, end = item_span(code, first, last)
-    return code[:start] + code[end:]
+def _joined(statements: Iterable[str]) -> list[str]:
+    """One statement for the names that come from one module."""
+    found: dict[str, str] = {}
+    for statement in statements:
+        head, _, name = statement.partition(" import ")
+        found[head] = f"{found[head]}, {name}" if name and head in found else statement
+    return list(found.values())
 
 
 def item_span(code: str, first: int, last: int) -> tuple[int, int]:
-    """An item with one of its commas."""
-    if after := re.compile(r"\s*,\s*(?=[^\s#)])|\s*,[ \t]*(?=#)").match(code, last):
+    """An item of a list with one of its commas, or with its line if it has one to itself."""
+    before = code[:first].rstrip(" \t")
+    starts_line = before.endswith("\n") and not before.rstrip().endswith("\\")
+    if starts_line and (rest := re.compile(r",?[ \t]*\r?\n").match(code, last)):
+        return len(before), rest.end()
+    if after := re.compile(r"\s*,[\s\\]*(?=[^\s\\#)])|\s*,[ \t]*(?=#)").match(code, last):
         return first, after.end()
-    before = code[:first].rstrip(" \t\r\n\\")
+    before = before.rstrip(" \t\r\n\\")
     if before.endswith(",") and "#" not in before.rpartition("\n")[2]:
         return len(before) - 1, last
     after = re.compile(r"\s*,").match(code, last)
