@@ -10,9 +10,11 @@ from codemods.rules.ddp import (
     reduced_loss,
     sharding,
 )
+from codemods.rules.ddp.single_gpu import rule as single_gpu
 
 RULES: tuple[Rule, ...] = (
     conversion.RULE,
+    single_gpu.RULE,
     caught_error.RULE,
     launch_lines.RULE,
     sharding.RULE,
