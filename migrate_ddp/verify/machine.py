@@ -36,6 +36,7 @@ with open("equipment.json", "w") as file:
 """
 # A method counts only if a write to the run's own folder works, and one beside it does not arrive.
 _TRIAL = ["/bin/sh", "-c", "(echo spoilt > outside) 2> /dev/null; echo fine > trial/inside"]
+_ONE_TASK = '[ "${SLURM_STEP_NUM_TASKS:-1}" = 1 ] || exec touch several-tasks'
 _PROBE_SECONDS = 300
 
 
@@ -64,9 +65,11 @@ def probe(
     ]
     command = shlex.join([str(python), "-B", "-c", _PROBE, json.dumps(trials), str(checkout)])
     script = process.Script(folder / "equipment.sh", launcher)
-    script.write([f"cd {shlex.quote(str(folder))} || exit", command])
+    script.write([f"cd {shlex.quote(str(folder))} || exit", _ONE_TASK, command])
     exit = script.run(os.environ, folder / "equipment.log", _PROBE_SECONDS)
-    if (answer := folder / "equipment.json").exists():
+    if process.is_listed(folder / "several-tasks"):
+        return Equipment(error="The launcher starts several tasks for one run. Give it --nodes 1 --ntasks 1.")
+    if process.is_listed(answer := folder / "equipment.json"):
         return Equipment(**json.loads(answer.read_bytes()))
     detail = exit.last_line or f"exit code {exit.status}"
     if not script.started.exists():

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 _SUPERVISOR = Path(__file__).with_name("supervisor.py")
+# With these a converted script would start ranks of its own, or take itself for one of several copies.
+_OF_THE_CALLER = ("DDP_VISIBLE_DEVICES", "SLURM_STEP_NUM_TASKS")
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,15 @@ class Script:
         every_second: Callable[[], None] = lambda: None,
     ) -> Exit:
         command = f"{self.launcher} /bin/sh {shlex.quote(str(self.path))}"
-        return run(command, Path(), variables, log, timeout, every_second, self.started.exists)
+        own = {name: value for name, value in variables.items() if name not in _OF_THE_CALLER}
+        if self.launcher:  # or srun may spread the GPUs over two nodes, and start the script on both
+            own["SLURM_NTASKS"] = "1"
+        return run(command, Path(), own, log, timeout, every_second, lambda: is_listed(self.started))
+
+
+def is_listed(file: Path) -> bool:
+    """For a file that another node makes. NFS remembers that a name was missing until its folder is read."""
+    return file.name in os.listdir(file.parent)
 
 
 def run(

@@ -192,14 +192,6 @@ def test_no_two_verifications_share_a_real_gpu(monkeypatch):
     assert virtual == ""
 
 
-def test_the_launcher_starts_the_runs(tmp_path, monkeypatch):
-    lab("a")
-    program(tmp_path, monkeypatch, "srun", '#!/bin/sh\nshift\nON_CLUSTER=yes exec "$@"\n')
-    _, results = batch("lab", "--launcher", "srun --gpus=2", "--test", 'test "$ON_CLUSTER" = yes')
-    report = json.loads(Path(results["a"]["folder"], "report.json").read_text())
-    assert [test["after"] for test in report["verification"]["tests"]] == ["passed"]
-
-
 class PasswordServer(SimpleHTTPRequestHandler):
     def do_GET(self):
         if self.headers["Authorization"] == "Basic dXNlcjpodW50ZXIy":  # user:hunter2

@@ -26,7 +26,8 @@ NOT_RUN = {
     r"pytest -n ": "it is this suite",
     r"migrate-ddp demo$": "test_corpus.py runs it, and it is slow",
     r"migrate-ddp .* --pr$": "it pushes to a host; test_sharing.py has a stand-in",
-    r"migrate-ddp .* --launcher \"srun ": "it needs Slurm; test_launching.py has a stand-in",
+    r"migrate-ddp .* --launcher \"srun ": "it needs Slurm; tests/cluster starts one",
+    r"(srun|sbatch|scancel|export) |DDP_VISIBLE_DEVICES=": "tests/cluster runs these",
     r"migrate-ddp migrate COPY ": "it is a pattern for other people's repositories",
     r"python (-m )?benchmarks\b": "it is a benchmark",
 }

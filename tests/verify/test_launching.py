@@ -1,11 +1,10 @@
-"""Tests that need ranks, and runs that go through a scheduler."""
+"""Tests that need ranks, and launchers that run nothing."""
 
 import pytest
 
 from codemods.results import Rewrite
 from migrate_ddp import analysis
-from migrate_ddp.verify.process import Script
-from tests.app.helpers import TWO_DEVICES, effects, reasons, report_of, with_branch, write
+from tests.app.helpers import TWO_DEVICES, effects, reasons, report_of, with_branch
 from tests.verify.checking import assert_no_alarm
 from tests.verify.migrations import Migration
 
@@ -22,11 +21,6 @@ def test_skips_without_ranks():
 
 def test_fails_without_ranks():
     assert os.environ["WORLD_SIZE"] == "2"
-"""
-# Like a scheduler, it makes the job wait, and starts it elsewhere with an environment of its own.
-SCHEDULER = """
-echo "$1" >> "$0.jobs"; shift
-sleep $WAIT; cd /; exec env -i PATH="$PATH" PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 JOB=7 "$@"
 """
 
 
@@ -58,23 +52,6 @@ def test_importing_a_script_on_a_rank_is_not_starting_it(project, monkeypatch, s
     with_branch(project, {"tool.py": ""}, {"tool.py": TWO_DEVICES})
     command = f"TORCHELASTIC_RUN_ID=job WORLD_SIZE=2 python {starts}"
     assert report_of("verify", project, "--test", command)[1]["verdict"] == verdict
-
-
-def test_every_run_goes_through_the_launcher(project, tmp_path, monkeypatch):
-    monkeypatch.setenv("WAIT", "0")
-    write(tmp_path, {"srun": SCHEDULER})
-    suite = "import lib, os\ndef test_it(): assert lib.NEW and os.environ['JOB'] and '/.git/' in os.getcwd()"
-    status, report = verify(project, suite, "--launcher", "sh srun --gpus=2")
-    assert (status, effects(report)) == (0, {"test_it": "fixed"})
-    assert (tmp_path / "srun.jobs").read_text().split() == ["--gpus=2"] * 5
-    assert not list(project.glob(".git/migrate-ddp-*"))
-
-
-def test_time_in_the_queue_does_not_count(tmp_path):
-    write(tmp_path, {"srun": SCHEDULER})
-    script = Script(tmp_path / "job.sh", "WAIT=3 sh srun --gpus=2")
-    script.write(["exit 5"])
-    assert script.run({"PATH": "/usr/bin:/bin"}, tmp_path / "log", timeout=2).status == 5
 
 
 @pytest.mark.parametrize("launcher", ["echo Submitted batch job", "no-such-scheduler"])

@@ -1,6 +1,6 @@
 """The conversion from DataParallel to DistributedDataParallel."""
 
 from codemods.rules.base import Rule
-from codemods.rules.ddp import conversion, launch_lines, partial_batch, sharding
+from codemods.rules.ddp import conversion, launch_line, partial_batch, sharding
 
-RULES: tuple[Rule, ...] = (conversion.RULE, launch_lines.RULE, sharding.RULE, partial_batch.RULE)
+RULES: tuple[Rule, ...] = (conversion.RULE, launch_line.RULE, sharding.RULE, partial_batch.RULE)

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from codemods.rules.ddp.launch_lines import confuses_torchrun
+from codemods.rules.ddp.launching.torchrun import confuses_torchrun
 from migrate_ddp.errors import Refusal
 
 _WORD = r"""(?:"[^"]*"|'[^']*'|\\.|[^\s"'\\])+"""

@@ -1,0 +1,149 @@
+"""Starts converted scripts with torchrun in shell scripts."""
+
+import re
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from codemods.analysis.project import SUPPORT_FILE, Project
+from codemods.editing.edits import fix
+from codemods.rules.base import Diagnosis, Example, Rule
+from codemods.rules.ddp.conditions import left_to_the_arguments
+from codemods.rules.ddp.launching.commands import Launch, launches
+from codemods.rules.ddp.launching.gpus import Gpus, ScriptOptions
+from codemods.rules.ddp.launching.obstacles import obstacle
+from codemods.rules.ddp.launching.slurm import Job
+from codemods.rules.ddp.launching.torchrun import Torchrun, signal_variables
+from codemods.rules.ddp.scripts.entry_points import EntryPoint, entry_points
+
+_EXPORTED = re.compile(r"^[ \t]*export\s(.*)", re.MULTILINE)
+_OWN_TORCHRUN = re.compile(r"\s+--standalone\s+--nproc-per-node=(\S+)(\s+--)?")
+_MEMORY = (
+    "This limit now has to cover a process for each GPU, each with its own copy of what the script keeps in "
+    "memory. Multiply it by the GPUs of a node, unless it has that much to spare."
+)
+
+
+@dataclass
+class _Script:
+    project: Project
+    entry: EntryPoint
+    left_alone: list[Launch] = field(default_factory=list)
+
+    @cached_property
+    def options(self) -> ScriptOptions:
+        return ScriptOptions(self.project, self.entry)
+
+    @cached_property
+    def code(self) -> str:
+        return "\n".join(module.text for module in self.entry.reach.modules)
+
+
+def _find(project: Project) -> Iterator[Diagnosis]:
+    support = [source for path, source in project.sources.items() if path.endswith(SUPPORT_FILE)]
+    if not project.shell_scripts or not support:
+        return
+    scripts = {it.script.path: _Script(project, it) for it in project.fact(entry_points) if it.is_converted}
+    for source in project.shell_scripts:
+        echoed: set[int] = set()
+        limit = None
+        for launch in launches(source):
+            if script := scripts.get(launch.started(project)):
+                yield from _diagnose(job := Job(launch), script, echoed)
+                if launch.is_torchrun and not job.has_one_gpu:
+                    limit = limit or job.memory_limit
+        if limit:
+            yield Diagnosis((source, limit.start()), _MEMORY, is_note=True)
+    if all("DDP_VISIBLE_DEVICES" in source.text for source in support if "def setup(" in source.text):
+        yield from (_note(script) for script in scripts.values() if script.left_alone)
+
+
+def _diagnose(job: Job, script: _Script, echoed: set[int]) -> Iterator[Diagnosis]:
+    launch, path = job.launch, script.entry.script.path
+    # An earlier release wrote such a torchrun command without a look at the header.
+    earlier = _OWN_TORCHRUN.fullmatch(launch.match["options"])
+    if launch.is_torchrun and not earlier:
+        return
+    gpus = Gpus(earlier[1]) if earlier else script.options.gpus_of(launch)
+    srun_at = None if earlier or not gpus else job.place_for_srun
+    is_spread = job.starts_copies or srun_at is not None
+    variables = _signal_variables(job, script.code)
+    if not is_spread and (gpus is None or (gpus.count == "gpu" and job.has_one_gpu and not earlier)):
+        script.left_alone.append(launch)
+    elif earlier and not (is_spread or variables):
+        return
+    elif reason := obstacle(job, script.code, gpus, is_spread):
+        yield Diagnosis((launch.source, launch.start), f"{path} has no torchrun form here: {reason}")
+    elif gpus:
+        variables |= {"CUDA_VISIBLE_DEVICES": gpus.to_select} if gpus.to_select else {}
+        torchrun = Torchrun(gpus.count, is_spread, variables, job.new_srun, srun_at)
+        edits = list(torchrun.edits(launch))
+        if echo := next((it for it in launch.echoes() if it.start not in echoed), None):
+            echoed.add(echo.start)
+            edits += torchrun.edits(echo, is_printed=True)
+        yield Diagnosis((launch.source, launch.start), _message(job, path), fix(*edits))
+
+
+def _message(job: Job, path: str) -> str:
+    if job.starts_copies:
+        return f"srun starts {path} as a separate job on each node. The fix joins them with torchrun."
+    if job.launch.is_torchrun:
+        return f"torchrun would end {path} before it has handled a signal. The fix makes it wait."
+    return f"{path} is started as one process, on DataParallel. The fix starts it with torchrun."
+
+
+def _signal_variables(job: Job, code: str) -> dict[str, str]:
+    """Those that the command needs and does not have."""
+    launch = job.launch
+    named = re.findall(r"\b(?:SIG)?(USR[12])\b", launch.source.text + (code if job.header else ""))
+    signals = [f"SIG{name}" for name in named] + [job.signal] * bool(job.signal)
+    if not (signals or (job.header and ".on_signal(" in code)):
+        return {}
+    present = " ".join([launch.lead, *launch.earlier(_EXPORTED)])
+    return {name: value for name, value in signal_variables(signals).items() if f"{name}=" not in present}
+
+
+def _note(script: _Script) -> Diagnosis:
+    first, more = script.left_alone[0], len(script.left_alone) - 1
+    command = f"This command, like {more} more," if more else "This command"
+    advice = f"without an edit, run `DDP_VISIBLE_DEVICES=0,1,2,3 bash {shlex.quote(first.source.path)}`"
+    if any(left_to_the_arguments(script.project, script.entry)):
+        advice = "for one batch, pass the option that switches the wrap on"
+    message = f"{command} stays, since it may be meant for one GPU. To use several {advice}."
+    return Diagnosis((first.source, first.start), message, is_note=True)
+
+
+RULE = Rule(
+    name="launch-line",
+    group="ddp",
+    title="Start converted scripts with torchrun",
+    finds="Commands in shell and Slurm scripts that start a converted script with `python` or `uv run`.",
+    why="""
+        Started with `python`, a converted script still runs on DataParallel in one process. torchrun starts
+        one process for each GPU.
+    """,
+    error="",
+    remedy="""
+        The fix replaces `python` with `torchrun` and keeps the script's arguments. The number of ranks is
+        that of the GPUs which the command names, in `CUDA_VISIBLE_DEVICES` or an option such as
+        `--gpu_ids 0,1`, or in that option's default. Otherwise it is that of all visible GPUs, and the
+        command then needs a GPU.
+
+        A command stays if it may be meant for one GPU or the CPU: it has `--gpu 1` or `--gpu $ID`, say, or
+        lacks the flag that switches DataParallel on.
+        [`DDP_VISIBLE_DEVICES`](../clusters.md#launch-scripts-for-one-gpu) runs it on several without an edit.
+
+        In a [job script](../clusters.md#what-becomes-of-a-job-script) the fix reads the `#SBATCH` header.
+        Several nodes get one `srun torchrun` with a rendezvous, and signals reach the script's handlers.
+        `uv run`, `conda run` and `apptainer exec` stay in front, and an `echo` of the command changes too.
+        There is no fix if srun starts several tasks on a node, or if the job script needs an exit code that
+        torchrun does not pass on. The finding then says what to change.
+    """,
+    example=Example(
+        before="CUDA_VISIBLE_DEVICES=0,1 python train.py --lr 0.1",
+        after="CUDA_VISIBLE_DEVICES=0,1 torchrun --standalone --nproc-per-node=2 train.py --lr 0.1",
+        path="train.sh",
+    ),
+    find=_find,
+)

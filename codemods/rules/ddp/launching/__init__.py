@@ -1,0 +1,1 @@
+"""Reading and writing the shell commands that start a script."""
