@@ -44,6 +44,8 @@ def _becomes_a_rank() -> bool:
             register_optimizer_step_pre_hook(lambda *_: _warn_unless_wrapped())
     elif devices:
         os.environ["CUDA_VISIBLE_DEVICES"], ranks = devices, len(devices.split(","))
+        os.environ.setdefault("PET_SIGNALS_TO_HANDLE", "SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1,SIGUSR2")
+        os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "1000000")  # a handler gets its time
         torchrun = f"-m torch.distributed.run --standalone --nproc-per-node={ranks} --no-python --".split()
         os.execv(sys.executable, [sys.executable, *torchrun, *_own_command()])
     return _started_by_torchrun()

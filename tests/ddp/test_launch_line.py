@@ -209,7 +209,7 @@ def test_a_handler_in_the_script_gets_its_signal_and_its_time(name, variables):
     assert launched(job("-J x", "python src/train.py"), train) == job(
         "-J x", f"{variables}{ONE} src/train.py"
     )
-    assert launched("python src/train.py", train) == f"{ONE} src/train.py"
+    assert launched("python src/train.py", train) == f"{variables}{ONE} src/train.py"
 
 
 @pytest.mark.parametrize(

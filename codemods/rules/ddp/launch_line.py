@@ -3,19 +3,18 @@
 import re
 import shlex
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from functools import cached_property
 
 from codemods.analysis.project import SUPPORT_FILE, Project
 from codemods.editing.edits import fix
 from codemods.rules.base import Diagnosis, Example, Rule
 from codemods.rules.ddp.conditions import left_to_the_arguments
 from codemods.rules.ddp.launching.commands import Launch, launches
-from codemods.rules.ddp.launching.gpus import Gpus, ScriptOptions
+from codemods.rules.ddp.launching.gpus import Gpus
 from codemods.rules.ddp.launching.obstacles import obstacle
+from codemods.rules.ddp.launching.scripts import Script, user_signals
 from codemods.rules.ddp.launching.slurm import Job
 from codemods.rules.ddp.launching.torchrun import Torchrun, signal_variables
-from codemods.rules.ddp.scripts.entry_points import EntryPoint, entry_points
+from codemods.rules.ddp.scripts.entry_points import entry_points
 
 _EXPORTED = re.compile(r"^[ \t]*export\s(.*)", re.MULTILINE)
 _OWN_TORCHRUN = re.compile(r"\s+--standalone\s+--nproc-per-node=(\S+)(\s+--)?")
@@ -25,57 +24,50 @@ _MEMORY = (
 )
 
 
-@dataclass
-class _Script:
-    project: Project
-    entry: EntryPoint
-    left_alone: list[Launch] = field(default_factory=list)
-
-    @cached_property
-    def options(self) -> ScriptOptions:
-        return ScriptOptions(self.project, self.entry)
-
-    @cached_property
-    def code(self) -> str:
-        return "\n".join(module.text for module in self.entry.reach.modules)
-
-
 def _find(project: Project) -> Iterator[Diagnosis]:
     support = [source for path, source in project.sources.items() if path.endswith(SUPPORT_FILE)]
     if not project.shell_scripts or not support:
         return
-    scripts = {it.script.path: _Script(project, it) for it in project.fact(entry_points) if it.is_converted}
+    scripts = {it.script.path: Script(project, it) for it in project.fact(entry_points) if it.is_converted}
+    left_alone: dict[Script, list[Launch]] = {}
     for source in project.shell_scripts:
         echoed: set[int] = set()
         limit = None
         for launch in launches(source):
-            if script := scripts.get(launch.started(project)):
-                yield from _diagnose(job := Job(launch), script, echoed)
-                if launch.is_torchrun and not job.has_one_gpu:
-                    limit = limit or job.memory_limit
+            if not (script := scripts.get(launch.started(project))):
+                continue
+            job = Job(launch)
+            gpus = _gpus(job, script)
+            if gpus or (job.starts_copies and not launch.is_torchrun):
+                yield from _diagnose(job, script, gpus, echoed)
+            elif not launch.is_torchrun:
+                left_alone.setdefault(script, []).append(launch)
+            if launch.is_torchrun and not job.has_one_gpu:
+                limit = limit or job.memory_limit
         if limit:
             yield Diagnosis((source, limit.start()), _MEMORY, is_note=True)
     if all("DDP_VISIBLE_DEVICES" in source.text for source in support if "def setup(" in source.text):
-        yield from (_note(script) for script in scripts.values() if script.left_alone)
+        yield from (_note(script, commands) for script, commands in left_alone.items())
 
 
-def _diagnose(job: Job, script: _Script, echoed: set[int]) -> Iterator[Diagnosis]:
+def _gpus(job: Job, script: Script) -> Gpus | None:
+    """None for a command that stays."""
+    if job.launch.is_torchrun:  # an earlier release wrote these without a look at the header
+        written = _OWN_TORCHRUN.fullmatch(job.launch.match["options"])
+        return Gpus(written[1]) if written else None
+    gpus = script.options.gpus_of(job.launch)
+    is_one = job.has_one_gpu and not job.starts_copies and job.place_for_srun is None
+    return None if is_one and gpus == Gpus("gpu") else gpus
+
+
+def _diagnose(job: Job, script: Script, gpus: Gpus | None, echoed: set[int]) -> Iterator[Diagnosis]:
     launch, path = job.launch, script.entry.script.path
-    # An earlier release wrote such a torchrun command without a look at the header.
-    earlier = _OWN_TORCHRUN.fullmatch(launch.match["options"])
-    if launch.is_torchrun and not earlier:
-        return
-    gpus = Gpus(earlier[1]) if earlier else script.options.gpus_of(launch)
-    srun_at = None if earlier or not gpus else job.place_for_srun
+    srun_at = None if launch.is_torchrun else job.place_for_srun
     is_spread = job.starts_copies or srun_at is not None
-    variables = _signal_variables(job, script.code)
-    if not is_spread and (gpus is None or (gpus.count == "gpu" and job.has_one_gpu and not earlier)):
-        script.left_alone.append(launch)
-    elif earlier and not (is_spread or variables):
-        return
-    elif reason := obstacle(job, script.code, gpus, is_spread):
+    variables = _signal_variables(job, script)
+    if reason := obstacle(job, script, gpus, is_spread):
         yield Diagnosis((launch.source, launch.start), f"{path} has no torchrun form here: {reason}")
-    elif gpus:
+    elif gpus and (is_spread or variables or not launch.is_torchrun):
         variables |= {"CUDA_VISIBLE_DEVICES": gpus.to_select} if gpus.to_select else {}
         torchrun = Torchrun(gpus.count, is_spread, variables, job.new_srun, srun_at)
         edits = list(torchrun.edits(launch))
@@ -93,19 +85,18 @@ def _message(job: Job, path: str) -> str:
     return f"{path} is started as one process, on DataParallel. The fix starts it with torchrun."
 
 
-def _signal_variables(job: Job, code: str) -> dict[str, str]:
+def _signal_variables(job: Job, script: Script) -> dict[str, str]:
     """Those that the command needs and does not have."""
     launch = job.launch
-    named = re.findall(r"\b(?:SIG)?(USR[12])\b", launch.source.text + (code if job.header else ""))
-    signals = [f"SIG{name}" for name in named] + [job.signal] * bool(job.signal)
-    if not (signals or (job.header and ".on_signal(" in code)):
+    signals = script.signals + user_signals(launch.source.text) + [job.signal] * bool(job.signal)
+    if not (signals or script.has_handler):
         return {}
     present = " ".join([launch.lead, *launch.earlier(_EXPORTED)])
     return {name: value for name, value in signal_variables(signals).items() if f"{name}=" not in present}
 
 
-def _note(script: _Script) -> Diagnosis:
-    first, more = script.left_alone[0], len(script.left_alone) - 1
+def _note(script: Script, commands: list[Launch]) -> Diagnosis:
+    first, more = commands[0], len(commands) - 1
     command = f"This command, like {more} more," if more else "This command"
     advice = f"without an edit, run `DDP_VISIBLE_DEVICES=0,1,2,3 bash {shlex.quote(first.source.path)}`"
     if any(left_to_the_arguments(script.project, script.entry)):

@@ -77,7 +77,7 @@ class Launch:
         moves = self.earlier(_MOVE)
         # A variable or an absolute path tends to name the project itself.
         move = moves[-1] if moves and re.fullmatch(r"[\w.][\w./-]*", moves[-1]) else ""
-        files = {*project.sources, *project.unreadable}
+        files = project.fact(_files)
         steps = [move] if move.strip("./") else [move, ""]  # `cd ..` may only undo another
         folders = (join(folder, step) for step in steps for folder in folders_above(self.source.path))
         paths = (normpath(join(folder, name)) for folder in folders for name in names)
@@ -135,7 +135,11 @@ def given_options(arguments: list[str]) -> dict[str, str]:
     return {name: " ".join(values) for name, values in found.items()}
 
 
-@lru_cache(maxsize=2)
+def _files(project: Project) -> set[str]:
+    return {*project.sources, *project.unreadable}
+
+
+@lru_cache(maxsize=3)
 def _matches(pattern: re.Pattern[str], text: str) -> list[re.Match[str]]:
     return list(pattern.finditer(text))
 

@@ -3,6 +3,7 @@
 import re
 
 from codemods.rules.ddp.launching.gpus import Gpus
+from codemods.rules.ddp.launching.scripts import Script
 from codemods.rules.ddp.launching.slurm import Job
 
 _COPIES = "If the tasks are meant as separate runs, put `env SLURM_STEP_NUM_TASKS=1` after srun's options."
@@ -11,18 +12,18 @@ _FILE_INSTEAD = "Let the script leave a file when it wants to be resubmitted, an
 _OWN_CODE = r"(?!(0|124|137)\b)\d+"
 
 
-def obstacle(job: Job, code: str, gpus: Gpus | None, is_spread: bool) -> str:
-    """`code` is the script's, and `is_spread` says that the command gets several tasks."""
-    if job.launch.match["uv"] and "# /// script" in code:
+def obstacle(job: Job, script: Script, gpus: Gpus | None, is_spread: bool) -> str:
+    """`is_spread` says that the command gets several tasks."""
+    if job.launch.match["uv"] and script.has_inline_dependencies:
         return "uv installs its inline dependencies only for `uv run SCRIPT`. Move them to pyproject.toml."
-    reason = _of_tasks(job, code, gpus) if is_spread else ""
-    return reason or ("" if job.launch.is_torchrun else _of_exit_code(job, code))
+    reason = _of_tasks(job, script, gpus) if is_spread else ""
+    return reason or ("" if job.launch.is_torchrun else _of_exit_code(job, script))
 
 
-def _of_tasks(job: Job, code: str, gpus: Gpus | None) -> str:
+def _of_tasks(job: Job, script: Script, gpus: Gpus | None) -> str:
     copies = f" {_COPIES}" * (job.srun is not None)
-    if read := re.search(r"SLURM_(PROCID|LOCALID|NODEID)", code):
-        return f"it reads {read[0]}, so its tasks may do different work. For one job, remove that.{copies}"
+    if name := script.task_variable:
+        return f"it reads {name}, so its tasks may do different work. For one job, remove that.{copies}"
     if not job.has_one_task_per_node:
         return (
             "torchrun needs one task on each node, and starts the ranks itself. Ask for `--nodes` with "
@@ -42,8 +43,10 @@ def _of_tasks(job: Job, code: str, gpus: Gpus | None) -> str:
     return ""
 
 
-def _of_exit_code(job: Job, code: str) -> str:
+def _of_exit_code(job: Job, script: Script) -> str:
     launch = job.launch
+    if not re.search(r"\$\?|sbatch|scontrol", launch.source.text):
+        return ""
     # A command in the background has its exit code read after `wait`.
     after = launch.following.partition("wait")[2] if launch.is_in_background else launch.following
     next_line = re.match(r".*(\n\s*(#.*\n\s*)*.*)?", after)
@@ -58,7 +61,7 @@ def _of_exit_code(job: Job, code: str) -> str:
     ends_on_failure = re.search(r"^\s*set\s+-\w*e|^#!.*\s-\w*e", launch.source.text, re.MULTILINE)
     resubmits = re.search(r"^[^#\n]*\b(sbatch|scontrol\s+requeue)\b", after, re.MULTILINE)
     is_ignored = re.match(r".*\|\|\s*(true\b|:)", after)
-    if ".on_signal(" in code and resubmits and (is_tested or ends_on_failure) and not is_ignored:
+    if script.has_handler and resubmits and (is_tested or ends_on_failure) and not is_ignored:
         return (
             "the job is resubmitted according to the exit code, and after a signal torchrun's is always 1. "
             f"{_FILE_INSTEAD} Put `|| true` after the command."

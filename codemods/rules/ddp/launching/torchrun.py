@@ -28,7 +28,7 @@ def confuses_torchrun(words: Iterable[str]) -> bool:
 
 
 def signal_variables(signals: Iterable[str]) -> dict[str, str]:
-    """They make torchrun pass these signals on, and leave it to Slurm when a handler has had enough time.
+    """They make torchrun pass these signals on, and not kill a handler after 30 s.
 
     An older torchrun ignores the variables, where it would refuse the options.
     """
