@@ -17,6 +17,7 @@ from __future__ import annotations
 import ctypes
 import multiprocessing
 import os
+import random
 import subprocess
 import sys
 from importlib import import_module
@@ -24,6 +25,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+import numpy
 import torch
 import torch.distributed as dist
 from torch.utils.data import Subset
@@ -77,7 +79,8 @@ def train(variant: str, make: Any, rank: int, ranks: int, hosts: list[int], resu
     )
     os.environ.update(MASTER_ADDR=ADDRESSES[0], MASTER_PORT="29500", GLOO_SOCKET_IFNAME="wire")
     torch.set_num_threads(1)
-    torch.manual_seed(0)
+    for seed in (random.seed, numpy.random.seed, torch.manual_seed):
+        seed(0)
     job = make()
     job.data = Subset(job.data, range(min(len(job.data), STEPS * job.batch)))
     model, loader = VARIANTS[variant](job)
