@@ -29,6 +29,7 @@ NOT_RUN = {
     r"migrate-ddp .* --launcher \"srun ": "it needs Slurm; tests/cluster starts one",
     r"(srun|sbatch|scancel|export) |DDP_VISIBLE_DEVICES=": "tests/cluster runs these",
     r"migrate-ddp migrate COPY ": "it is a pattern for other people's repositories",
+    r"MIGRATE_DDP_VIRTUAL_GPU_ROUNDING=": "the tests of virtual GPUs run that mode",
     r"python (-m )?benchmarks\b": "it is a benchmark",
 }
 
