@@ -27,7 +27,7 @@ NOT_RUN = {
     r"migrate-ddp demo$": "test_corpus.py runs it, and it is slow",
     r"migrate-ddp .* --pr$": "it pushes to a host; test_sharing.py has a stand-in",
     r"migrate-ddp .* --launcher \"srun ": "it needs Slurm; tests/cluster starts one",
-    r"(srun|sbatch|scancel|export) |DDP_VISIBLE_DEVICES=": "tests/cluster runs these",
+    r"export GLOO_SOCKET_IFNAME=|DDP_VISIBLE_DEVICES=": "it needs GPUs; tests/cluster has virtual ones",
     r"migrate-ddp migrate COPY ": "it is a pattern for other people's repositories",
     r"MIGRATE_DDP_VIRTUAL_GPU_ROUNDING=": "the tests of virtual GPUs run that mode",
     r"python (-m )?benchmarks\b": "it is a benchmark",

@@ -51,6 +51,7 @@ def test_a_job_on_two_nodes_is_preempted_and_resumes_to_the_originals_result(mig
     output("scancel", "--signal=USR1", job)
     wait_until(is_over, log.read_text)
     assert (migrated / "last.pt").exists() and not (migrated / "final.pt").exists(), log.read_text()
+    assert "User defined signal" not in log.read_text()  # which is how srun reports a killed torchrun
     job = submit()
     wait_until(is_over, log.read_text)
     assert "JobState=COMPLETED" in output("scontrol", "show", "job", job), log.read_text()

@@ -1,9 +1,12 @@
+import re
+
 import pytest
 from torch.distributed.run import get_args_parser
 
 from codemods import engine
 from codemods.options import Options
 from codemods.rules.ddp.launching.torchrun import confuses_torchrun
+from tests.app.test_docs import blocks
 from tests.ddp.test_entry_points import script
 from tests.helpers import rewritten
 
@@ -287,3 +290,12 @@ def test_commands_without_the_flag_get_one_note():
     findings, (note,) = left("python train.py\npython train.py\npython train.py\n", FLAG)
     assert not findings
     assert "like 2 more" in note and "`DDP_VISIBLE_DEVICES=0,1,2,3 bash run.sh`" in note
+
+
+def test_the_manuals_job_scripts_are_what_the_fix_writes():
+    shown = blocks("clusters.md", "slurm")
+    assert len(shown) == 3
+    for text in shown:
+        plain = re.sub(r"(env PET|torchrun).*\s(?=train\.py)", "python ", text, flags=re.DOTALL)
+        assert plain != text
+        assert launched(plain) == text
