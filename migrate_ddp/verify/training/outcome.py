@@ -33,7 +33,8 @@ class Outcome:
 
     def __post_init__(self) -> None:
         original = self.original
-        self.steps = compare(original, self.branch, self.repeats, on_one_device=not original.all("split"))
+        is_excused = not (original.all("split") or self.branch.is_for_one_gpu)
+        self.steps = compare(original, self.branch, self.repeats, on_one_device=is_excused)
         self.gaps += self.steps.gaps.values()
         if self.steps.difference:
             (self.certain if self.steps.is_certain else self.doubtful).append(self.steps.difference)
@@ -49,6 +50,7 @@ class Outcome:
     def is_unalignable(self) -> bool:
         """One GPU draws a model's noise for a whole batch, where several draw it for a chunk each."""
         whole = not self.original.all("split") and self.original.draws_in_model
+        whole &= not self.request.same_draws
         return whole and bool(self.doubtful) and not self.certain
 
     @property

@@ -38,6 +38,8 @@ class Request:
     """Pinned, and each rank of the branch holds just its part of a batch."""
     batch_sizes: tuple[int, ...] = ()
     without_dropout: bool = False
+    same_draws: bool = False
+    """In a model, every sample gets the same random numbers."""
     batch_norm_chunks: tuple[list[int], ...] = ()
 
 
