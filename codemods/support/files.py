@@ -7,11 +7,13 @@ import builtins
 import os
 import shutil
 import tempfile
-from contextlib import suppress
-from typing import Any, Callable
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, Callable, Iterator
 
+from .checkpoints import _replacing
 from .effects import _run_alone, barrier, once
-from .job import _in_lockstep, _Job, is_distributed, rank
+from .exchange import _exchange
+from .job import _in_lockstep, _Job, _own_error, is_distributed, rank
 
 
 class _File:
@@ -21,17 +23,30 @@ class _File:
         vars(self).update(_file=file, _finish=[finish], name=name)
 
     def close(self) -> None:
-        self._file.close()
+        try:
+            self._file.close()
+        except OSError as error:
+            self._fail(error)
+            raise
         if self._finish:
             self._finish.pop()()
+
+    def _fail(self, error: Any) -> None:
+        """The other ranks get an error of the disk. Any other may be this rank's alone, so nobody waits."""
+        finish = self._finish.pop() if self._finish else None
+        if finish is barrier and isinstance(error, OSError) and error is _own_error() and _in_lockstep():
+            _exchange("a file", error=error)
 
     def __enter__(self) -> _File:
         return self
 
-    def __exit__(self, failure: Any, *_: Any) -> None:
-        if failure is not None:  # perhaps on this rank alone, which must then wait for nobody
-            self._finish.clear()
-        self.close()
+    def __exit__(self, _: Any, error: Any, traceback: Any) -> None:
+        try:
+            if error is not None:
+                self._fail(error)
+        finally:
+            with suppress(*(OSError,) if error else ()):  # the disk is still full
+                self.close()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._file, name)
@@ -91,6 +106,17 @@ def open_once(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         )
 
     return _open_on_rank_zero(file, lambda: builtins.open(file, mode, *args, **kwargs), stand_in)
+
+
+@contextmanager
+def open_checkpoint(file: Any, mode: str = "wb") -> Iterator[Any]:
+    """Like open_once. Whatever interrupts the block, the file is the whole old one or the whole new one."""
+    with ExitStack() as drafts:
+        is_path = is_distributed() and isinstance(file, (str, os.PathLike))
+        draft = drafts.enter_context(_replacing(file)) if is_path and rank() == 0 else file
+        with open_once(draft, mode) as opened:
+            yield opened
+    barrier()
 
 
 def open_with(opener: Callable[..., Any], path: Any, /, *args: Any, **kwargs: Any) -> Any:

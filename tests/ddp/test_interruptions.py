@@ -90,6 +90,20 @@ WORKER_DIES = """
     finally:
         save(2)
 """
+FULL_DISK = """
+    for text in "short", "long" * 10**5:
+        try:
+            with open("/dev/full", "w") as file:
+                file.write(text)
+        except OSError as error:
+            print(error.errno)
+            train_step(0)
+    save(2)
+"""
+SAVES_TO_AN_OPEN_FILE = """
+    with open("last.pt", "wb") as file:
+        torch.save({"step": 2, "extra": Slow()}, file)
+"""
 FALLBACK = "torch.autograd.grad(model(torch.ones(2, 4).double()).sum(), model.parameters())\n"
 SLOW_SAVE = "train_step(0)\nsave(2, Slow())"
 # The program, and what strikes: the places, the error or the signal, and the ranks.
@@ -104,6 +118,9 @@ JOBS = {
     "handler": (HANDLER_SAVES, "forward,end SIGTERM 0,1"),
     "handler in a long pause": (HANDLER_SAVES, "step SIGTERM 0,1"),
     "flag": (SETS_A_FLAG, "forward SIGUSR1 1"),
+    "full disk": (FULL_DISK, "nowhere memory 0"),
+    "open file": (SAVES_TO_AN_OPEN_FILE, "nowhere memory 0"),
+    "killed with an open file": (SAVES_TO_AN_OPEN_FILE, "save SIGKILL 0"),
     "terminated in a save": (SLOW_SAVE, "save SIGTERM 0"),
     "killed in a save": (SLOW_SAVE, "save SIGKILL 0"),
     "links": ("save(2)", "nowhere memory 0"),
@@ -162,6 +179,8 @@ def test_all_ranks_skip_the_batch_on_which_one_ran_out_of_memory(root, name):
         ("handler", "saving\n"),
         ("handler in a long pause", "saving\n"),
         ("flag", ""),
+        ("full disk", "28\n28\n"),
+        ("open file", ""),
     ],
 )
 def test_the_script_saves_once_and_ends_well(root, name, printed):
@@ -175,8 +194,9 @@ def test_rank_zero_saves_before_the_job_fails(root, name):
     assert codes[0] != 0 and saved["step"] == 2
 
 
-def test_a_save_that_is_killed_leaves_the_old_checkpoint(root):
-    codes, _, saved = outcome(root / "killed in a save")
+@pytest.mark.parametrize("name", ["killed in a save", "killed with an open file"])
+def test_a_save_that_is_killed_leaves_the_old_checkpoint(root, name):
+    codes, _, saved = outcome(root / name)
     assert codes[0] == -signal.SIGKILL and saved["step"] == -1
 
 

@@ -30,7 +30,7 @@ from codemods.rules.ddp.scripts.entry_points import entry_points
 
 _ANY_ERROR = re.compile(r"\b(Base)?Exception\b")
 _OUT_OF_MEMORY = re.compile(r"\bRuntimeError\b|MemoryError\b")
-_WRITES = words("save once open_once open_with")
+_WRITES = words("save once open_once open_checkpoint open_with")
 
 
 def _find(project: Project) -> Iterator[Diagnosis]:

@@ -68,7 +68,8 @@ def _opened_once(project: Project, call: ast.Call, is_method: bool) -> Change:
     user = None if is_apart else _only_user(call)
     if user and all(last_name(other.func) in _PURE for other in within(user, ast.Call) if other is not user):
         return deferred(user, "once", FAULT)
-    edits = list(renamed(call.func, "open_atomically" if is_apart else "open_once", FAULT).edits)
+    helper = "open_checkpoint" if _holds_a_checkpoint(call) and not is_method else "open_once"
+    edits = list(renamed(call.func, "open_atomically" if is_apart else helper, FAULT).edits)
     if is_method and isinstance(call.func, ast.Attribute):
         edits.append(AddArgument(call, (call.func.value,), 0))
     if user:
@@ -76,6 +77,17 @@ def _opened_once(project: Project, call: ast.Call, is_method: bool) -> Change:
     if not is_apart:
         edits += _closing(call)
     return Change(call, FAULT, tuple(edits))
+
+
+def _holds_a_checkpoint(call: ast.Call) -> bool:
+    """`with open(path, "wb") as file: torch.save(state, file)`, and nothing else in the block."""
+    item = parent(call)
+    if not (isinstance(item, ast.withitem) and isinstance(item.optional_vars, ast.Name)):
+        return False
+    if len(call.args) != 2 or call.keywords or string(call.args[1]) != "wb":
+        return False
+    statements = (getattr(it, "value", None) for it in getattr(parent(item), "body", ()))
+    return all(isinstance(it, ast.Call) and last_name(it.func) in ("save", "dump") for it in statements)
 
 
 def _closing(call: ast.Call) -> Iterator[Insert]:

@@ -13,6 +13,7 @@ import time
 from contextlib import suppress
 from typing import Any, NoReturn
 
+from ..hooks import Function, wrap
 from ..terminal import offer_terminal
 
 REQUEST = json.loads(os.environ["MIGRATE_DDP_TRAINING"])
@@ -44,10 +45,25 @@ def in_program() -> bool:
 
 def start() -> None:
     if in_program():
-        # torchrun ends the other ranks in this way, once one has given up waiting.
-        faulthandler.register(signal.SIGTERM, _STACKS, chain=True)
+        _dump_stacks_on_sigterm()
+        wrap(signal, "signal", _set_handler)
         offer_terminal()
     sys.addaudithook(_note_writing)
+
+
+def _dump_stacks_on_sigterm() -> None:
+    """torchrun ends the other ranks in this way, once one has given up waiting."""
+    faulthandler.register(signal.SIGTERM, _STACKS, chain=True)
+
+
+def _set_handler(set_handler: Function, signalnum: int, handler: Any) -> Any:
+    if signalnum != signal.SIGTERM or not in_program():
+        return set_handler(signalnum, handler)
+    faulthandler.unregister(signal.SIGTERM)
+    try:
+        return set_handler(signalnum, handler)
+    finally:
+        _dump_stacks_on_sigterm()
 
 
 def write(event: str, **fields: Any) -> None:
