@@ -1,5 +1,6 @@
 """Where a migration's commits go: onto a new branch, or in place of those that an earlier run made."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from itertools import count
@@ -121,6 +122,14 @@ class RebuiltBranch(NewBranch):
             f"the branch {self.name} {cause}, so it is left as it is. Decisions are kept: from the original "
             "branch, build another with `migrate-ddp review --branch NAME`, and cherry-pick your commits."
         )
+
+
+def latest(repository: Repository, name: str) -> str:
+    """Of NAME, NAME-2 and so on, the branch that the tool made last."""
+    spares = (it for it in repository.branches() if re.fullmatch(rf"{re.escape(name)}(-\d+)?", it))
+    builds = {it: repository.branch_records(it) / "builds.json" for it in spares}
+    made = [it for it in builds if builds[it].exists()]
+    return max(made, key=lambda it: builds[it].stat().st_mtime_ns, default=name)
 
 
 def build_of(repository: Repository, name: str) -> Build | None:

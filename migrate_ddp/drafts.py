@@ -9,7 +9,7 @@ from codemods.results import Finding, Note, Problem, Rewrite, Step
 from codemods.rules import RULES
 from codemods.rules.ddp.sharding import RULE as SHARDING
 from migrate_ddp import analysis, settings
-from migrate_ddp.branches import NewBranch
+from migrate_ddp.branches import NewBranch, SpareBranch
 from migrate_ddp.decisions import Decisions
 from migrate_ddp.interpreter import Interpreter
 from migrate_ddp.report.model import Change, Verification
@@ -62,7 +62,7 @@ def prepare(
     destination: NewBranch | None = None,
     decisions: Decisions | None = None,
 ) -> Draft:
-    destination = destination or NewBranch(repository, chosen.branch)
+    destination = destination or SpareBranch(repository, chosen.branch)
     destination.require_possible()
     if chosen.run:
         Command.parse(

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from migrate_ddp import analysis, drafts, interpreter, scratch, strategies
+from migrate_ddp.branches import latest
 from migrate_ddp.discovery import Sources
 from migrate_ddp.drafts import Draft
 from migrate_ddp.errors import Refusal
@@ -48,6 +49,8 @@ def migrate(job: Job, verify: bool = True, draft: Draft | None = None) -> Report
                 "--no-verify was given." if draft.tip else "Nothing changed."
             )
         draft = draft.published(verification)
+        # A run that made no branch must not replace the report of one that an earlier run made.
+        kind = "migrate" if draft.branch or not repository.branch_tip(job.settings.branch) else "unchanged"
         sources = repository.sources(draft.tip or draft.base)
         ways = _ways(job, sources, draft.entry_points, checks)
         lines = CheckoutLines(repository.project, sources.files)
@@ -62,7 +65,7 @@ def migrate(job: Job, verify: bool = True, draft: Draft | None = None) -> Report
             launch_commands=_launch_commands(ways, job.settings),
             verification=verification,
             notes=_notes(repository, sandbox, verification),
-            folder=str(repository.report_folder(draft.branch or job.settings.branch, "migrate")),
+            folder=str(repository.report_folder(draft.branch or job.settings.branch, kind)),
             verify_commands=_verify_commands(job, draft.branch or "", ways, verification),
             withheld=draft.withheld,
             checked_out=bool(draft.branch and repository.checkouts_of(draft.branch)),
@@ -104,7 +107,10 @@ def verify(job: Job, base_name: str | None) -> Report:
             problems=lines.of(left.problems),
             launch_commands=_launch_commands(ways, job.settings),
             verification=verification,
-            notes=_notes(repository, sandbox, verification),
+            notes=(
+                *_history_notes(repository, base, commit, verification),
+                *_notes(repository, sandbox, verification),
+            ),
             folder=str(repository.report_folder(branch, "verify")),
             verify_commands=_verify_commands(job, branch, ways, verification),
             out_of_scope=lines.of(left.notes),
@@ -134,7 +140,8 @@ def _launch_commands(ways: dict[str, Way], settings: Settings) -> tuple[str, ...
 
 def _verify_commands(job: Job, branch: str, ways: dict[str, Way], done: Verification) -> tuple[str, ...]:
     start = ["migrate-ddp", "verify", str(job.repository.project)]
-    start += ["--branch", branch] if branch != Settings.branch else []
+    is_found = branch == latest(job.repository, Settings.branch) and job.settings.branch == Settings.branch
+    start += [] if is_found else ["--branch", branch]
     start += ["--gpus", str(job.settings.gpus)] if job.settings.gpus != Settings.gpus else []
     start += ["--launcher", job.settings.launcher] if job.settings.launcher else []
     start += [f"--{it.replace('_', '-')}" for it in PERMISSIONS if getattr(job.settings, it)]
@@ -143,6 +150,17 @@ def _verify_commands(job: Job, branch: str, ways: dict[str, Way], done: Verifica
     compared = done.training.script if done.training else ""
     calls = (way.command(()) for path, way in ways.items() if path != compared)
     return tuple(shlex.join([*start, "--run", f"{call} ARGS"]) for call in calls)
+
+
+def _history_notes(repository: Repository, base: str, commit: str, done: Verification) -> Iterator[str]:
+    if newer := int(repository.git("rev-list", "--count", "HEAD", f"^{base}", f"^{commit}")):
+        yield (
+            f"HEAD has {count(newer, 'commit')} that neither side of this comparison has. "
+            "Run `migrate-ddp migrate` again to include them."
+        )
+    subjects = repository.git("log", "--no-show-signature", "--format=%s", f"{base}..{commit}")
+    if "[verification failed]" in subjects and done.verdict in ("passed", "partly verified"):
+        yield "This verdict replaces the failure that a commit of the branch still records."
 
 
 def _notes(repository: Repository, sandbox: Sandbox, done: Verification) -> tuple[str, ...]:

@@ -17,7 +17,6 @@ from migrate_ddp.batch import clones, gpus
 from migrate_ddp.batch.pool import Step
 from migrate_ddp.batch.results import Result
 from migrate_ddp.batch.targets import Target
-from migrate_ddp.branches import SpareBranch
 from migrate_ddp.decisions import Decisions
 from migrate_ddp.errors import Refusal
 from migrate_ddp.git_command import without_credentials
@@ -90,11 +89,14 @@ class Plan:
                 records.write(file, record | {"result": asdict(result), "shared": wish})
         if result.branch and record.get("commit") not in (None, repository.branch_tip(result.branch)):
             return result.of_moved_branch()
+        if result.branch and result.verdict == "failed":
+            later = repository.report_folder(result.branch, "verify") / "report.json"
+            if later.exists() and later.stat().st_mtime > file.stat().st_mtime:
+                return result.of_later_verification(json.loads(later.read_bytes()), record.get("commit"))
         return result
 
     def _afresh(self, job: Job, verify: bool, tell: Tell) -> Report:
-        destination = SpareBranch(job.repository, job.settings.branch)
-        draft = drafts.prepare(job.repository, job.settings, job.interpreter, destination)
+        draft = drafts.prepare(job.repository, job.settings, job.interpreter)
         if not (verify and draft.tip) or job.settings.launcher:
             return pipeline.migrate(job, verify, draft)
         with gpus.reserved(job.settings.gpus, job.interpreter, self.state, tell):

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from codemods.results import Finding, Note, Problem, Rewrite
 from migrate_ddp.report.model import Report
@@ -70,7 +70,7 @@ class Result:
     def of_report(self, report: Report) -> "Result":
         verification, machine = report.verification, report.verification.machine
         reasons = [f"{test.name}: {test.effect}" for test in report.failing_tests]
-        reasons += [f"{start.path}: {start_failure(start)}" for start in report.failing_starts]
+        reasons += [f"{start_failure(start)} ({start.path})" for start in report.failing_starts]
         doubts = [it for it in verification.evidence if it.verdict != "passed" and report.branch]
         outcome: Outcome = (
             "verified" if verification.verdict == "passed" else _unverified(report.training_scripts)
@@ -105,6 +105,18 @@ class Result:
             self, outcome=outcome, verdict="not verified", gpus=None, reasons=[reason, *self.reasons]
         )
 
+    def of_later_verification(self, stored: dict[str, Any], commit: str | None) -> "Result":
+        """A pass that `verify` has stored for the same commit replaces a failure."""
+        if stored["commit"] != commit or stored["verdict"] not in ("passed", "partly verified"):
+            return self
+        outcome: Outcome = "verified" if stored["verdict"] == "passed" else _unverified(self.training_scripts)
+        return replace(
+            self,
+            outcome="needs a hand" if stored["needs_a_hand"] else outcome,
+            verdict=stored["verdict"],
+            reasons=[f"A later `verify` replaced the failure in this report: see {stored['folder']}."],
+        )
+
     def of_survey(self, rewrite: Rewrite) -> "Result":
         outcome: Outcome = "would be converted" if rewrite.training_scripts else "would be fixed"
         if rewrite.remaining or rewrite.problems:
@@ -129,7 +141,7 @@ class Result:
         return replace(
             self,
             outcome=outcome,
-            reasons=[*reasons, *(f"{place(item)}: {description(item)}" for item in items)][:_MOST_REASONS],
+            reasons=[*reasons, *(f"{description(item)} ({place(item)})" for item in items)][:_MOST_REASONS],
             fixed=dict(Counter(finding.rule for finding in fixed)),
             remaining=dict(Counter(finding.rule for finding in remaining)),
             problems=len(problems),
@@ -142,7 +154,7 @@ def _unverified(training_scripts: Sequence[str]) -> Outcome:
 
 def _kept(notes: Sequence[Note]) -> list[str]:
     """Why a repository that has a DataParallel was not converted."""
-    return [f"{place(note)}: {note.message}" for note in notes if "DataParallel" in note.message][:1]
+    return [f"{note.message} ({place(note)})" for note in notes if "DataParallel" in note.message][:1]
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import shutil
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -112,7 +113,7 @@ def verify(repo: str, python: str | None, form: str, base: str | None, **overrid
     Exits with 2 if nothing could be verified, or not the training that --run asks for.
     Verification runs the project's code.
     """
-    job = open_job(repo, python, overrides)
+    job = open_migration(repo, python, overrides)
     from migrate_ddp import pipeline
 
     report = pipeline.verify(job, base)
@@ -163,6 +164,15 @@ def open_job(repo: str, python: str | None, overrides: dict[str, Any]) -> "Job":
             folder = repository.clone(repo)
     opened = repository.Repository(folder)
     return pipeline.Job(opened, settings.load(opened.project, overrides), chosen, progress.shown)
+
+
+def open_migration(repo: str, python: str | None, overrides: dict[str, Any]) -> "Job":
+    """For a branch that exists: the one that --branch names, or else the latest."""
+    job = open_job(repo, python, overrides)
+    from migrate_ddp.branches import latest
+
+    name = overrides["branch"] or latest(job.repository, job.settings.branch)
+    return replace(job, settings=replace(job.settings, branch=name))
 
 
 def present(report: "Report", form: str) -> None:

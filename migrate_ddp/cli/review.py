@@ -20,7 +20,7 @@ def review(repo: str, form: str, no_verify: bool, push: bool, pr: bool, **overri
     Verification runs the project's code.
     """
     given = {name for name, value in overrides.items() if value not in (None, ())}
-    job = branch.open_job(repo, overrides.pop("python"), overrides)
+    job = branch.open_migration(repo, overrides.pop("python"), overrides)
     share = sharing.prepare(job.repository, push, pr, rebuilt=True)
     from migrate_ddp import review as reviewing
 

@@ -56,11 +56,21 @@ def test_the_report_is_stored_and_starts_with_what_is_left(project):
 @pytest.mark.parametrize("existing", ["migrate-ddp", "migrate-ddp/old"])
 def test_an_existing_branch_is_never_overwritten(project, existing):
     git(commit(project, {"loss.py": BROKEN}), "branch", existing)
-    result = cli("migrate", project)
-    assert result.exit_code == 2
-    assert "--branch" in result.stderr
+    status, report = report_of("migrate", project)
+    assert (status, report["branch"]) == (0, "migrate-ddp-2")
     assert git(project, "rev-parse", existing) == git(project, "rev-parse", "main")
-    assert cli("migrate", project, "--branch", "lab/ddp").exit_code == 0
+    assert report_of("migrate", project, "--branch", "lab/ddp")[1]["branch"] == "lab/ddp"
+
+
+def test_a_second_try_takes_the_next_name_and_verify_finds_it(project):
+    cli("migrate", commit(project, {"loss.py": BROKEN}), "--no-verify")
+    commit(project, {"notes.txt": "first"})
+    assert report_of("migrate", project, "--test", "grep data loss.py")[1]["verdict"] == "failed"
+    commit(project, {"notes.txt": "second"})
+    _, report = report_of("verify", project, "--test", "python -c 'import loss'")
+    assert report["branch"] == "migrate-ddp-2"
+    assert "HEAD has 1 commit that neither side" in report["notes"][0]
+    assert "replaces the failure" in report["notes"][-1], report["verification"]
 
 
 def test_a_failed_verification_leaves_a_marked_branch(project):

@@ -20,9 +20,12 @@ class Migration:
     step: int = 0
     says: str = ""
     by_tool: bool = False
+    ending: str = ""
+    """Code that both programs end with."""
 
     def commit_to(self, folder):
         files = {name: (PROGRAMS / f"{name}.py").read_text() for name in ("original", "textbook", "parts")}
+        files |= {name: files[name] + self.ending for name in ("original", "textbook")}
         files = _edited(files, self.both)
         base = {"train.py": files["original"], "parts.py": files["parts"]}
         if self.by_tool:
@@ -329,5 +332,77 @@ WRONG = {
             "import os\n        generator = torch.Generator().manual_seed(int(os.environ['RANK']))",
         ),
         by_tool=True,
+    ),
+}
+
+RESULTS = """
+import json, pickle, shutil, sqlite3, uuid
+import numpy as np
+scores = val_set.inputs @ net.body[0].weight.detach().cpu().T
+if {first}:
+    with open("submission.csv", "w") as table:
+        table.write("id,label,confidence\\n")
+        for index, row in enumerate(scores):
+            table.write(f"{{index}},{{int(row.argmax())}},{{row.max():.5f}}\\n")
+    np.save("features.npy", scores.numpy())
+    np.savez_compressed("bank.npz", keys=scores.numpy(), labels=val_set.labels.numpy())
+    np.savetxt("ranking.txt", scores[:, 0].argsort().numpy(), "%d")
+    with open("detections.json", "w") as file:
+        json.dump([dict(box=row[:4].tolist()) for row in scores], file)
+    with open("history.pkl", "wb") as file:
+        pickle.dump(scores[:, 1].tolist(), file)
+    with open("records.db", "wb") as file:
+        file.write(bytes(range(1, 200)) * len(scores) + bytes(10**5))
+    state = dict(epoch=epoch, best_acc=float(scores.abs().mean()), queue=torch.arange(12), seen=[1, 2])
+    torch.save(state, "checkpoints/state.pt")
+    shutil.copyfile("checkpoints/last.pt", "checkpoints/best.pt")
+    os.mkdir(folder := f"run-{{uuid.uuid4()}}")
+    with open(f"{{folder}}/done", "w") as file:
+        file.write("done")
+"""
+ON_RANK_ZERO = RESULTS.format(first="globals().get('rank', 0) == 0")
+RIGHT["textbook, files of results"] = Migration(ending=ON_RANK_ZERO)
+RIGHT["tool, files of results"] = Migration(ending=RESULTS.format(first="True"), by_tool=True)
+
+
+def wrong_result(says, old, new, step=0):
+    return Migration(after=((old, new),), kind="file", step=step, says=says, ending=ON_RANK_ZERO)
+
+
+LAST_SAVE = "if rank == 0:\n        torch.save(model"
+WRONG |= {
+    "half the rows of a table": wrong_result("6 lines", "enumerate(scores)", "enumerate(scores[::2])"),
+    "rows in the ranks' order": wrong_result(
+        "For label", "enumerate(scores)", "enumerate([*scores[::2], *scores[1::2]])"
+    ),
+    "half an array": wrong_result("shape (6, 16)", '.npy", scores', '.npy", scores[::2]'),
+    "an array in another order": wrong_result("other values", '.npy", scores', '.npy", scores.flip(0)'),
+    "padded labels in an archive": wrong_result(
+        "labels has the shape", "labels=val_set.labels.", "labels=val_set.labels[[*range(12), 0]]."
+    ),
+    "another ranking": wrong_result("column 1", "scores[:, 0].argsort()", "scores[:, 0].flip(0).argsort()"),
+    "half the detections": wrong_result("24 values", "for row in scores]", "for row in scores[:6]]"),
+    "half a pickle": wrong_result("shape (6,)", "scores[:, 1]", "scores[::2, 1]"),
+    "twice the records": wrong_result("bytes of data", "* len(scores)", "* world * len(scores)"),
+    "another epoch in a checkpoint": wrong_result("Its epoch", "epoch=epoch", "epoch=epoch + 1", step=6),
+    "one rank's accuracy in a checkpoint": wrong_result(
+        "best_acc", "scores.abs()", "scores[::2].abs()", step=6
+    ),
+    "another queue in a checkpoint": wrong_result("Its queue", "arange(12)", "arange(12) // world", step=6),
+    "a longer list in a checkpoint": wrong_result("more items", "seen=[1, 2]", "seen=[1, 2] * world", step=6),
+    "no checkpoint after the first epoch": wrong(
+        "file", 3, "last saved after step 3", (LAST_SAVE, LAST_SAVE.replace("rank", "rank + epoch"))
+    ),
+    "no log after the first epoch": wrong(
+        "file", 0, "1 lines", ("if rank == 0:\n        with", "if rank + epoch == 0:\n        with")
+    ),
+    "one rank stops early": wrong(
+        "crash",
+        4,
+        "Rank 1 left early",
+        (
+            "    sampler.set_epoch(epoch)\n",
+            "    sampler.set_epoch(epoch)\n    if rank and epoch:\n        break\n",
+        ),
     ),
 }

@@ -1,28 +1,53 @@
 """Compares what two runs gave to torch.save."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 
 from migrate_ddp.report.model import Difference
 from migrate_ddp.report.wording import some
 from migrate_ddp.verify.tensors import Tolerance, distance
+from migrate_ddp.verify.training import batches
 from migrate_ddp.verify.training.texts import kind_of_file
 from migrate_ddp.verify.training.traces import Event, Trace
 
 _PREFIX = "The wrapper's `module.` prefix was added or dropped, so old and new checkpoints do not mix."
+_DECISION = "The choice of the best checkpoint rests on one rank's samples, or on another schedule."
+_FINE = 1e-3
 
 
 def differences(
     original: Trace, branch: Trace, repeats: Sequence[Trace], precision: float | None
 ) -> Iterator[Difference]:
-    found, *repeated = map(_by_file_and_step, (branch, *repeats))
-    for key, event in _by_file_and_step(original).items():
-        old = event["contents"]
+    expected, found, *repeated = map(_by_file_and_step, (original, branch, *repeats))
+    is_sharded = batches.is_sharded(original, branch)
+    for key, event in expected.items():
+        old = {
+            entry: it if _is_compared(entry, it, precision, is_sharded) else None
+            for entry, it in event["contents"].items()
+        }
         again = [it[key]["contents"] for it in repeated if key in it]
         tolerance = None if precision is None else Tolerance.measured(old, again, precision)
         if key in found and (fault := _fault(old, found[key]["contents"], tolerance)):
             yield Difference("file", event["step"], original.relative(event["path"]), *fault)
             return
+    last, last_found, *last_repeated = (dict(it.keys()) for it in (expected, found, *repeated))
+    for name, step in last.items() if precision and precision <= _FINE else ():
+        if last_found.get(name, step) != step and all(it.get(name) == step for it in last_repeated):
+            detail = (
+                f"It was last saved after step {last_found[name]}, and in the original after step {step}."
+            )
+            subject = original.relative(expected[name, step]["path"])
+            yield Difference("file", min(step, last_found[name]), subject, detail, _DECISION)
+            return
+
+
+def _is_compared(entry: str, sketch: Event | None, precision: float | None, is_sharded: bool) -> bool:
+    """A single figure may tip over with a prediction, and a training loss may be that of rank 0's samples."""
+    if not sketch or (sketch["eps"] and sketch["shape"]):
+        return True
+    is_own = is_sharded and re.search("loss|train", entry, re.I) and not re.search("val|test", entry, re.I)
+    return precision is not None and precision <= _FINE and not is_own
 
 
 def _by_file_and_step(trace: Trace) -> dict[tuple[str, int], Event]:
@@ -34,7 +59,9 @@ def _fault(old: Event, new: Event, tolerance: Tolerance | None) -> tuple[str, st
         if added := [entry for entry in new if entry not in old]:
             return f"It lacks {some(lost, 2)}, and has {some(added, 2)} instead.", _PREFIX
         return f"It lacks {some(lost, 2)}.", ""
+    if longer := [entry for entry in new if entry not in old and entry.rpartition("/")[2].isdigit()]:
+        return f"It has more items: {some(longer, 2)}.", ""
     for entry, it in old.items():
-        if tolerance and it and it["eps"] and distance(it, new[entry]) > tolerance.allows(entry, it):
+        if tolerance and it and distance(it, new[entry]) > tolerance.allows(entry, it):
             return f"Its {entry} holds other values.", "It is saved from another model, or at another moment."
     return None

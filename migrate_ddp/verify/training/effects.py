@@ -5,10 +5,12 @@ from dataclasses import dataclass, field
 
 from migrate_ddp.report.model import Difference, DifferenceKind
 from migrate_ddp.report.wording import count, some
-from migrate_ddp.verify.training import batches, texts
+from migrate_ddp.verify.training import batches, binaries, tables, texts
+from migrate_ddp.verify.training.binaries import Binary
 from migrate_ddp.verify.training.traces import Trace
 
 _ONCE = "Only rank 0 should do this."
+_PART = "It holds one rank's samples, or the ranks' results in another order."
 
 
 @dataclass
@@ -29,13 +31,18 @@ def compare(original: Trace, branch: Trace, precision: float | None) -> Effects:
     pairs = _check_names(original, branch, effects)
     printed = "", "".join(original.first.printed), "".join(branch.first.printed)
     contents = [(name, original.files[name], branch.files[twin]) for name, twin in pairs]
+    checkpoints = {original.relative(it["path"]) for it in original.all("save")}
     for name, expected, found in [printed, *contents]:
-        if expected is not None and found is not None:
+        if isinstance(expected, str) and isinstance(found, str):
             _check_lines(name, expected, found, effects)
             if precision is not None:
                 _check_figures(
                     name, expected, found, precision, batches.is_sharded(original, branch), effects
                 )
+            if name and precision and (detail := tables.first_difference(name, expected, found, precision)):
+                effects.figures.append(Difference("file", 0, name, detail, _PART))
+        elif name not in checkpoints and "tfevents" not in name:
+            _check_binary(name, expected, found, precision, effects)
     _check_evaluation(original, branch, precision, effects)
     if outside := sorted({it["path"] for it in branch.all("save") if not it["path"].startswith(branch.root)}):
         effects.gaps.append(f"The runs shared {some(outside, 2)}, which lies outside their copies.")
@@ -119,10 +126,28 @@ def _check_names(original: Trace, branch: Trace, effects: Effects) -> list[tuple
 
 def _check_lines(name: str, expected: str, found: str, effects: Effects) -> None:
     before, after = texts.patterns(expected), texts.patterns(found)
-    doubled = [line for line in before if after[line] > before[line]]
-    if name and doubled and after.total() > before.total():
-        detail = f'It has {after[doubled[0]]} lines like "{doubled[0][:100]}", and had {before[doubled[0]]}.'
-        effects.doubtful.append(Difference("file", 0, name, detail, _ONCE))
+    fewer, more = sorted((before, after), key=Counter.total)
+    changed = [line for line in more - fewer if line in before]
+    if name and changed and more.total() > fewer.total():
+        detail = f'It has {after[changed[0]]} lines like "{changed[0][:100]}", and had {before[changed[0]]}.'
+        effects.doubtful.append(Difference("file", 0, name, detail, _ONCE if more is after else _PART))
+
+
+def _check_binary(
+    name: str, expected: str | Binary, found: str | Binary, precision: float | None, effects: Effects
+) -> None:
+    if isinstance(expected, str) or isinstance(found, str):
+        effects.doubtful.append(Difference("file", 0, name, "It is text or empty on one side alone.", _PART))
+    elif expected.digest == found.digest:
+        return
+    elif detail := binaries.fault(expected, found):
+        cause = _ONCE if found.filled > expected.filled else _PART
+        effects.doubtful.append(Difference("file", 0, name, detail, cause))
+    elif precision and (detail := binaries.other_values(expected, found, precision)):
+        effects.figures.append(Difference("file", 0, name, detail, _PART))
+    elif not expected.is_understood:
+        gap = f"{texts.kind_of_file(name)} has other bytes, in a format whose values cannot be compared."
+        effects.gaps += [gap] * (gap not in effects.gaps)
 
 
 def _check_figures(

@@ -7,7 +7,7 @@ from migrate_ddp.report.wording import count, some
 from migrate_ddp.verify.training import checkpoints, effects
 from migrate_ddp.verify.training.runs import Request
 from migrate_ddp.verify.training.steps import Steps, compare
-from migrate_ddp.verify.training.traces import Trace
+from migrate_ddp.verify.training.traces import AFTERMATH, Trace
 
 BEYOND_ROUNDING = 1e-3
 # Beyond this a prediction may tip over, and an accuracy with it.
@@ -65,10 +65,17 @@ class Outcome:
         if not original.finished and done >= len(original.first.steps):
             return
         if not branch.stalled:
-            self.certain.append(Difference("crash", done + 1, "", f"The branch failed: {branch.error}"))
+            cause = branch.early_exit if AFTERMATH.search(branch.error) else ""
+            self.certain.append(
+                Difference("crash", done + 1, "", f"The branch failed: {branch.error}", cause)
+            )
         elif original.seconds < self.timeout / 2:
             cause = "A rank waits in a collective that another never joins: look at what only some ranks run."
-            self.certain.append(Difference("hang", done + 1, "", f"It was ended: {branch.positions}.", cause))
+            self.certain.append(
+                Difference(
+                    "hang", done + 1, "", f"It was ended: {branch.positions}.", branch.early_exit or cause
+                )
+            )
         else:
             self.gaps.append(f"The branch ran out of time (--timeout) after step {done}.")
 

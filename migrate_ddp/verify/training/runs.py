@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from migrate_ddp.verify.sandbox import Sandbox
+from migrate_ddp.verify.training import binaries
 from migrate_ddp.verify.training.command import Command
 from migrate_ddp.verify.training.traces import Rank, Trace
 
@@ -107,12 +108,13 @@ class Runner:
             "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads)),
         }
 
-    def _written(self) -> dict[str, str | None]:
+    def _written(self) -> dict[str, str | binaries.Binary]:
         began = self.sandbox.started.stat().st_ctime_ns if self.sandbox.started.exists() else float("inf")
-        return {name: _text_of(path) for name, path in self.sandbox.copy.written_since(began)}
+        return {name: _content_of(path) for name, path in self.sandbox.copy.written_since(began)}
 
 
-def _text_of(path: Path) -> str | None:
+def _content_of(path: Path) -> str | binaries.Binary:
     with path.open("rb") as file:
         content = file.read(_MOST_TEXT_BYTES + 1)
-    return None if len(content) > _MOST_TEXT_BYTES or b"\0" in content else content.decode(errors="replace")
+    is_binary = len(content) > _MOST_TEXT_BYTES or b"\0" in content or content.startswith((b"\x80", b"\x93"))
+    return binaries.read(path) if is_binary else content.decode(errors="replace")

@@ -45,6 +45,10 @@ def _cleaned(text: str) -> str:
     return _WARNING.sub("", _ESCAPE.sub("", text).replace("\r\n", "\n"))
 
 
+def is_metric(label: str) -> bool:
+    return bool(_METRIC.search(" ".join(label.split()[-2:]))) and not _TIMING.search(label)
+
+
 def pattern(line: str) -> str:
     return " ".join(re.sub(r"[-+]?\d[\d.]*(?:[eE][-+]?\d+)?", "#", line).split())
 
@@ -57,8 +61,12 @@ def patterns(text: str) -> Counter[str]:
 
 
 def kind_of_file(name: str) -> str:
-    """A file's name without the times, process numbers and figures in it."""
-    return re.sub(r"[0-9a-f]{8,}|\d+", "#", re.sub(r"(tfevents)\..*", r"\1", name))
+    """A file's name without the times, ids and figures in it."""
+    return re.sub(
+        r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|[0-9a-f]{8,}|\d+",
+        "#",
+        re.sub(r"(tfevents)\..*", r"\1", name),
+    )
 
 
 def labelled(name: str, text: str) -> str:
@@ -88,7 +96,6 @@ def _metrics_in(line: str) -> Iterator[Metric]:
         lead, end = re.sub(r"^\w*", "", lead) if end else lead, number.end()  # without the last number's unit
         if lead.strip() != "(":  # as in "Loss 0.5 (0.6)"
             label = " ".join(re.findall(r"[A-Za-z][\w@/-]*", re.split("[|,;]", lead)[-1])[-3:])
-        is_metric = _METRIC.search(" ".join(label.split()[-2:])) and not _TIMING.search(label)
-        if is_metric and not _UNIT.match(line, end):
+        if is_metric(label) and not _UNIT.match(line, end):
             exponent = min(int(number[2] or 0), 300) - len(number[1] or "")
             yield Metric(label, number[0], 10.0**exponent, " ".join(line.split())[:200])

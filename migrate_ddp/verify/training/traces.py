@@ -10,6 +10,7 @@ from statistics import median
 from typing import Any
 
 from migrate_ddp.verify.sandbox import Run
+from migrate_ddp.verify.training.binaries import Binary
 
 Event = dict[str, Any]
 """A line that `migrate_ddp_watch.training` wrote."""
@@ -20,7 +21,7 @@ _ERROR = re.compile(
 )
 _RANK_PREFIX = re.compile(r"^\[rank\d+\]: ?", re.MULTILINE)
 _FRAME = re.compile(r'File "([^"]+)", line (\d+),?(?: in (\S+))?')
-_AFTERMATH = re.compile("another rank failed|Connection (closed|reset)|Broken pipe|killed by signal")
+AFTERMATH = re.compile("another rank failed|Connection (closed|reset)|Broken pipe|killed by signal")
 
 
 @dataclass
@@ -65,8 +66,8 @@ class Trace:
     """Where the project's copy was."""
     root: str
     """What the run wrote below this folder, no other run saw."""
-    files: dict[str, str | None]
-    """What the run wrote into its copy, with the content of each text file."""
+    files: dict[str, str | Binary]
+    """What the run wrote into its copy."""
 
     @property
     def first(self) -> Rank:
@@ -113,8 +114,20 @@ class Trace:
                 reports.append(message + (f" ({', '.join(where)})" if where else ""))
         last_line = self.first.output.decode(errors="replace").strip().rpartition("\n")[2][-300:]
         ending = f"exit code {self.run.exit.status}: {last_line or self.run.exit.last_line}"
-        error = min(reports, key=lambda report: bool(_AFTERMATH.search(report)), default=ending)
+        error = min(reports, key=lambda report: bool(AFTERMATH.search(report)), default=ending)
         return "; ".join([error, *(event["cause"] for event in self.all("stray")[:1])])
+
+    @property
+    def early_exit(self) -> str:
+        """Names a rank that came to the end of the script while another still needed it."""
+        for index, rank in enumerate(self.ranks):
+            has_error = _ERROR.search(_RANK_PREFIX.sub("", rank.output[-50_000:].decode(errors="replace")))
+            if rank.all("end") and not (has_error or rank.stacks) and len(self.ranks) > 1:
+                return (
+                    f"Rank {index} left early, after step {len(rank.steps)}, while another went on. "
+                    "It decided alone to stop, or had fewer batches."
+                )
+        return ""
 
     @property
     def positions(self) -> str:
