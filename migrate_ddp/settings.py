@@ -35,6 +35,7 @@ class Settings:
     test: str = ""
     run: str = ""
     steps: int = 20
+    shorten: bool = True
     launcher: str = ""
     timeout: int = 1800
     copy_limit_mb: int = 2000

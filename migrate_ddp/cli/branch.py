@@ -53,6 +53,11 @@ def setting_options(command: options.Command) -> options.Command:
             help=f"Time limit for each run.  [default: {default.timeout}]",
         ),
         click.option(
+            "--shorten/--no-shorten",
+            default=None,
+            help="Cut epochs and loaders down, so that --steps reach a checkpoint.  [default: shorten]",
+        ),
+        click.option(
             "--network", is_flag=True, default=None, help="Let the project's code reach the network."
         ),
         click.option(

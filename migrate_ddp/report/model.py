@@ -107,6 +107,8 @@ class Training:
     seconds_after: float | None = None
     sharded_at: tuple[str, ...] = ()
     """The lines at which a rank's model was given only its slice of the original's batch."""
+    shortened: tuple[str, ...] = ()
+    """What was cut down on both sides, such as "epochs = 3"."""
 
 
 @dataclass(frozen=True)

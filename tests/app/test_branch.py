@@ -13,7 +13,19 @@ import pytest
 from codemods.rules import RULES
 from migrate_ddp import git_command
 from migrate_ddp.repository import Repository
-from tests.app.helpers import BROKEN, COMMAND, CORPUS, FIXED, cli, commit, git, report_of, snapshot, write
+from tests.app.helpers import (
+    BROKEN,
+    COMMAND,
+    CORPUS,
+    FIXED,
+    TWO_DEVICES,
+    cli,
+    commit,
+    git,
+    report_of,
+    snapshot,
+    write,
+)
 from tests.app.lab import TRAINING, is_over, wait_for, with_remote
 
 
@@ -64,13 +76,13 @@ def test_an_existing_branch_is_never_overwritten(project, existing):
 
 def test_a_second_try_takes_the_next_name_and_verify_finds_it(project):
     cli("migrate", commit(project, {"loss.py": BROKEN}), "--no-verify")
-    commit(project, {"notes.txt": "first"})
+    commit(project, {"check.py": f"import loss\n{TWO_DEVICES}"})
     assert report_of("migrate", project, "--test", "grep data loss.py")[1]["verdict"] == "failed"
     commit(project, {"notes.txt": "second"})
-    _, report = report_of("verify", project, "--test", "python -c 'import loss'")
+    _, report = report_of("verify", project, "--test", "python check.py")
     assert report["branch"] == "migrate-ddp-2"
     assert "HEAD has 1 commit that neither side" in report["notes"][0]
-    assert "replaces the failure" in report["notes"][-1], report["verification"]
+    assert "replaces the failure" in report["notes"][1]
 
 
 def test_a_failed_verification_leaves_a_marked_branch(project):

@@ -406,3 +406,22 @@ WRONG |= {
         ),
     ),
 }
+
+LONG_RUN = (
+    ("BATCH, EPOCHS, TRAIN_SIZE, VAL_SIZE = 8, 2, 24, 12", "TRAIN_SIZE, VAL_SIZE = 4006, 802"),
+    (
+        "\n\nclass Samples",
+        "parser = __import__('argparse').ArgumentParser()\n"
+        "parser.add_argument('--epochs', type=int, default=90)\n"
+        "parser.add_argument('--batch-size', type=int, default=64)\n"
+        "EPOCHS, BATCH = vars(parser.parse_args()).values()\n\n\nclass Samples",
+    ),
+)
+RIGHT["tool, 90 long epochs"] = Migration(LONG_RUN, by_tool=True)
+RIGHT["textbook, 90 long epochs"] = Migration(LONG_RUN)
+RIGHT["textbook, needs its whole loader"] = Migration(
+    (*LONG_RUN, ("net = Net()", "assert len(train_loader) == 63\nnet = Net()"))
+)
+WRONG["no set_epoch in long epochs"] = wrong(
+    "batch", 6, "set_epoch", ("    sampler.set_epoch(epoch)\n", ""), both=LONG_RUN
+)

@@ -99,3 +99,11 @@ def test_without_a_command_the_report_offers_one(project):
     _, report = report_of("migrate", project)
     assert report["verdict"] == "not verified"
     assert report["verify_commands"] == [f"migrate-ddp verify '{project}' --run 'train.py ARGS'"]
+
+
+def test_a_command_for_90_long_epochs_is_shortened_and_reaches_its_end(project):
+    status, report = verified(RIGHT["tool, 90 long epochs"], project)
+    assert_no_alarm(status, report)
+    training = report["verification"]["training"]
+    assert training["shortened"] == ["epochs = 3", "batch_size = 8", "5 batches of each loader"]
+    assert len(training["steps"]) == 15

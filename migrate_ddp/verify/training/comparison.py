@@ -9,6 +9,7 @@ from migrate_ddp.verify.training import batches, reference, verdict
 from migrate_ddp.verify.training.outcome import BEYOND_ROUNDING, Outcome
 from migrate_ddp.verify.training.reference import Reference
 from migrate_ddp.verify.training.runs import Request, Runner
+from migrate_ddp.verify.training.shortening import shortened
 from migrate_ddp.verify.training.steps import Steps
 from migrate_ddp.verify.training.traces import Trace
 
@@ -21,6 +22,7 @@ _DISTRIBUTED = re.compile(rb"init_process_group|DistributedDataParallel\(|LOCAL_
 def verify_by_training(runner: Runner, base: str, commit: str) -> tuple[Evidence, Training | None]:
     if obstacle := runner.sandbox.obstacle():
         return Evidence("training", "not verified", obstacle), None
+    runner = shortened(runner, base, commit)
     chosen = reference.find(runner, base, commit)
     if reason := reference.why_useless(runner, chosen):
         return Evidence("training", "not verified", reason), None

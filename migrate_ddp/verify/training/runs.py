@@ -50,10 +50,12 @@ class Runner:
     numbers: Iterator[int] = field(default_factory=lambda: itertools.count(1))
     """Put the logs in the order of the runs."""
     done: dict[tuple[str, str], Trace] = field(default_factory=dict)
+    limits: dict[str, int] = field(default_factory=dict)
+    """To how many batches, epochs and so on every run is shortened."""
 
     def run(self, commit: str, name: str, title: str, request: Request, like: Trace | None = None) -> Trace:
         """A DistributedSampler shuffles as the run `like` did."""
-        key = self.sandbox.repository.git("rev-parse", f"{commit}^{{tree}}"), repr(request)
+        key = self.sandbox.repository.git("rev-parse", f"{commit}^{{tree}}"), repr((request, self.limits))
         if like or key not in self.done:
             self.done[key] = self._run(commit, name, title, request, like)
         return self.done[key]
@@ -97,6 +99,7 @@ class Runner:
             "timeout": settings.timeout,
             "steps": settings.steps,
             "gpus": settings.gpus,
+            "limits": self.limits,
             "keep_hash_seed": "PYTHONHASHSEED" in os.environ or "PYTHONHASHSEED=" in self.command.setup,
         }
         threads = max(1, min(4, (os.cpu_count() or 1) // settings.gpus))

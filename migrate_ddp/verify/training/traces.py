@@ -85,6 +85,10 @@ class Trace:
         return self.run.exit.status is None or any("Timeout (" in rank.stacks for rank in self.ranks)
 
     @property
+    def shortened(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(event["what"] for event in self.all("shortened")))
+
+    @property
     def finished(self) -> bool:
         return self.run.exit.status == 0
 

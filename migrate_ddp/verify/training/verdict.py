@@ -28,6 +28,8 @@ def evidence(outcome: Outcome, reference: Reference) -> Evidence:
         closeness = f"to within {steps.drift:.1g}" if steps.drift else "exactly"
         summary = f"The branch matches {reference.name} over {count(steps.agreeing, 'step')}."
         summary += f" The gradients agree {closeness}."
+    if cuts := outcome.original.shortened:
+        summary += f" Both runs were shortened to {', '.join(cuts)}."
     return Evidence("training", "partly verified" if gaps else "passed", summary, gaps, files)
 
 
@@ -61,6 +63,7 @@ def training(outcome: Outcome, reference: Reference, command: Command) -> Traini
         original_error=reference.original_error,
         seconds_before=reference.trace.step_seconds,
         seconds_after=outcome.step_seconds,
+        shortened=outcome.original.shortened,
         sharded_at=batches.sharded_places(outcome.original, outcome.branch),
     )
 

@@ -5,16 +5,17 @@ from __future__ import annotations
 import importlib
 
 from ..hooks import after_import
-from . import entropy, trace
+from . import entropy, shortening, trace
 
 
 def start() -> None:
     trace.start()
     entropy.install()
+    shortening.shorten_options()
     after_import("torch", _watch_torch)
 
 
 def _watch_torch() -> None:
-    for name in ("randomness", "loading", "models", "updates", "saving", "one_device"):
+    for name in ("randomness", "loading", "models", "updates", "saving", "one_device", "shortening"):
         importlib.import_module(f".{name}", __name__).install()
     trace.expect_progress()

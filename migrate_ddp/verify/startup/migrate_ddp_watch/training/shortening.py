@@ -1,0 +1,79 @@
+"""Shortens a run, alike on both sides, so that a few steps reach validation, a checkpoint and the end."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from collections import deque
+from contextlib import suppress
+from itertools import islice
+from typing import Any, Iterator
+
+from ..hooks import Function, wrap
+from . import trace
+from .trace import REQUEST
+
+_OPTIONS = {
+    "epochs": r"(n|nb?_|num_|max_|total_|end_)?(train_)?epochs|(n|nb?_|num_|max_|total_|end_)epoch",
+    "interval": r"(save|val|valid|eval|test|ckpt|checkpoint|snapshot)_(\w+_)?(freq\w*|interval|every|steps)",
+    "batch_size": r"((train|test|val|valid|eval)_?)?batch_?size",
+}
+_ENDLESS = 10**6  # batches, from which on a sampler is meant never to end
+_shortened: set[type] = set()
+
+
+def shorten_options() -> None:
+    if REQUEST["limits"]:
+        wrap(argparse.ArgumentParser, "parse_known_args", _parse)
+
+
+def install() -> None:
+    from torch.utils.data import DataLoader
+
+    if REQUEST["limits"]:
+        wrap(DataLoader, "__init__", _make_loader)
+
+
+def _parse(parse: Function, /, *args: Any, **kwargs: Any) -> Any:
+    options, rest = parse(*args, **kwargs)
+    for name, value in vars(options).items():
+        for kind, most in REQUEST["limits"].items():
+            is_number = type(value) in (int, float) and value > most
+            if is_number and re.fullmatch(_OPTIONS.get(kind, ""), name, re.I):
+                setattr(options, name, type(value)(most))
+                trace.fact("shortened", what=f"{name} = {most}")
+    return options, rest
+
+
+def _make_loader(initialise: Function, loader: Any, /, *args: Any, **kwargs: Any) -> None:
+    initialise(loader, *args, **kwargs)
+    kind = type(loader.batch_sampler)
+    is_the_scripts = not kind.__module__.endswith(("ddp_support", "builtins"))
+    if is_the_scripts and hasattr(kind, "__len__") and kind not in _shortened:
+        with suppress(TypeError):  # a built-in type
+            _shorten(kind)
+
+
+def _shorten(kind: Any) -> None:
+    _shortened.add(kind)
+    most, whole = REQUEST["limits"]["batches"], kind.__iter__
+    whole_length = getattr(kind.__len__, "whole", kind.__len__)  # a base class may be shortened already
+
+    def length(sampler: Any) -> int:
+        count: int = whole_length(sampler)
+        return most if most < count < _ENDLESS else count
+
+    def is_long(sampler: Any) -> bool:
+        with suppress(TypeError, NotImplementedError):  # its sampler has no length
+            return bool(most < whole_length(sampler) < _ENDLESS)
+        return False
+
+    def first_and_last(batches: Iterator[Any]) -> Iterator[Any]:
+        trace.fact("shortened", what=f"{most} batches of each loader")
+        yield from islice(batches, most - 1)
+        # The last batch is the short one. A script's own sampler may take long to get there.
+        yield from deque(batches, 1) if kind.__module__.startswith("torch.") else islice(batches, 1)
+
+    vars(length)["whole"] = whole_length
+    kind.__len__ = length
+    kind.__iter__ = lambda it: first_and_last(iter(whole(it))) if is_long(it) else whole(it)
