@@ -32,6 +32,8 @@ def verify_by_training(runner: Runner, base: str, commit: str) -> tuple[Evidence
     if chosen.request.one_device and is_awkward and (halves := _in_two_halves(comparison, base, ())):
         return halves
     outcome = comparison.settle()
+    if outcome.branch.is_for_one_gpu and chosen.on_one_device:
+        chosen = replace(chosen, name=re.sub(r"\d+ (\w+) GPUs$", r"one \1 GPU", chosen.name))
     direct = verdict.evidence(outcome, chosen), verdict.training(outcome, chosen, runner.command)
     if chosen.request.one_device and not is_awkward and direct[0].verdict != "passed" and not outcome.certain:
         return _in_two_halves(comparison, base, outcome.differences) or direct
@@ -107,6 +109,9 @@ class _Comparison:
 
     def _pinned(self, outcome: Outcome) -> Request | None:
         original, branch, whole = outcome.original, outcome.branch, self.reference.on_one_device
+        if branch.is_for_one_gpu:
+            draws = replace(self.reference.request, pinned=True, same_draws=original.draws_in_model)
+            return draws if original.all("draws") else None
         sharded = batches.is_sharded(original, branch)
         chunks = tuple(event["shape"] for event in branch.first.all("batch norm")) if whole else ()
         if not (original.all("draws") or chunks or (sharded and original.all("noise"))):
