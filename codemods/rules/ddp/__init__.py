@@ -1,7 +1,15 @@
 """The conversion from DataParallel to DistributedDataParallel."""
 
 from codemods.rules.base import Rule
-from codemods.rules.ddp import caught_error, conversion, launch_line, partial_batch, reduced_loss, sharding
+from codemods.rules.ddp import (
+    caught_error,
+    conversion,
+    handwritten,
+    launch_line,
+    partial_batch,
+    reduced_loss,
+    sharding,
+)
 from codemods.rules.ddp.single_gpu import rule as single_gpu
 
 RULES: tuple[Rule, ...] = (
@@ -12,4 +20,5 @@ RULES: tuple[Rule, ...] = (
     sharding.RULE,
     reduced_loss.RULE,
     partial_batch.RULE,
+    *handwritten.RULES,
 )
