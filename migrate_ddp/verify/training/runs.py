@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from migrate_ddp.verify.sandbox import Sandbox
+from migrate_ddp.verify.training import binaries
 from migrate_ddp.verify.training.command import Command
 from migrate_ddp.verify.training.traces import Rank, Trace
 
@@ -51,10 +52,12 @@ class Runner:
     numbers: Iterator[int] = field(default_factory=lambda: itertools.count(1))
     """Put the logs in the order of the runs."""
     done: dict[tuple[str, str], Trace] = field(default_factory=dict)
+    limits: dict[str, int] = field(default_factory=dict)
+    """To how many batches, epochs and so on every run is shortened."""
 
     def run(self, commit: str, name: str, title: str, request: Request, like: Trace | None = None) -> Trace:
         """A DistributedSampler shuffles as the run `like` did."""
-        key = self.sandbox.repository.git("rev-parse", f"{commit}^{{tree}}"), repr(request)
+        key = self.sandbox.repository.git("rev-parse", f"{commit}^{{tree}}"), repr((request, self.limits))
         if like or key not in self.done:
             self.done[key] = self._run(commit, name, title, request, like)
         return self.done[key]
@@ -98,6 +101,7 @@ class Runner:
             "timeout": settings.timeout,
             "steps": settings.steps,
             "gpus": settings.gpus,
+            "limits": self.limits,
             "keep_hash_seed": "PYTHONHASHSEED" in os.environ or "PYTHONHASHSEED=" in self.command.setup,
         }
         threads = max(1, min(4, (os.cpu_count() or 1) // settings.gpus))
@@ -109,12 +113,13 @@ class Runner:
             "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads)),
         }
 
-    def _written(self) -> dict[str, str | None]:
+    def _written(self) -> dict[str, str | binaries.Binary]:
         began = self.sandbox.started.stat().st_ctime_ns if self.sandbox.started.exists() else float("inf")
-        return {name: _text_of(path) for name, path in self.sandbox.copy.written_since(began)}
+        return {name: _content_of(path) for name, path in self.sandbox.copy.written_since(began)}
 
 
-def _text_of(path: Path) -> str | None:
+def _content_of(path: Path) -> str | binaries.Binary:
     with path.open("rb") as file:
         content = file.read(_MOST_TEXT_BYTES + 1)
-    return None if len(content) > _MOST_TEXT_BYTES or b"\0" in content else content.decode(errors="replace")
+    is_binary = len(content) > _MOST_TEXT_BYTES or b"\0" in content or content.startswith((b"\x80", b"\x93"))
+    return binaries.read(path) if is_binary else content.decode(errors="replace")
