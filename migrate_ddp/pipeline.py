@@ -85,7 +85,7 @@ def verify(job: Job, base_name: str | None) -> Report:
     base = repository.commit_of(base_name or "HEAD")
     if base_name is None:
         base = repository.git("merge-base", base, commit)
-    if base == commit:
+    if base == commit and job.settings.own_path is None:
         raise Refusal(f"{branch} adds nothing to {base_name or 'HEAD'}; name the original with --base")
     with job.progress("Analysing"):
         sources = repository.sources(commit)

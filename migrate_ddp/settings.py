@@ -35,6 +35,7 @@ class Settings:
     gpus: int = 2
     test: str = ""
     run: str = ""
+    own_path: str | None = None
     steps: int = 20
     shorten: bool = True
     launcher: str = ""

@@ -113,6 +113,11 @@ def migrate(
 @click.command()
 @job_options
 @click.option("--base", metavar="REF", help="The original.  [default: where the branch left HEAD]")
+@click.option(
+    "--own-path",
+    metavar='"ARGS"',
+    help="Compare the script's own distributed path: torchrun starts --run with these arguments added.",
+)
 def verify(repo: str, python: str | None, form: str, base: str | None, **overrides: Any) -> None:
     """Compare a branch with its base, whoever made it.
 

@@ -20,6 +20,13 @@ _DISTRIBUTED = re.compile(rb"init_process_group|DistributedDataParallel\(|LOCAL_
 
 
 def verify_by_training(runner: Runner, base: str, commit: str) -> tuple[Evidence, Training | None]:
+    evidence, training = _compare(runner, base, commit)
+    if training and (more := runner.sandbox.settings.own_path):
+        training = replace(training, command_after=f"{training.command_after} {more}")
+    return evidence, training
+
+
+def _compare(runner: Runner, base: str, commit: str) -> tuple[Evidence, Training | None]:
     if obstacle := runner.sandbox.obstacle():
         return Evidence("training", "not verified", obstacle), None
     runner = shortened(runner, base, commit)
@@ -81,7 +88,8 @@ def _ranks(runner: Runner, base: str, commit: str) -> int:
         for path, content in after.items()
         if not path.endswith("ddp_support.py")
     )
-    return runner.sandbox.settings.gpus if by_tool or by_hand else 1
+    settings = runner.sandbox.settings
+    return settings.gpus if by_tool or by_hand or settings.own_path is not None else 1
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from migrate_ddp.verify.training.traces import Rank, Trace
 # Stands where `python` would. The hash seed differs between ranks, as it would in earnest.
 _PROGRAM = """\
 export MIGRATE_DDP_PROGRAM="{rank} $$" PYTHONHASHSEED="${{PYTHONHASHSEED:-{rank}}}"
-exec python -u "$@" >> {folder}/output-{rank} 2>&1
+exec python -u "$@" {more} >> {folder}/output-{rank} 2>&1
 """
 _STEP_EVENT = b'{"event": "step"'
 _MOST_TEXT_BYTES = 5_000_000
@@ -70,8 +70,9 @@ class Runner:
             json.dumps([it["indices"] for it in like.all("order")] if like else [])
         )
         rank = "$RANK" if request.ranks > 1 else "0"
+        more = sandbox.settings.own_path if request.ranks > 1 else None  # each rank expands its $LOCAL_RANK
         (folder / "program").write_bytes(
-            os.fsencode(_PROGRAM.format(rank=rank, folder=shlex.quote(str(folder))))
+            os.fsencode(_PROGRAM.format(rank=rank, more=more or "", folder=shlex.quote(str(folder))))
         )
         program = "/bin/sh", str(folder / "program")
         start = shlex.join(sandbox.on_each_gpu(*program) if request.ranks > 1 else program)

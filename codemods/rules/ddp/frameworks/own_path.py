@@ -204,15 +204,19 @@ def _how_to_start(
     addresses = [argument(call, None, "init_method") for call in calls if not _is_wrap(call)]
     command = " ".join([entry.script.path, *given])
     if any(call in entry.reach for module in modules for call in project.calls_in(module, _SPAWN)):
-        command = f"python {command}"
-    elif all(addresses) and not any("env://" in module.text for module in modules):
+        return f"Start it with `python {command}`."
+    if all(addresses) and not any("env://" in module.text for module in modules):
         return "Start each of its processes as before."
-    elif takes_rank and (chosen_by or not reads_rank):
+    if takes_rank and (chosen_by or not reads_rank):
+        given.append("--local_rank=$LOCAL_RANK")
         # torch.distributed.launch now spells it --local-rank, which these scripts do not know.
         command = f"torchrun --nproc-per-node N --no-python sh -c 'python {command} --local_rank=$LOCAL_RANK'"
     else:
         command = f"torchrun --nproc-per-node N {command}"
-    return f"Start it with `{command}`."
+    verify = (
+        f"migrate-ddp verify --branch HEAD --run '{entry.script.path} ARGS' --own-path='{' '.join(given)}'"
+    )
+    return f"Start it with `{command}`, and compare it with DataParallel by `{verify}`."
 
 
 def _on(name: str, option: ast.Call) -> Iterator[str]:
