@@ -299,3 +299,12 @@ def test_the_manuals_job_scripts_are_what_the_fix_writes():
         plain = re.sub(r"(env PET|torchrun).*\s(?=train\.py)", "python ", text, flags=re.DOTALL)
         assert plain != text
         assert launched(plain) == text
+
+
+def test_a_command_that_selects_the_scripts_own_distributed_path_stays():
+    train = WITH_OPTIONS.format("'--launcher', default='none'", "args.launcher == 'none'") + (
+        "else:\n    torch.distributed.init_process_group('nccl')\n"
+        "    model = torch.nn.parallel.DistributedDataParallel(model)\n"
+    )
+    own = "srun python src/train.py --launcher slurm"
+    assert launched(f"{own}\npython src/train.py", train) == f"{own}\n{RUN}gpu src/train.py"

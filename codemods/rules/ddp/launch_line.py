@@ -8,7 +8,8 @@ from codemods.analysis.project import SUPPORT_FILE, Project
 from codemods.editing.edits import fix
 from codemods.rules.base import Diagnosis, Example, Rule
 from codemods.rules.ddp.conditions import left_to_the_arguments
-from codemods.rules.ddp.launching.commands import Launch, launches
+from codemods.rules.ddp.frameworks.own_path import selects_own_path
+from codemods.rules.ddp.launching.commands import Launch, given_options, launches
 from codemods.rules.ddp.launching.gpus import Gpus
 from codemods.rules.ddp.launching.obstacles import obstacle
 from codemods.rules.ddp.launching.scripts import Script, user_signals
@@ -35,6 +36,8 @@ def _find(project: Project) -> Iterator[Diagnosis]:
         limit = None
         for launch in launches(source):
             if not (script := scripts.get(launch.started(project))):
+                continue
+            if selects_own_path(script.entry, given_options(launch.arguments)):
                 continue
             job = Job(launch)
             gpus = _gpus(job, script)
