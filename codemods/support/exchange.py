@@ -55,7 +55,6 @@ def _portable(error: Any) -> Any:
         return stand_in
 
 
-@torch.inference_mode(False)
 def _all_gather_object(item: Any) -> list[Any]:
     """torch's takes two collectives. This takes one for what fits in 16 kB, as a step's messages do."""
     data, room = pickle.dumps(item), 2**14
@@ -80,7 +79,8 @@ def _all_gather(report: Any, aligns: bool) -> list[Any]:
     pending, _Job.pending = (_Job.pending, []) if aligns else ([], _Job.pending)
     gathered: list[Any] = [(report, pending, aligns and _rng_state(), bytes(gpu_state))] * world_size()
     try:
-        gathered = gathered if _Job.is_alone else _all_gather_object(gathered[0])
+        with torch.inference_mode(False):
+            gathered = gathered if _Job.is_alone else _all_gather_object(gathered[0])
     except RuntimeError:
         _Job.is_alone = True
     reports, calls, states, gpu_states = zip(*gathered)

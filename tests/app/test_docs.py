@@ -30,6 +30,7 @@ NOT_RUN = {
     r"export GLOO_SOCKET_IFNAME=|DDP_VISIBLE_DEVICES=": "it needs GPUs; tests/cluster has virtual ones",
     r"migrate-ddp migrate COPY ": "it is a pattern for other people's repositories",
     r"MIGRATE_DDP_VIRTUAL_GPU_ROUNDING=": "the tests of virtual GPUs run that mode",
+    r"migrate-ddp .* --own-path=": "it needs a script with such a path; test_training.py has one",
     r"python (-m )?benchmarks\b": "it is a benchmark",
 }
 

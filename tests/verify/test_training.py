@@ -3,7 +3,7 @@
 import pytest
 
 from migrate_ddp.verify.training import comparison
-from tests.app.helpers import cli, git, reasons, report_of, snapshot, with_branch, write
+from tests.app.helpers import cli, commit, git, reasons, report_of, snapshot, with_branch, write
 from tests.verify.checking import assert_caught, assert_no_alarm, verified
 from tests.verify.migrations import ADAM, DROPOUT, LETTERS, RIGHT, SET_ORDER, UNSEEDED, WRONG, Migration
 
@@ -107,3 +107,30 @@ def test_a_command_for_90_long_epochs_is_shortened_and_reaches_its_end(project):
     training = report["verification"]["training"]
     assert training["shortened"] == ["epochs = 3", "batch_size = 8", "5 batches of each loader"]
     assert len(training["steps"]) == 15
+
+
+WITH_ITS_OWN_PATH = """\
+import argparse, torch
+parser = argparse.ArgumentParser()
+parser.add_argument("--local_rank", type=int, default=-1)
+rank = parser.parse_args().local_rank
+torch.manual_seed(0)
+model, batch = torch.nn.Linear(4, 2), torch.randn(6, 4)
+if rank == -1:
+    model = torch.nn.DataParallel(model.cuda())
+else:
+    torch.cuda.set_device(rank)
+    torch.distributed.init_process_group("nccl")
+    model, batch = torch.nn.parallel.DistributedDataParallel(model.cuda()), batch.chunk(2)[rank]
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+model(batch.cuda()).square().mean().backward()
+optimizer.step()
+"""
+
+
+def test_a_scripts_own_distributed_path_is_compared_with_data_parallel(project):
+    commit(project, {"train.py": WITH_ITS_OWN_PATH})
+    own_path = "--own-path=--local_rank=$LOCAL_RANK"
+    _, report = report_of("verify", project, "--branch", "HEAD", "--run", "train.py", own_path)
+    assert report["verification"]["evidence"][0]["verdict"] == "passed", reasons(report)
+    assert report["verification"]["training"]["command_after"].startswith("torchrun")

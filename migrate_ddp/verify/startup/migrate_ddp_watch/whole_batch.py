@@ -36,8 +36,7 @@ _seconds: list[float] = []  # of each comparison so far
 
 
 def install() -> None:
-    """Real GPUs do not work in a forked child, and a rank has no DataParallel to compare."""
-    if not _SANDBOX["real_gpus"] and "TORCHELASTIC_RUN_ID" not in os.environ:
+    if "TORCHELASTIC_RUN_ID" not in os.environ:  # a rank has no DataParallel to compare
         wrap(nn.DataParallel, "forward", _forward)
 
 
