@@ -16,7 +16,7 @@ import warnings
 from contextlib import suppress
 from pathlib import Path
 
-from migrate_ddp.repository import Repository
+from migrate_ddp.git.repository import Repository
 
 # Each worker notes the CPU time of the processes that it started, which are all git.
 _BATCH = """

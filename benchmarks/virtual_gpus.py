@@ -11,7 +11,7 @@ import time
 import torch
 from torch import nn
 
-from migrate_ddp.virtual_gpu import environment
+from migrate_ddp.injected.virtual_gpu import environment
 
 ROUNDS = 3
 STEPS = 10

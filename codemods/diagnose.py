@@ -5,13 +5,13 @@ import sys
 import traceback
 from dataclasses import replace
 
-from codemods.analysis.project import Project
-from codemods.analysis.source import Source
-from codemods.analysis.syntax import module_of
+from codemods.analysis.inference.project import Project
+from codemods.analysis.source.files import Source
+from codemods.analysis.source.syntax import module_of
 from codemods.editing.edits import Fix, source_of
 from codemods.results import Finding, Note, Problem
 from codemods.rules.base import Diagnosis, Rule
-from codemods.rules.ddp.single_gpu.models import makes_no_replicas
+from codemods.rules.ddp.scripts.trained_models import makes_no_replicas
 
 _FRAMES = 4000
 """Inference is bounded in depth, but takes some ten frames for each level."""

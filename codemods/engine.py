@@ -8,10 +8,10 @@ from functools import partial
 from itertools import chain, cycle, islice
 
 from codemods import rules
-from codemods.analysis.project import Project
-from codemods.analysis.reading import read
-from codemods.analysis.source import Source
-from codemods.analysis.syntax import module_of
+from codemods.analysis.inference.project import Project
+from codemods.analysis.source.files import Source
+from codemods.analysis.source.reading import read
+from codemods.analysis.source.syntax import module_of
 from codemods.diagnose import diagnose
 from codemods.editing.edits import Fix, helpers_by_path
 from codemods.options import SHELL_SUFFIXES, Options
@@ -19,7 +19,7 @@ from codemods.proposals import Choose, Keys, Preview, Proposal, together
 from codemods.results import Analysis, Finding, Note, Problem, Rewrite, Step
 from codemods.rules.base import Rule
 from codemods.rules.ddp.scripts.entry_points import entry_points
-from codemods.rules.ddp.sharding import RULE as SHARDING
+from codemods.rules.ddp.sharded_step import RULE as SHARDING
 
 _MAX_ROUNDS = 4
 _MAX_PASSES = 4

@@ -19,12 +19,12 @@ from pathlib import Path
 from statistics import median
 
 from codemods import engine
-from codemods.analysis.project import SUPPORT_FILE, Project
-from codemods.analysis.syntax import enclosing, function_of, last_name, within
+from codemods.analysis.inference.project import SUPPORT_FILE, Project
+from codemods.analysis.source.syntax import enclosing, function_of, last_name, within
 from codemods.options import Options
 from codemods.rules.ddp.loops.iteration import receivers
 from codemods.rules.ddp.loops.plans import plan, reached_iterations
-from migrate_ddp.discovery import read_projects
+from migrate_ddp.project.discovery import read_projects
 
 
 @dataclass(frozen=True)

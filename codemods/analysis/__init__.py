@@ -1,1 +1,1 @@
-"""One index per project: imports, classes, what an expression holds and who calls whom."""
+"""Static analysis of a project, in three layers: `source`, `inference` and `pytorch`."""

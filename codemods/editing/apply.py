@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import pairwise
 
-from codemods.analysis.project import Project
-from codemods.analysis.reading import read
-from codemods.analysis.source import Module, Source
+from codemods.analysis.inference.project import Project
+from codemods.analysis.source.files import Module, Source
+from codemods.analysis.source.reading import read
 from codemods.editing.bundle import bundle, is_bundle
 from codemods.editing.chunks import edited
 from codemods.editing.edits import Edit, Fix, Insert, Splice, helpers_by_path, source_of

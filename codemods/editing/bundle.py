@@ -11,9 +11,9 @@ from functools import cache
 from pathlib import Path
 
 from codemods import __version__, support
-from codemods.analysis.project import is_earlier_support
-from codemods.analysis.scopes import bound_name
-from codemods.analysis.source import Module
+from codemods.analysis.inference.project import is_earlier_support
+from codemods.analysis.source.files import Module
+from codemods.analysis.source.scopes import bound_name
 from codemods.editing.transformer import EditError
 
 _HEADER = '''"""Helpers for running this repository on several GPUs. They need only torch.

@@ -7,8 +7,8 @@ import ast
 import re
 from collections.abc import Mapping, Sequence
 
-from codemods.analysis.source import Module
-from codemods.analysis.syntax import block_of, parent, statement_of
+from codemods.analysis.source.files import Module
+from codemods.analysis.source.syntax import block_of, parent, statement_of
 from codemods.editing.edits import Enclose, Imported, Support, TreeEdit
 from codemods.editing.transformer import transform
 

@@ -4,8 +4,8 @@ import ast
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from codemods.analysis.source import Source
-from codemods.analysis.syntax import module_of
+from codemods.analysis.source.files import Source
+from codemods.analysis.source.syntax import module_of
 
 
 @dataclass(frozen=True)

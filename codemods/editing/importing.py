@@ -4,12 +4,12 @@ import ast
 from collections.abc import Iterator, Sequence
 from itertools import chain, count, takewhile
 
-from codemods.analysis import scopes
-from codemods.analysis.imports import SUPPORT_MODULE
-from codemods.analysis.loading import Loading, past_path_changes
-from codemods.analysis.project import Project
-from codemods.analysis.source import Module
-from codemods.analysis.syntax import ancestors, parent, text
+from codemods.analysis.inference.import_paths import Loading, past_path_changes
+from codemods.analysis.inference.project import Project
+from codemods.analysis.source import scopes
+from codemods.analysis.source.files import Module
+from codemods.analysis.source.imports import SUPPORT_MODULE
+from codemods.analysis.source.syntax import ancestors, parent, text
 from codemods.editing.edits import Code, Imported, Insert, Support, TreeEdit
 from codemods.editing.sites import Site
 

@@ -9,11 +9,11 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 from posixpath import basename, commonpath, dirname, join
 
-from codemods.analysis.imports import SUPPORT_MODULE
-from codemods.analysis.loading import ABOVE, Loading, root_of_top
-from codemods.analysis.packaging import BESIDE_THE_LIBRARY, PACKAGING_FILES
-from codemods.analysis.project import SUPPORT_FILE, Project
-from codemods.analysis.source import Module
+from codemods.analysis.inference.import_paths import ABOVE, Loading, root_of_top
+from codemods.analysis.inference.packaging import BESIDE_THE_LIBRARY, PACKAGING_FILES
+from codemods.analysis.inference.project import SUPPORT_FILE, Project
+from codemods.analysis.source.files import Module
+from codemods.analysis.source.imports import SUPPORT_MODULE
 from codemods.editing.bundle import joins_the_job
 from codemods.editing.edits import Fix, helpers_by_path
 from codemods.editing.programs import Foresee, Programs, can_be_converted

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cache, cached_property
 
-from codemods.analysis.file_kinds import is_test
-from codemods.analysis.imports import folders_above
-from codemods.analysis.loading import SPLITS_A_MODEL, Loading, root_of_top
-from codemods.analysis.notebook import Notebook
-from codemods.analysis.project import Project
-from codemods.analysis.source import Module
+from codemods.analysis.inference.import_paths import SPLITS_A_MODEL, Loading, root_of_top
+from codemods.analysis.inference.project import Project
+from codemods.analysis.source.file_kinds import is_test
+from codemods.analysis.source.files import Module
+from codemods.analysis.source.imports import folders_above
+from codemods.analysis.source.notebook import Notebook
 from codemods.editing.bundle import joins_the_job
 from codemods.editing.edits import Fix, helpers_by_path
 from codemods.editing.sites import support_imports

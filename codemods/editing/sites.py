@@ -5,12 +5,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from posixpath import dirname, join, relpath
 
-from codemods.analysis.imports import SUPPORT_MODULE, folders_above
-from codemods.analysis.loading import ABOVE, Loading, has_relative_import, path_changes, root_of_top
-from codemods.analysis.notebook import Notebook
-from codemods.analysis.project import SUPPORT_FILE, Project
-from codemods.analysis.source import Module
-from codemods.analysis.syntax import parent, text
+from codemods.analysis.inference.import_paths import (
+    ABOVE,
+    Loading,
+    has_relative_import,
+    path_changes,
+    root_of_top,
+)
+from codemods.analysis.inference.project import SUPPORT_FILE, Project
+from codemods.analysis.source.files import Module
+from codemods.analysis.source.imports import SUPPORT_MODULE, folders_above
+from codemods.analysis.source.notebook import Notebook
+from codemods.analysis.source.syntax import parent, text
 from codemods.editing.edits import Code, Imported
 from codemods.editing.transformer import EditError
 

@@ -9,8 +9,8 @@ from typing import Any
 import libcst as cst
 from libcst.metadata import MetadataWrapper, PositionProvider
 
-from codemods.analysis.source import Module
-from codemods.analysis.syntax import inside, start, text
+from codemods.analysis.source.files import Module
+from codemods.analysis.source.syntax import inside, start, text
 from codemods.editing import arguments
 from codemods.editing.alignment import realigned
 from codemods.editing.edits import (

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from inspect import cleandoc
 
-from codemods.analysis.project import Project
-from codemods.analysis.source import Source
+from codemods.analysis.inference.project import Project
+from codemods.analysis.source.files import Source
 from codemods.editing.edits import Fix
 from codemods.results import Group
 

@@ -3,8 +3,8 @@
 import shutil
 from pathlib import Path
 
-from migrate_ddp import git_command
-from migrate_ddp.repository import Repository, name_in
+from migrate_ddp.git import command as git_command
+from migrate_ddp.git.repository import Repository, name_in
 
 
 def up_to_date(url: str, parent: Path) -> Path:

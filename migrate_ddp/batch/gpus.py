@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from migrate_ddp import scratch
 from migrate_ddp.batch.pool import Step
-from migrate_ddp.interpreter import Interpreter
+from migrate_ddp.project import scratch
+from migrate_ddp.project.interpreter import Interpreter
 from migrate_ddp.verify import machine
 
 

@@ -12,20 +12,21 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from migrate_ddp import drafts, interpreter, pipeline, records, settings
 from migrate_ddp.batch import clones, gpus
 from migrate_ddp.batch.pool import Step
 from migrate_ddp.batch.results import Result
 from migrate_ddp.batch.targets import Target
-from migrate_ddp.decisions import Decisions
 from migrate_ddp.errors import Refusal
-from migrate_ddp.git_command import without_credentials
-from migrate_ddp.pipeline import Job
+from migrate_ddp.git.command import without_credentials
+from migrate_ddp.git.publishing import Sharing
+from migrate_ddp.git.repository import Repository, is_url
+from migrate_ddp.migration import drafts, pipeline
+from migrate_ddp.migration.decisions import Decisions
+from migrate_ddp.migration.pipeline import Job
 from migrate_ddp.progress import Progress, Update
+from migrate_ddp.project import interpreter, records, settings
 from migrate_ddp.report.checkout_lines import CheckoutLines
-from migrate_ddp.report.model import Report
-from migrate_ddp.repository import Repository, is_url
-from migrate_ddp.sharing import Sharing
+from migrate_ddp.results import Report
 
 Tell = Callable[[Step], None]
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, get_args
 
 from codemods.results import Finding, Note, Problem, Rewrite
-from migrate_ddp.report.model import Report
 from migrate_ddp.report.outline import Tone, start_failure
-from migrate_ddp.report.wording import description, place
+from migrate_ddp.results import Report
+from migrate_ddp.wording import description, place
 
 Outcome = Literal[
     "failed",

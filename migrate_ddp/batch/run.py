@@ -9,7 +9,6 @@ from pathlib import Path
 from rich.console import Console
 
 from codemods import engine
-from migrate_ddp import scratch
 from migrate_ddp.batch import migration
 from migrate_ddp.batch.display import Display
 from migrate_ddp.batch.migration import Plan
@@ -17,9 +16,10 @@ from migrate_ddp.batch.pool import Ended, Pool
 from migrate_ddp.batch.results import Result, Summary
 from migrate_ddp.batch.targets import Target, Targets
 from migrate_ddp.errors import Refusal
+from migrate_ddp.git.publishing import require_gh
+from migrate_ddp.project import scratch
 from migrate_ddp.report import html
-from migrate_ddp.report.wording import some
-from migrate_ddp.sharing import require_gh
+from migrate_ddp.wording import some
 
 _LOCK_PATIENCE_SECONDS = 10
 

@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from migrate_ddp import settings
-from migrate_ddp.discovery import is_tool_folder, work_tree_top
 from migrate_ddp.errors import Refusal
-from migrate_ddp.git_command import run, without_credentials
-from migrate_ddp.repository import is_url, name_in
+from migrate_ddp.git.command import run, without_credentials
+from migrate_ddp.git.repository import is_url, name_in
+from migrate_ddp.project import settings
+from migrate_ddp.project.discovery import is_tool_folder, work_tree_top
 
 _MAX_LIST_BYTES = 1_000_000
 _FOLDER_DEPTH = 3

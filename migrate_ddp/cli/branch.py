@@ -9,14 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from migrate_ddp import interpreter, progress, settings
+from migrate_ddp import progress
 from migrate_ddp.cli import options, sharing
 from migrate_ddp.errors import Refusal
-from migrate_ddp.virtual_gpu import MAX_GPUS
+from migrate_ddp.injected.virtual_gpu import MAX_GPUS
+from migrate_ddp.project import interpreter, settings
 
 if TYPE_CHECKING:
-    from migrate_ddp.pipeline import Job
-    from migrate_ddp.report.model import Report
+    from migrate_ddp.migration.pipeline import Job
+    from migrate_ddp.results import Report
 
 
 def setting_options(command: options.Command) -> options.Command:
@@ -102,7 +103,7 @@ def migrate(
     """
     job = open_job(repo, python, overrides)
     share = sharing.prepare(job.repository, push, pr)
-    from migrate_ddp import pipeline
+    from migrate_ddp.migration import pipeline
 
     report = pipeline.migrate(job, verify=not no_verify)
     present(report, form)
@@ -125,7 +126,7 @@ def verify(repo: str, python: str | None, form: str, base: str | None, **overrid
     Verification runs the project's code.
     """
     job = open_migration(repo, python, overrides)
-    from migrate_ddp import pipeline
+    from migrate_ddp.migration import pipeline
 
     report = pipeline.verify(job, base)
     present(report, form)
@@ -143,8 +144,8 @@ def demo(folder: Path | None, python: str | None) -> None:
     The example is created in FOLDER, by default a new temporary one, and is left there to look at.
     """
     require_git()
-    from migrate_ddp import demo as example
-    from migrate_ddp import pipeline
+    from migrate_ddp.migration import demo as example
+    from migrate_ddp.migration import pipeline
 
     python = python or sys.executable
     example.require_torch(interpreter.choose(python))
@@ -167,7 +168,8 @@ def require_git() -> None:
 
 def open_job(repo: str, python: str | None, overrides: dict[str, Any]) -> "Job":
     require_git()
-    from migrate_ddp import pipeline, repository
+    from migrate_ddp.git import repository
+    from migrate_ddp.migration import pipeline
 
     chosen, folder = interpreter.choose(python), Path(repo)
     if repository.is_url(repo):
@@ -180,7 +182,7 @@ def open_job(repo: str, python: str | None, overrides: dict[str, Any]) -> "Job":
 def open_migration(repo: str, python: str | None, overrides: dict[str, Any]) -> "Job":
     """For a branch that exists: the one that --branch names, or else the latest."""
     job = open_job(repo, python, overrides)
-    from migrate_ddp.branches import latest
+    from migrate_ddp.git.branches import latest
 
     name = overrides["branch"] or latest(job.repository, job.settings.branch)
     return replace(job, settings=replace(job.settings, branch=name))

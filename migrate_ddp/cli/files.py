@@ -9,9 +9,10 @@ from typing import Any, TypeVar
 import click
 
 from codemods.results import Finding, Note, Problem, Rewrite
-from migrate_ddp import discovery, interpreter, progress, settings
+from migrate_ddp import progress
 from migrate_ddp.cli import options
-from migrate_ddp.report.wording import count, description, place
+from migrate_ddp.project import discovery, interpreter, settings
+from migrate_ddp.wording import count, description, place
 
 Item = TypeVar("Item", bound=Finding | Problem)
 
@@ -37,7 +38,7 @@ def check(paths: Sequence[Path], form: str, python: str | None, **overrides: Any
 
     Each folder named is one project; a file is read along with the project around it.
     """
-    from migrate_ddp import analysis
+    from migrate_ddp.project import analysis
     from migrate_ddp.report import findings as forms
 
     chosen, start = interpreter.choose(python), Path.cwd()
@@ -76,7 +77,7 @@ def check(paths: Sequence[Path], form: str, python: str | None, **overrides: Any
 @options.python
 def diff(paths: Sequence[Path], python: str | None, **overrides: Any) -> None:
     """Print the fixes as a patch for `git apply`."""
-    from migrate_ddp import patch
+    from migrate_ddp.git import patch
 
     results = _rewritten(paths, python, overrides)
     for sources, result in results:
@@ -95,7 +96,7 @@ def diff(paths: Sequence[Path], python: str | None, **overrides: Any) -> None:
 @options.python
 def fix(paths: Sequence[Path], python: str | None, **overrides: Any) -> None:
     """Apply the fixes in place, without verifying them."""
-    from migrate_ddp import writing
+    from migrate_ddp.project import writing
 
     results = _rewritten(paths, python, overrides)
     writing.apply(
@@ -108,7 +109,7 @@ def fix(paths: Sequence[Path], python: str | None, **overrides: Any) -> None:
 def _rewritten(
     paths: Sequence[Path], python: str | None, overrides: dict[str, Any]
 ) -> list[tuple[discovery.Sources, Rewrite]]:
-    from migrate_ddp import analysis
+    from migrate_ddp.project import analysis
 
     chosen = interpreter.choose(python)
     with progress.when_slow("Rewriting"):

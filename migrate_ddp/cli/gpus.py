@@ -6,8 +6,8 @@ import signal
 
 import click
 
-from migrate_ddp import virtual_gpu
 from migrate_ddp.errors import Refusal
+from migrate_ddp.injected import virtual_gpu
 
 
 @click.command(context_settings={"allow_interspersed_args": False})

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import click
 
-from migrate_ddp.settings import STRATEGIES
+from migrate_ddp.project.settings import STRATEGIES
 
 Command = TypeVar("Command", bound=Callable[..., object])
 

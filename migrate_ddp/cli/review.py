@@ -22,7 +22,7 @@ def review(repo: str, form: str, no_verify: bool, push: bool, pr: bool, **overri
     given = {name for name, value in overrides.items() if value not in (None, ())}
     job = branch.open_migration(repo, overrides.pop("python"), overrides)
     share = sharing.prepare(job.repository, push, pr, rebuilt=True)
-    from migrate_ddp import review as reviewing
+    from migrate_ddp.migration import review as reviewing
 
     report = reviewing.review(job, given, verify=not no_verify)
     branch.present(report, form)

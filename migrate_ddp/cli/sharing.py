@@ -9,8 +9,8 @@ import click
 from migrate_ddp.cli.options import Command
 
 if TYPE_CHECKING:
-    from migrate_ddp.report.model import Report
-    from migrate_ddp.repository import Repository
+    from migrate_ddp.git.repository import Repository
+    from migrate_ddp.results import Report
 
 
 def options(command: Command) -> Command:
@@ -25,7 +25,7 @@ def prepare(
     """What to call once the branch is made."""
     if not (push or pr):
         return lambda _report: None
-    from migrate_ddp.sharing import Sharing
+    from migrate_ddp.git.publishing import Sharing
 
     sharing = Sharing(repository, pr)
     return lambda report: click.echo(sharing.share(Path(report.folder), rebuilt), err=True)

@@ -7,11 +7,11 @@ from posixpath import basename
 
 from markupsafe import Markup
 
-from codemods.analysis.project import SUPPORT_FILE
+from codemods.analysis.inference.project import SUPPORT_FILE
 from codemods.results import Finding
+from migrate_ddp.git.repository import Repository
 from migrate_ddp.report import diffs
-from migrate_ddp.report.model import Change, Evidence, Report
-from migrate_ddp.repository import Repository
+from migrate_ddp.results import Change, Evidence, Report
 
 _MOST_LINES = 50_000
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from migrate_ddp.report.model import TrainingStep
+from migrate_ddp.results import TrainingStep
 
 WIDTH, HEIGHT = 480, 240
 _LEFT, _RIGHT, _TOP, _BOTTOM = 54, 468, 12, 204

@@ -16,7 +16,7 @@ from pygments.lexers.shell import BashLexer
 from pygments.token import Token, _TokenType, is_token_subtype
 
 from codemods.options import SHELL_SUFFIXES
-from migrate_ddp import patch
+from migrate_ddp.git import patch
 
 _LONGEST_LINE = 400
 _MOST_PAIRS = 400

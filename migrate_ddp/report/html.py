@@ -13,9 +13,10 @@ from markupsafe import Markup, escape
 
 from codemods import support
 from codemods.rules import RULES
-from migrate_ddp.report import changes, charts, diffs, outline, wording
-from migrate_ddp.report.model import Effect, Report
-from migrate_ddp.repository import Repository
+from migrate_ddp import wording
+from migrate_ddp.git.repository import Repository
+from migrate_ddp.report import changes, charts, diffs, outline
+from migrate_ddp.results import Effect, Report
 
 _TEMPLATES = Path(__file__).with_name("templates")
 

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator, Sequence
 
 from migrate_ddp.report import outline
-from migrate_ddp.report.model import Change, Report
 from migrate_ddp.report.outline import Entry
-from migrate_ddp.report.wording import count, some
+from migrate_ddp.results import Change, Report
+from migrate_ddp.wording import count, some
 
 _MARKUP = re.compile(r"[\\`*_\[\]<>&|~$]")
 _MENTION = re.compile(r"[@#](?=\w)")

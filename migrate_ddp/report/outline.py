@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from codemods.results import Finding, Problem
-from migrate_ddp.report.model import ComparedTest, Difference, Machine, Report, Start, Strategy, Verification
-from migrate_ddp.report.wording import count, description, place, some
+from migrate_ddp.results import ComparedTest, Difference, Machine, Report, Start, Strategy, Verification
+from migrate_ddp.wording import count, description, place, some
 
 Tone = Literal["good", "doubtful", "bad", "plain"]
 

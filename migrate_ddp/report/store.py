@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from migrate_ddp.report import html, markdown
-from migrate_ddp.report.model import Report
+from migrate_ddp.results import Report
 
 VERSION = 1
 """Raised when a field is removed or changes its meaning. New fields do not raise it."""

@@ -6,8 +6,8 @@ from itertools import groupby
 from rich.console import Console
 from rich.text import Text
 
-from migrate_ddp.report.model import Report
 from migrate_ddp.report.outline import Entry, sections
+from migrate_ddp.results import Report
 
 COLOURS = {"good": "green", "doubtful": "yellow", "bad": "red", "plain": "cyan"}
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")

@@ -5,8 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from codemods.options import SHELL_SUFFIXES
-from migrate_ddp.report.model import Evidence, Probe, Training, Verification
-from migrate_ddp.report.wording import some
+from migrate_ddp.results import Evidence, Probe, Training, Verification
 from migrate_ddp.verify.history import rules_behind
 from migrate_ddp.verify.probes.probing import record_calls, verify_by_probes
 from migrate_ddp.verify.probes.targets import Target, find
@@ -18,6 +17,7 @@ from migrate_ddp.verify.tests import verify_by_tests
 from migrate_ddp.verify.training.command import Command
 from migrate_ddp.verify.training.comparison import verify_by_training
 from migrate_ddp.verify.training.runs import Runner
+from migrate_ddp.wording import some
 
 _CODE = (".py", ".ipynb", *SHELL_SUFFIXES)
 

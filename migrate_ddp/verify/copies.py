@@ -8,10 +8,10 @@ from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
-from migrate_ddp import scratch as folders
 from migrate_ddp.errors import Refusal
-from migrate_ddp.repository import LINK_MODE, SUBMODULE_MODE, Repository
-from migrate_ddp.settings import Settings
+from migrate_ddp.git.repository import LINK_MODE, SUBMODULE_MODE, Repository
+from migrate_ddp.project import scratch as folders
+from migrate_ddp.project.settings import Settings
 from migrate_ddp.verify import untracked
 from migrate_ddp.verify.machine import Equipment
 from migrate_ddp.verify.protection import layer_in

@@ -2,7 +2,7 @@
 
 from codemods.rules import RULES
 from codemods.rules.base import Rule
-from migrate_ddp.repository import Repository
+from migrate_ddp.git.repository import Repository
 
 
 def rules_behind(repository: Repository, base: str, commit: str) -> dict[str, Rule]:

@@ -6,7 +6,7 @@ import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
-from migrate_ddp.interpreter import Interpreter
+from migrate_ddp.project.interpreter import Interpreter
 from migrate_ddp.verify import process
 from migrate_ddp.verify.protection import METHODS, Method, confined
 

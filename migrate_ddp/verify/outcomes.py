@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from migrate_ddp.report.model import ComparedTest, Effect, Status
+from migrate_ddp.results import ComparedTest, Effect, Status
 from migrate_ddp.verify.process import Exit
 
 WHOLE_COMMAND = "the test command"

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from itertools import takewhile
 
-from migrate_ddp import analysis
+from migrate_ddp.project import analysis
 from migrate_ddp.verify.history import rules_behind
 from migrate_ddp.verify.sandbox import Sandbox
 

@@ -11,16 +11,19 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from migrate_ddp import virtual_gpu
-from migrate_ddp.interpreter import Interpreter
+from migrate_ddp import injected
+from migrate_ddp.git.repository import Repository
+from migrate_ddp.injected import virtual_gpu
 from migrate_ddp.progress import Progress
-from migrate_ddp.report.model import Machine
-from migrate_ddp.repository import Repository
-from migrate_ddp.settings import Settings
+from migrate_ddp.project.interpreter import Interpreter
+from migrate_ddp.project.settings import Settings
+from migrate_ddp.results import Machine
 from migrate_ddp.verify import machine, process, protection
 from migrate_ddp.verify.copies import Copy
 
-_STARTUP_PATH = os.pathsep.join([virtual_gpu.STARTUP_FOLDER, str(Path(__file__).with_name("startup"))])
+_STARTUP_PATH = os.pathsep.join(
+    [virtual_gpu.STARTUP_FOLDER, str(Path(injected.__file__).with_name("watcher"))]
+)
 _OLDEST_TORCH = "2.0"
 # These describe whatever started this tool, and would mislead the project's pytest or torchrun.
 _NOT_INHERITED = ("PYTEST_CURRENT_TEST", "PYTEST_XDIST_", "PET_", "TORCHELASTIC_")

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
-from migrate_ddp.report.model import ComparedTest, Verification
+from migrate_ddp.results import ComparedTest, Verification
 from migrate_ddp.verify import verdicts
 from migrate_ddp.verify.outcomes import WHOLE_COMMAND, Outcomes, compare
 from migrate_ddp.verify.sandbox import Run, Sandbox

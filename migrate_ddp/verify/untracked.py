@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from migrate_ddp.discovery import is_tool_folder
+from migrate_ddp.project.discovery import is_tool_folder
 
 # So that a folder of a million tiny files is turned down quickly.
 _LEAST_BYTES_PER_FILE = 16_000

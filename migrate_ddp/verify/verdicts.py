@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import get_args
 
-from migrate_ddp.report.model import ComparedTest, Effect, Evidence, Verdict
-from migrate_ddp.report.wording import count
+from migrate_ddp.results import ComparedTest, Effect, Evidence, Verdict
 from migrate_ddp.verify.sandbox import Run
+from migrate_ddp.wording import count
 
 
 def of_tests(

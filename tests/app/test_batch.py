@@ -13,8 +13,8 @@ import pexpect
 import psutil
 import pytest
 
-from migrate_ddp import pipeline
-from migrate_ddp.report.model import Evidence, Verification
+from migrate_ddp.migration import pipeline
+from migrate_ddp.results import Evidence, Verification
 from migrate_ddp.verify import machine
 from tests.app.helpers import BROKEN, COMMAND, FIXED, cli, commit, git, report_of, snapshot, write
 from tests.app.lab import TRAINING, UNSAFE, is_over, on_branch, program, stand_in_gh, wait_for, with_remote

@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 from codemods.rules import RULES
-from migrate_ddp import git_command
-from migrate_ddp.repository import Repository
+from migrate_ddp.git import command as git_command
+from migrate_ddp.git.repository import Repository
 from tests.app.helpers import (
     BROKEN,
     COMMAND,

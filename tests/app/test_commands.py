@@ -8,7 +8,8 @@ import sys
 import pytest
 
 from codemods.rules import RULES
-from migrate_ddp import interpreter, patch
+from migrate_ddp.git import patch
+from migrate_ddp.project import interpreter
 from tests.app.helpers import BROKEN, COMMAND, FIXED, cli, commit, git, report_of, write
 
 

@@ -1,7 +1,7 @@
 import pytest
 
-from migrate_ddp.discovery import read_projects
 from migrate_ddp.errors import Refusal
+from migrate_ddp.project.discovery import read_projects
 from tests.app.helpers import cli, commit, git, report_of, write
 
 

@@ -12,9 +12,9 @@ import pytest
 import yaml
 
 from codemods import rules
-from migrate_ddp import settings
 from migrate_ddp.batch.targets import Targets
 from migrate_ddp.cli import main
+from migrate_ddp.project import settings
 from tests.app.helpers import BROKEN, commit, git, write
 
 ROOT = Path(__file__).parents[2]

@@ -7,10 +7,12 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import sync_playwright
 
-from migrate_ddp import interpreter, pipeline, progress, settings
+from migrate_ddp import progress
+from migrate_ddp.git.repository import Repository
+from migrate_ddp.migration import pipeline
+from migrate_ddp.project import interpreter, settings
 from migrate_ddp.report import charts, diffs, html
-from migrate_ddp.report.model import ComparedTest, Difference, Evidence, Training, TrainingStep, Verification
-from migrate_ddp.repository import Repository
+from migrate_ddp.results import ComparedTest, Difference, Evidence, Training, TrainingStep, Verification
 from tests.app.helpers import BROKEN, FIXED, cli, commit, report_of, with_branch
 from tests.app.lab import TRAINING, UNSAFE
 

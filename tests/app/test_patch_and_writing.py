@@ -3,8 +3,9 @@ import os
 
 import pytest
 
-from migrate_ddp import patch, writing
 from migrate_ddp.errors import Refusal
+from migrate_ddp.git import patch
+from migrate_ddp.project import writing
 from tests.app.helpers import git, write
 
 SHAPES = {

@@ -6,7 +6,7 @@ import sysconfig
 
 import pytest
 
-from migrate_ddp import interpreter
+from migrate_ddp.project import interpreter
 from migrate_ddp.verify import machine, tests
 from tests.app import restricted
 from tests.app.helpers import (

@@ -7,9 +7,9 @@ import pytest
 from markdown_it import MarkdownIt
 
 from codemods.results import Problem
-from migrate_ddp.git_command import without_credentials
+from migrate_ddp.git.command import without_credentials
 from migrate_ddp.report import markdown
-from migrate_ddp.report.model import Report, Verification
+from migrate_ddp.results import Report, Verification
 from tests.app.helpers import BROKEN, FIXED, cli, commit, git, write
 from tests.app.lab import UNSAFE, on_branch, program, stand_in_gh, with_remote
 

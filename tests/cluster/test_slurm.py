@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from migrate_ddp.injected.virtual_gpu import environment
 from migrate_ddp.verify.process import Script
-from migrate_ddp.virtual_gpu import environment
 from tests.app.helpers import BROKEN, TWO_DEVICES, commit, effects, reasons, report_of, with_branch
 from tests.cluster.slurm import output, wait_until
 from tests.helpers import rewritten, write

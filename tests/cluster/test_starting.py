@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from codemods.support import launcher
-from migrate_ddp.virtual_gpu import environment
+from migrate_ddp.injected.virtual_gpu import environment
 from tests.app.lab import is_over
 from tests.helpers import rewritten, write
 

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from codemods.analysis.values import NUMBER, UNKNOWN, Tensor
+from codemods.analysis.inference.values import NUMBER, UNKNOWN, Tensor
+from codemods.analysis.pytorch.replicas import replica_functions
 from tests.helpers import project_of
 
 ROOT = Path(__file__).parents[2]
@@ -104,7 +105,7 @@ def test_modules_and_what_forward_reaches_across_files():
     )
     classes = [node for module in project.modules for node in module.nodes(ast.ClassDef)]
     assert {node.name for node in classes if project.classes.is_module(node)} == {"Base", "Net"}
-    assert {node.name for node in project.calls.on_replica} == {"forward", "step", "helper", "scale"}
+    assert {node.name for node in project.fact(replica_functions)} == {"forward", "step", "helper", "scale"}
 
 
 def test_a_package_that_is_put_on_the_path_lends_its_files():

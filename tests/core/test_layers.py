@@ -38,7 +38,7 @@ def imports():
 
 def test_there_is_no_cycle(imports):
     order = list(TopologicalSorter(imports).static_order())  # raises CycleError, which names the modules
-    assert order.index("codemods.engine") < order.index("migrate_ddp.pipeline")
+    assert order.index("codemods.engine") < order.index("migrate_ddp.migration.pipeline")
 
 
 def within(name, *packages):
@@ -55,12 +55,35 @@ def test_the_library_needs_neither_the_application_nor_git_nor_torch(imports):
     ("package", "more"),
     [
         ("codemods.support", ()),
-        ("migrate_ddp.injected", ()),
-        ("migrate_ddp.virtual_gpu", ("pytest",)),
-        ("migrate_ddp.verify.startup", ("pytest", "_migrate_ddp_virtual_gpu")),
+        ("migrate_ddp.injected.confinement", ()),
+        ("migrate_ddp.injected.virtual_gpu", ("pytest",)),
+        ("migrate_ddp.injected.watcher", ("pytest", "_migrate_ddp_virtual_gpu")),
     ],
 )
 def test_what_runs_in_the_users_interpreter_needs_only_torch(imports, package, more):
     allowed = (package, "torch", *more, *sys.stdlib_module_names)
     inside = (name for name in imports if within(name, package))
     assert [(name, it) for name in inside for it in imports[name] if not within(it, *allowed)] == []
+
+
+@pytest.mark.parametrize(
+    ("package", "order"),
+    [
+        ("codemods", "support results options analysis editing rules diagnose proposals engine"),
+        ("codemods.analysis", "source inference pytorch"),
+        (
+            "migrate_ddp",
+            "errors wording progress results injected project git verify report migration batch cli __main__",
+        ),
+    ],
+)
+def test_each_part_imports_only_those_before_it(imports, package, order):
+    order = order.split()
+    part = {
+        name: name.removeprefix(f"{package}.").split(".")[0]
+        for name in FILES
+        if name.startswith(f"{package}.")
+    }
+    assert set(part.values()) == set(order)
+    pairs = ((name, it) for name in part for it in imports[name] if it in part)
+    assert [(name, it) for name, it in pairs if order.index(part[it]) > order.index(part[name])] == []

@@ -5,7 +5,7 @@ import ast
 import pytest
 
 from codemods import engine
-from codemods.analysis.source import Module
+from codemods.analysis.source.files import Module
 from codemods.editing.bundle import _library, bundle
 from codemods.editing.transformer import EditError
 from codemods.options import Options

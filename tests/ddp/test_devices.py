@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from codemods.rules.ddp.changes import has_earlier_support
+from codemods.rules.ddp.edits.changes import has_earlier_support
 from tests.helpers import findings, project_of, rewritten
 
 HEAD = "import argparse, clip, faiss, torch, yaml\nmodel = torch.nn.DataParallel(net)\n"

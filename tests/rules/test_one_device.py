@@ -8,7 +8,7 @@ from inspect import cleandoc
 
 import pytest
 
-from migrate_ddp.virtual_gpu import environment
+from migrate_ddp.injected.virtual_gpu import environment
 from tests.helpers import findings, rewritten, write
 
 HEADER = "import torch\nfrom torch import nn\n\n"

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from migrate_ddp.virtual_gpu import environment
+from migrate_ddp.injected.virtual_gpu import environment
 from tests.helpers import findings, rewritten, write
 
 SAMPLE = Path(__file__).parent / "samples" / "wrappers.py"

@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from migrate_ddp.virtual_gpu import environment
+from migrate_ddp.injected.virtual_gpu import environment
 
 PROGRAMS = Path(__file__).parent / "programs"
 

@@ -3,7 +3,7 @@
 import pytest
 
 from codemods.results import Rewrite
-from migrate_ddp import analysis
+from migrate_ddp.project import analysis
 from tests.app.helpers import TWO_DEVICES, effects, reasons, report_of, with_branch
 from tests.verify.checking import assert_no_alarm
 from tests.verify.migrations import Migration

@@ -12,7 +12,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from migrate_ddp import injected, interpreter
+from migrate_ddp import injected
+from migrate_ddp.project import interpreter
 from migrate_ddp.verify import machine, protection
 from tests.app import restricted
 from tests.app.helpers import cli, commit, effects, reasons, report_of, snapshot, with_branch, write

@@ -2,9 +2,9 @@
 
 from types import SimpleNamespace
 
-from migrate_ddp import interpreter
-from migrate_ddp.repository import Repository
-from migrate_ddp.settings import Settings
+from migrate_ddp.git.repository import Repository
+from migrate_ddp.project import interpreter
+from migrate_ddp.project.settings import Settings
 from migrate_ddp.verify.repairs import with_legacy_fixes
 from tests.app.helpers import cli, commit
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from migrate_ddp.discovery import Sources
+from migrate_ddp.project.discovery import Sources
 from migrate_ddp.verify.starts.ways import Ways
 from tests.app.helpers import cli, commit, git, report_of, with_branch, write
 from tests.helpers import as_files

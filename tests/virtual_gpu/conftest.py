@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from migrate_ddp.virtual_gpu import environment
+from migrate_ddp.injected.virtual_gpu import environment
 
 
 @pytest.fixture

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 
-from migrate_ddp.virtual_gpu import USAGE_VARIABLE
+from migrate_ddp.injected.virtual_gpu import USAGE_VARIABLE
 
 CASES = Path(__file__).parent / "cases"
 PROGRAMS = Path(__file__).parent / "programs"
 # Without autoloading, the plugin is loaded once whether or not its entry point is installed.
-PYTEST = ("-m", "pytest", "-p", "migrate_ddp.virtual_gpu.pytest_plugin", "-p", "no:cacheprovider")
+PYTEST = ("-m", "pytest", "-p", "migrate_ddp.injected.virtual_gpu.pytest_plugin", "-p", "no:cacheprovider")
 
 
 @pytest.fixture

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from migrate_ddp import virtual_gpu
-from migrate_ddp.virtual_gpu import STARTUP_FOLDER, environment
+from migrate_ddp.injected import virtual_gpu
+from migrate_ddp.injected.virtual_gpu import STARTUP_FOLDER, environment
 
 
 def test_environment_keeps_the_users_path_and_drops_their_real_gpus():
@@ -37,7 +37,7 @@ def test_impossible_rounding(size):
 
 
 def test_nothing_imports_torch_early(run_python):
-    program = "import sys, migrate_ddp.virtual_gpu.pytest_plugin; print('torch' in sys.modules)"
+    program = "import sys, migrate_ddp.injected.virtual_gpu.pytest_plugin; print('torch' in sys.modules)"
     assert run_python("-c", program).stdout == "False\n"
 
 
@@ -71,7 +71,7 @@ def test_refusal_cannot_be_swallowed(run_python, tmp_path, version, reason):
 def test_refuses_a_torch_that_ignores_the_checks(run_python):
     program = (
         "import torch\n"
-        "from migrate_ddp.virtual_gpu import activation\n"
+        "from migrate_ddp.injected.virtual_gpu import activation\n"
         "torch._C._push_on_torch_dispatch_stack = lambda mode: None\n"
         "activation.activate()\n"
     )

@@ -8,9 +8,13 @@ import ast
 import re
 from collections.abc import Iterator, Sequence
 
-from codemods.analysis.project import Project
-from codemods.analysis.source import Module
-from codemods.analysis.syntax import (
+from codemods.analysis.inference.project import Project
+from codemods.analysis.inference.torch_api import words
+from codemods.analysis.inference.values import Instance
+from codemods.analysis.pytorch.replicas import runs_on_replica
+from codemods.analysis.pytorch.wrappers import wrapper_uses
+from codemods.analysis.source.files import Module
+from codemods.analysis.source.syntax import (
     ancestors,
     block_of,
     call_of,
@@ -20,12 +24,9 @@ from codemods.analysis.syntax import (
     text,
     within,
 )
-from codemods.analysis.torch_api import words
-from codemods.analysis.values import Instance
-from codemods.analysis.wrapping import wrapper_uses
 from codemods.editing.edits import Insert, Support, fix
 from codemods.rules.base import Diagnosis, Example, Rule
-from codemods.rules.ddp.changes import has_earlier_support, is_support_call
+from codemods.rules.ddp.edits.changes import has_earlier_support, is_support_call
 from codemods.rules.ddp.scripts.entry_points import entry_points
 
 _ANY_ERROR = re.compile(r"\b(Base)?Exception\b")
@@ -139,7 +140,7 @@ def _writes(project: Project, code: Sequence[ast.AST]) -> bool:
 
 
 def _runs_model(project: Project, body: list[ast.stmt]) -> bool:
-    if project.calls.runs_on_replica(body[0]):
+    if runs_on_replica(project, body[0]):
         return False
     wrapped = set(map(call_of, project.fact(wrapper_uses)))
     return any(

@@ -4,10 +4,10 @@ import re
 import shlex
 from collections.abc import Iterator
 
-from codemods.analysis.project import SUPPORT_FILE, Project
+from codemods.analysis.inference.project import SUPPORT_FILE, Project
 from codemods.editing.edits import fix
 from codemods.rules.base import Diagnosis, Example, Rule
-from codemods.rules.ddp.conditions import left_to_the_arguments
+from codemods.rules.ddp.edits.conditions import left_to_the_arguments
 from codemods.rules.ddp.frameworks.own_path import selects_own_path
 from codemods.rules.ddp.launching.commands import Launch, given_options, launches
 from codemods.rules.ddp.launching.gpus import Gpus

@@ -3,8 +3,8 @@
 import ast
 from collections.abc import Iterator
 
-from codemods.analysis.project import Project
-from codemods.analysis.syntax import text
+from codemods.analysis.inference.project import Project
+from codemods.analysis.source.syntax import text
 from codemods.editing.edits import Edit, fix
 from codemods.rules.base import Diagnosis, Example, Rule
 from codemods.rules.ddp.loops.iteration import Unfit, iterations

@@ -6,13 +6,14 @@ loss = criterion(scores, labels)
 
 from collections.abc import Iterator
 
-from codemods.analysis.project import Project
-from codemods.analysis.syntax import call_of, last_name
-from codemods.analysis.torch_api import words
-from codemods.analysis.wrapping import wrapper_uses
+from codemods.analysis.inference.project import Project
+from codemods.analysis.inference.torch_api import words
+from codemods.analysis.pytorch.replicas import runs_on_replica
+from codemods.analysis.pytorch.wrappers import wrapper_uses
+from codemods.analysis.source.syntax import call_of, last_name
 from codemods.editing.edits import fix
 from codemods.rules.base import Diagnosis, Example, Rule
-from codemods.rules.ddp.changes import has_earlier_support
+from codemods.rules.ddp.edits.changes import has_earlier_support
 from codemods.rules.ddp.loops.plans import Reduction, reduction
 from codemods.rules.ddp.scripts.entry_points import entry_points
 from codemods.rules.ddp.scripts.reach import Reach
@@ -33,7 +34,7 @@ def _find(project: Project) -> Iterator[Diagnosis]:
     ]
     for call in filter(None, map(call_of, project.fact(wrapper_uses) if reaches else ())):
         own = [reach for reach in reaches if call in reach]
-        found = reduction(project, call) if own and not project.calls.runs_on_replica(call) else None
+        found = reduction(project, call) if own and not runs_on_replica(project, call) else None
         if found and (_is_folded(found) or any(map(_upsamples, own))):
             message = "Each rank can compute this model's loss on its own outputs, and need not gather them."
             yield Diagnosis(call, message, fix(*found.edits))

@@ -1,9 +1,9 @@
 import ast
 from collections.abc import Iterator
 
-from codemods.analysis.project import Project
-from codemods.analysis.source import ASYNC_ARGUMENT, MASKED_ASYNC
-from codemods.analysis.syntax import last_name, parent
+from codemods.analysis.inference.project import Project
+from codemods.analysis.source.files import ASYNC_ARGUMENT, MASKED_ASYNC
+from codemods.analysis.source.syntax import last_name, parent
 from codemods.editing.edits import Splice, fix
 from codemods.rules.base import Diagnosis, Example, Rule
 

@@ -2,11 +2,19 @@ import ast
 from collections.abc import Iterator
 from functools import partial
 
-from codemods.analysis import torch_api
-from codemods.analysis.flow_steps import assigned, closure, next_reads
-from codemods.analysis.project import Project
-from codemods.analysis.syntax import argument, call_of, call_taking, is_constant, last_name, parent, text
-from codemods.analysis.values import Tensor
+from codemods.analysis.inference import torch_api
+from codemods.analysis.inference.flow_steps import assigned, closure, next_reads
+from codemods.analysis.inference.project import Project
+from codemods.analysis.inference.values import Tensor
+from codemods.analysis.source.syntax import (
+    argument,
+    call_of,
+    call_taking,
+    is_constant,
+    last_name,
+    parent,
+    text,
+)
 from codemods.editing.edits import fix, replace
 from codemods.rules.base import Diagnosis, Example, Rule
 

@@ -1,10 +1,11 @@
 import ast
 from collections.abc import Iterator
 
-from codemods.analysis import scopes, torch_api
-from codemods.analysis.project import Project
-from codemods.analysis.syntax import parent, text
-from codemods.analysis.values import Made, Plain
+from codemods.analysis.inference import torch_api
+from codemods.analysis.inference.project import Project
+from codemods.analysis.inference.values import Made, Plain
+from codemods.analysis.source import scopes
+from codemods.analysis.source.syntax import parent, text
 from codemods.editing.edits import Code, fix, quoted, replace
 from codemods.rules.base import Diagnosis, Example, Rule
 from codemods.rules.legacy.libraries import releases

@@ -2,11 +2,11 @@ import ast
 from collections.abc import Iterator
 from functools import cache
 
-from codemods.analysis import scopes
-from codemods.analysis.flow_steps import assigned, closure
-from codemods.analysis.project import Project
-from codemods.analysis.source import Module, per_file
-from codemods.analysis.syntax import (
+from codemods.analysis.inference.flow_steps import assigned, closure
+from codemods.analysis.inference.project import Project
+from codemods.analysis.source import scopes
+from codemods.analysis.source.files import Module, per_file
+from codemods.analysis.source.syntax import (
     argument,
     call_taking,
     enclosing,

@@ -1,11 +1,19 @@
 import ast
 from collections.abc import Iterator
 
-from codemods.analysis import scopes
-from codemods.analysis.flow_steps import origins
-from codemods.analysis.project import Project
-from codemods.analysis.syntax import arguments, call_of, function_of, last_name, module_of, own_nodes, text
-from codemods.analysis.values import Instance
+from codemods.analysis.inference.flow_steps import origins
+from codemods.analysis.inference.project import Project
+from codemods.analysis.inference.values import Instance
+from codemods.analysis.source import scopes
+from codemods.analysis.source.syntax import (
+    arguments,
+    call_of,
+    function_of,
+    last_name,
+    module_of,
+    own_nodes,
+    text,
+)
 from codemods.editing.edits import fix, replace
 from codemods.rules.base import Diagnosis, Example, Rule
 from codemods.rules.legacy.libraries.fallbacks import has_fallback

@@ -1,12 +1,13 @@
 import ast
 from collections.abc import Iterator
 
-from codemods.analysis import scopes, torch_api
-from codemods.analysis.containers import mutation
-from codemods.analysis.flow_steps import assigned, closure, next_reads
-from codemods.analysis.project import Project
-from codemods.analysis.syntax import argument, call_of, is_constant, last_name, parent, text
-from codemods.analysis.wrapping import wraps
+from codemods.analysis.inference import torch_api
+from codemods.analysis.inference.containers import mutation
+from codemods.analysis.inference.flow_steps import assigned, closure, next_reads
+from codemods.analysis.inference.project import Project
+from codemods.analysis.pytorch.wrappers import wraps
+from codemods.analysis.source import scopes
+from codemods.analysis.source.syntax import argument, call_of, is_constant, last_name, parent, text
 from codemods.editing.edits import fix, replace
 from codemods.rules.base import Diagnosis, Example, Rule
 

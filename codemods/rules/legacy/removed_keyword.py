@@ -2,8 +2,8 @@ import ast
 from collections.abc import Iterator
 from functools import cache
 
-from codemods.analysis.project import Project
-from codemods.analysis.syntax import keyword, module_of, text
+from codemods.analysis.inference.project import Project
+from codemods.analysis.source.syntax import keyword, module_of, text
 from codemods.editing.edits import Splice, fix
 from codemods.rules.base import Diagnosis, Example, Rule
 from codemods.rules.legacy.libraries import releases

@@ -2,10 +2,10 @@ import ast
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from codemods.analysis import scopes
-from codemods.analysis.project import Project
-from codemods.analysis.source import Module
-from codemods.analysis.syntax import argument, call_of, is_spread, module_of, parent, root_of, text
+from codemods.analysis.inference.project import Project
+from codemods.analysis.source import scopes
+from codemods.analysis.source.files import Module
+from codemods.analysis.source.syntax import argument, call_of, is_spread, module_of, parent, root_of, text
 from codemods.editing.edits import AddArgument, Edit, fix, replace
 from codemods.rules.base import Diagnosis, Example, Rule
 from codemods.rules.legacy.libraries import uses

@@ -3,11 +3,13 @@ import re
 from collections.abc import Iterator
 from itertools import chain
 
-from codemods.analysis import scopes, torch_api
-from codemods.analysis.gradients import filled_by
-from codemods.analysis.project import Project
-from codemods.analysis.source import Module, per_file
-from codemods.analysis.syntax import (
+from codemods.analysis.inference import torch_api
+from codemods.analysis.inference.project import Project
+from codemods.analysis.inference.values import NONE, NUMBER, UNKNOWN, External, Made, Plain, Tensor, Value
+from codemods.analysis.pytorch.gradients import filled_by
+from codemods.analysis.source import scopes
+from codemods.analysis.source.files import Module, per_file
+from codemods.analysis.source.syntax import (
     call_of,
     call_taking,
     function_of,
@@ -19,7 +21,6 @@ from codemods.analysis.syntax import (
     statement_of,
     text,
 )
-from codemods.analysis.values import NONE, NUMBER, UNKNOWN, External, Made, Plain, Tensor, Value
 from codemods.editing.edits import Support, fix, replace
 from codemods.rules.base import Diagnosis, Example, Rule
 

@@ -1,9 +1,9 @@
 import ast
 from collections.abc import Iterator
 
-from codemods.analysis import torch_api
-from codemods.analysis.project import Project
-from codemods.analysis.syntax import parent
+from codemods.analysis.inference import torch_api
+from codemods.analysis.inference.project import Project
+from codemods.analysis.source.syntax import parent
 from codemods.editing.edits import Imported, fix, replace
 from codemods.rules.base import Diagnosis, Example, Rule
 

@@ -1,10 +1,13 @@
 import ast
 from collections.abc import Iterator
 
-from codemods.analysis import scopes, torch_api
-from codemods.analysis.gradients import is_without_gradients, reaches_backward, runs_backward
-from codemods.analysis.project import Project
-from codemods.analysis.syntax import (
+from codemods.analysis.inference import torch_api
+from codemods.analysis.inference.project import Project
+from codemods.analysis.inference.values import Tensor
+from codemods.analysis.pytorch.gradients import is_without_gradients, reaches_backward, runs_backward
+from codemods.analysis.pytorch.replicas import runs_on_replica
+from codemods.analysis.source import scopes
+from codemods.analysis.source.syntax import (
     call_of,
     call_taking,
     conditions,
@@ -19,7 +22,6 @@ from codemods.analysis.syntax import (
     targets_of,
     within,
 )
-from codemods.analysis.values import Tensor
 from codemods.editing.edits import Decorate, Edit, Enclose, Fix, Imported, RemoveArgument, fix
 from codemods.rules.base import Diagnosis, Example, Rule
 
@@ -109,7 +111,7 @@ def _can_be_enclosed(statement: ast.stmt) -> bool:
 
 
 def _only_evaluates(project: Project, function: ast.FunctionDef, source: ast.Call) -> bool:
-    if conditions(source) or project.calls.runs_on_replica(source) or function.name.startswith("__"):
+    if conditions(source) or runs_on_replica(project, source) or function.name.startswith("__"):
         return False
     variables = (call for call in within(function, ast.Call) if last_name(call.func) == "Variable")
     if any(

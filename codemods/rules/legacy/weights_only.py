@@ -1,10 +1,18 @@
 import ast
 from collections.abc import Iterator
 
-from codemods.analysis import scopes
-from codemods.analysis.project import Project
-from codemods.analysis.syntax import argument, function_of, is_spread, module_of, parent, start, statement_of
-from codemods.analysis.values import Class
+from codemods.analysis.inference.project import Project
+from codemods.analysis.inference.values import Class
+from codemods.analysis.source import scopes
+from codemods.analysis.source.syntax import (
+    argument,
+    function_of,
+    is_spread,
+    module_of,
+    parent,
+    start,
+    statement_of,
+)
 from codemods.editing.edits import AddArgument, Imported, Insert, Part, Support, fix
 from codemods.rules.base import Diagnosis, Example, Rule
 from codemods.rules.legacy.checkpoints.loads import read_by

@@ -1,15 +1,15 @@
 import ast
 from collections.abc import Iterator
 
-from codemods.analysis.attributes import Attribute, inherited
-from codemods.analysis.classes import is_self
-from codemods.analysis.project import Project
-from codemods.analysis.registry import Registry
-from codemods.analysis.syntax import assigned_value, root_of
-from codemods.analysis.wrapping import outer_classes
+from codemods.analysis.inference.classes import is_self
+from codemods.analysis.inference.project import Project
+from codemods.analysis.pytorch.inherited_attributes import Attribute, inherited
+from codemods.analysis.pytorch.registry import Registry
+from codemods.analysis.pytorch.wrappers import outer_classes
+from codemods.analysis.source.syntax import assigned_value, root_of
 from codemods.rules.base import DEVICE_MISMATCH, Diagnosis, Example, Rule
-from codemods.rules.replication.captures import captured_by
-from codemods.rules.replication.declaring import DECLARED, REMEDY, declare, is_declared
+from codemods.rules.replication.helpers.captures import captured_by
+from codemods.rules.replication.helpers.declaring import DECLARED, REMEDY, declare, is_declared
 
 
 def find(project: Project) -> Iterator[Diagnosis]:

@@ -2,10 +2,12 @@ import ast
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from codemods.analysis import scopes
-from codemods.analysis.containers import mutation
-from codemods.analysis.project import Project
-from codemods.analysis.syntax import (
+from codemods.analysis.inference.containers import mutation
+from codemods.analysis.inference.project import Project
+from codemods.analysis.inference.values import NONE, Instance, Made, Value
+from codemods.analysis.pytorch.wrappers import wraps
+from codemods.analysis.source import scopes
+from codemods.analysis.source.syntax import (
     argument,
     assigned_value,
     call_of,
@@ -21,11 +23,9 @@ from codemods.analysis.syntax import (
     text,
     within,
 )
-from codemods.analysis.values import NONE, Instance, Made, Value
-from codemods.analysis.wrapping import wraps
 from codemods.editing.edits import Support, fix, replace
 from codemods.rules.base import Diagnosis, Example, Rule
-from codemods.rules.replication.unwrapping import is_handled
+from codemods.rules.replication.helpers.unwrapping import is_handled
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,17 @@
 import ast
 from collections.abc import Iterator
 
-from codemods.analysis import scopes, torch_api
-from codemods.analysis.classes import class_around, is_self
-from codemods.analysis.flow import Flow
-from codemods.analysis.moves import changes_default_device, is_device_aware
-from codemods.analysis.placed import is_placed
-from codemods.analysis.project import Project
-from codemods.analysis.source import Module, per_file
-from codemods.analysis.syntax import (
+from codemods.analysis.inference import torch_api
+from codemods.analysis.inference.classes import class_around, is_self
+from codemods.analysis.inference.project import Project
+from codemods.analysis.inference.values import Class, Namespace, Tensor
+from codemods.analysis.pytorch.device_moves import changes_default_device, is_device_aware
+from codemods.analysis.pytorch.replica_tensors import is_placed
+from codemods.analysis.pytorch.replicas import replica_calls, replica_functions
+from codemods.analysis.pytorch.tensor_flow import Flow
+from codemods.analysis.source import scopes
+from codemods.analysis.source.files import Module, per_file
+from codemods.analysis.source.syntax import (
     Def,
     assigned_value,
     function_of,
@@ -19,10 +22,9 @@ from codemods.analysis.syntax import (
     parent,
     text,
 )
-from codemods.analysis.values import Class, Namespace, Tensor
 from codemods.editing.edits import fix
 from codemods.rules.base import DEVICE_MISMATCH, Diagnosis, Example, Rule
-from codemods.rules.replication.devices import moves
+from codemods.rules.replication.helpers.replica_device import moves
 
 _BLOCKS = torch_api.words("body orelse finalbody handlers cases")
 _EXPORTING = ("is_tracing", "is_in_onnx_export", "is_exporting")
@@ -30,7 +32,7 @@ _EXPORTING = ("is_tracing", "is_in_onnx_export", "is_exporting")
 
 def find(project: Project) -> Iterator[Diagnosis]:
     changes_default = project.fact(changes_default_device)
-    for call in project.calls.made_on_replica:
+    for call in project.fact(replica_calls):
         if _makes_host_tensor(project, call) and (
             not changes_default or last_name(call.func) == "from_numpy"
         ):
@@ -63,7 +65,7 @@ def _copies(project: Project, call: ast.Call) -> bool:
 def _shared_tensors(project: Project) -> Iterator[ast.expr]:
     """The reads in `forward` of global and class-level tensors."""
     names = {name for module in project.modules for name in _shared_names(module)}
-    bodies = dict.fromkeys(project.calls.on_replica)
+    bodies = dict.fromkeys(project.fact(replica_functions))
     reads: list[ast.Name | ast.Attribute] = []
     for module in dict.fromkeys(map(module_of, bodies)):
         for name in sorted(names.intersection(module.names)):

@@ -1,13 +1,15 @@
 import ast
 from collections.abc import Iterator
 
-from codemods.analysis import scopes, torch_api
-from codemods.analysis.classes import is_self
-from codemods.analysis.flow import Flow
-from codemods.analysis.moves import is_device_aware
-from codemods.analysis.project import Project
-from codemods.analysis.state import may_be_replicated
-from codemods.analysis.syntax import (
+from codemods.analysis.inference import torch_api
+from codemods.analysis.inference.classes import is_self
+from codemods.analysis.inference.project import Project
+from codemods.analysis.pytorch.device_moves import is_device_aware
+from codemods.analysis.pytorch.lost_state import may_be_replicated
+from codemods.analysis.pytorch.replicas import runs_on_replica
+from codemods.analysis.pytorch.tensor_flow import Flow
+from codemods.analysis.source import scopes
+from codemods.analysis.source.syntax import (
     Def,
     assigned_value,
     call_of,
@@ -38,7 +40,7 @@ def find(project: Project) -> Iterator[Diagnosis]:
     for store in _lazy_globals(project):
         yield Diagnosis(store, f"`{store.id}` {_PROBLEM}; move it where it is used, with `.to(x.device)`")
     for function in _memoised(project):
-        calls = [call for call, _ in project.calls.callers(function) if project.calls.runs_on_replica(call)]
+        calls = [call for call, _ in project.calls.callers(function) if runs_on_replica(project, call)]
         if any(placing_call(it) for it in returned(function)) and Flow(project, calls).meetings:
             yield Diagnosis(function, f"the cache of `{function.name}` {_PROBLEM}; pass it the device")
 
@@ -47,7 +49,7 @@ def _lazy_globals(project: Project) -> Iterator[ast.Name]:
     for module in project.modules:
         for statement in module.nodes(ast.Global):
             body = function_of(statement)
-            names = within(body, ast.Name) if body and project.calls.runs_on_replica(statement) else []
+            names = within(body, ast.Name) if body and runs_on_replica(project, statement) else []
             for store in (it for it in names if it.id in statement.names and not is_load(it)):
                 value, reads = (
                     assigned_value(store),

@@ -3,21 +3,23 @@ import re
 from collections.abc import Iterator
 from functools import partial
 
-from codemods.analysis import scopes, torch_api
-from codemods.analysis.apart import Calls, is_placed_apart
-from codemods.analysis.classes import class_around
-from codemods.analysis.devices import fixed_origins
-from codemods.analysis.flow import Flow
-from codemods.analysis.project import Project
-from codemods.analysis.syntax import argument, call_taking, function_of, last_name, text
+from codemods.analysis.inference import torch_api
+from codemods.analysis.inference.classes import class_around
+from codemods.analysis.inference.project import Project
+from codemods.analysis.pytorch.device_arguments import fixed_origins
+from codemods.analysis.pytorch.device_sources import Calls, is_placed_apart
+from codemods.analysis.pytorch.replicas import replica_calls, runs_on_replica
+from codemods.analysis.pytorch.tensor_flow import Flow
+from codemods.analysis.source import scopes
+from codemods.analysis.source.syntax import argument, call_taking, function_of, last_name, text
 from codemods.editing.edits import Fix, fix, replace
 from codemods.rules.base import DEVICE_MISMATCH, Diagnosis, Example, Rule
-from codemods.rules.replication.devices import device_beside, device_of_module
+from codemods.rules.replication.helpers.replica_device import device_beside, device_of_module
 
 
 def find(project: Project) -> Iterator[Diagnosis]:
     sites: dict[ast.AST | None, list[tuple[ast.Call, ast.expr, list[ast.expr]]]] = {}
-    for call in project.calls.made_on_replica:
+    for call in project.fact(replica_calls):
         device = torch_api.device_argument(call)
         origins = list(fixed_origins(project, device)) if device else []
         if device and origins and _belongs_on_replica(project, call, device, origins):
@@ -53,7 +55,7 @@ def _calls_that_pass(project: Project, device: ast.expr) -> list[Calls]:
     """A helper that is told a device has other callers too, to which this device means nothing."""
     match scopes.bindings(device) if isinstance(device, ast.Name) else None:
         case [ast.arg() as parameter] if function_of(parameter) is function_of(device):
-            given = filter(project.calls.runs_on_replica, project.calls.passed_to(parameter)[0])
+            given = filter(partial(runs_on_replica, project), project.calls.passed_to(parameter)[0])
             passed = (node for node in given if any(fixed_origins(project, node)))
             return [(call,) for call in map(call_taking, passed) if call] or [()]
     return [()]

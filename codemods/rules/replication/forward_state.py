@@ -1,13 +1,13 @@
 import ast
 from collections.abc import Iterator
 
-from codemods.analysis.attributes import Attribute, all_attributes
-from codemods.analysis.containers import mutation
-from codemods.analysis.moves import is_device_aware
-from codemods.analysis.placed import is_placed
-from codemods.analysis.project import Project
-from codemods.analysis.state import lost_state, may_be_replicated
-from codemods.analysis.syntax import assigned_value, module_of
+from codemods.analysis.inference.containers import mutation
+from codemods.analysis.inference.project import Project
+from codemods.analysis.pytorch.device_moves import is_device_aware
+from codemods.analysis.pytorch.inherited_attributes import Attribute, all_attributes
+from codemods.analysis.pytorch.lost_state import lost_state, may_be_replicated
+from codemods.analysis.pytorch.replica_tensors import is_placed
+from codemods.analysis.source.syntax import assigned_value, module_of
 from codemods.rules.base import Diagnosis, Example, Rule
 from codemods.rules.replication.helpers.caches import caches, names_a_device
 from codemods.rules.replication.helpers.rebinding import updated_in_place

@@ -2,10 +2,11 @@ import ast
 import re
 from collections.abc import Iterator
 
-from codemods.analysis import scopes
-from codemods.analysis.boundary import Boundary
-from codemods.analysis.project import Project
-from codemods.analysis.syntax import (
+from codemods.analysis.inference.project import Project
+from codemods.analysis.inference.values import Instance
+from codemods.analysis.pytorch.scattering import Boundary
+from codemods.analysis.source import scopes
+from codemods.analysis.source.syntax import (
     argument,
     assigned_value,
     call_of,
@@ -15,7 +16,6 @@ from codemods.analysis.syntax import (
     text,
     within,
 )
-from codemods.analysis.values import Instance
 from codemods.rules.base import Diagnosis, Example, Rule
 from codemods.rules.replication.helpers.hooks import hook_functions, keeps_features
 

@@ -1,11 +1,11 @@
 from collections.abc import Iterator
 
-from codemods.analysis.project import Project
+from codemods.analysis.inference.project import Project
 from codemods.rules.base import DEVICE_MISMATCH, Diagnosis, Example, Rule
-from codemods.rules.replication.declaring import DECLARED, REMEDY, declare
+from codemods.rules.replication.helpers.attribute_faults import with_fault
+from codemods.rules.replication.helpers.declaring import DECLARED, REMEDY, declare
 from codemods.rules.replication.helpers.nodes import can_be_copied, layers_in_nodes
-from codemods.rules.replication.holdings import with_fault
-from codemods.rules.replication.membership import holds_only_members
+from codemods.rules.replication.helpers.registration import holds_only_members
 
 
 def find(project: Project) -> Iterator[Diagnosis]:

@@ -3,12 +3,14 @@ import re
 from collections.abc import Iterator
 from functools import partial
 
-from codemods.analysis import scopes, torch_api
-from codemods.analysis.boundary import Boundary
-from codemods.analysis.containers import mutation
-from codemods.analysis.origins import ANY, Part, Path, makers, results, taken_from, trace
-from codemods.analysis.project import Project
-from codemods.analysis.syntax import (
+from codemods.analysis.inference import torch_api
+from codemods.analysis.inference.containers import mutation
+from codemods.analysis.inference.origins import ANY, Part, Path, makers, results, taken_from, trace
+from codemods.analysis.inference.project import Project
+from codemods.analysis.inference.values import Made, Plain, Tensor
+from codemods.analysis.pytorch.scattering import Boundary
+from codemods.analysis.source import scopes
+from codemods.analysis.source.syntax import (
     ancestors,
     argument,
     call_of,
@@ -23,7 +25,6 @@ from codemods.analysis.syntax import (
     string,
     within,
 )
-from codemods.analysis.values import Made, Plain, Tensor
 from codemods.editing.edits import Edit, Insert, fix, replace
 from codemods.rules.base import Diagnosis, Example, Rule
 

@@ -1,12 +1,12 @@
 import ast
 from collections.abc import Iterator
 
-from codemods.analysis import scopes
-from codemods.analysis.boundary import Boundary
-from codemods.analysis.layouts import PACK, elementwise_operands, inputs_behind, upstream
-from codemods.analysis.origins import ANY, Part, Path, makers
-from codemods.analysis.project import Project
-from codemods.analysis.syntax import (
+from codemods.analysis.inference.origins import ANY, Part, Path, makers
+from codemods.analysis.inference.project import Project
+from codemods.analysis.pytorch.layouts import PACK, elementwise_operands, inputs_behind, upstream
+from codemods.analysis.pytorch.scattering import Boundary
+from codemods.analysis.source import scopes
+from codemods.analysis.source.syntax import (
     argument,
     function_of,
     inside,

@@ -2,12 +2,12 @@ import ast
 import re
 from collections.abc import Iterator
 
-from codemods.analysis import scopes
-from codemods.analysis.boundary import Boundary
-from codemods.analysis.layouts import has_batch_rows, is_a_matrix
-from codemods.analysis.project import Project
-from codemods.analysis.source import Module, per_file
-from codemods.analysis.syntax import (
+from codemods.analysis.inference.project import Project
+from codemods.analysis.pytorch.layouts import has_batch_rows, is_a_matrix
+from codemods.analysis.pytorch.scattering import Boundary
+from codemods.analysis.source import scopes
+from codemods.analysis.source.files import Module, per_file
+from codemods.analysis.source.syntax import (
     assigned_value,
     call_taking,
     is_constant,

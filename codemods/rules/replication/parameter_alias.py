@@ -1,17 +1,17 @@
 import ast
 from collections.abc import Iterator
 
-from codemods.analysis import scopes
-from codemods.analysis.attributes import Attribute
-from codemods.analysis.classes import method_around, own_attribute, self_name
-from codemods.analysis.project import Project
-from codemods.analysis.syntax import assigned_value, conditions, targets_of
-from codemods.analysis.values import Container
+from codemods.analysis.inference.classes import method_around, own_attribute, self_name
+from codemods.analysis.inference.project import Project
+from codemods.analysis.inference.values import Container
+from codemods.analysis.pytorch.inherited_attributes import Attribute
+from codemods.analysis.source import scopes
+from codemods.analysis.source.syntax import assigned_value, conditions, targets_of
 from codemods.editing.edits import Fix, fix, replace
 from codemods.rules.base import DEVICE_MISMATCH, Diagnosis, Example, Rule
-from codemods.rules.replication.declaring import DECLARED, REMEDY, declare
-from codemods.rules.replication.holdings import with_fault
-from codemods.rules.replication.membership import holds_only_members
+from codemods.rules.replication.helpers.attribute_faults import with_fault
+from codemods.rules.replication.helpers.declaring import DECLARED, REMEDY, declare
+from codemods.rules.replication.helpers.registration import holds_only_members
 
 _MAX_REBUILT_ITEMS = 4
 _MAX_REBUILT_USES = 3

@@ -1,17 +1,19 @@
 import ast
 from collections.abc import Iterator
+from functools import partial
 
-from codemods.analysis.attributes import inherited
-from codemods.analysis.classes import class_around, self_name
-from codemods.analysis.project import Project
-from codemods.analysis.registry import Registry
-from codemods.analysis.state import may_be_replicated
-from codemods.analysis.syntax import first_statement, is_load, last_name, string, within
-from codemods.analysis.values import Instance, one
-from codemods.analysis.wrapping import outer_classes
+from codemods.analysis.inference.classes import class_around, self_name
+from codemods.analysis.inference.project import Project
+from codemods.analysis.inference.values import Instance, one
+from codemods.analysis.pytorch.inherited_attributes import inherited
+from codemods.analysis.pytorch.lost_state import may_be_replicated
+from codemods.analysis.pytorch.registry import Registry
+from codemods.analysis.pytorch.replicas import runs_on_replica
+from codemods.analysis.pytorch.wrappers import outer_classes
+from codemods.analysis.source.syntax import first_statement, is_load, last_name, string, within
 from codemods.editing.edits import Fix, Insert, Support, fix, quoted
 from codemods.rules.base import DEVICE_MISMATCH, Diagnosis, Example, Rule
-from codemods.rules.replication.captures import captured_by, lenders
+from codemods.rules.replication.helpers.captures import captured_by, lenders
 
 
 def find(project: Project) -> Iterator[Diagnosis]:
@@ -44,7 +46,7 @@ def _references(project: Project) -> Iterator[tuple[ast.ClassDef, str, ast.AST, 
     for child in project.classes.modules:
         for name, place, value in _hidden_stores(child):
             reads = filter(is_load, project.classes.accesses(child, name))
-            if any(map(project.calls.runs_on_replica, reads)):
+            if any(map(partial(runs_on_replica, project), reads)):
                 owners = {v.cls for v in project.infer(value) if isinstance(v, Instance) and v.call is None}
                 yield child, name, place, set(filter(project.classes.is_module, owners))
 

@@ -1,14 +1,19 @@
 import ast
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
-from codemods.analysis import scopes
-from codemods.analysis.attributes import inherited
-from codemods.analysis.classes import is_self
-from codemods.analysis.project import Project
-from codemods.analysis.registry import Registry
-from codemods.analysis.state import may_be_replicated
-from codemods.analysis.syntax import (
+from codemods.analysis.inference.classes import is_self
+from codemods.analysis.inference.project import Project
+from codemods.analysis.inference.torch_api import DISTRIBUTED
+from codemods.analysis.inference.values import Class, External, Function, Instance
+from codemods.analysis.pytorch.inherited_attributes import inherited
+from codemods.analysis.pytorch.lost_state import may_be_replicated
+from codemods.analysis.pytorch.registry import Registry
+from codemods.analysis.pytorch.replicas import runs_on_replica
+from codemods.analysis.pytorch.wrappers import wraps
+from codemods.analysis.source import scopes
+from codemods.analysis.source.syntax import (
     Callable,
     arguments,
     assigned_value,
@@ -24,12 +29,9 @@ from codemods.analysis.syntax import (
     text,
     within,
 )
-from codemods.analysis.torch_api import DISTRIBUTED
-from codemods.analysis.values import Class, External, Function, Instance
-from codemods.analysis.wrapping import wraps
 from codemods.editing.edits import Fix, Support, fix, quoted, replace
 from codemods.rules.base import DEVICE_MISMATCH, Diagnosis, Example, Rule
-from codemods.rules.replication.captures import captured_by
+from codemods.rules.replication.helpers.captures import captured_by
 
 _BINDERS = ("MethodType", "__get__", "partial")
 
@@ -74,7 +76,7 @@ def _patches(project: Project) -> Iterator[_Patch]:
         match call.args:
             case [owner, ast.Constant(value=str(name)), value] if name == "forward" or value in bound:
                 found.append(_Patch(call, owner, name, value))
-    on_replica = project.calls.runs_on_replica
+    on_replica = partial(runs_on_replica, project)
     return (it for it in found if it.name == "forward" or any(map(on_replica, project.attributes(it.name))))
 
 
@@ -93,7 +95,7 @@ def _bound_to_replicas(
 
 def _may_be_replicated(project: Project, patch: _Patch) -> bool:
     is_for_ddp = not project.fact(wraps) and any(project.references_to(DISTRIBUTED))
-    if is_for_ddp or project.calls.runs_on_replica(patch.place):
+    if is_for_ddp or runs_on_replica(project, patch.place):
         return False
     attributes = (it for it in project.fact(inherited) if patch.place in map(parent, it.stores))
     if any(map(captured_by, attributes)):

@@ -1,11 +1,21 @@
 import ast
 from collections.abc import Iterator
 
-from codemods.analysis import scopes, torch_api
-from codemods.analysis.classes import is_self, method_around, self_name
-from codemods.analysis.project import Project
-from codemods.analysis.syntax import call_taking, is_load, last_name, module_of, parent, root_of, within
-from codemods.analysis.values import UNKNOWN, Instance
+from codemods.analysis.inference import torch_api
+from codemods.analysis.inference.classes import is_self, method_around, self_name
+from codemods.analysis.inference.project import Project
+from codemods.analysis.inference.values import UNKNOWN, Instance
+from codemods.analysis.pytorch.replicas import replica_calls, runs_on_replica
+from codemods.analysis.source import scopes
+from codemods.analysis.source.syntax import (
+    call_taking,
+    is_load,
+    last_name,
+    module_of,
+    parent,
+    root_of,
+    within,
+)
 from codemods.editing.edits import AddArgument, Support, fix, replace
 from codemods.rules.base import Diagnosis, Example, Rule
 
@@ -14,7 +24,7 @@ _LISTINGS = ("parameters", "named_parameters", "state_dict")
 
 def find(project: Project) -> Iterator[Diagnosis]:
     yield from _private_reads(project)
-    for call in project.calls.made_on_replica:
+    for call in project.fact(replica_calls):
         method = call.func
         if (
             not isinstance(method, ast.Attribute)
@@ -40,7 +50,7 @@ def _private_reads(project: Project) -> Iterator[Diagnosis]:
     for node in project.attributes("_parameters"):
         if (
             is_load(node)
-            and project.calls.runs_on_replica(node)
+            and runs_on_replica(project, node)
             and "_former_parameters" not in module_of(node).text
         ):
             yield Diagnosis(node, "`_parameters` is empty on a replica; read the parameter as an attribute")
@@ -50,7 +60,7 @@ def _is_replica(project: Project, owner: ast.expr, method: str) -> bool:
     values = project.infer(owner)
     if isinstance(owner, ast.Name) and not is_self(owner):
         made_here = (
-            v for v in values if (call := getattr(v, "call", None)) and project.calls.runs_on_replica(call)
+            v for v in values if (call := getattr(v, "call", None)) and runs_on_replica(project, call)
         )
         values = values.difference(v for v in made_here if isinstance(v, Instance))
     if any(map(project.classes.is_layer, values)):

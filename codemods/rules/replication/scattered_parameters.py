@@ -1,10 +1,18 @@
 import ast
 from collections.abc import Iterator
 
-from codemods.analysis.project import Project
-from codemods.analysis.syntax import Def, argument, arguments, call_of, first_statement, function_of, text
-from codemods.analysis.values import Made, Tensor
-from codemods.analysis.wrapping import wrapper_uses
+from codemods.analysis.inference.project import Project
+from codemods.analysis.inference.values import Made, Tensor
+from codemods.analysis.pytorch.wrappers import wrapper_uses
+from codemods.analysis.source.syntax import (
+    Def,
+    argument,
+    arguments,
+    call_of,
+    first_statement,
+    function_of,
+    text,
+)
 from codemods.editing.edits import Edit, Fix, Insert, Support, replace
 from codemods.rules.base import Diagnosis, Example, Rule
 

@@ -1,10 +1,10 @@
 import ast
 from collections.abc import Iterator
 
-from codemods.analysis.boundary import Boundary, Split
-from codemods.analysis.project import Project
-from codemods.analysis.syntax import Def, ancestors, argument, is_constant, is_spread
-from codemods.analysis.values import NONE, UNKNOWN, External, Instance, Plain
+from codemods.analysis.inference.project import Project
+from codemods.analysis.inference.values import NONE, UNKNOWN, External, Instance, Plain
+from codemods.analysis.pytorch.scattering import Boundary, Split
+from codemods.analysis.source.syntax import Def, ancestors, argument, is_constant, is_spread
 from codemods.editing.edits import AddArgument, Edit, Fix, RemoveArgument, fix
 from codemods.rules.base import Diagnosis, Example, Rule
 from codemods.rules.replication.helpers.batches import loaders_behind

@@ -1,12 +1,14 @@
 import ast
 from collections.abc import Iterator
 
-from codemods.analysis import scopes
-from codemods.analysis.attributes import Attribute
-from codemods.analysis.classes import is_constructor, is_self, method_around
-from codemods.analysis.flow import Flow
-from codemods.analysis.project import Project
-from codemods.analysis.syntax import (
+from codemods.analysis.inference.classes import is_constructor, is_self, method_around
+from codemods.analysis.inference.project import Project
+from codemods.analysis.inference.values import NONE, UNKNOWN, Tensor
+from codemods.analysis.pytorch.inherited_attributes import Attribute
+from codemods.analysis.pytorch.replicas import runs_on_replica
+from codemods.analysis.pytorch.tensor_flow import Flow
+from codemods.analysis.source import scopes
+from codemods.analysis.source.syntax import (
     assigned_value,
     call_of,
     enclosing,
@@ -17,12 +19,11 @@ from codemods.analysis.syntax import (
     start,
     within,
 )
-from codemods.analysis.values import NONE, UNKNOWN, Tensor
 from codemods.editing.edits import Edit, Fix, fix, quoted, replace
 from codemods.rules.base import DEVICE_MISMATCH, Diagnosis, Example, Rule
-from codemods.rules.replication.buffering import buffered_or_moved, risk_in_class
-from codemods.rules.replication.declaring import declare, is_scripted, is_set_before_init
-from codemods.rules.replication.holdings import with_fault
+from codemods.rules.replication.helpers.attribute_faults import with_fault
+from codemods.rules.replication.helpers.buffering import buffered_or_moved, risk_in_class
+from codemods.rules.replication.helpers.declaring import declare, is_scripted, is_set_before_init
 
 
 def find(project: Project) -> Iterator[Diagnosis]:
@@ -90,12 +91,7 @@ def _set_by_name(project: Project) -> Iterator[Diagnosis]:
     """`setattr(self, name, tensor)`, where `forward` reads with `getattr`."""
     for call in project.calls_to("setattr"):
         method = method_around(call)
-        if (
-            len(call.args) != 3
-            or not is_self(call.args[0])
-            or not method
-            or project.calls.runs_on_replica(call)
-        ):
+        if len(call.args) != 3 or not is_self(call.args[0]) or not method or runs_on_replica(project, call):
             continue
         cls, values = parent(method), project.infer(call.args[2])
         if (
@@ -107,9 +103,7 @@ def _set_by_name(project: Project) -> Iterator[Diagnosis]:
         if not all(isinstance(v, Tensor) and v.role == "constant" and v.shape != "scalar" for v in values):
             continue
         lookups = [
-            found
-            for node in ast.walk(cls)
-            if (found := _lookup(node)) and project.calls.runs_on_replica(found)
+            found for node in ast.walk(cls) if (found := _lookup(node)) and runs_on_replica(project, found)
         ]
         if Flow(project, lookups).must_be_placed:
             edit = replace(

@@ -1,11 +1,11 @@
 from collections.abc import Iterator
 
-from codemods.analysis.project import Project
+from codemods.analysis.inference.project import Project
 from codemods.rules.base import DEVICE_MISMATCH, Diagnosis, Example, Rule
-from codemods.rules.replication.buffering import buffered_or_moved
-from codemods.rules.replication.declaring import declare
+from codemods.rules.replication.helpers.attribute_faults import with_fault
+from codemods.rules.replication.helpers.buffering import buffered_or_moved
+from codemods.rules.replication.helpers.declaring import declare
 from codemods.rules.replication.helpers.listed_buffers import as_listed_buffers
-from codemods.rules.replication.holdings import with_fault
 
 
 def find(project: Project) -> Iterator[Diagnosis]:

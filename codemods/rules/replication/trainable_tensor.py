@@ -1,12 +1,12 @@
 import ast
 from collections.abc import Iterator
 
-from codemods.analysis.attributes import Attribute
-from codemods.analysis.project import Project
-from codemods.analysis.syntax import assigned_value
+from codemods.analysis.inference.project import Project
+from codemods.analysis.pytorch.inherited_attributes import Attribute
+from codemods.analysis.source.syntax import assigned_value
 from codemods.editing.edits import Fix, fix, replace
 from codemods.rules.base import DEVICE_MISMATCH, Diagnosis, Example, Rule
-from codemods.rules.replication.holdings import with_fault
+from codemods.rules.replication.helpers.attribute_faults import with_fault
 
 
 def find(project: Project) -> Iterator[Diagnosis]:

@@ -1,9 +1,11 @@
 import ast
 from collections.abc import Iterator
 
-from codemods.analysis import scopes
-from codemods.analysis.project import Project
-from codemods.analysis.syntax import (
+from codemods.analysis.inference.project import Project
+from codemods.analysis.inference.values import Instance, Made
+from codemods.analysis.pytorch.wrappers import wrapper_uses, wraps
+from codemods.analysis.source import scopes
+from codemods.analysis.source.syntax import (
     argument,
     arguments,
     block_of,
@@ -16,11 +18,9 @@ from codemods.analysis.syntax import (
     targets_of,
     text,
 )
-from codemods.analysis.values import Instance, Made
-from codemods.analysis.wrapping import wrapper_uses, wraps
 from codemods.editing.edits import Code, Edit, Fix, replace
 from codemods.rules.base import Diagnosis, Example, Rule
-from codemods.rules.replication.unfit import Unfit, unfitness
+from codemods.rules.replication.helpers.unfit_modules import Unfit, unfitness
 
 
 def find(project: Project) -> Iterator[Diagnosis]:

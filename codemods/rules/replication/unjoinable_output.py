@@ -2,11 +2,11 @@ import ast
 from collections.abc import Iterator
 from functools import partial
 
-from codemods.analysis.boundary import Boundary
-from codemods.analysis.origins import ANY, Part, Path, results, taken_from, trace
-from codemods.analysis.project import Project
-from codemods.analysis.syntax import conditions, last_name, returned, text
-from codemods.analysis.values import NUMBER, Plain
+from codemods.analysis.inference.origins import ANY, Part, Path, results, taken_from, trace
+from codemods.analysis.inference.project import Project
+from codemods.analysis.inference.values import NUMBER, Plain
+from codemods.analysis.pytorch.scattering import Boundary
+from codemods.analysis.source.syntax import conditions, last_name, returned, text
 from codemods.rules.base import Diagnosis, Example, Rule
 from codemods.rules.replication.helpers.records import AS_NAMED_TUPLE, as_named_tuples, object_kind
 

@@ -1,16 +1,16 @@
 import ast
 from collections.abc import Iterator
 
-from codemods.analysis.attributes import Attribute
-from codemods.analysis.classes import method_around
-from codemods.analysis.project import Project
-from codemods.analysis.state import may_be_replicated
-from codemods.analysis.syntax import assigned_value, module_of, parent
-from codemods.analysis.values import NONE, Container, Plain, Tensor, Values
+from codemods.analysis.inference.classes import method_around
+from codemods.analysis.inference.project import Project
+from codemods.analysis.inference.values import NONE, Container, Plain, Tensor, Values
+from codemods.analysis.pytorch.inherited_attributes import Attribute
+from codemods.analysis.pytorch.lost_state import may_be_replicated
+from codemods.analysis.source.syntax import assigned_value, module_of, parent
 from codemods.editing.edits import Code, Edit, Fix, Imported, fix, replace
 from codemods.rules.base import DEVICE_MISMATCH, Diagnosis, Example, Rule
-from codemods.rules.replication.holdings import with_fault
-from codemods.rules.replication.membership import holds_members
+from codemods.rules.replication.helpers.attribute_faults import with_fault
+from codemods.rules.replication.helpers.registration import holds_members
 
 _BOOKKEEPING = ("parameters", "named_parameters", "state_dict", "train")
 

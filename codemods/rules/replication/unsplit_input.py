@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
-from codemods.analysis.project import Project
-from codemods.analysis.syntax import text
+from codemods.analysis.inference.project import Project
+from codemods.analysis.source.syntax import text
 from codemods.rules.base import DEVICE_MISMATCH, Diagnosis, Example, Rule
 from codemods.rules.replication.helpers.records import AS_NAMED_TUPLE, as_named_tuples
 from codemods.rules.replication.helpers.unsplit import unsplit_inputs

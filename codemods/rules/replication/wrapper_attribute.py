@@ -1,15 +1,15 @@
 import ast
 from collections.abc import Iterator
 
-from codemods.analysis import torch_api
-from codemods.analysis.classes import is_self
-from codemods.analysis.project import Project
-from codemods.analysis.syntax import conditions, function_of, is_load, module_of, parent, text
-from codemods.analysis.values import Instance, Made, Value
-from codemods.analysis.wrapping import wrapper_uses
+from codemods.analysis.inference import torch_api
+from codemods.analysis.inference.classes import is_self
+from codemods.analysis.inference.project import Project
+from codemods.analysis.inference.values import Instance, Made, Value
+from codemods.analysis.pytorch.wrappers import wrapper_uses
+from codemods.analysis.source.syntax import conditions, function_of, is_load, module_of, parent, text
 from codemods.editing.edits import fix
 from codemods.rules.base import Diagnosis, Example, Rule
-from codemods.rules.replication.unwrapping import is_handled, unwrapped
+from codemods.rules.replication.helpers.unwrapping import is_handled, unwrapped
 
 _OF_WRAPPERS = torch_api.MODULE_ATTRIBUTES | torch_api.words(
     """module device_ids output_device dim src_device_obj scatter gather replicate parallel_apply no_sync join

@@ -2,11 +2,14 @@ import ast
 import re
 from collections.abc import Iterator
 
-from codemods.analysis import scopes
-from codemods.analysis.classes import class_around, class_of, is_self, own_attribute
-from codemods.analysis.containers import mutation
-from codemods.analysis.project import Project
-from codemods.analysis.syntax import (
+from codemods.analysis.inference.classes import class_around, class_of, is_self, own_attribute
+from codemods.analysis.inference.containers import mutation
+from codemods.analysis.inference.project import Project
+from codemods.analysis.inference.values import Plain
+from codemods.analysis.pytorch.replicas import runs_on_replica
+from codemods.analysis.pytorch.wrappers import wraps
+from codemods.analysis.source import scopes
+from codemods.analysis.source.syntax import (
     Comprehension,
     Def,
     argument,
@@ -23,11 +26,14 @@ from codemods.analysis.syntax import (
     text,
     within,
 )
-from codemods.analysis.values import Plain
-from codemods.analysis.wrapping import wraps
 from codemods.editing.edits import fix
 from codemods.rules.base import Diagnosis, Example, Rule
-from codemods.rules.replication.unwrapping import is_handled, is_wrapped_on_one_gpu, may_be_wrapped, unwrapped
+from codemods.rules.replication.helpers.unwrapping import (
+    is_handled,
+    is_wrapped_on_one_gpu,
+    may_be_wrapped,
+    unwrapped,
+)
 
 _ONE_LEVEL = ("children", "named_children")
 _BY_NAME = ("named_modules", "named_parameters", "named_buffers")
@@ -45,7 +51,7 @@ def find(project: Project) -> Iterator[Diagnosis]:
             is_misled = _stops_at_wrapper(project, call) or (
                 _is_listed(call) and may_be_wrapped(project, model)
             )
-        if not is_misled or is_handled(model) or project.calls.runs_on_replica(call):
+        if not is_misled or is_handled(model) or runs_on_replica(project, call):
             continue
         if may_be_wrapped(project, model) or _is_passed_by_users(project, model, set()):
             seen = "only the model itself" if method.attr in _ONE_LEVEL else "names that start with `module.`"

@@ -1,12 +1,14 @@
 import ast
 from collections.abc import Iterator
 
-from codemods.analysis import scopes, torch_api
-from codemods.analysis.boundary import Boundary
-from codemods.analysis.layouts import RECURRENT, inputs_behind, recurrent_layers
-from codemods.analysis.origins import ANY, Part, Path, makers, taken_from, trace
-from codemods.analysis.project import Project
-from codemods.analysis.syntax import (
+from codemods.analysis.inference import torch_api
+from codemods.analysis.inference.origins import ANY, Part, Path, makers, taken_from, trace
+from codemods.analysis.inference.project import Project
+from codemods.analysis.inference.values import Container
+from codemods.analysis.pytorch.layouts import RECURRENT, inputs_behind, recurrent_layers
+from codemods.analysis.pytorch.scattering import Boundary
+from codemods.analysis.source import scopes
+from codemods.analysis.source.syntax import (
     argument,
     call_of,
     call_taking,
@@ -20,7 +22,6 @@ from codemods.analysis.syntax import (
     string,
     text,
 )
-from codemods.analysis.values import Container
 from codemods.rules.base import Diagnosis, Example, Rule
 from codemods.rules.replication.helpers.batches import passed, values_of
 from codemods.rules.replication.helpers.products import matrix_products

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from codemods import engine
-from codemods.analysis.project import Project
-from codemods.analysis.syntax import module_of, parent
+from codemods.analysis.inference.project import Project
+from codemods.analysis.source.syntax import module_of, parent
 from codemods.options import Options
-from migrate_ddp.repository import Repository
+from migrate_ddp.git.repository import Repository
 from migrate_ddp.verify.history import rules_behind
 
 _MOST_CALLS = 5

@@ -4,9 +4,9 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from migrate_ddp.report.model import Evidence
-from migrate_ddp.report.wording import some
+from migrate_ddp.results import Evidence
 from migrate_ddp.verify.sandbox import Sandbox
+from migrate_ddp.wording import some
 
 
 def compare_calls(sandbox: Sandbox) -> None:

@@ -10,14 +10,14 @@ from pathlib import Path
 from posixpath import basename
 from typing import Any
 
-from migrate_ddp.report.model import START, Evidence, Start, StartEffect, Verdict
-from migrate_ddp.report.wording import count
+from migrate_ddp.results import START, Evidence, Start, StartEffect, Verdict
 from migrate_ddp.verify.outcomes import Outcome
 from migrate_ddp.verify.repairs import with_legacy_fixes
 from migrate_ddp.verify.sandbox import Sandbox
 from migrate_ddp.verify.starts import packages
 from migrate_ddp.verify.starts.ways import Way, Ways
 from migrate_ddp.verify.training.command import torchrun
+from migrate_ddp.wording import count
 
 Answer = dict[str, Any]
 """How `migrate_ddp_watch.starting` saw one try end."""

@@ -7,9 +7,9 @@ import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
-from codemods.analysis.imports import SUPPORT_MODULE
-from codemods.analysis.project import Project
-from codemods.analysis.syntax import is_main_guard
+from codemods.analysis.inference.project import Project
+from codemods.analysis.source.imports import SUPPORT_MODULE
+from codemods.analysis.source.syntax import is_main_guard
 from migrate_ddp.verify.sandbox import Sandbox
 
 _LIST_MISSING = """

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from posixpath import basename, dirname, relpath
 
 from codemods import engine
-from codemods.analysis.loading import ABOVE, Loading, has_relative_import, root_of_top
-from codemods.analysis.project import SUPPORT_FILE
-from codemods.analysis.source import Module
+from codemods.analysis.inference.import_paths import ABOVE, Loading, has_relative_import, root_of_top
+from codemods.analysis.inference.project import SUPPORT_FILE
+from codemods.analysis.source.files import Module
 from codemods.editing.sites import Site
 from codemods.options import Options
-from migrate_ddp.discovery import Sources
+from migrate_ddp.project.discovery import Sources
 from migrate_ddp.verify.training.command import Command
 
 

@@ -4,12 +4,12 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 
-from migrate_ddp.report.model import Difference
-from migrate_ddp.report.wording import some
+from migrate_ddp.results import Difference
 from migrate_ddp.verify.tensors import Tolerance, distance
 from migrate_ddp.verify.training import batches
 from migrate_ddp.verify.training.texts import kind_of_file
 from migrate_ddp.verify.training.traces import Event, Trace
+from migrate_ddp.wording import some
 
 _PREFIX = "The wrapper's `module.` prefix was added or dropped, so old and new checkpoints do not mix."
 _DECISION = "The choice of the best checkpoint rests on one rank's samples, or on another schedule."

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from migrate_ddp.report.model import Difference, Evidence, Training
+from migrate_ddp.results import Difference, Evidence, Training
 from migrate_ddp.verify.training import batches, reference, verdict
 from migrate_ddp.verify.training.outcome import BEYOND_ROUNDING, Outcome
 from migrate_ddp.verify.training.reference import Reference

@@ -3,11 +3,11 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from migrate_ddp.report.model import Difference, DifferenceKind
-from migrate_ddp.report.wording import count, some
+from migrate_ddp.results import Difference, DifferenceKind
 from migrate_ddp.verify.training import batches, binaries, tables, texts
 from migrate_ddp.verify.training.binaries import Binary
 from migrate_ddp.verify.training.traces import Trace
+from migrate_ddp.wording import count, some
 
 _ONCE = "Only rank 0 should do this."
 _PART = "It holds one rank's samples, or the ranks' results in another order."

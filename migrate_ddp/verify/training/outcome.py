@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass, field
 
-from migrate_ddp.report.model import Difference
-from migrate_ddp.report.wording import count, some
+from migrate_ddp.results import Difference
 from migrate_ddp.verify.training import checkpoints, effects
 from migrate_ddp.verify.training.runs import Request
 from migrate_ddp.verify.training.steps import Steps, compare
 from migrate_ddp.verify.training.traces import AFTERMATH, Trace
+from migrate_ddp.wording import count, some
 
 BEYOND_ROUNDING = 1e-3
 # Beyond this a prediction may tip over, and an accuracy with it.

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import chain
 
-from migrate_ddp.report.wording import count, some
 from migrate_ddp.verify.repairs import with_legacy_fixes, with_safe_fixes
 from migrate_ddp.verify.training.runs import Request, Runner
 from migrate_ddp.verify.training.traces import Trace
+from migrate_ddp.wording import count, some
 
 _REPAIRS = ("the original with its legacy fixes", "the original with its legacy and replication fixes")
 _USAGE_ERROR = 2

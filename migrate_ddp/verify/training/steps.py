@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from migrate_ddp.report.model import Difference, DifferenceKind, TrainingStep
-from migrate_ddp.report.wording import count, some
+from migrate_ddp.results import Difference, DifferenceKind, TrainingStep
 from migrate_ddp.verify.tensors import (
     Sketch,
     Sketches,
@@ -22,6 +21,7 @@ from migrate_ddp.verify.tensors import (
 )
 from migrate_ddp.verify.training import batches, causes
 from migrate_ddp.verify.training.traces import Event, Trace
+from migrate_ddp.wording import count, some
 
 _KINDS = ("gradients", "parameters", "buffers")
 # Gradients that are further apart than this show nothing, even if the original's own noise explains it.

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from migrate_ddp.virtual_gpu import is_older
+from migrate_ddp.injected.virtual_gpu import is_older
 
 TRACES = not is_older(torch.__version__, "2.13")
 

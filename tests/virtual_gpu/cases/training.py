@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from migrate_ddp.virtual_gpu import ROUNDING_VARIABLE, is_older
+from migrate_ddp.injected.virtual_gpu import ROUNDING_VARIABLE, is_older
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.multiprocessing as mp
 
-from migrate_ddp.virtual_gpu import ROUNDING_VARIABLE, USAGE_VARIABLE
+from migrate_ddp.injected.virtual_gpu import ROUNDING_VARIABLE, USAGE_VARIABLE
 
 
 def spawned(rank, shared):

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from migrate_ddp.virtual_gpu import ROUNDING_VARIABLE
+from migrate_ddp.injected.virtual_gpu import ROUNDING_VARIABLE
 
 RANK = int(os.environ["LOCAL_RANK"])
 

@@ -8,10 +8,11 @@ import ast
 import re
 from collections.abc import Iterator
 
-from codemods.analysis.project import Project
-from codemods.analysis.source import Module
-from codemods.analysis.syntax import call_of, last_name, parent, within
-from codemods.rules.ddp.changes import Obstacle
+from codemods.analysis.inference.project import Project
+from codemods.analysis.pytorch.replicas import runs_on_replica
+from codemods.analysis.source.files import Module
+from codemods.analysis.source.syntax import call_of, last_name, parent, within
+from codemods.rules.ddp.edits.changes import Obstacle
 
 _DRAWS = re.compile(
     r"rand(n|int|perm)?(_like)?|bernoulli_?|multinomial|poisson|dropout|(uniform|normal|random)_?"
@@ -31,4 +32,4 @@ def backward_draw_obstacles(project: Project, module: Module) -> Iterator[Obstac
 def _may_run_on_replica(project: Project, cls: ast.ClassDef) -> bool:
     """Outside a replica every rank has the whole batch, and must draw the same."""
     uses = [parent(mention) for mention in project.calls.mentions(cls.name)]
-    return any(project.calls.runs_on_replica(use) or not call_of(use) for use in uses)
+    return any(runs_on_replica(project, use) or not call_of(use) for use in uses)

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from codemods.analysis.project import Project
-from codemods.rules.ddp.changes import Obstacle
+from codemods.analysis.inference.project import Project
+from codemods.rules.ddp.edits.changes import Obstacle
 from codemods.rules.replication.helpers.unsplit import unsplit_inputs
 
 

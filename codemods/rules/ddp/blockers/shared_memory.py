@@ -9,11 +9,13 @@ A rank would see only what its own workers wrote.
 import ast
 from collections.abc import Iterator
 
-from codemods.analysis.classes import is_constructor, own_attribute
-from codemods.analysis.containers import mutation
-from codemods.analysis.project import Project
-from codemods.analysis.source import Module
-from codemods.analysis.syntax import (
+from codemods.analysis.inference.classes import is_constructor, own_attribute
+from codemods.analysis.inference.containers import mutation
+from codemods.analysis.inference.project import Project
+from codemods.analysis.inference.torch_api import is_in_place
+from codemods.analysis.inference.tracing import holders_of, is_only_logged, reads
+from codemods.analysis.source.files import Module
+from codemods.analysis.source.syntax import (
     call_of,
     call_taking,
     function_of,
@@ -23,10 +25,8 @@ from codemods.analysis.syntax import (
     targets_of,
     text,
 )
-from codemods.analysis.torch_api import is_in_place
-from codemods.rules.ddp.changes import Obstacle
-from codemods.rules.ddp.tracing import holders_of, is_only_logged, reads
-from codemods.rules.ddp.workers import runs_in_worker
+from codemods.rules.ddp.edits.changes import Obstacle
+from codemods.rules.ddp.scripts.workers import runs_in_worker
 
 _MAKERS = ("Value", "Array", "RawValue", "RawArray", "Manager", "SharedMemory", "ShareableList")
 _VIEWS = (

@@ -8,10 +8,12 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from codemods.analysis import scopes
-from codemods.analysis.project import Project
-from codemods.analysis.source import Module
-from codemods.analysis.syntax import (
+from codemods.analysis.inference.project import Project
+from codemods.analysis.inference.torch_api import words
+from codemods.analysis.inference.tracing import options
+from codemods.analysis.source import scopes
+from codemods.analysis.source.files import Module
+from codemods.analysis.source.syntax import (
     argument,
     assigned_value,
     block_of,
@@ -26,13 +28,11 @@ from codemods.analysis.syntax import (
     text,
     within,
 )
-from codemods.analysis.torch_api import words
 from codemods.editing.edits import Code, Support, quoted
-from codemods.rules.ddp.changes import Obstacle
-from codemods.rules.ddp.frameworks.dormant import Dormant, default_of
+from codemods.rules.ddp.edits.changes import Obstacle
+from codemods.rules.ddp.frameworks.disabled_code import Dormant, default_of
 from codemods.rules.ddp.frameworks.trainers import TRAINER_ADVICE, trainer_calls
 from codemods.rules.ddp.scripts.entry_points import EntryPoint, entry_points, own_processes
-from codemods.rules.ddp.tracing import options
 
 _ABOUT_RANKS = re.compile(
     r"local_rank|^rank$|launcher|(^|_)dist($|_)|distrib|ddp|world|multi_?proc|parallel|horovod|deepspeed|accelerat"

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from codemods.analysis.project import Project
-from codemods.analysis.source import Module
-from codemods.analysis.torch_api import words
-from codemods.rules.ddp.changes import Change, Obstacle, is_handled, passed_through
+from codemods.analysis.inference.project import Project
+from codemods.analysis.inference.torch_api import words
+from codemods.analysis.source.files import Module
+from codemods.rules.ddp.edits.changes import Change, Obstacle, is_handled, passed_through
 
 _HELPERS = {
     "hydra_on_rank_zero": words("hydra.main"),

@@ -3,11 +3,11 @@
 import ast
 from collections.abc import Iterator
 
-from codemods.analysis.project import Project
-from codemods.analysis.source import Module
-from codemods.analysis.syntax import argument, is_spread, keyword, last_name, parent, text
+from codemods.analysis.inference.project import Project
+from codemods.analysis.source.files import Module
+from codemods.analysis.source.syntax import argument, is_spread, keyword, last_name, parent, text
 from codemods.editing.edits import AddArgument, Support
-from codemods.rules.ddp.changes import Change, is_handled, passed_through
+from codemods.rules.ddp.edits.changes import Change, is_handled, passed_through
 
 _FAULT = "each rank would shuffle this dataset in its own way"
 

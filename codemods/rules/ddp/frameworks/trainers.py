@@ -3,10 +3,10 @@
 import ast
 from collections.abc import Iterator
 
-from codemods.analysis.project import Project
-from codemods.analysis.source import Module
-from codemods.analysis.syntax import module_of
-from codemods.analysis.values import Class
+from codemods.analysis.inference.project import Project
+from codemods.analysis.inference.values import Class
+from codemods.analysis.source.files import Module
+from codemods.analysis.source.syntax import module_of
 from codemods.rules.base import Diagnosis
 from codemods.rules.ddp.scripts.entry_points import EntryPoint, scripts
 from codemods.rules.ddp.scripts.reach import Graph, Reach

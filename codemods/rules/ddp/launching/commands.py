@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from posixpath import join, normpath
 
-from codemods.analysis.imports import folders_above
-from codemods.analysis.project import Project
-from codemods.analysis.source import Source
+from codemods.analysis.inference.project import Project
+from codemods.analysis.source.files import Source
+from codemods.analysis.source.imports import folders_above
 
 GAP = r"(?:[ \t]|\\\r?\n)+"
 WORD = r"""(?:"[^"\n]*"|'[^'\n]*'|\$\([^)]*\)+|(?!\\\r?\n)[^\s;&|)])+"""

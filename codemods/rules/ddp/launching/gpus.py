@@ -4,13 +4,13 @@ import ast
 import re
 from dataclasses import dataclass
 
-from codemods.analysis.project import Project
-from codemods.analysis.syntax import argument, string
-from codemods.rules.ddp.conditions import guards_of_wraps
+from codemods.analysis.inference.project import Project
+from codemods.analysis.inference.tracing import options, setting_name
+from codemods.analysis.source.syntax import argument, string
+from codemods.rules.ddp.edits.conditions import guards_of_wraps
+from codemods.rules.ddp.edits.one_gpu_wraps import origins
 from codemods.rules.ddp.launching.commands import Launch, given_options
-from codemods.rules.ddp.one_gpu import origins
 from codemods.rules.ddp.scripts.entry_points import EntryPoint
-from codemods.rules.ddp.tracing import options, setting_name
 
 _VISIBLE = re.compile(r"""CUDA_VISIBLE_DEVICES=["']?([^\s"';]*)""")
 _EXPORTED = re.compile(rf"^[^#\n]*\bexport\s[^#\n;&|]*{_VISIBLE.pattern}", re.MULTILINE)

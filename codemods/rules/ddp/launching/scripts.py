@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from functools import cached_property
 
-from codemods.analysis.project import Project
+from codemods.analysis.inference.project import Project
 from codemods.rules.ddp.launching.gpus import ScriptOptions
 from codemods.rules.ddp.scripts.entry_points import EntryPoint
 

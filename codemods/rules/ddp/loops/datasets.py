@@ -8,11 +8,12 @@ import ast
 import re
 from collections.abc import Iterator
 
-from codemods.analysis import scopes
-from codemods.analysis.classes import is_constructor, own_attribute
-from codemods.analysis.containers import mutation
-from codemods.analysis.project import Project
-from codemods.analysis.syntax import (
+from codemods.analysis.inference.classes import is_constructor, own_attribute
+from codemods.analysis.inference.containers import mutation
+from codemods.analysis.inference.project import Project
+from codemods.analysis.inference.values import UNKNOWN, Class, Instance
+from codemods.analysis.source import scopes
+from codemods.analysis.source.syntax import (
     Callable,
     argument,
     assigned_value,
@@ -28,8 +29,7 @@ from codemods.analysis.syntax import (
     text,
     within,
 )
-from codemods.analysis.values import UNKNOWN, Class, Instance
-from codemods.rules.ddp.generators import generator_draws
+from codemods.rules.ddp.edits.generators import generator_draws
 
 _HAS_GENERATORS = re.compile(r"(?:import|from) (albumentations|imgaug|monai|batchgenerators)\b")
 _CONSUMING = ("append", "add", "extend", "pop", "popleft", "readline")

@@ -9,19 +9,13 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from codemods.analysis import scopes
-from codemods.analysis.project import Project
-from codemods.analysis.source import Module, start
-from codemods.analysis.syntax import (
-    argument,
-    call_taking,
-    last_name,
-    parent,
-    text,
-)
-from codemods.analysis.values import UNKNOWN, Instance, Made, Value
-from codemods.rules.ddp.changes import is_support_call
-from codemods.rules.ddp.tracing import holders_of, reads, sources
+from codemods.analysis.inference.project import Project
+from codemods.analysis.inference.tracing import holders_of, reads, sources
+from codemods.analysis.inference.values import UNKNOWN, Instance, Made, Value
+from codemods.analysis.source import scopes
+from codemods.analysis.source.files import Module, start
+from codemods.analysis.source.syntax import argument, call_taking, last_name, parent, text
+from codemods.rules.ddp.edits.changes import is_support_call
 
 _ITERATORS = ("enumerate", "iter", "zip", "islice", "tqdm", "track")
 _LIKE_A_LOADER = re.compile(r"load|queue|^dl|_dl|batches", re.I)

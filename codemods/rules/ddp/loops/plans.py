@@ -4,9 +4,9 @@ import ast
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from codemods.analysis.project import Project
-from codemods.analysis.source import start
-from codemods.analysis.syntax import (
+from codemods.analysis.inference.project import Project
+from codemods.analysis.source.files import start
+from codemods.analysis.source.syntax import (
     function_of,
     is_load,
     last_name,
@@ -17,9 +17,9 @@ from codemods.analysis.syntax import (
     text,
 )
 from codemods.editing.edits import AddArgument, Edit, Insert, Support, replace
-from codemods.rules.ddp.changes import is_support_call
+from codemods.rules.ddp.edits.changes import is_support_call
+from codemods.rules.ddp.loops.batch_flow import Flow, Uses, is_model, is_occasional, is_variable
 from codemods.rules.ddp.loops.datasets import effect_of_loading, has_own_batches
-from codemods.rules.ddp.loops.flow import Flow, Uses, is_model, is_occasional, is_variable
 from codemods.rules.ddp.loops.iteration import Iteration, Unfit, iterations, receivers
 from codemods.rules.ddp.scripts.entry_points import entry_points
 

@@ -5,13 +5,13 @@ import re
 from collections.abc import Iterator, Sequence
 from posixpath import basename
 
-from codemods.analysis.file_kinds import is_test
-from codemods.analysis.notebook import Notebook
-from codemods.analysis.project import Project
-from codemods.analysis.syntax import module_of
+from codemods.analysis.inference.project import Project
+from codemods.analysis.source.file_kinds import is_test
+from codemods.analysis.source.notebook import Notebook
+from codemods.analysis.source.syntax import module_of
 from codemods.rules.base import Diagnosis, Rule
+from codemods.rules.ddp.edits.wraps import unclear_wraps, wraps_anywhere
 from codemods.rules.ddp.scripts.entry_points import EntryPoint, has_own_processes
-from codemods.rules.ddp.wraps import unclear_wraps, wraps_anywhere
 
 _NO_SCRIPT = (
     "DataParallel is kept: no script in this project runs it, so nothing can start the ranks. "

@@ -10,11 +10,12 @@ import ast
 import operator
 from typing import Any
 
-from codemods.analysis import scopes
-from codemods.analysis.classes import class_around, class_of, is_constructor, own_attribute
-from codemods.analysis.project import Project
-from codemods.analysis.source import Module
-from codemods.analysis.syntax import (
+from codemods.analysis.inference.classes import class_around, class_of, is_constructor, own_attribute
+from codemods.analysis.inference.project import Project
+from codemods.analysis.inference.torch_api import MODULE, MODULE_ATTRIBUTES
+from codemods.analysis.source import scopes
+from codemods.analysis.source.files import Module
+from codemods.analysis.source.syntax import (
     Callable,
     Def,
     ancestors,
@@ -27,7 +28,6 @@ from codemods.analysis.syntax import (
     last_name,
     parent,
 )
-from codemods.analysis.torch_api import MODULE, MODULE_ATTRIBUTES
 from codemods.rules.ddp.scripts.reach import Reach
 
 _DEPTH = 4

@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from posixpath import basename
 
-from codemods.analysis.file_kinds import acts, is_test
-from codemods.analysis.packaging import PACKAGING_FILES
-from codemods.analysis.project import Project
-from codemods.analysis.source import Module
-from codemods.analysis.syntax import Def, conditions, has_main_guard, last_name, module_of
-from codemods.analysis.torch_api import words
+from codemods.analysis.inference.packaging import PACKAGING_FILES
+from codemods.analysis.inference.project import Project
+from codemods.analysis.inference.torch_api import words
+from codemods.analysis.source.file_kinds import acts, is_test
+from codemods.analysis.source.files import Module
+from codemods.analysis.source.syntax import Def, conditions, has_main_guard, last_name, module_of
+from codemods.rules.ddp.edits.wraps import wraps
 from codemods.rules.ddp.scripts.reach import Graph, Reach, unit_of
-from codemods.rules.ddp.wraps import wraps
 
 _CONSOLE_SCRIPT = re.compile(r"""=\s*["']?([\w.]+):(\w+)""")
 _OWN_PROCESSES = words(

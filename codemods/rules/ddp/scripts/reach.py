@@ -8,13 +8,15 @@ from itertools import accumulate
 from posixpath import basename, dirname, join
 from typing import Any
 
-from codemods.analysis import scopes
-from codemods.analysis.file_kinds import acts, is_test
-from codemods.analysis.imports import folders_above
-from codemods.analysis.packaging import PACKAGING_FILES
-from codemods.analysis.project import Project
-from codemods.analysis.source import Module
-from codemods.analysis.syntax import (
+from codemods.analysis.inference.packaging import PACKAGING_FILES
+from codemods.analysis.inference.project import Project
+from codemods.analysis.inference.torch_api import words
+from codemods.analysis.inference.values import Class, Function, Namespace, Plain
+from codemods.analysis.source import scopes
+from codemods.analysis.source.file_kinds import acts, is_test
+from codemods.analysis.source.files import Module
+from codemods.analysis.source.imports import folders_above
+from codemods.analysis.source.syntax import (
     Def,
     argument,
     function_of,
@@ -26,8 +28,6 @@ from codemods.analysis.syntax import (
     parent,
     text,
 )
-from codemods.analysis.torch_api import words
-from codemods.analysis.values import Class, Function, Namespace, Plain
 
 _BY_CONFIG = words("hydra.utils.instantiate hydra.utils.call hydra.utils.get_class hydra.utils.get_method")
 Definition = Def | ast.ClassDef

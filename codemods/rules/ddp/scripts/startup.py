@@ -5,11 +5,12 @@ import re
 from collections.abc import Collection, Iterator
 from itertools import islice, takewhile
 
-from codemods.analysis import scopes
-from codemods.analysis.loading import past_path_changes
-from codemods.analysis.project import Project
-from codemods.analysis.source import Module, per_file
-from codemods.analysis.syntax import (
+from codemods.analysis.inference.import_paths import past_path_changes
+from codemods.analysis.inference.project import Project
+from codemods.analysis.inference.torch_api import words
+from codemods.analysis.source import scopes
+from codemods.analysis.source.files import Module, per_file
+from codemods.analysis.source.syntax import (
     Callable,
     Def,
     Loop,
@@ -27,9 +28,8 @@ from codemods.analysis.syntax import (
     text,
     within,
 )
-from codemods.analysis.torch_api import words
 from codemods.editing.edits import Code, Insert, Support
-from codemods.rules.ddp.changes import Change, has_earlier_support
+from codemods.rules.ddp.edits.changes import Change, has_earlier_support
 from codemods.rules.ddp.scripts.entry_points import EntryPoint
 
 # Calls that use no GPU, random number or stream, and write nothing.

@@ -3,9 +3,9 @@
 import ast
 from functools import partial
 
-from codemods.analysis.flow_steps import assigned, closure, next_reads
-from codemods.analysis.project import Project
-from codemods.analysis.syntax import (
+from codemods.analysis.inference.flow_steps import assigned, closure, next_reads
+from codemods.analysis.inference.project import Project
+from codemods.analysis.source.syntax import (
     argument,
     call_of,
     call_taking,

@@ -4,10 +4,20 @@ import ast
 import re
 from dataclasses import dataclass, field
 
-from codemods.analysis import torch_api
-from codemods.analysis.flow_steps import closure, origins
-from codemods.analysis.project import Project
-from codemods.analysis.syntax import (
+from codemods.analysis.inference import torch_api
+from codemods.analysis.inference.flow_steps import closure, origins
+from codemods.analysis.inference.project import Project
+from codemods.analysis.inference.values import (
+    Class,
+    Container,
+    Function,
+    Instance,
+    Made,
+    Plain,
+    Tensor,
+    Value,
+)
+from codemods.analysis.source.syntax import (
     argument,
     arguments,
     assigned_value,
@@ -20,7 +30,6 @@ from codemods.analysis.syntax import (
     string,
     text,
 )
-from codemods.analysis.values import Class, Container, Function, Instance, Made, Plain, Tensor, Value
 
 NUMPY = "numpy"
 NAMESPACE = "argparse.Namespace"

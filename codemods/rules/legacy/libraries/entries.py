@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from functools import cache
 
-from codemods.analysis.project import Project
+from codemods.analysis.inference.project import Project
 from codemods.rules.legacy.libraries import releases
 from codemods.rules.legacy.libraries.changes import Change
 

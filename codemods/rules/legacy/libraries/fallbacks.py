@@ -3,7 +3,7 @@
 import ast
 import re
 
-from codemods.analysis.syntax import ancestors, guards, statement_of, text
+from codemods.analysis.source.syntax import ancestors, guards, statement_of, text
 
 _ASKS_FOR_RELEASE = re.compile(r"version|\bPY[23]|hasattr|getattr|_(MAJOR|MINOR)\b|signature", re.IGNORECASE)
 _CATCHES_REMOVAL = re.compile(r"ImportError|ModuleNotFoundError|AttributeError|TypeError")

@@ -4,7 +4,7 @@ import ast
 import re
 from collections.abc import Iterable, Mapping
 
-from codemods.analysis.syntax import module_of, text
+from codemods.analysis.source.syntax import module_of, text
 from codemods.editing.edits import Replace, replace
 
 Import = ast.Import | ast.ImportFrom

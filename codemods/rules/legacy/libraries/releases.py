@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from codemods.analysis.project import Project
+from codemods.analysis.inference.project import Project
 
 Version = tuple[int, int]
 _METADATA = re.compile(r"([\w.]+)-(\d+)\.(\d+).*\.(dist|egg)-info")

@@ -4,9 +4,17 @@ import ast
 import re
 from collections.abc import Mapping
 
-from codemods.analysis import scopes
-from codemods.analysis.project import Project
-from codemods.analysis.syntax import function_of, inside, module_of, parent, root_of, start, statement_of
+from codemods.analysis.inference.project import Project
+from codemods.analysis.source import scopes
+from codemods.analysis.source.syntax import (
+    function_of,
+    inside,
+    module_of,
+    parent,
+    root_of,
+    start,
+    statement_of,
+)
 from codemods.editing.edits import Code, Insert, Part
 from codemods.rules.legacy.libraries.import_lines import MODULES
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
 
-from codemods.analysis import scopes
-from codemods.analysis.project import Project
-from codemods.analysis.source import Module, per_file
-from codemods.analysis.syntax import is_load, last_name, module_of, parent, root_of
+from codemods.analysis.inference.project import Project
+from codemods.analysis.source import scopes
+from codemods.analysis.source.files import Module, per_file
+from codemods.analysis.source.syntax import is_load, last_name, module_of, parent, root_of
 from codemods.rules.legacy.libraries import releases
 from codemods.rules.legacy.libraries.entries import Entry, by_name
 from codemods.rules.legacy.libraries.fallbacks import has_fallback

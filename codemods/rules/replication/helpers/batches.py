@@ -4,12 +4,21 @@ import ast
 from collections.abc import Iterator
 from functools import partial
 
-from codemods.analysis import scopes
-from codemods.analysis.boundary import Boundary
-from codemods.analysis.origins import Part, Path, results, taken_from, trace
-from codemods.analysis.project import Project
-from codemods.analysis.syntax import argument, last_name, parent, returned
-from codemods.analysis.values import Class, Container, Function, Instance, Made, Plain, Value, Values
+from codemods.analysis.inference.origins import Part, Path, results, taken_from, trace
+from codemods.analysis.inference.project import Project
+from codemods.analysis.inference.values import (
+    Class,
+    Container,
+    Function,
+    Instance,
+    Made,
+    Plain,
+    Value,
+    Values,
+)
+from codemods.analysis.pytorch.scattering import Boundary
+from codemods.analysis.source import scopes
+from codemods.analysis.source.syntax import argument, last_name, parent, returned
 
 DATA_LOADER = "torch.utils.data.DataLoader"
 

@@ -3,12 +3,16 @@
 import ast
 import re
 from dataclasses import dataclass
+from functools import partial
 
-from codemods.analysis import scopes, torch_api
-from codemods.analysis.classes import is_constructor
-from codemods.analysis.flow import Flow
-from codemods.analysis.project import Project
-from codemods.analysis.syntax import (
+from codemods.analysis.inference import torch_api
+from codemods.analysis.inference.classes import is_constructor
+from codemods.analysis.inference.project import Project
+from codemods.analysis.inference.values import Container
+from codemods.analysis.pytorch.replicas import replica_functions, runs_on_replica
+from codemods.analysis.pytorch.tensor_flow import Flow
+from codemods.analysis.source import scopes
+from codemods.analysis.source.syntax import (
     assigned_value,
     call_of,
     conditions,
@@ -22,7 +26,6 @@ from codemods.analysis.syntax import (
     text,
     within,
 )
-from codemods.analysis.values import Container
 
 _NAMES_A_DEVICE = re.compile("device|gpu|cuda|ident", re.IGNORECASE)
 
@@ -39,9 +42,9 @@ class Cache:
 
 def caches(project: Project) -> list[Cache]:
     found = []
-    for module in dict.fromkeys(map(module_of, project.calls.on_replica)):
+    for module in dict.fromkeys(map(module_of, project.fact(replica_functions))):
         stores = (it for it in module.unordered(ast.Subscript) if type(it.ctx) is ast.Store)
-        for slot in sorted(filter(project.calls.runs_on_replica, stores), key=start):
+        for slot in sorted(filter(partial(runs_on_replica, project), stores), key=start):
             body, value = function_of(slot), assigned_value(slot)
             if body is None or value is None or not conditions(slot) or names_a_device(slot.slice):
                 continue

@@ -3,11 +3,14 @@
 import ast
 from collections.abc import Iterator
 
-from codemods.analysis import scopes, torch_api
-from codemods.analysis.classes import is_self
-from codemods.analysis.containers import mutation
-from codemods.analysis.project import Project
-from codemods.analysis.syntax import (
+from codemods.analysis.inference import torch_api
+from codemods.analysis.inference.classes import is_self
+from codemods.analysis.inference.containers import mutation
+from codemods.analysis.inference.project import Project
+from codemods.analysis.inference.values import Function, Instance, Made
+from codemods.analysis.pytorch.replicas import runs_on_replica
+from codemods.analysis.source import scopes
+from codemods.analysis.source.syntax import (
     Callable,
     ancestors,
     arguments,
@@ -18,7 +21,6 @@ from codemods.analysis.syntax import (
     parent,
     within,
 )
-from codemods.analysis.values import Function, Instance, Made
 
 
 def hook_functions(project: Project, hook: ast.expr | None) -> Iterator[Callable]:
@@ -71,5 +73,5 @@ def _is_read(project: Project, holder: ast.Name | ast.Attribute, hook: Callable)
     else:
         reads = [it for it in project.attributes(holder.attr) if is_load(it)]
         if not is_self(holder.value):  # on the hook's layer, where that replica finds its own
-            reads = [it for it in reads if not project.calls.runs_on_replica(it)]
+            reads = [it for it in reads if not runs_on_replica(project, it)]
     return any(not inside(it, hook) and (not mutation(it) or "pop" in last_name(parent(it))) for it in reads)

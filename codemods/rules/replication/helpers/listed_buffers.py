@@ -5,11 +5,12 @@ import builtins
 import keyword
 import re
 
-from codemods.analysis.attributes import Attribute
-from codemods.analysis.classes import is_constructor, is_self, method_around
-from codemods.analysis.containers import mutation
-from codemods.analysis.project import Project
-from codemods.analysis.syntax import (
+from codemods.analysis.inference.classes import is_constructor, is_self, method_around
+from codemods.analysis.inference.containers import mutation
+from codemods.analysis.inference.project import Project
+from codemods.analysis.inference.values import Container, Tensor
+from codemods.analysis.pytorch.inherited_attributes import Attribute
+from codemods.analysis.source.syntax import (
     Def,
     ancestors,
     argument,
@@ -22,10 +23,9 @@ from codemods.analysis.syntax import (
     text,
     within,
 )
-from codemods.analysis.values import Container, Tensor
 from codemods.editing.edits import Code, Edit, Fix, Insert, fix, quoted, replace
-from codemods.rules.replication.declaring import is_scripted, is_set_before_init
-from codemods.rules.replication.membership import holds_members
+from codemods.rules.replication.helpers.declaring import is_scripted, is_set_before_init
+from codemods.rules.replication.helpers.registration import holds_members
 
 _MOST_WRITTEN_OUT = 4
 _MODEL = re.compile(r"(model|net|network|module)\w?$", re.IGNORECASE)

@@ -2,12 +2,13 @@
 
 import ast
 
-from codemods.analysis.attributes import Attribute
-from codemods.analysis.origins import fields
-from codemods.analysis.project import Project
-from codemods.analysis.registry import Registry
-from codemods.analysis.syntax import is_load, last_name
-from codemods.analysis.values import NOTHING, Instance, Value, Values
+from codemods.analysis.inference.origins import fields
+from codemods.analysis.inference.project import Project
+from codemods.analysis.inference.values import NOTHING, Instance, Value, Values
+from codemods.analysis.pytorch.inherited_attributes import Attribute
+from codemods.analysis.pytorch.registry import Registry
+from codemods.analysis.pytorch.replicas import runs_on_replica
+from codemods.analysis.source.syntax import is_load, last_name
 from codemods.rules.replication.helpers.records import object_kind
 
 
@@ -40,7 +41,7 @@ def layers_in_nodes(attribute: Attribute) -> list[Value]:
 
 def _is_read_on_replica(attribute: Attribute, node: Instance, read: ast.Attribute) -> bool:
     project = attribute.project
-    owners = project.infer(read.value) if project.calls.runs_on_replica(read) else ()
+    owners = project.infer(read.value) if runs_on_replica(project, read) else ()
     return any(isinstance(it, Instance) and it.cls in project.classes.mro(node.cls) for it in owners)
 
 
@@ -55,7 +56,7 @@ def can_be_copied(attribute: Attribute) -> bool:
         direct = NOTHING.union(*(project.members.of(node, name) for name in names))
         is_linked = any(isinstance(it, Instance) and not project.classes.is_layer(it) for it in held)
         is_written = any(
-            not is_load(it) and project.calls.runs_on_replica(it) for it in project.attributes(*names)
+            not is_load(it) and runs_on_replica(project, it) for it in project.attributes(*names)
         )
         if (
             is_linked

@@ -2,8 +2,8 @@
 
 import ast
 
-from codemods.analysis.source import Module, per_file
-from codemods.analysis.syntax import start
+from codemods.analysis.source.files import Module, per_file
+from codemods.analysis.source.syntax import start
 
 Product = tuple[ast.expr, ast.expr, ast.expr]
 """An operation with its left and right operand."""

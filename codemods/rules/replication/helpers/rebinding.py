@@ -2,9 +2,9 @@
 
 import ast
 
-from codemods.analysis.attributes import Attribute
-from codemods.analysis.state import computed_from
-from codemods.analysis.syntax import (
+from codemods.analysis.pytorch.inherited_attributes import Attribute
+from codemods.analysis.pytorch.lost_state import computed_from
+from codemods.analysis.source.syntax import (
     ancestors,
     argument,
     assigned_value,

@@ -5,13 +5,22 @@ import re
 from collections.abc import Iterable
 from functools import partial
 
-from codemods.analysis import scopes
-from codemods.analysis.boundary import Boundary
-from codemods.analysis.origins import fields, taken_from, trace
-from codemods.analysis.project import Project
-from codemods.analysis.source import Module
-from codemods.analysis.syntax import Def, call_taking, is_load, last_name, module_of, parent, root_of, text
-from codemods.analysis.values import Class, Container, Instance, Made, Tensor, Value
+from codemods.analysis.inference.origins import fields, taken_from, trace
+from codemods.analysis.inference.project import Project
+from codemods.analysis.inference.values import Class, Container, Instance, Made, Tensor, Value
+from codemods.analysis.pytorch.scattering import Boundary
+from codemods.analysis.source import scopes
+from codemods.analysis.source.files import Module
+from codemods.analysis.source.syntax import (
+    Def,
+    call_taking,
+    is_load,
+    last_name,
+    module_of,
+    parent,
+    root_of,
+    text,
+)
 from codemods.editing.edits import Fix, Splice
 
 AS_NAMED_TUPLE = "the fix makes it a `NamedTuple`"

@@ -4,14 +4,16 @@ import ast
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from codemods.analysis import scopes, torch_api
-from codemods.analysis.boundary import Boundary
-from codemods.analysis.classes import own_attribute
-from codemods.analysis.flow import Flow
-from codemods.analysis.layouts import PACK, elementwise_operands, has_batch_rows, upstream
-from codemods.analysis.origins import makers
-from codemods.analysis.project import Project
-from codemods.analysis.syntax import (
+from codemods.analysis.inference import torch_api
+from codemods.analysis.inference.classes import own_attribute
+from codemods.analysis.inference.origins import makers
+from codemods.analysis.inference.project import Project
+from codemods.analysis.inference.values import Container, Made, Plain, Tensor, Value, one
+from codemods.analysis.pytorch.layouts import PACK, elementwise_operands, has_batch_rows, upstream
+from codemods.analysis.pytorch.scattering import Boundary
+from codemods.analysis.pytorch.tensor_flow import Flow
+from codemods.analysis.source import scopes
+from codemods.analysis.source.syntax import (
     argument,
     arguments,
     call_of,
@@ -23,7 +25,6 @@ from codemods.analysis.syntax import (
     string,
     targets_of,
 )
-from codemods.analysis.values import Container, Made, Plain, Tensor, Value, one
 from codemods.rules.replication.helpers.batches import passed, values_of
 from codemods.rules.replication.helpers.records import object_kind
 

@@ -1,0 +1,218 @@
+"""Who calls whom, and what `forward` can reach."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterable
+from functools import cache, cached_property
+from typing import TYPE_CHECKING
+
+from codemods.analysis.inference import torch_api
+from codemods.analysis.inference.classes import class_around, class_of, is_constructor, own_attribute
+from codemods.analysis.inference.values import (
+    UNKNOWN,
+    Class,
+    External,
+    Function,
+    Instance,
+    Made,
+    Unknown,
+    Value,
+)
+from codemods.analysis.source import scopes
+from codemods.analysis.source.syntax import (
+    Callable,
+    Def,
+    argument,
+    arguments,
+    call_of,
+    decorated,
+    function_of,
+    is_spread,
+    last_name,
+    parent,
+    within,
+)
+
+if TYPE_CHECKING:
+    from codemods.analysis.inference.project import Project
+
+_MAX_CALLERS = 40
+
+
+class Calls:
+    def __init__(self, project: Project) -> None:
+        self._project = project
+        self._callers: dict[ast.AST, list[tuple[ast.Call, bool]]] = {}
+        self._calls_named = cache(lambda name: list(filter(None, map(call_of, self.mentions(name)))))
+        self._properties = cache(self._find_properties)
+        self._searching: set[ast.AST] = set()
+        self._passed: dict[ast.arg, tuple[list[ast.expr], bool]] = {}
+        self._called: dict[ast.AST, list[Callable]] = {}
+
+    def targets(self, call: ast.Call) -> list[Function]:
+        """The project's functions that a call can run: `__init__` for a class, `forward` for a module."""
+        return [target for value in self._project.infer(call.func) for target in self._functions(value)]
+
+    def _functions(self, callee: Value) -> list[Function]:
+        classes = self._project.classes
+        match callee:
+            case Function():
+                return [callee]
+            case Unknown() | External():
+                return []
+            case Class(cls):
+                return [Function(method, bound=True) for method in classes.methods(cls, "__init__")]
+            case _ if classes.is_wrapper(callee):
+                wrapped = self._project.members.of(callee, "module")
+                return [
+                    f for value in wrapped if not classes.is_wrapper(value) for f in self._functions(value)
+                ]
+            case Instance(cls):
+                methods = classes.methods(cls, "__call__") or classes.methods(cls, "forward")
+                return [Function(method, bound=True) for method in methods]
+        return []
+
+    def mentions(self, name: str) -> list[ast.expr]:
+        """The reads of a name anywhere, also under the names that it is imported as."""
+        return [node for module in self._project.mentioning(name) for node in module.reads(name)]
+
+    def callers(self, function: Callable) -> list[tuple[ast.Call, bool]]:
+        """The calls that name a function, each with whether its first parameter is bound already."""
+        if function not in self._callers:
+            found = self._callers[function] = []
+            self._searching.add(function)
+            for call in self._candidates(function):
+                for callee in self._project.inference.afresh(call.func):
+                    for target in self._functions(callee):
+                        if target.node is function and (call, target.bound) not in found[-2:]:
+                            found.append((call, target.bound))
+            self._searching.discard(function)
+        return self._callers[function]
+
+    def constructions(self, cls: ast.ClassDef) -> list[ast.Call]:
+        """The calls that run the `__init__` of a class."""
+        constructors = self._project.classes.methods(cls, "__init__")
+        return [call for method in constructors for call, _ in self.callers(method)]
+
+    def knows_callers(self, function: Callable) -> bool:
+        return function in self._callers
+
+    def _candidates(self, function: Callable) -> list[ast.Call]:
+        if isinstance(function, ast.Lambda):
+            return []
+        if is_constructor(function) and (cls := class_of(function)):
+            classes = self._project.classes
+            heirs = classes.descendants(cls)
+            names = {heir.name for heir in (cls, *heirs) if function in classes.methods(heir, "__init__")}
+            mentions = [node for name in sorted(names) for node in self.mentions(name)]
+            mentions += [
+                node for heir in heirs for node in within(heir, ast.Attribute) if node.attr == "__init__"
+            ]
+        elif function.name == "forward" and (cls := class_of(function)):
+            is_applied = self._project.classes.is_autograd_function(cls)
+            members = map(parent, self.mentions(cls.name)) if is_applied else ()
+            mentions = [node for node in members if isinstance(node, ast.Attribute)]
+        else:
+            return self._calls_named(function.name)
+        return [call for node in mentions if (call := call_of(node))]
+
+    def passed_to(self, parameter: ast.arg) -> tuple[list[ast.expr], bool]:
+        """The expressions that a parameter receives, and whether these are all that the project passes."""
+        if known := self._passed.get(parameter):
+            return known
+        function = function_of(parameter)
+        assert function is not None
+        if parameter in (function.args.vararg, function.args.kwarg):
+            return [], False
+        callers, default = self.callers(function), scopes.default_of(parameter)
+        positional = scopes.parameters(function)
+        passed, complete = [], 0 < len(callers) <= _MAX_CALLERS
+        for call, bound in callers[:_MAX_CALLERS]:
+            position = positional.index(parameter) - bound if parameter in positional[bound:] else None
+            given = argument(call, position, parameter.arg)
+            complete &= bool(given) or not is_spread(call)
+            passed.append(given or default)
+        found = list(dict.fromkeys(filter(None, passed or [default]))), complete
+        if function not in self._searching:
+            self._passed[parameter] = found
+        return found
+
+    def receivers(self, node: ast.expr, call: ast.Call) -> list[ast.arg]:
+        """The parameters in the project that one argument of a call arrives in."""
+        found = []
+        for target in self.targets(call):
+            positional = scopes.parameters(target.node)[target.bound :]
+            candidates = [*enumerate(positional), *((None, arg) for arg in target.node.args.kwonlyargs)]
+            found += [arg for position, arg in candidates if argument(call, position, arg.arg) is node]
+        return found
+
+    def called_by(self, body: ast.AST) -> list[Callable]:
+        """The functions that a function or module runs, hands to a call, or reads as a property."""
+        if body not in self._called:
+            found: list[Callable] = []
+            scope = body if isinstance(body, Callable) else None
+            for call in within(body, ast.Call):
+                if scope or not function_of(call):
+                    found += self.run_by(call)
+            if isinstance(body, Callable) and (cls := class_around(body.args)):
+                found += self._properties_read(body, cls)
+            self._called[body] = list(dict.fromkeys(found))
+        return self._called[body]
+
+    def run_by(self, call: ast.Call) -> list[Callable]:
+        """Inference is costly, so it is spent only on names that the project defines or stores."""
+        found: list[Callable] = []
+        for node in (call.func, *arguments(call)):
+            name = last_name(node)
+            if name in self._callable_names or (node is call.func and (not name or own_attribute(node))):
+                values = self._project.infer(node)
+                for value in values:
+                    if isinstance(value, Made) and value.name == "functools.partial" and value.call.args:
+                        values |= self._project.infer(value.call.args[0])
+                handed = [value for value in values if node is call.func or isinstance(value, Function)]
+                found += [target.node for value in handed for target in self._functions(value)]
+                if UNKNOWN in values and node is call.func and isinstance(node, ast.Attribute):
+                    found += self._layer_methods.get(name, ()) if own_attribute(node.value) else ()
+        return found
+
+    def _properties_read(self, body: Callable, cls: ast.ClassDef) -> list[Def]:
+        properties = self._properties(cls)
+        names = properties.keys() & {node.attr for node in within(body, ast.Attribute)} if properties else ()
+        return [method for name in sorted(names) for method in properties[name]]
+
+    def _find_properties(self, cls: ast.ClassDef) -> dict[str, list[Def]]:
+        found: dict[str, list[Def]] = {}
+        for member in (member for owner in self._project.classes.family(cls) for member in owner.body):
+            if isinstance(member, Def) and decorated(member, "property", "cached_property"):
+                found.setdefault(member.name, []).append(member)
+        return found
+
+    @cached_property
+    def _callable_names(self) -> set[str]:
+        names: set[str] = set()
+        for module in self._project.modules:
+            names.update(node.name for node in module.nodes(ast.FunctionDef))
+            names.update(node.name for node in module.nodes(ast.ClassDef))
+        renamings = (pair for module in self._project.modules for pair in module.renamed.items())
+        return names.union(*(spellings for name, spellings in renamings if name in names))
+
+    @cached_property
+    def _layer_methods(self) -> dict[str, list[Def]]:
+        """By name, the custom methods of modules: the guess for `self.child.name()` on an unknown child."""
+        found: dict[str, list[Def]] = {}
+        for cls in self._project.classes.modules:
+            for method in cls.body:
+                if isinstance(method, Def) and method.name not in torch_api.MODULE_ATTRIBUTES:
+                    found.setdefault(method.name, []).append(method)
+        return found
+
+    def reach(self, roots: Iterable[ast.AST]) -> set[ast.AST]:
+        """These functions or modules, and every function that they can run."""
+        queue = list(roots)
+        found = set(queue)
+        for body in queue:
+            fresh = [function for function in self.called_by(body) if function not in found]
+            found.update(fresh)
+            queue += fresh
+        return found

@@ -1,0 +1,1 @@
+"""What the code means in torch: wrappers, devices, and what a replica inherits."""

@@ -1,0 +1,96 @@
+"""Whether a tensor is on the replica's GPU in its own right, or only goes where another one goes."""
+
+import ast
+from collections.abc import Callable
+from typing import NamedTuple
+
+from codemods.analysis.inference import torch_api
+from codemods.analysis.inference.project import Project
+from codemods.analysis.inference.values import Tensor
+from codemods.analysis.pytorch.replica_tensors import Placed
+from codemods.analysis.source import scopes
+from codemods.analysis.source.syntax import (
+    argument,
+    arguments,
+    assigned_value,
+    function_of,
+    is_spread,
+    last_name,
+)
+
+Calls = tuple[ast.Call, ...]
+"""The calls that are under way, the innermost last."""
+
+_MAX_STEPS = 400
+
+
+class _Step(NamedTuple):
+    node: ast.AST
+    calls: Calls
+    is_device: bool
+
+
+def is_placed_apart(
+    project: Project, node: ast.AST, calls: Calls, is_companion: Callable[[ast.AST], bool]
+) -> bool:
+    """As `is_placed`, during these calls, and not by way of a companion of the other tensor or its device."""
+    stack = [_Step(node, calls, False)]
+    seen = set(stack)
+    while stack and len(seen) < _MAX_STEPS:
+        step = stack.pop()
+        if not (step.is_device or project.fact(Placed).holds_for(step.node)) or is_companion(step.node):
+            continue
+        sources = _of_device(project, step, is_companion) if step.is_device else _of_tensor(project, step)
+        if sources is None:
+            return True
+        stack += (fresh := [source for source in sources if source not in seen])
+        seen.update(fresh)
+    return bool(stack)
+
+
+def _of_tensor(project: Project, step: _Step) -> list[_Step] | None:
+    """What decides where a tensor is; None if it is on the replica's GPU."""
+    node, calls, _ = step
+    sources = project.fact(Placed).sources(node)
+    if isinstance(sources, bool):
+        if not isinstance(node, ast.Call):
+            return None
+        device = argument(node, 0) if last_name(node.func) == "type_as" else torch_api.device_argument(node)
+        return [_Step(device, calls, True)] if device else None
+    if isinstance(node, ast.arg):
+        return _passed(project, node, step)
+    if isinstance(node, ast.Call) and sources and function_of(sources[0]) is not function_of(node):
+        calls = calls if node in calls else (*calls, node)
+    return [_Step(source, calls, False) for source in sources]
+
+
+def _of_device(project: Project, step: _Step, is_companion: Callable[[ast.AST], bool]) -> list[_Step] | None:
+    """What a device is taken from. One that cannot be traced is taken for the replica's."""
+    sources: list[ast.AST | None] = []
+    match step.node:
+        case ast.Attribute(attr="device", value=tensor):
+            if project.fact(Placed).holds_for(tensor):
+                return [_Step(tensor, step.calls, False)]
+            on_host = all(isinstance(value, Tensor) and value.on_host for value in project.infer(tensor))
+            return [] if is_companion(tensor) or (on_host and isinstance(tensor, ast.Name)) else None
+        case ast.arg() as parameter:
+            return _passed(project, parameter, step) or None
+        case ast.Name() as name:
+            sources = [b if isinstance(b, ast.arg) else assigned_value(b) for b in scopes.bindings(name)]
+        case ast.IfExp(body=first, orelse=second):
+            sources = [first, second]
+        case ast.Constant(value=None | "cpu"):
+            return []
+    traced = [step._replace(node=source) for source in sources if source]
+    return traced if traced and None not in sources else None
+
+
+def _passed(project: Project, parameter: ast.arg, step: _Step) -> list[_Step]:
+    """What a parameter is given: by the call under way, or else by any."""
+    for call in step.calls[-1:]:
+        is_its_call = any(target.node is function_of(parameter) for target in project.calls.targets(call))
+        if is_its_call and not is_spread(call):
+            given = [node for node in arguments(call) if parameter in project.calls.receivers(node, call)]
+            nodes: list[ast.expr | None] = [*given] or [scopes.default_of(parameter)]
+            return [_Step(node, step.calls[:-1], step.is_device) for node in nodes if node]
+    return [_Step(node, (), step.is_device) for node in project.calls.passed_to(parameter)[0]]

@@ -1,0 +1,51 @@
+"""Finds the code that runs on a replica: each module's `forward`, and what it calls.
+
+def forward(self, x):
+    return self.project(x)  # so `project` runs on a replica too
+"""
+
+import ast
+
+from codemods.analysis.inference import torch_api
+from codemods.analysis.inference.classes import is_constructor
+from codemods.analysis.inference.project import Project
+from codemods.analysis.inference.values import Function
+from codemods.analysis.pytorch.wrappers import outer_classes
+from codemods.analysis.source.syntax import Callable, Def, function_of, within
+
+
+def replica_functions(project: Project) -> dict[Callable, None]:
+    """The functions that run on a replica, as an ordered set. Ask through `project.fact`.
+
+    Constructors are left out: an object that is made in `forward` is no replica. So are the modules
+    that wrap their own parts.
+    """
+    classes = project.classes
+    outer = project.fact(outer_classes)
+    queue: list[Callable] = []
+    for cls in classes.modules:
+        if not classes.external_bases(cls) & torch_api.WRAPPERS and cls not in outer:
+            queue += [m for m in cls.body if isinstance(m, Def) and m.name in ("forward", "__call__")]
+            values = project.inference.union(classes.stores([cls], "forward"))
+            queue += [value.node for value in values if isinstance(value, Function)]
+    found = dict.fromkeys(queue)
+    for function in queue:
+        for callee in project.calls.called_by(function):
+            if callee not in found and not is_constructor(callee):
+                found[callee] = None
+                queue.append(callee)
+    return found
+
+
+def runs_on_replica(project: Project, node: ast.AST) -> bool:
+    replicated = project.fact(replica_functions)
+    function = function_of(node)
+    while function is not None and function not in replicated:
+        function = function_of(function)
+    return function is not None
+
+
+def replica_calls(project: Project) -> list[ast.Call]:
+    """Every call in the functions that run on a replica. Ask through `project.fact`."""
+    functions = project.fact(replica_functions)
+    return list(dict.fromkeys(call for body in functions for call in within(body, ast.Call)))

@@ -1,0 +1,157 @@
+"""The edge of a wrapper: where a batch is scattered, and which code then runs on its chunks."""
+
+import ast
+from dataclasses import dataclass
+from functools import cached_property
+
+from codemods.analysis.inference import torch_api
+from codemods.analysis.inference.classes import is_constructor
+from codemods.analysis.inference.project import Project
+from codemods.analysis.inference.values import Instance, Made, Value, Values
+from codemods.analysis.pytorch.registry import Registry
+from codemods.analysis.pytorch.wrappers import wrapper_uses, wraps
+from codemods.analysis.source import scopes
+from codemods.analysis.source.syntax import (
+    Callable,
+    Def,
+    argument,
+    call_of,
+    call_taking,
+    function_of,
+    is_constant,
+    last_name,
+    parent,
+    within,
+)
+
+_STEPS = ("forward", "__call__", "scatter", "parallel_apply", "gather")
+
+
+@dataclass(frozen=True)
+class Split:
+    """A wrapper that scatters and gathers as torch does."""
+
+    models: Values
+    forwards: tuple[Def, ...]
+    """Those of the models that the project defines."""
+    is_along_rows: bool
+    """Whether it cuts the first dimension."""
+
+
+class Boundary:
+    def __init__(self, project: Project) -> None:
+        self._project = project
+
+    @cached_property
+    def splits(self) -> dict[ast.Call, Split]:
+        """By wrap, without the wrappers that keep to one GPU or have steps of their own."""
+        project, found = self._project, {}
+        for wrap, wrapped in project.fact(wraps).items():
+            if any(map(self._has_own_steps, project.infer(wrap))) or _lists_one_gpu(wrap):
+                continue
+            if _is_customised(project, wrap):
+                continue
+            models = frozenset(it for it in project.infer(wrapped) if not project.classes.is_wrapper(it))
+            classes = sorted({it.cls for it in models if isinstance(it, Instance)}, key=lambda cls: cls.name)
+            forwards = dict.fromkeys(m for cls in classes for m in project.classes.methods(cls, "forward"))
+            dim = argument(wrap, 3, "dim")
+            found[wrap] = Split(models, tuple(forwards), dim is None or is_constant(dim, 0))
+        return found
+
+    def _has_own_steps(self, wrapper: Value) -> bool:
+        if isinstance(wrapper, Instance):
+            return any(self._project.classes.methods(wrapper.cls, name) for name in _STEPS)
+        return not isinstance(wrapper, Made) or wrapper.name not in torch_api.WRAPPERS
+
+    @cached_property
+    def calls(self) -> dict[ast.Call, Split]:
+        """The calls that can go through such a wrapper, and through no other kind."""
+        project, found = self._project, {}
+        for use in project.fact(wrapper_uses) if self.splits else ():
+            outer = parent(use)
+            call = call_of(outer if isinstance(outer, ast.Attribute) and outer.attr == "forward" else use)
+            if call is None:
+                continue
+            wrappers = filter(project.classes.is_wrapper, project.infer(use))
+            made = [it for it in wrappers if getattr(it, "name", "") != torch_api.DISTRIBUTED]
+            splits = [self.splits.get(getattr(it, "call", use)) for it in made]  # type: ignore[arg-type]
+            if splits and None not in splits:
+                known = [split for split in splits if split]
+                found[call] = Split(
+                    frozenset().union(*(split.models for split in known)),
+                    tuple(dict.fromkeys(method for split in known for method in split.forwards)),
+                    all(split.is_along_rows for split in known),
+                )
+        return found
+
+    @cached_property
+    def forwards(self) -> list[Def]:
+        """The methods that get a chunk straight from a wrapper."""
+        return list(dict.fromkeys(method for split in self.splits.values() for method in split.forwards))
+
+    @cached_property
+    def inputs(self) -> dict[ast.arg, bool]:
+        """The parameters of those methods, each with whether every wrapper cuts its first dimension."""
+        found: dict[ast.arg, bool] = {}
+        for split in self.splits.values():
+            for method in split.forwards:
+                for parameter in (*scopes.parameters(method)[1:], *method.args.kwonlyargs):
+                    found[parameter] = found.get(parameter, True) and split.is_along_rows
+        return found
+
+    @cached_property
+    def layers(self) -> Values:
+        """The wrapped models, and all that is registered in them."""
+        models = frozenset().union(*(split.models for split in self.splits.values()))
+        return self._project.fact(Registry).below(models)
+
+    @cached_property
+    def bodies(self) -> set[Callable]:
+        """The functions that are known to run on a chunk. `replica_functions` has all that could."""
+        reached = self._project.calls.reach(self.forwards)
+        return {body for body in reached if isinstance(body, Callable) and not is_constructor(body)}
+
+    def runs_on_chunk(self, node: ast.AST) -> bool:
+        return bool(self.splits) and function_of(node) in self.bodies
+
+    def passed_to(self, parameter: ast.arg) -> list[ast.expr]:
+        """What the code that runs on a chunk passes to a parameter."""
+        function = function_of(parameter)
+        assert function is not None
+        positional, found = scopes.parameters(function), list[ast.expr]()
+        for call, bound in self._callers.get(function, ()):
+            position = positional.index(parameter) - bound if parameter in positional[bound:] else None
+            found += filter(None, [argument(call, position, parameter.arg)])
+        return found
+
+    def uses(self, parameter: ast.arg) -> list[ast.Name]:
+        """The reads of an input, also in the functions and layers that it is handed to as it is."""
+        found = list(scopes.uses(parameter))
+        for use in found:
+            call = call_taking(use)
+            for receiver in self._project.calls.receivers(use, call) if call else ():
+                found += [it for it in scopes.uses(receiver) if it not in found]
+        return found
+
+    @cached_property
+    def _callers(self) -> dict[Callable, list[tuple[ast.Call, bool]]]:
+        found: dict[Callable, list[tuple[ast.Call, bool]]] = {}
+        for body in sorted(self.bodies, key=lambda body: body.lineno):
+            for call in within(body, ast.Call):
+                for target in self._project.calls.targets(call):
+                    found.setdefault(target.node, []).append((call, target.bound))
+        return found
+
+
+def _lists_one_gpu(wrap: ast.Call) -> bool:
+    devices = argument(wrap, 1, "device_ids")
+    if isinstance(devices, ast.Call) and last_name(devices.func) == "as_listed":
+        devices = argument(devices, 0)
+    is_listed = isinstance(devices, ast.List | ast.Tuple) and len(devices.elts) == 1
+    return is_listed and not within(devices, ast.Starred)  # type: ignore[arg-type]
+
+
+def _is_customised(project: Project, wrap: ast.Call) -> bool:
+    """As in `net.gather = ...`."""
+    stores = (it for it in project.attributes("scatter", "gather") if isinstance(it.ctx, ast.Store))
+    return any(getattr(value, "call", None) is wrap for it in stores for value in project.infer(it.value))

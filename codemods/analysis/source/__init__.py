@@ -1,0 +1,1 @@
+"""One file at a time: its text, notebook cells, syntax, scopes and imports."""

@@ -1,0 +1,1 @@
+"""The edits that convert a script, one kind in each module."""

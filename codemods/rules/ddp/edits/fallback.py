@@ -1,0 +1,159 @@
+"""What torch's DistributedDataParallel cannot serve, so that the wrapper must sum the gradients itself.
+
+grads = torch.autograd.grad(loss, model.parameters())
+self.codebook.data.mul_(decay)  # in forward()
+"""
+
+import ast
+import re
+from collections.abc import Iterator
+from functools import partial
+
+from codemods.analysis.inference.classes import class_around, own_attribute
+from codemods.analysis.inference.project import Project
+from codemods.analysis.inference.torch_api import words
+from codemods.analysis.inference.tracing import sources
+from codemods.analysis.inference.values import Instance, Tensor
+from codemods.analysis.pytorch.replicas import replica_functions, runs_on_replica
+from codemods.analysis.source import scopes
+from codemods.analysis.source.files import Module
+from codemods.analysis.source.syntax import (
+    argument,
+    assigned_value,
+    call_of,
+    function_name,
+    is_constant,
+    is_load,
+    keyword,
+    last_name,
+    parent,
+    root_of,
+    string,
+    text,
+    within,
+)
+from codemods.rules.ddp.edits.wraps import SYNCHRONIZERS, wrapper_calls
+from codemods.rules.ddp.scripts.dead_code import is_dead
+from codemods.rules.ddp.scripts.entry_points import EntryPoint, entry_points
+
+_HOOKS = words(
+    "register_hook register_backward_hook register_full_backward_hook register_post_accumulate_grad_hook"
+)
+_CHECKPOINTS = words("torch.utils.checkpoint.checkpoint torch.utils.checkpoint.checkpoint_sequential")
+_NOT_LINEAR = words("clamp clamp_ clip clip_ sign sign_ norm round")
+_WEIGHTS = re.compile(r"param|weight|theta|bias|vars\b|variables|state_dict", re.I)
+_META_LEARNING = re.compile(r"^\s*(import|from) (higher|learn2learn|torchopt|backpack)\b", re.M)
+
+
+def fallback_reasons(project: Project) -> dict[ast.expr, tuple[ast.AST, str]]:
+    """The wraps that need the fallback, each with the first code that makes it so."""
+    found: dict[ast.expr, tuple[ast.AST, str]] = {}
+    by_module: dict[Module, list[tuple[ast.AST, str]]] = {}
+    for entry in project.fact(entry_points):
+        for module in entry.reach.modules:
+            if module not in by_module:
+                by_module[module] = list(reasons_in(project, module))
+        reasons = [it for module in entry.reach.modules for it in by_module[module]]
+        reasons += [(node, "`forward` edits its input in place") for node in _edited_inputs(project, entry)]
+        live = (it for it in reasons if it[0] in entry.reach and not is_dead(project, entry.reach, it[0]))
+        if first := next(live, None):
+            found = dict.fromkeys(entry.wraps, first) | found
+    return found
+
+
+def reasons_in(project: Project, module: Module) -> Iterator[tuple[ast.AST, str]]:
+    on_replica = partial(runs_on_replica, project)
+    yield from ((call, "it has a gradient hook") for call in module.calls(*sorted(_HOOKS)))
+    yield from ((call, "it has its own synchronised BatchNorm") for call in module.calls(*SYNCHRONIZERS))
+    for name in ("replicate", "scatter", "parallel_apply", "gather"):
+        stores = (it for it in module.attributes.get(name, ()) if not is_load(it) and not own_attribute(it))
+        yield from ((store, f"it replaces a wrapper's `{name}`") for store in stores)
+    for call in project.calls_in(module, words("torch.autograd.grad")):
+        inputs = argument(call, 1, "inputs")
+        if not (on_replica(call) or function_name(call) == "backward") and _may_be_weights(project, inputs):
+            yield call, "it calls `autograd.grad` on parameters"
+    if _META_LEARNING.search(module.text):
+        yield module.imports[0], "a package that it uses calls `autograd.grad` on parameters"
+    for call in module.calls("backward"):
+        is_special = any(keyword(call, name) for name in ("create_graph", "inputs"))
+        is_autograd = len(call.args) < 2 or text(call.func).endswith("autograd.backward")
+        if is_special or (is_autograd and _is_in_function_class(project, call) and "super" not in text(call)):
+            yield call, "it runs a backward pass of another kind"
+    for call in (*project.calls_in(module, _CHECKPOINTS), *module.calls("gradient_checkpointing_enable")):
+        is_plain = re.search(r"use_reentrant\W+False", text(call))
+        if not is_plain or any(map(_sets_attributes, project.fact(replica_functions))):
+            yield call, "it recomputes activations in the backward pass"
+    for call in module.calls("Embedding", "EmbeddingBag", "embedding"):
+        given = (argument(call, None, name) for name in ("sparse", "max_norm"))
+        if any(it and not is_constant(it, False) and not is_constant(it, None) for it in given):
+            yield call, "an embedding is sparse, or renormalises its weights"
+    for node in filter(on_replica, _written(module)):
+        if _may_be_parameter(project, node):
+            yield node, "`forward` writes to a parameter"
+    for call in module.calls(*sorted(_NOT_LINEAR)) if "Function" in module.text else ():
+        if _is_in_function_class(project, call) and "grad" in text(call):
+            yield call, "a custom `backward` depends on the size of its gradient"
+
+
+def _is_in_function_class(project: Project, node: ast.AST) -> bool:
+    cls = class_around(node)
+    return function_name(node) == "backward" and cls is not None and project.classes.is_autograd_function(cls)
+
+
+def _may_be_weights(project: Project, node: ast.expr | None, depth: int = 3) -> bool:
+    """As opposed to the samples of a gradient penalty. After a miss, the ranks drift and stop."""
+    if isinstance(node, ast.List | ast.Tuple):
+        return any(_may_be_weights(project, item, depth) for item in node.elts)
+    if node is None or _WEIGHTS.search(text(node)):
+        return node is not None
+    if any(isinstance(it, Tensor) and it.role == "parameter" for it in project.infer(node)):
+        return True
+    given = sources(project, node) if depth and isinstance(node, ast.Name | ast.Attribute) else []
+    return any(_may_be_weights(project, it, depth - 1) for it in given)
+
+
+def _sets_attributes(function: ast.AST) -> bool:
+    return any(own_attribute(it) and not is_load(it) for it in within(function, ast.Attribute))
+
+
+def _is_written(node: ast.expr) -> bool:
+    """`x += 1`, `x[0] = 1` or `x.mul_(2)`."""
+    outer = parent(node)
+    if isinstance(outer, ast.Subscript) and outer.value is node:
+        return not is_load(outer) or _is_written(outer)
+    if isinstance(outer, ast.Attribute) and outer.attr == "data":
+        return _is_written(outer)
+    is_in_place = re.fullmatch(r"(?!requires_grad)[a-z]\w*_", last_name(outer)) and call_of(outer)
+    return bool(is_in_place) or (isinstance(outer, ast.AugAssign) and outer.target is node)
+
+
+def _written(module: Module) -> Iterator[ast.expr]:
+    yield from (it.value for it in module.attributes.get("data", ()) if not is_load(it) or _is_written(it))
+    if "no_grad" in module.text or "requires_grad" in module.text:
+        for call in module.calls("copy_", "mul_", "add_", "sub_", "div_", "lerp_", "clamp_", "fill_"):
+            if isinstance(call.func, ast.Attribute) and _is_attribute(call.func.value):
+                yield call.func.value
+
+
+def _is_attribute(node: ast.expr) -> bool:
+    return isinstance(node, ast.Attribute) and node.attr != "data"
+
+
+def _may_be_parameter(project: Project, node: ast.expr) -> bool:
+    if any(isinstance(it, Tensor) and it.role == "parameter" for it in project.infer(node)):
+        return True
+    if isinstance(node, ast.Name):
+        values = [assigned_value(it) for it in scopes.bindings(node)]
+        return any(isinstance(it, ast.Call) and last_name(it.func) == "getattr" for it in values)
+    return last_name(node) in ("weight", "bias") and last_name(root_of(node)) != ""
+
+
+def _edited_inputs(project: Project, entry: EntryPoint) -> Iterator[ast.Name]:
+    modules = (argument(call, 0, "module") for wrap in entry.wraps for call in wrapper_calls(project, wrap))
+    values = (value for module in modules if module for value in project.infer(module))
+    for cls in dict.fromkeys(value.cls for value in values if isinstance(value, Instance)):
+        for forward in project.classes.methods(cls, "forward"):
+            uses = (use for parameter in scopes.parameters(forward)[1:] for use in scopes.uses(parameter))
+            yield from (
+                it for it in uses if _is_written(it) and string(getattr(parent(it), "slice", None)) is None
+            )

@@ -1,0 +1,36 @@
+"""The current GPU is a setting of each thread, so a new thread starts on the first GPU on every rank.
+
+threading.Thread(target=prefetch).start()  # where prefetch calls .cuda()
+"""
+
+import ast
+from collections.abc import Iterator
+
+from codemods.analysis.inference.project import Project
+from codemods.analysis.inference.values import Function
+from codemods.analysis.source.files import Module
+from codemods.analysis.source.syntax import argument, first_statement, last_name, text
+from codemods.editing.edits import Insert, Support
+from codemods.rules.ddp.edits.changes import Change
+
+
+def thread_functions(project: Project, module: Module) -> Iterator[ast.FunctionDef]:
+    """What the threads that a file starts begin with."""
+    if "Thread" not in module.text:
+        return
+    targets = [argument(call, 1, "target") for call in module.calls("Thread")]
+    targets += [argument(call, 0) for call in module.calls("submit")]
+    values = (value for target in targets if target for value in project.infer(target))
+    found: list[ast.AST] = [value.node for value in values if isinstance(value, Function)]
+    for cls in module.nodes(ast.ClassDef):
+        if any(last_name(base) == "Thread" for base in cls.bases):
+            found += project.classes.methods(cls, "run")
+    yield from (it for it in dict.fromkeys(found) if isinstance(it, ast.FunctionDef))
+
+
+def thread_changes(project: Project, module: Module) -> Iterator[Change]:
+    for function in thread_functions(project, module):
+        code, first = "".join(map(text, project.calls.reach([function]))), first_statement(function)
+        if first and ("cuda" in code or ".to(" in code) and "use_own_gpu" not in text(function):
+            edit = Insert(first, (Support("use_own_gpu"), "()"))
+            yield Change(first, "this thread would use the first GPU on every rank", (edit,))

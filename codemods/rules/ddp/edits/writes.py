@@ -1,0 +1,179 @@
+"""Changes to the disk, which rank 0 makes while the others wait."""
+
+import ast
+import re
+from collections.abc import Iterator
+
+from codemods.analysis.inference.project import Project
+from codemods.analysis.inference.torch_api import words
+from codemods.analysis.inference.values import UNKNOWN, External, Made, Plain
+from codemods.analysis.source.files import Module
+from codemods.analysis.source.imports import SUPPORT_MODULE
+from codemods.analysis.source.syntax import (
+    Def,
+    argument,
+    arguments,
+    call_of,
+    is_load,
+    last_name,
+    parent,
+    string,
+    text,
+)
+from codemods.editing.edits import Code, Support, replace
+from codemods.rules.ddp.edits.changes import Change, is_handled, renamed, routed
+from codemods.rules.ddp.scripts.workers import writes_apart
+
+FAULT = "every rank would write this"
+_PATH_FUNCTIONS = words(
+    """os.mkdir os.makedirs os.remove os.unlink os.rmdir os.removedirs os.rename os.renames os.replace
+    os.symlink os.link os.truncate os.mknod shutil.rmtree shutil.move shutil.copytree shutil.make_archive
+    shutil.unpack_archive distutils.dir_util.copy_tree distutils.dir_util.mkpath"""
+)
+_COPIES = words("shutil.copy shutil.copy2 shutil.copyfile")
+_OTHER_FUNCTIONS = words(
+    """os.system subprocess.run subprocess.call subprocess.check_call subprocess.check_output joblib.dump
+    subprocess.getoutput subprocess.getstatusoutput tempfile.mkdtemp torch.onnx.export ffmpeg.run
+    os.fsync os.fdatasync os.chmod timm.utils.update_summary timm.utils.get_outdir wandb.login wandb.sweep
+    diffusers.utils.export_to_video diffusers.utils.export_to_gif mmcv.dump mmcv.mkdir_or_exist mmcv.symlink
+    mmengine.dump mmengine.mkdir_or_exist tensorflow.io.write_file"""
+) | {f"tensorflow.io.gfile.{name}" for name in ("copy", "remove", "rename", "rmtree")}
+_PATH_METHODS = words(
+    """mkdir makedirs mkdir_p makedirs_p rmdir rmdir_p rmtree rmtree_p remove_p unlink touch symlink_to
+    hardlink_to extractall"""
+)
+_METHODS_WITH_A_PATH = words(
+    """to_csv to_json to_pickle to_excel to_parquet to_hdf to_feather to_html to_latex to_netcdf to_filename
+    tofile to_json_file to_yaml_file write_html write_image write_png write_videofile"""
+)
+_UPLOADS = words("push_to_hub upload_file upload_folder create_repo create_commit")
+_ON_THE_PATH = words("write_text write_bytes")
+_CANDIDATES = (
+    {name.rpartition(".")[2] for name in _PATH_FUNCTIONS | _COPIES | _OTHER_FUNCTIONS}
+    | _PATH_METHODS
+    | _METHODS_WITH_A_PATH
+    | _ON_THE_PATH
+    | _UPLOADS
+)
+_HANDED_ON = {"torch.save", *_PATH_FUNCTIONS, *_COPIES}
+_HANDED_ON_NAMES = {name.rpartition(".")[2] for name in _HANDED_ON}
+_WRITER = re.compile(r"(im|mim|vol)?(save|write)(?!r|lines|d_|_for_|_hyper|_on_)|Write(Image|Transform)")
+_NO_FILES = ("sys.", "tqdm.", "wandb.", "os.write", "mlflow.", f"{SUPPORT_MODULE}.")
+_PATH_SECOND = re.compile(
+    r"torch\.(jit\.)?save|.*\.save_image|joblib\.dump|shutil\.copy.*|nibabel\.save|.*WriteImage"
+)
+_STREAMS = re.compile(
+    rf"open$|io\.|gzip\.|bz2\.|lzma\.|codecs\.|.*\(\)\.open$|.*TemporaryFile$|{SUPPORT_MODULE}\.(open|temp)"
+)
+_PICTURE = re.compile(r"(^|_|\b)(im|img|image|pil|pic|fig|grid|canvas|frames?|anim?|gif)(s?\b|_|\d)", re.I)
+_PICTURE_FILE = re.compile(r"\.(png|jpe?g|gif|bmp|tiff?)\b")
+
+
+def write_changes(project: Project, module: Module) -> Iterator[Change]:
+    yield from _handed_on(project, module)
+    for name in sorted({*_CANDIDATES & module.identifiers, *filter(_WRITER.match, module.identifiers)}):
+        yield from (
+            _guarded(project, name, call) for call in module.calls(name) if _writes(project, name, call)
+        )
+
+
+def _handed_on(project: Project, module: Module) -> Iterator[Change]:
+    """Writers that are named here and called elsewhere, as in `map(os.remove, old)`."""
+    for name in sorted(_HANDED_ON_NAMES & module.attributes.keys()):
+        for node in module.attributes[name]:
+            is_value = is_load(node) and not call_of(node) and not isinstance(parent(node), ast.Attribute)
+            if is_value and project.names(node) & _HANDED_ON and not is_handled(project, node):
+                code: Code = ("lambda *args, **kwargs: ", Support("once"), "(", node, ", *args, **kwargs)")
+                yield Change(node, FAULT, (replace(node, *([Support("save")] if name == "save" else code)),))
+
+
+def _writes(project: Project, name: str, call: ast.Call) -> bool:
+    if isinstance(call.func, ast.Attribute) and _is_common_method(project, name, call):
+        return False
+    names = project.names(call.func)
+    if project.calls.targets(call):
+        return False
+    if names & (_PATH_FUNCTIONS | _COPIES | _OTHER_FUNCTIONS) or name in _UPLOADS:
+        return True
+    if any(known.startswith(_NO_FILES) for known in names):
+        return False
+    is_writer = _is_writer(project, name, call, names)
+    return is_writer and not any(_is_stream(project, node) for node in arguments(call)[:2])
+
+
+def _is_writer(project: Project, name: str, call: ast.Call, names: set[str]) -> bool:
+    """Whether a function or method from outside the project writes, going by its name."""
+    if any("()" not in known for known in names):
+        return bool(_WRITER.match(name)) or name in _PATH_METHODS
+    if not isinstance(call.func, ast.Attribute):
+        return False
+    if name == "run":
+        return any(known.startswith("ffmpeg.") for known in names)
+    receiver = call.func.value
+    if name in ("rename", "replace"):
+        return _renames_a_path(project, call, receiver)
+    if name == "write":
+        return any("ElementTree" in known for known in names)
+    if not names and name in project.fact(_method_names) and name not in _PATH_METHODS:
+        return name == "save" and bool(
+            _PICTURE.search(text(receiver)) or _PICTURE_FILE.search(text(call))
+        )  # else the project's own method
+    if name in _METHODS_WITH_A_PATH:
+        return bool(call.args) or any(re.search("path|buf|writer|file", w.arg or "") for w in call.keywords)
+    return name in _PATH_METHODS | _ON_THE_PATH or (name.startswith("save") and bool(arguments(call)))
+
+
+def _is_common_method(project: Project, name: str, call: ast.Call) -> bool:
+    """Rules out `items.copy()` and `text.replace(a, b)` without the cost of inference."""
+    if name not in ("copy", "remove", "replace", "run", "call", "dump", "move", "link", "export", "truncate"):
+        return False
+    if (name == "replace" and len(call.args) == 1) or (name == "run" and "ffmpeg" in text(call)):
+        return False
+    owner = call.func.value if isinstance(call.func, ast.Attribute) else None
+    return not (owner and last_name(owner) in project.fact(_imported_names))
+
+
+def _imported_names(project: Project) -> set[str]:
+    aliases = (alias for module in project.modules for alias in module.nodes(ast.alias))
+    return {"onnx", "gfile", *(alias.asname or alias.name for alias in aliases)}
+
+
+def _method_names(project: Project) -> set[str]:
+    classes = (cls for module in project.modules for cls in module.nodes(ast.ClassDef))
+    return {node.name for cls in classes for node in cls.body if isinstance(node, Def)}
+
+
+def _renames_a_path(project: Project, call: ast.Call, receiver: ast.expr) -> bool:
+    if len(call.args) != 1 or call.keywords or isinstance(call.args[0], ast.Dict | ast.Starred | ast.Lambda):
+        return False
+    values = project.infer(receiver)
+    if any(
+        isinstance(value, Made | External) and value.name.startswith(("pathlib.", "path."))
+        for value in values
+    ):
+        return True
+    return UNKNOWN in values and bool(re.search(r"path|file|dir|te?mp|ckpt|checkpoint", text(call), re.I))
+
+
+def _is_stream(project: Project, node: ast.expr) -> bool:
+    """Whether an argument is a buffer or an open file. Writes to it are settled where it was opened."""
+    if not isinstance(node, ast.Name | ast.Call) or last_name(getattr(node, "func", node)) == "state_dict":
+        return False
+    values = project.infer(node) - {Plain("none")}
+    return bool(values) and all(isinstance(value, Made) and _STREAMS.match(value.name) for value in values)
+
+
+def _guarded(project: Project, name: str, call: ast.Call) -> Change:
+    names = project.names(call.func)
+    if not writes_apart(project, call):
+        return renamed(call.func, "save", FAULT) if names == {"torch.save"} else routed(call, "once", FAULT)
+    if name in _ON_THE_PATH and isinstance(call.func, ast.Attribute):
+        path: ast.expr | None = call.func.value
+    else:
+        path = argument(call, int(any(map(_PATH_SECOND.fullmatch, names))))
+    is_whole_file = name not in _PATH_METHODS and not names & (_PATH_FUNCTIONS | _OTHER_FUNCTIONS)
+    if path is None or not is_whole_file or string(argument(call, None, "mode")) == "a":
+        return routed(call, "once" if is_whole_file or name.endswith("sync") else "on_any_rank", FAULT)
+    draft = "draft" if "draft" not in text(call) else "ddp_draft"
+    whole = replace(call, Support("write_atomically"), f"({text(path)}, lambda {draft}: ", call, ")")
+    return Change(call, FAULT, (replace(path, draft), whole))

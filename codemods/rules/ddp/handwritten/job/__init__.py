@@ -1,1 +1,0 @@
-"""What these rules need to know about a job: its wrappers, and what differs between its ranks."""

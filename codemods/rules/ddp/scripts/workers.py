@@ -1,0 +1,40 @@
+"""Code that a loader, a pool or a replica runs, apart on each rank, so that it cannot wait for the others."""
+
+import ast
+
+from codemods.analysis.inference.classes import class_of
+from codemods.analysis.inference.project import Project
+from codemods.analysis.pytorch.replicas import runs_on_replica
+from codemods.analysis.source.syntax import Def, call_taking, function_of, last_name, module_of, parent
+
+_DATASET_METHODS = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__")
+_HANDOVERS = ("collate_fn", "worker_init_fn", "target", "loader", "transform")
+_POOL_METHODS = ("map", "imap", "imap_unordered", "starmap", "apply_async", "submit", "delayed")
+
+
+def runs_in_worker(project: Project, node: ast.AST, depth: int = 3) -> bool:
+    """A guess too many is harmless: the helpers for workers act like the others where ranks are in step."""
+    function = function_of(node)
+    if not isinstance(function, Def):
+        return function is not None and runs_in_worker(project, function, depth)
+    if (cls := class_of(function)) and function.name in _DATASET_METHODS:
+        is_data = any(word in name for name in _lineage(project, cls) for word in ("Data", "Transform"))
+        return is_data or function.name == "__getitem__"
+    for mention in module_of(function).names.get(function.name, ()):
+        taker = call_taking(mention)
+        if getattr(parent(mention), "arg", "") in _HANDOVERS or (
+            taker and last_name(taker.func) in _POOL_METHODS
+        ):
+            return True
+    if not depth or function.name == "__init__":
+        return False
+    return any(runs_in_worker(project, call, depth - 1) for call, _ in project.calls.callers(function))
+
+
+def writes_apart(project: Project, node: ast.AST) -> bool:
+    """Whether each rank comes here with samples of its own, and so has its own files to write."""
+    return runs_in_worker(project, node) or runs_on_replica(project, node)
+
+
+def _lineage(project: Project, cls: ast.ClassDef) -> list[str]:
+    return [*(base.name for base in project.classes.mro(cls)), *project.classes.external_bases(cls)]

@@ -1,1 +1,0 @@
-"""The conversion of scripts that were written for one GPU."""

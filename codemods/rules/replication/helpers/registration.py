@@ -1,0 +1,122 @@
+"""Whether what a container holds is registered too, going by how the code is written.
+
+Inference alone cannot tell: all that one factory makes looks the same to it.
+"""
+
+import ast
+from collections.abc import Sequence
+
+from codemods.analysis.inference.classes import is_self, own_attribute
+from codemods.analysis.inference.values import Container
+from codemods.analysis.pytorch.inherited_attributes import Attribute
+from codemods.analysis.pytorch.registry import REGISTERING
+from codemods.analysis.pytorch.replica_tensors import REARRANGING
+from codemods.analysis.source import scopes
+from codemods.analysis.source.syntax import ancestors, assigned_value, last_name, root_of, targets_of
+
+_LISTINGS = ("parameters", "buffers", "children", "modules", "values", "items", "submodule")
+_REGISTERS = (*REGISTERING, "ModuleList", "ModuleDict", "Sequential", "ParameterList", "ParameterDict")
+
+
+def _makers(attribute: Attribute) -> list[ast.expr]:
+    """The expressions that make its containers, and the containers in those."""
+    queue = [value for value in attribute.values if isinstance(value, Container)]
+    for container in queue:
+        inner = attribute.project.containers.item(frozenset({container}), None)
+        queue += [value for value in inner if isinstance(value, Container) and value not in queue]
+    return [container.node for container in queue]
+
+
+def written_items(attribute: Attribute) -> list[ast.expr]:
+    """The expressions that its containers are filled with, one item or several at a time."""
+    makers, contents = _makers(attribute), attribute.project.containers.contents
+    nodes = (node for maker in makers for group in contents(maker) for node in group)
+    items = (assigned_value(node) or node if isinstance(node, ast.Subscript) else node for node in nodes)
+    return [item for item in items if item not in makers]
+
+
+def holds_only_members(attribute: Attribute) -> bool:
+    """Whether all that it holds is taken from `self`, and so was registered before."""
+    items = written_items(attribute)
+    return bool(items) and all(map(_is_member, items))
+
+
+def _is_member(node: ast.expr) -> bool:
+    queue: list[ast.AST] = [node]
+    for part in queue:
+        if is_self(part):
+            return True
+        queue += [source for source in _taken_from(part) if source and source not in queue]
+    return False
+
+
+def _taken_from(node: ast.AST) -> Sequence[ast.AST | None]:
+    """The expressions that a value is part of, or a collection of. What a method makes is new."""
+    match node:
+        case ast.Tuple(elts=items) | ast.List(elts=items):
+            return items
+        case ast.GeneratorExp(elt=item) | ast.ListComp(elt=item):
+            return [item]
+        case ast.DictComp(value=item) | ast.Attribute(value=item) | ast.Subscript(value=item):
+            return [item]
+        case ast.BinOp(left=left, right=right):
+            return [left, right]
+        case ast.Call(func=function, args=given) if last_name(function) in (
+            *REARRANGING,
+            "getattr",
+            "filter",
+        ):
+            return given[:1] if last_name(function) == "getattr" else given
+        case ast.Call(func=ast.Attribute(attr=method, value=owner)) if method.endswith(_LISTINGS):
+            return [owner]
+        case ast.Name():
+            return [*map(_source, scopes.bindings(node))]
+    return []
+
+
+def _source(binding: ast.AST) -> ast.expr | None:
+    loop = next((outer for outer in ancestors(binding) if not isinstance(outer, ast.Tuple)), None)
+    return loop.iter if isinstance(loop, ast.For | ast.comprehension) else assigned_value(binding)
+
+
+def holds_members(attribute: Attribute) -> bool:
+    """Whether an item comes from `self`, or it or its container is registered somewhere."""
+    containers, items = attribute.project.containers, written_items(attribute)
+    if any(map(_is_member, items)):
+        return True
+    names = (
+        root
+        for item in items
+        if isinstance(root := root_of(item), ast.Name) and not isinstance(item, ast.Call)
+    )
+    variables = (b for name in names for b in scopes.bindings(name) if isinstance(b, ast.Name | ast.arg))
+    uses = [use for variable in variables for use in scopes.uses(variable)]
+    if any(own_attribute(target) not in (None, attribute.name) for use in uses for target in targets_of(use)):
+        return True
+    mentions = [
+        *attribute.accesses,
+        *uses,
+        *(use for maker in _makers(attribute) for use in containers.references(maker)),
+    ]
+    mentions += [use for mention in mentions for use in _loop_uses(mention)]
+    calls = (outer for node in mentions for outer in ancestors(node) if isinstance(outer, ast.Call))
+    return any(last_name(call.func) in _REGISTERS or _fills_a_layer(attribute, call) for call in calls)
+
+
+def _loop_uses(node: ast.expr) -> list[ast.Name]:
+    """Where the variables of a loop over this are read."""
+    loop = next((outer for outer in ancestors(node) if not isinstance(outer, ast.expr)), None)
+    variables = ast.walk(loop.target) if isinstance(loop, ast.For | ast.comprehension) else ()
+    return [use for name in variables if isinstance(name, ast.Name) for use in scopes.uses(name)]
+
+
+def _fills_a_layer(attribute: Attribute, call: ast.Call) -> bool:
+    project = attribute.project
+    if not isinstance(call.func, ast.Attribute) or call.func.attr not in (
+        "append",
+        "extend",
+        "update",
+        "insert",
+    ):
+        return False
+    return any(map(project.classes.is_layer, project.infer(call.func.value)))

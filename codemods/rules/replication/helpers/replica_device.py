@@ -1,0 +1,95 @@
+"""What the rules about devices share: how to name the replica's GPU, and bring a tensor there."""
+
+import ast
+
+from codemods.analysis.inference import torch_api
+from codemods.analysis.inference.classes import method_around, self_name
+from codemods.analysis.inference.project import Project
+from codemods.analysis.inference.values import Tensor
+from codemods.analysis.pytorch import whole_models
+from codemods.analysis.pytorch.replica_tensors import anchor
+from codemods.analysis.pytorch.tensor_flow import Flow
+from codemods.analysis.source import scopes
+from codemods.analysis.source.syntax import (
+    call_of,
+    call_taking,
+    function_of,
+    inside,
+    is_load,
+    last_name,
+    parent,
+)
+from codemods.editing.edits import AddArgument, Code, Edit, Support, quoted, replace
+
+
+def device_beside(project: Project, flow: Flow, place: ast.expr) -> Code | None:
+    """`x.device`, for a tensor `x` that the value is combined with."""
+    name = anchor(project, flow.operands, place)
+    return (f"{name.id}.device",) if name else None
+
+
+def device_of_module(project: Project, place: ast.expr, otherwise: Code = ()) -> Code | None:
+    """The replica's device, and `otherwise` on a module that is no replica. TorchScript cannot compile it."""
+    instance, cls = self_name(method_around(place)), project.classes.module_around(place)
+    if instance is None or cls is None or cls in project.fact(whole_models.scripted):
+        return None
+    return (Support("device_of"), f"({instance}", *((", ", *otherwise) if otherwise else ()), ")")
+
+
+def moves(project: Project, node: ast.expr, flow: Flow, depth: int = 2) -> list[Edit] | None:
+    """The edits that bring a tensor to the replica's GPU where it is made or read."""
+    if flow.needs_host or (not isinstance(node, ast.Call) and _is_changed_in_place(project, node)):
+        return None
+    device = device_beside(project, flow, node)
+    if not device and depth and (edits := _moves_in_callers(project, node, flow, depth)):
+        return edits
+    # A result that is only returned works on one GPU as it is, so there it must not move.
+    device = device or device_of_module(project, node, () if flow.meetings else (quoted("cpu", node),))
+    if device is None or isinstance(parent(node), ast.AugAssign):
+        return None
+    if isinstance(node, ast.Call) and project.names(node.func) & {
+        f"torch.{name}" for name in torch_api.FACTORIES
+    }:
+        return [AddArgument(node, ("device=", *device))]
+    return [replace(node, node, ".to(", *device, ")")]
+
+
+def _moves_in_callers(project: Project, node: ast.expr, flow: Flow, depth: int) -> list[Edit] | None:
+    """A helper's result is moved where it is used, if the helper has no tensor to take the device from."""
+    function = function_of(node)
+    if not function or not flow.meetings or any(inside(meeting, function) for meeting in flow.meetings):
+        return None
+    callers = [call for call, _ in project.calls.callers(function)]
+    if not all(isinstance(value, Tensor) for value in project.inference.union(callers)):
+        return None
+    edits: list[Edit] = []
+    for call in dict.fromkeys(callers):
+        if not inside(call, function) and (further := Flow(project, [call], True)).meetings:
+            if (found := moves(project, call, further, depth - 1)) is None:
+                return None
+            edits += found
+    return edits
+
+
+def _is_changed_in_place(project: Project, node: ast.expr) -> bool:
+    """A change to a tensor that outlives the call, or to a view of it, would reach only the moved copy."""
+    queue = [node]
+    for use in (use for view in queue for use in project.containers.references(view)):
+        outer, call = parent(use), call_taking(use)
+        views: list[ast.expr] = []
+        if isinstance(outer, ast.Subscript | ast.Attribute) and outer.value is use:
+            if not is_load(outer) or torch_api.is_in_place(last_name(outer)):
+                return True
+            views = [] if last_name(outer) == "clone" else [call_of(outer) or outer]
+        elif call:
+            name = last_name(call.func)
+            is_first = call.args[:1] == [use] and bool(project.names(call.func))
+            if getattr(outer, "arg", "") == "out" or (is_first and torch_api.is_in_place(name)):
+                return True
+            if name in ("batch_norm", "instance_norm"):  # they update the statistics that they are given
+                return True
+            views = [read for arg in project.calls.receivers(use, call) for read in scopes.uses(arg)]
+        elif isinstance(outer, ast.AugAssign) and outer.target is use:
+            return True
+        queue += [view for view in views if view not in queue]
+    return False

@@ -1,0 +1,1 @@
+"""The user's git repository: commits, branches, patches and pull requests."""

@@ -1,0 +1,60 @@
+"""Runs git without prompts, hooks or side effects, and keeps credentials out of what it says."""
+
+import os
+import re
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import git
+
+from migrate_ddp.errors import Refusal
+from migrate_ddp.project.discovery import HOOK_VARIABLES
+
+# A user name with or without a password, which may hold any character, and a query with its tokens.
+_CREDENTIALS = re.compile(
+    r"(?<=://)(?:[^/\s:]*:(?!\d+/)\S*@|(?<!ssh://)[^/\s]*@)|(?<=\S)\?[\w-]+=[^\s']*",
+)
+# No hooks, and nothing that would leave a file or a daemon behind for a temporary index.
+_CONFIGURATION = [f"core.hooksPath={os.devnull}", "core.fsmonitor=false", "core.splitIndex=false"]
+# Without optional locks, `git status` does not rewrite the user's index.
+_VARIABLES = {"GIT_OPTIONAL_LOCKS": "0", "GIT_LITERAL_PATHSPECS": "1", "GIT_TERMINAL_PROMPT": "0"}
+
+
+def without_credentials(text: str) -> str:
+    return _CREDENTIALS.sub("", text)
+
+
+def run(folder: Path, *arguments: str, **options: Any) -> str:
+    return os.fsdecode(run_for_bytes(folder, *arguments, **options))
+
+
+def run_for_bytes(
+    folder: Path,
+    *arguments: str,
+    stdin: bytes = b"",
+    env: Mapping[str, str] | None = None,
+    as_the_user: bool = False,
+) -> bytes:
+    """`as_the_user` lets hooks run, and lets git ask for a password if there is a terminal."""
+    for name in HOOK_VARIABLES:
+        os.environ.pop(name, None)
+    # Hooks inherit both, and with literal pathspecs one that looks for "*.py" would find nothing.
+    configuration, variables = ([], {}) if as_the_user else (_CONFIGURATION, _VARIABLES)
+    command = getattr(git.Git(folder)(c=configuration), arguments[0])
+    with tempfile.TemporaryFile() as stream:
+        stream.write(stdin)
+        stream.seek(0)
+        status, output, errors = command(
+            *arguments[1:],
+            istream=stream,
+            env={**variables, **(env or {})},
+            with_extended_output=True,
+            with_exceptions=False,
+            stdout_as_string=False,
+            strip_newline_in_stdout=False,
+        )
+    if status:
+        raise Refusal(f"git {arguments[0]} failed: {without_credentials(errors).strip()}")
+    return bytes(output)
