@@ -62,6 +62,8 @@ class Evidence:
     gaps: tuple[str, ...] = ()
     files: tuple[str, ...] = ()
     """The changed files that this check ran."""
+    next_command: str = ""
+    """A shell command that would improve the verdict."""
 
 
 @dataclass(frozen=True)
@@ -109,6 +111,10 @@ class Training:
     """The lines at which a rank's model was given only its slice of the original's batch."""
     shortened: tuple[str, ...] = ()
     """What was cut down on both sides, such as "epochs = 3"."""
+    command_source: str = ""
+    """Where the command was found if no `--run` was given, such as "README.md, line 12"."""
+    stand_ins: tuple[str, ...] = ()
+    """The missing data sets and pretrained weights that seeded random ones replaced on both sides."""
 
 
 @dataclass(frozen=True)
