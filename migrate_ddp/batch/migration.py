@@ -18,7 +18,7 @@ from migrate_ddp.batch.results import Result
 from migrate_ddp.batch.targets import Target
 from migrate_ddp.errors import Refusal
 from migrate_ddp.git.command import without_credentials
-from migrate_ddp.git.publishing import Sharing
+from migrate_ddp.git.publishing import Publisher
 from migrate_ddp.git.repository import Repository, is_url
 from migrate_ddp.migration import drafts, pipeline
 from migrate_ddp.migration.decisions import Decisions
@@ -104,7 +104,7 @@ class Plan:
             return pipeline.migrate(job, verify, draft)
 
     def _shared(self, result: Result, repository: Repository, url: str | None) -> Result:
-        sharing = Sharing(repository, self.pull_request, url)
+        sharing = Publisher(repository, self.pull_request, url)
         return replace(result, shared=sharing.share(Path(result.folder or "")))
 
     def _fingerprint(self, job: Job, base: str, verify: bool) -> str:

@@ -114,7 +114,7 @@ def _rewritten(
     chosen = interpreter.choose(python)
     with progress.when_slow("Rewriting"):
         projects = list(discovery.read_projects(paths or [Path()]))
-        discovery.require_apart(projects)
+        discovery.require_disjoint(projects)
         return [
             (sources, analysis.rewrite(sources, settings.load(sources.root, overrides), chosen))
             for sources in projects

@@ -25,7 +25,7 @@ def prepare(
     """What to call once the branch is made."""
     if not (push or pr):
         return lambda _report: None
-    from migrate_ddp.git.publishing import Sharing
+    from migrate_ddp.git.publishing import Publisher
 
-    sharing = Sharing(repository, pr)
+    sharing = Publisher(repository, pr)
     return lambda report: click.echo(sharing.share(Path(report.folder), rebuilt), err=True)

@@ -21,7 +21,7 @@ class Build:
 
 
 @dataclass(frozen=True)
-class Placed:
+class BranchState:
     name: str | None
     commits: Sequence[str]
     tip: str | None
@@ -39,26 +39,26 @@ class NewBranch:
         """What the branch will end with, if this is the tool's last commit."""
         return last
 
-    def place(self, commits: Sequence[str], options: dict[str, Any]) -> Placed:
+    def place(self, commits: Sequence[str], options: dict[str, Any]) -> BranchState:
         if not commits:
-            return Placed(None, (), None)
+            return BranchState(None, (), None)
         self.repository.require_new_branch(self.name)
         self._remember(Build(self.base, commits[-1], options))
         self.repository.move_branch(self.name, "", commits[-1])
-        return Placed(self.name, commits, commits[-1])
+        return BranchState(self.name, commits, commits[-1])
 
     def _remember(self, *builds: Build) -> None:
         file = self.repository.branch_records(self.name) / "builds.json"
         records.write(file, {"builds": [asdict(build) for build in builds]})
 
 
-class SpareBranch(NewBranch):
+class NumberedBranch(NewBranch):
     """Takes the first free one of NAME, NAME-2 and so on, unless one of them holds the same migration."""
 
     def require_possible(self) -> None:
         self.repository.require_branch_name(self.name)
 
-    def place(self, commits: Sequence[str], options: dict[str, Any]) -> Placed:
+    def place(self, commits: Sequence[str], options: dict[str, Any]) -> BranchState:
         wanted = self.name
         for number in count(2):
             if not commits or not self.repository.branch_in_the_way(self.name):
@@ -67,7 +67,7 @@ class SpareBranch(NewBranch):
             if build and build.base == self.base and self._content(build.last) == self._content(commits[-1]):
                 same = self.repository.git("rev-list", "--reverse", f"{self.base}..{build.last}").split()
                 if self.repository.branch_tip(self.name) == build.last:
-                    return Placed(self.name, same, build.last)
+                    return BranchState(self.name, same, build.last)
             # A branch called "lab" is in the way of every "lab/ddp-N".
             self.name = f"{wanted if number < 100 else wanted.replace('/', '-')}-{number}"
         return super().place(commits, options)
@@ -105,7 +105,7 @@ class RebuiltBranch(NewBranch):
                 ) from error
         return last
 
-    def place(self, commits: Sequence[str], options: dict[str, Any]) -> Placed:
+    def place(self, commits: Sequence[str], options: dict[str, Any]) -> BranchState:
         self.require_possible()
         last = commits[-1] if commits else self.base
         tip = self.tip_after(last)
@@ -115,7 +115,7 @@ class RebuiltBranch(NewBranch):
         for checkout in self.repository.checkouts_of(self.name):
             checkout.switch_files(self._old_tip, tip)
         self.repository.move_branch(self.name, self._old_tip, tip)
-        return Placed(None, (), None) if tip == self.base else Placed(self.name, commits, tip)
+        return BranchState(None, (), None) if tip == self.base else BranchState(self.name, commits, tip)
 
     def _refusal(self, cause: str) -> Refusal:
         return Refusal(

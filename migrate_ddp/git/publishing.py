@@ -15,7 +15,7 @@ def require_gh() -> None:
         raise Refusal("--pr needs GitHub's command-line tool, gh. --push works without it.")
 
 
-class Sharing:
+class Publisher:
     """Refuses on creation what is sure to fail, so that nobody waits for a verification to learn of it."""
 
     def __init__(self, repository: Repository, pull_request: bool, url: str | None = None) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from codemods.results import Finding, Note, Problem, Rewrite, Step
 from codemods.rules import RULES
 from codemods.rules.ddp.sharded_step import RULE as SHARDING
-from migrate_ddp.git.branches import NewBranch, SpareBranch
+from migrate_ddp.git.branches import NewBranch, NumberedBranch
 from migrate_ddp.git.repository import Repository
 from migrate_ddp.migration.decisions import Decisions
 from migrate_ddp.project import analysis, settings
@@ -62,7 +62,7 @@ def prepare(
     destination: NewBranch | None = None,
     decisions: Decisions | None = None,
 ) -> Draft:
-    destination = destination or SpareBranch(repository, chosen.branch)
+    destination = destination or NumberedBranch(repository, chosen.branch)
     destination.require_possible()
     if chosen.run:
         Command.parse(

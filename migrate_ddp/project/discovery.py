@@ -60,7 +60,7 @@ def read_projects(paths: Sequence[Path]) -> Iterator[Sources]:
     return (_read(root, named) for root, named in projects.items())
 
 
-def require_apart(projects: Sequence[Sources]) -> None:
+def require_disjoint(projects: Sequence[Sources]) -> None:
     """Two projects that share a file would each rewrite it in their own way."""
     owners: dict[Path, Path] = {}
     for sources in projects:

@@ -6,14 +6,14 @@ from typing import Any
 
 from codemods.options import SHELL_SUFFIXES
 from migrate_ddp.results import Evidence, Probe, Training, Verification
-from migrate_ddp.verify.history import rules_behind
 from migrate_ddp.verify.probes.probing import record_calls, verify_by_probes
 from migrate_ddp.verify.probes.targets import Target, find
 from migrate_ddp.verify.probes.whole_batch import compare_calls, whole_batch_evidence
+from migrate_ddp.verify.rule_commits import rules_behind
 from migrate_ddp.verify.sandbox import Sandbox
 from migrate_ddp.verify.starts.check import verify_by_starting
 from migrate_ddp.verify.starts.ways import Way
-from migrate_ddp.verify.tests import verify_by_tests
+from migrate_ddp.verify.testing.suite import verify_by_tests
 from migrate_ddp.verify.training.command import Command
 from migrate_ddp.verify.training.comparison import verify_by_training
 from migrate_ddp.verify.training.runs import Runner

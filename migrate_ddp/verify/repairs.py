@@ -4,7 +4,7 @@ from dataclasses import replace
 from itertools import takewhile
 
 from migrate_ddp.project import analysis
-from migrate_ddp.verify.history import rules_behind
+from migrate_ddp.verify.rule_commits import rules_behind
 from migrate_ddp.verify.sandbox import Sandbox
 
 

@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from migrate_ddp.verify import process
-from migrate_ddp.verify.outcomes import Outcomes, compare
+from migrate_ddp.verify.testing.outcomes import Outcomes, compare
 
 
 def outcomes(tmp_path, events, status, seconds):

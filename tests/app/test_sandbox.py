@@ -7,7 +7,8 @@ import sysconfig
 import pytest
 
 from migrate_ddp.project import interpreter
-from migrate_ddp.verify import machine, tests
+from migrate_ddp.verify import machine
+from migrate_ddp.verify.testing import suite
 from tests.app import restricted
 from tests.app.helpers import (
     TWO_DEVICES,
@@ -115,7 +116,7 @@ def test_a_torch_that_is_too_old_runs_nothing(project, packages, version, reason
 
 @pytest.mark.parametrize(("imports", "effect"), [("os", "broken"), ("lib", "unchanged")])
 def test_the_support_file_must_be_as_easy_to_import_as_the_project(project, monkeypatch, imports, effect):
-    monkeypatch.setattr(tests, "RETRIES", 0)
+    monkeypatch.setattr(suite, "RETRIES", 0)
     base = {"lib.py": "", "scripts/run.py": f"import {imports}"}
     with_branch(project, base, {"ddp_support.py": "", "scripts/run.py": f"import ddp_support, {imports}"})
     _, report = report_of("verify", project, "--test", "python scripts/run.py")

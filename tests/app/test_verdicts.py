@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from migrate_ddp.verify import tests
+from migrate_ddp.verify.testing import suite
 from tests.app.helpers import TWO_DEVICES, cli, effects, reasons, report_of, with_branch
 
 HEAD = "import json, os, pytest, random, time\nfrom lib import NEW\n"
@@ -21,7 +21,7 @@ def verify(project, suite, *options, **files):
 
 @pytest.fixture(autouse=True)
 def one_retry(monkeypatch):
-    monkeypatch.setattr(tests, "RETRIES", 1)
+    monkeypatch.setattr(suite, "RETRIES", 1)
 
 
 EVERY_EFFECT = """

@@ -11,10 +11,10 @@ from typing import Any
 from codemods.results import Finding
 from migrate_ddp.project import analysis
 from migrate_ddp.results import Evidence, Probe, Status, Verdict
-from migrate_ddp.verify.outcomes import Outcome
+from migrate_ddp.verify.distances import Sketches, distance, is_finite, length
 from migrate_ddp.verify.probes.targets import Target
 from migrate_ddp.verify.sandbox import Sandbox
-from migrate_ddp.verify.tensors import Sketches, distance, is_finite, length
+from migrate_ddp.verify.testing.outcomes import Outcome
 from migrate_ddp.wording import some
 
 Result = dict[str, Any]

@@ -11,7 +11,7 @@ from codemods.analysis.inference.project import Project
 from codemods.analysis.source.syntax import module_of, parent
 from codemods.options import Options
 from migrate_ddp.git.repository import Repository
-from migrate_ddp.verify.history import rules_behind
+from migrate_ddp.verify.rule_commits import rules_behind
 
 _MOST_CALLS = 5
 

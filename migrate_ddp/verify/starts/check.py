@@ -11,11 +11,11 @@ from posixpath import basename
 from typing import Any
 
 from migrate_ddp.results import START, Evidence, Start, StartEffect, Verdict
-from migrate_ddp.verify.outcomes import Outcome
 from migrate_ddp.verify.repairs import with_legacy_fixes
 from migrate_ddp.verify.sandbox import Sandbox
 from migrate_ddp.verify.starts import packages
 from migrate_ddp.verify.starts.ways import Way, Ways
+from migrate_ddp.verify.testing.outcomes import Outcome
 from migrate_ddp.verify.training.command import torchrun
 from migrate_ddp.wording import count
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 
-from migrate_ddp.verify.tensors import rounding
+from migrate_ddp.verify.distances import rounding
 from migrate_ddp.verify.training.traces import Event, Trace
 
 Totals = tuple[float, ...]

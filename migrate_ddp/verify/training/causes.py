@@ -2,7 +2,7 @@
 
 import math
 
-from migrate_ddp.verify.tensors import Sketches, length, values_of
+from migrate_ddp.verify.distances import Sketches, length, values_of
 from migrate_ddp.verify.training import batches
 from migrate_ddp.verify.training.traces import Event, Trace
 

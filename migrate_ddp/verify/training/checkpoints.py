@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from migrate_ddp.results import Difference
-from migrate_ddp.verify.tensors import Tolerance, distance
+from migrate_ddp.verify.distances import Tolerance, distance
 from migrate_ddp.verify.training import batches
 from migrate_ddp.verify.training.texts import kind_of_file
 from migrate_ddp.verify.training.traces import Event, Trace

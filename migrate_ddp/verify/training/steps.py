@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 from migrate_ddp.results import Difference, DifferenceKind, TrainingStep
-from migrate_ddp.verify.tensors import (
+from migrate_ddp.verify.distances import (
     Sketch,
     Sketches,
     Tolerance,

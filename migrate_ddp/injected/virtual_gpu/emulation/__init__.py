@@ -5,18 +5,18 @@ from __future__ import annotations
 import torch
 
 from . import (
-    backward,
-    children,
+    autograd,
     compilation,
     cuda_api,
     data_parallel,
-    devices,
-    distributed,
     dlpack,
-    generators,
+    driver,
     legacy_types,
+    nccl,
+    rng,
     self_check,
     storages,
+    subprocesses,
     tensor_api,
     threads,
 )
@@ -32,19 +32,19 @@ def install(gpus: int) -> None:
             raise RuntimeError(f"this process already has {getattr(torch, _INSTALLED)} of them, not {gpus}")
         return
     setattr(torch, _INSTALLED, gpus)
-    devices.install(gpus)
+    driver.install(gpus)
     for part in (
         cuda_api,
         tensor_api,
         legacy_types,
         storages,
         dlpack,
-        generators,
-        backward,
+        rng,
+        autograd,
         data_parallel,
-        distributed,
+        nccl,
         compilation,
-        children,
+        subprocesses,
         threads,
     ):
         part.install()

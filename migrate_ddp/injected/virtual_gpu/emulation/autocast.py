@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from ..patching import Function
-from .placement import device_of, tensors_in
+from .tags import device_of, tensors_in
 
 # CUDA's autocast runs these in float32, and the CPU's does not.
 _FLOAT32_ON_CUDA = {

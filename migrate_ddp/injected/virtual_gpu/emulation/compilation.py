@@ -30,7 +30,7 @@ def _prepare_dynamo() -> bool:
     """Return whether dynamo will trace. It is switched off unless its internals are the known ones."""
     if not is_older(torch.__version__, _OLDEST_TRACING_TORCH):
         try:
-            importlib.import_module(".tracing", __package__).install()
+            importlib.import_module(".dynamo", __package__).install()
             return True
         except (ImportError, AttributeError):
             pass

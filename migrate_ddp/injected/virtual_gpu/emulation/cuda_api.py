@@ -14,7 +14,7 @@ import torch
 from torch.cuda._utils import _get_device_index
 
 from ..patching import after_import, replace, returning
-from . import devices, streams
+from . import driver, streams
 
 _MEMORY = 16 * 2**30
 
@@ -40,7 +40,7 @@ def install() -> None:
     replace(torch.backends.cudnn, is_acceptable=returning(False))
     replace(torch.cuda.nccl, is_available=returning(False), version=returning((2, 27, 0)))
     # In a CUDA build that finds the toolkit, this import starts the driver.
-    after_import("torch.utils.cpp_extension", lambda: devices.is_available())
+    after_import("torch.utils.cpp_extension", lambda: driver.is_available())
 
 
 def _hide_real_gpus() -> None:
@@ -60,12 +60,12 @@ def _hide_real_gpus() -> None:
 
 def _install_cuda() -> None:
     replacements = {
-        "is_available": lambda: devices.is_available(),
-        "device_count": lambda: devices.count(),
-        "_lazy_init": lambda: devices.initialize(),
-        "is_initialized": devices.is_initialized,
-        "_is_in_bad_fork": lambda: devices.process.forked_after_init,
-        "current_device": lambda: devices.resolve_gpu(),
+        "is_available": lambda: driver.is_available(),
+        "device_count": lambda: driver.count(),
+        "_lazy_init": lambda: driver.initialize(),
+        "is_initialized": driver.is_initialized,
+        "_is_in_bad_fork": lambda: driver.process.forked_after_init,
+        "current_device": lambda: driver.resolve_gpu(),
         "set_device": _set_device,
         "_exchange_device": _exchange_device,
         "_maybe_exchange_device": lambda index: _exchange_device(index),
@@ -100,8 +100,8 @@ def _install_accelerator() -> None:
     replace(
         torch._C,
         _accelerator_getAccelerator=returning(torch.device("cuda")),
-        _accelerator_deviceCount=lambda: devices.count(),
-        _accelerator_getDeviceIndex=lambda: devices.resolve_gpu(),
+        _accelerator_deviceCount=lambda: driver.count(),
+        _accelerator_getDeviceIndex=lambda: driver.resolve_gpu(),
         _accelerator_setDeviceIndex=lambda index: _set_device(index),
         _accelerator_exchangeDevice=lambda index: _exchange_device(index),
         _accelerator_maybeExchangeDevice=lambda index: _exchange_device(index),
@@ -128,21 +128,21 @@ def _install_streams() -> None:
 def _set_device(device: Any) -> None:
     index = _get_device_index(device)
     if index >= 0:
-        devices.thread.current = devices.resolve_gpu(index)
+        driver.thread.current = driver.resolve_gpu(index)
 
 
 def _exchange_device(index: int) -> int:
     if index < 0:
         return -1
-    previous = devices.thread.current
+    previous = driver.thread.current
     _set_device(index)
     return previous
 
 
 def _properties(device: Any = None) -> DeviceProperties:
-    index = devices.resolve_gpu(device)
-    return DeviceProperties(devices.uuid_of(devices.visible()[index]))
+    index = driver.resolve_gpu(device)
+    return DeviceProperties(driver.uuid_of(driver.visible()[index]))
 
 
 def _synchronize(device: Any = None) -> None:
-    devices.resolve_gpu(device)
+    driver.resolve_gpu(device)

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from ..patching import replace, wrap
-from . import devices
-from .devices import CPU
-from .placement import copy_to, device_of, move
+from . import driver
+from .driver import CPU
+from .tags import copy_to, device_of, move
 
 
 def install() -> None:
@@ -25,13 +25,13 @@ def install() -> None:
 
 
 def _broadcast(tensor: Tensor, targets: Sequence[int]) -> list[Tensor]:
-    return [move(tensor, devices.resolve_gpu(target)) for target in targets]
+    return [move(tensor, driver.resolve_gpu(target)) for target in targets]
 
 
 def _broadcast_all(tensors: Sequence[Tensor], targets: Sequence[int], buffer_size: int) -> list[list[Tensor]]:
     if any(device_of(tensor) != targets[0] for tensor in tensors):
         raise RuntimeError(f"All tensors must be on devices[0]: {targets[0]}")
-    others = map(devices.resolve_gpu, targets[1:])
+    others = map(driver.resolve_gpu, targets[1:])
     return [list(tensors), *([copy_to(tensor.detach(), other) for tensor in tensors] for other in others)]
 
 
@@ -39,7 +39,7 @@ def _scatter(
     tensor: Tensor, targets: Sequence[int], sizes: Sequence[int] | None, dim: int, streams: object
 ) -> list[Tensor]:
     chunks = tensor.split(list(sizes), dim) if sizes else tensor.chunk(len(targets), dim)
-    return [move(chunk, devices.resolve_gpu(target)) for chunk, target in zip(chunks, targets)]
+    return [move(chunk, driver.resolve_gpu(target)) for chunk, target in zip(chunks, targets)]
 
 
 def _gather(tensors: Sequence[Tensor], dim: int, target: int | None) -> Tensor:
@@ -48,7 +48,7 @@ def _gather(tensors: Sequence[Tensor], dim: int, target: int | None) -> Tensor:
             raise RuntimeError(
                 f"Expected all input tensors to be CUDA tensors, but tensor at index {index} has device 'cpu'"
             )
-    device = CPU if target == CPU else devices.resolve_gpu(target)
+    device = CPU if target == CPU else driver.resolve_gpu(target)
     return torch.cat([move(tensor, device) for tensor in tensors], dim)
 
 

@@ -6,9 +6,9 @@ from typing import Any, Callable, Sequence
 
 from torch import Tensor
 
-from . import devices
-from .devices import CPU, TORCH_DEVICES, UNDECIDED
-from .placement import read_tag, tensors_in
+from . import driver
+from .driver import CPU, TORCH_DEVICES, UNDECIDED
+from .tags import read_tag, tensors_in
 
 # (operator, its positional arguments, all its tensors, those that it writes) -> the result's device
 Rule = Callable[[Any, Sequence[Any], Sequence[Tensor], Sequence[Tensor]], int]
@@ -61,7 +61,7 @@ def _same_device_or_cpu_scalar(
             if device == CPU and tensor.dim() == 0 and not any(tensor is other for other in written):
                 continue
             if common != UNDECIDED:
-                raise devices.mismatch(common, device, operator)
+                raise driver.mismatch(common, device, operator)
             common = device
     return CPU if common == UNDECIDED and not any_undecided else common
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ..patching import Function, wrap
-from .devices import CPU
-from .placement import device_of, tag_storage
+from .driver import CPU
+from .tags import device_of, tag_storage
 
 _capsule_devices: dict[int, int] = {}
 

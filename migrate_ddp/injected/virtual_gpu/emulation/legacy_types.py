@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from ..patching import Function, wrap
-from . import devices
-from .devices import CPU
-from .placement import TensorBase, decide, device_of, move
+from . import driver
+from .driver import CPU
+from .tags import TensorBase, decide, device_of, move
 from .tensor_api import override_method
 
 _PREFIXES = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool")
@@ -26,7 +26,7 @@ class _TensorType(type):
             raise TypeError(f"expected {_name_of(cls)} (got {args[0].type()})")
         if not cls.is_cuda:
             return _place_new(cls.original(*args, **kwargs), CPU)
-        device = devices.resolve_gpu(kwargs.pop("device", None))
+        device = driver.resolve_gpu(kwargs.pop("device", None))
         return _place_new(cls.original(*args, **kwargs), device)
 
     def __instancecheck__(cls, value: Any) -> bool:
@@ -57,7 +57,7 @@ def _place_new(tensor: Tensor, device: int) -> Tensor:
 
 
 def _default_device() -> int:
-    return devices.resolve_gpu() if devices.process.cuda_is_default_type else CPU
+    return driver.resolve_gpu() if driver.process.cuda_is_default_type else CPU
 
 
 def _construct(constructor: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
@@ -67,7 +67,7 @@ def _construct(constructor: Callable[..., Tensor], *args: Any, **kwargs: Any) ->
 
 
 def _new_tensor(new: Function, cls: type, *args: Any, **kwargs: Any) -> Tensor:
-    """`torch.Tensor(...)` is the one constructor that the call mode does not see."""
+    """`torch.Tensor(...)` is the one constructor that the function mode does not see."""
     tensor = _construct(new, cls, *args, **kwargs)
     if args and isinstance(args[0], Tensor):
         return tensor
@@ -83,8 +83,8 @@ def _convert_type(tensor: Tensor, dtype: Any = None, non_blocking: bool = False,
         return TensorBase.type(tensor, dtype)
     name = _name_of(dtype)
     converted = TensorBase.type(tensor, name.replace(".cuda", ""))
-    if ".cuda" in name or (dtype is Tensor and devices.process.cuda_is_default_type):
-        return move(converted, device_of(tensor) if tensor.is_cuda else devices.resolve_gpu())
+    if ".cuda" in name or (dtype is Tensor and driver.process.cuda_is_default_type):
+        return move(converted, device_of(tensor) if tensor.is_cuda else driver.resolve_gpu())
     return move(converted, CPU)
 
 
@@ -92,4 +92,4 @@ def _set_default_tensor_type(set_type: Function, tensor_type: Any) -> None:
     name = _name_of(tensor_type)
     cpu_type = getattr(torch, name.rpartition(".")[2], tensor_type)
     set_type(getattr(cpu_type, "original", cpu_type))
-    devices.process.cuda_is_default_type = ".cuda" in name
+    driver.process.cuda_is_default_type = ".cuda" in name

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from .. import rounding_size
-from . import devices
-from .placement import tensors_in
+from . import driver
+from .tags import tensors_in
 
 OPERATORS = {
     *("mm", "bmm", "mv", "dot", "addmm", "addbmm", "baddbmm", "addmv"),
@@ -25,7 +25,7 @@ def perturb(result: Any, device: int) -> None:
     size = rounding_size(os.environ)
     if not size:
         return
-    generator = torch._C.Generator().manual_seed(devices.visible()[device])
+    generator = torch._C.Generator().manual_seed(driver.visible()[device])
     for tensor in tensors_in((result,)):
         if tensor.is_floating_point() and tensor.layout == torch.strided:
             dtype = torch.promote_types(tensor.dtype, torch.float32)

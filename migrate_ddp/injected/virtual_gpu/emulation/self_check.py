@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import torch
 
-from . import devices
+from . import driver
 
 
 def run() -> None:
-    process = devices.process
+    process = driver.process
     # Two devices whatever the settings, and no trace of them afterwards.
     process.visible, process.used, process.initialized = [0, 1], {0, 1}, True
     try:

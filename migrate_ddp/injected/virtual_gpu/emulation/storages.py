@@ -11,9 +11,9 @@ from torch import TypedStorage, UntypedStorage
 from torch.multiprocessing.reductions import reduce_storage
 
 from ..patching import Function, replace, wrap
-from . import devices
-from .devices import CPU, TORCH_DEVICES
-from .placement import TAG, tag_storage
+from . import driver
+from .driver import CPU, TORCH_DEVICES
+from .tags import TAG, tag_storage
 
 _BEFORE_BUILT_IN_PACKAGES = 5
 _real_device = vars(torch._C.StorageBase)["device"].__get__
@@ -60,7 +60,7 @@ def _restore(storage: Any, location: str) -> Any:
     if not location.startswith("cuda"):
         return None
     torch.serialization._validate_device(location, "cuda")
-    tag_storage(_untyped(storage), devices.resolve_gpu(location))
+    tag_storage(_untyped(storage), driver.resolve_gpu(location))
     return storage
 
 
@@ -82,7 +82,7 @@ def _cpu(to_cpu: Function, storage: Any) -> Any:
 
 
 def _cuda(storage: Any, device: Any = None, non_blocking: bool = False) -> Any:
-    return _on_device(storage, devices.resolve_gpu(device))
+    return _on_device(storage, driver.resolve_gpu(device))
 
 
 def _reduce_for_other_process(storage: Any) -> Any:

@@ -7,8 +7,8 @@ import threading
 import time
 from typing import Any
 
-from . import devices
-from .devices import TORCH_DEVICES
+from . import driver
+from .driver import TORCH_DEVICES
 
 
 class Event:
@@ -35,18 +35,18 @@ class Stream:
     cuda_stream = stream_id = priority = 0
 
     def __init__(self, device: Any = None, *args: object, **options: object) -> None:
-        index = devices.resolve("cuda" if device is None else device)
-        self.device_index = devices.CPU if index is None else index
+        index = driver.resolve("cuda" if device is None else device)
+        self.device_index = driver.CPU if index is None else index
         self.device = TORCH_DEVICES[self.device_index]
         self._entered = threading.local()
 
     def __enter__(self) -> Stream:
-        vars(self._entered).setdefault("outer_devices", []).append(devices.thread.current)
+        vars(self._entered).setdefault("outer_devices", []).append(driver.thread.current)
         set_stream(self)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        devices.thread.current = self._entered.outer_devices.pop()
+        driver.thread.current = self._entered.outer_devices.pop()
 
     def record_event(self, event: Event | None = None) -> Event:
         event = event or Event()
@@ -72,11 +72,11 @@ class Stream:
 def set_stream(stream: Stream | None) -> None:
     """Selecting a stream also selects its device."""
     if stream is not None and stream.device_index >= 0:
-        devices.thread.current = stream.device_index
+        driver.thread.current = stream.device_index
 
 
 def default_stream(device: Any = None) -> Stream:
-    return _default_stream(devices.resolve_gpu(device))
+    return _default_stream(driver.resolve_gpu(device))
 
 
 @functools.lru_cache(maxsize=None)

@@ -12,9 +12,9 @@ from torch.nn.parameter import Parameter, UninitializedParameter
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from ..patching import Function, replace, returning, wrap
-from . import call_mode, devices
-from .devices import CPU, TORCH_DEVICES
-from .placement import TensorBase, decide, device_of, move
+from . import driver, function_mode
+from .driver import CPU, TORCH_DEVICES
+from .tags import TensorBase, decide, device_of, move
 
 _PINNED = "_virtual_pinned"
 
@@ -38,7 +38,7 @@ def install() -> None:
         wrap(
             script_type,
             "__call__",
-            lambda call, /, *args, **kwargs: call_mode.run_and_settle(call, args, kwargs),
+            lambda call, /, *args, **kwargs: function_mode.run_and_settle(call, args, kwargs),
         )
 
 
@@ -64,7 +64,7 @@ def override_method(name: str, implementation: Function) -> None:
             return implementation(tensor, *args, **kwargs)
 
     setattr(Tensor, name, method)
-    call_mode.OWN_METHODS.add(method)
+    function_mode.OWN_METHODS.add(method)
     allowed_before_initialisation = UninitializedParameter._allowed_methods  # type: ignore[attr-defined]
     if original in allowed_before_initialisation:
         allowed_before_initialisation.append(method)
@@ -77,7 +77,7 @@ def _subclass_handles_calls(tensor: Tensor) -> bool:
 def _device(tensor: Tensor) -> torch.device:
     with DisableTorchFunction():
         real: torch.device = TensorBase.device.__get__(tensor)
-    if real != TORCH_DEVICES[CPU] or devices.thread.in_custom_kernel:
+    if real != TORCH_DEVICES[CPU] or driver.thread.in_custom_kernel:
         return real
     return TORCH_DEVICES[device_of(tensor)]
 
@@ -103,9 +103,9 @@ def _set_grad(tensor: Tensor, grad: Tensor | None) -> None:
 
 
 def _parse_to(parse: Function, *args: Any, **kwargs: Any) -> Any:
-    if args and devices.is_index(args[0]):
+    if args and driver.is_index(args[0]):
         args = (f"cuda:{args[0]}", *args[1:])
-    if devices.is_index(kwargs.get("device")):
+    if driver.is_index(kwargs.get("device")):
         kwargs["device"] = f"cuda:{kwargs['device']}"
     with DisableTorchFunction():
         device, *rest = parse(*args, **kwargs)
@@ -117,14 +117,14 @@ def to(tensor: Tensor, *args: Any, copy: bool = False, **kwargs: Any) -> Tensor:
     if len(args) > 2 and isinstance(args[-1], bool) and isinstance(args[-2], bool):
         args, copy = args[:-1], args[-1]
     target, dtype, _, memory_format = torch._C._nn._parse_to(*args, **kwargs)
-    device = None if target is None else devices.resolve(target)
+    device = None if target is None else driver.resolve(target)
     real_target = target if device is None else TORCH_DEVICES[CPU]
     converted: Tensor = TensorBase.to(tensor, real_target, dtype, copy=copy, memory_format=memory_format)
     return converted if device is None else move(converted, device)
 
 
 def cuda(tensor: Tensor, device: Any = None, non_blocking: bool = False, **options: Any) -> Tensor:
-    if device is not None and devices.resolve(device) in (CPU, None):
+    if device is not None and driver.resolve(device) in (CPU, None):
         raise RuntimeError("Invalid device, must be cuda device")
     return to(tensor, "cuda" if device is None else device, **options)
 
@@ -151,7 +151,7 @@ def pin_memory(tensor: Tensor, device: Any = None) -> Tensor:
         raise RuntimeError(f"cannot pin '{tensor.type()}' only dense CPU tensors can be pinned")
     if _is_pinned(tensor):
         return tensor
-    devices.initialize()  # The driver does the pinning.
+    driver.initialize()  # The driver does the pinning.
     pinned = tensor.clone()
     setattr(pinned.untyped_storage(), _PINNED, True)
     return pinned

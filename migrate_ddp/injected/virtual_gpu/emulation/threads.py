@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..patching import Function, wrap
-from . import call_mode, devices, operator_mode
+from . import dispatch_mode, driver, function_mode
 
 _older_threads: set[threading.Thread] = set()
 _locals = threading.local()
@@ -22,15 +22,15 @@ def install() -> None:
     if _older_threads:
         # They cannot be reached from here, so each enters when it first asks for a GPU.
         for name in ("initialize", "count", "is_available"):
-            wrap(devices, name, _enter_first)
+            wrap(driver, name, _enter_first)
     if threading.main_thread() in _older_threads:
         ctypes.pythonapi.Py_AddPendingCall(_PENDING_CALL, None)
 
 
 def _enter_modes() -> None:
-    torch._C._push_on_torch_function_stack(call_mode.MODE)
-    torch._C._push_on_torch_dispatch_stack(operator_mode.MODE)
-    # Lets the operator mode see the device of a `torch.tensor(...)` that torch itself calls.
+    torch._C._push_on_torch_function_stack(function_mode.MODE)
+    torch._C._push_on_torch_dispatch_stack(dispatch_mode.MODE)
+    # Lets the dispatch mode see the device of a `torch.tensor(...)` that torch itself calls.
     torch._C._set_only_lift_cpu_tensors(True)
 
 

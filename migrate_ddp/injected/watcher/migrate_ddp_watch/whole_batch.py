@@ -83,7 +83,7 @@ def _answer(file: Any, call: dict[str, str], compare: Function) -> NoReturn:
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.alarm(int(_MOST_SECONDS - sum(_seconds)) + 1)
         _keep_from_writing(file.fileno())
-        sys.modules["_migrate_ddp_virtual_gpu.emulation.devices"].process.forked_after_init = False
+        sys.modules["_migrate_ddp_virtual_gpu.emulation.driver"].process.forked_after_init = False
         torch.set_num_threads(1)  # OpenMP's threads were not forked
         if (difference := compare()) is not None:
             json.dump({**call, "difference": difference}, file)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .guesses import Guess, like
-from .loading import class_at
+from .importing import class_at
 from .measuring import measure
 from .search import best_trial, starting_points
 from .trials import FAILURES, Recipe, Trial, describe, time_limit

@@ -12,7 +12,7 @@ import time
 import traceback
 from typing import Any, Callable, Iterator
 
-from .loading import class_at
+from .importing import class_at
 from .trials import Recipe, Trial
 
 _SECONDS = 30

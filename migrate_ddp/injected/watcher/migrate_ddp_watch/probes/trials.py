@@ -18,7 +18,7 @@ from torch import nn
 from ..sketches import is_readable
 from . import guesses
 from .guesses import Guess
-from .loading import class_at
+from .importing import class_at
 
 Recipe = Dict[str, Guess]
 """A guess for each slot, such as "class", "device", "build.depth", "build.options.width" or "call.x"."""

@@ -11,9 +11,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext, _device_constructors
 
 from ..patching import Function
-from . import autocast, devices
-from .devices import CPU, TORCH_DEVICES, UNDECIDED, thread
-from .placement import TensorBase, copy_to, decide, device_of, move, read_tag, tensors_in, write_tag
+from . import autocast, driver
+from .driver import CPU, TORCH_DEVICES, UNDECIDED, thread
+from .tags import TensorBase, copy_to, decide, device_of, move, read_tag, tensors_in, write_tag
 
 _FACTORIES = _device_constructors()
 # These may return the memory that they were given, which must keep its device.
@@ -30,7 +30,7 @@ _MOVE_OWN_ARGUMENTS = {torch.ctc_loss, torch.nn.functional.ctc_loss}
 OWN_METHODS: set[Function] = set()
 
 
-class CallMode(TorchFunctionMode):
+class FunctionMode(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if function is torch.device:
@@ -39,7 +39,7 @@ class CallMode(TorchFunctionMode):
         if device is None and function in _FACTORIES:
             device = _default_device()
         if device is not None:
-            device = devices.resolve(device)
+            device = driver.resolve(device)
             if device is not None:
                 kwargs = {**kwargs, "device": TORCH_DEVICES[CPU]}
         if len(args) > 1:
@@ -55,7 +55,7 @@ class CallMode(TorchFunctionMode):
         return result
 
 
-MODE = CallMode()
+MODE = FunctionMode()
 
 
 def run_and_settle(function: Function, args: Sequence[Any], kwargs: Any, device: int | None = None) -> Any:
@@ -105,7 +105,7 @@ def _set_data(tensor: Tensor, data: Any) -> None:
 
 def _make_device(*args: Any, **kwargs: Any) -> torch.device:
     """A bare index means "the accelerator", which a CPU build does not have."""
-    if len(args) == 1 and devices.is_index(args[0]):
+    if len(args) == 1 and driver.is_index(args[0]):
         return torch.device("cuda", args[0])
     return torch.device(*args, **kwargs)
 
@@ -116,7 +116,7 @@ def _default_device() -> Any:
         bottom = torch._C._get_function_stack_at(0)
         if isinstance(bottom, DeviceContext):
             return bottom.device
-    return "cuda" if devices.process.cuda_is_default_type else None
+    return "cuda" if driver.process.cuda_is_default_type else None
 
 
 def _build_from_data(function: Function, args: Sequence[Any], kwargs: Any, device: int | None) -> Any:

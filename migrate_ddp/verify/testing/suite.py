@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 from migrate_ddp.results import ComparedTest, Verification
-from migrate_ddp.verify import verdicts
-from migrate_ddp.verify.outcomes import WHOLE_COMMAND, Outcomes, compare
 from migrate_ddp.verify.sandbox import Run, Sandbox
+from migrate_ddp.verify.testing import evidence
+from migrate_ddp.verify.testing.outcomes import WHOLE_COMMAND, Outcomes, compare
 
 RETRIES = 3
 
@@ -38,8 +38,8 @@ def verify_by_tests(
     if run.exit.status is not None:
         tests = _with_flaky_marked(tests, suite, base, commit)
     out_of_time = [side for side, it in (("before", before), ("after", after)) if it.exit.status is None]
-    evidence = verdicts.of_tests(tests, run, changed, out_of_time, settings.timeout)
-    return Verification((evidence,), test_command=command, tests=tuple(tests)), run.executed_on_ranks
+    judged = evidence.of_tests(tests, run, changed, out_of_time, settings.timeout)
+    return Verification((judged,), test_command=command, tests=tuple(tests)), run.executed_on_ranks
 
 
 @dataclass(frozen=True)

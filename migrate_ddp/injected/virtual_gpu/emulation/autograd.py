@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ..patching import Function, wrap
-from . import call_mode
-from .devices import CPU, TORCH_DEVICES, on_thread_of
-from .placement import decide, device_of, move, tensors_in
+from . import function_mode
+from .driver import CPU, TORCH_DEVICES, on_thread_of
+from .tags import decide, device_of, move, tensors_in
 
 _DEVICES = "_virtual_devices"
 
@@ -32,8 +32,8 @@ def install() -> None:
 
 
 def _run_engine(run: Function, *args: Any, **kwargs: Any) -> Any:
-    """`backward()` is itself a torch call, inside which the call mode is off. Hooks need it."""
-    with call_mode.MODE:
+    """`backward()` is itself a torch call, inside which the function mode is off. Hooks need it."""
+    with function_mode.MODE:
         return run(*args, **kwargs)
 
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch._C import DisableTorchFunction, _functorch
 
-from . import devices
-from .devices import CPU, UNDECIDED
+from . import driver
+from .driver import CPU, UNDECIDED
 
 TAG = "_virtual_device"
 TensorBase: Any = torch._C.TensorBase
@@ -49,9 +49,9 @@ def write_tag(tensor: Tensor, device: int) -> None:
 def tag_storage(storage: object, device: int) -> None:
     setattr(storage, TAG, device)
     if device == UNDECIDED:
-        devices.thread.made_undecided = True
-    elif device != CPU and device not in devices.process.used:
-        devices.record_use(device)
+        driver.thread.made_undecided = True
+    elif device != CPU and device not in driver.process.used:
+        driver.record_use(device)
 
 
 def _parts(tensor: Tensor) -> list[Tensor]:
@@ -74,7 +74,7 @@ def device_of(tensor: Tensor) -> int:
         device = read_tag(tensor)
         if device != UNDECIDED:
             return device
-        return devices.thread.current if devices.process.used and not tensor.is_mkldnn else CPU
+        return driver.thread.current if driver.process.used and not tensor.is_mkldnn else CPU
 
 
 def decide(tensor: Tensor, device: int) -> None:

@@ -10,10 +10,10 @@ from torch import Tensor
 from torch._C import DisableTorchFunction, DispatchKey
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from . import device_rules, devices, distributed, generators, rounding
-from .cuda_kernels import KERNELS
-from .devices import CPU, TORCH_DEVICES, UNDECIDED
-from .placement import read_tag, tensors_in, write_tag
+from . import device_rules, driver, nccl, rng, rounding
+from .driver import CPU, TORCH_DEVICES, UNDECIDED
+from .sync_batch_norm import KERNELS
+from .tags import read_tag, tensors_in, write_tag
 
 Keywords = Dict[str, Any]
 Handler = Callable[[Sequence[Any], Keywords], Any]
@@ -21,7 +21,7 @@ Handler = Callable[[Sequence[Any], Keywords], Any]
 _LIST_OPERATOR_PREFIXES = ("_foreach_", "_fused_adam", "_fused_adagrad", "_fused_sgd")
 
 
-class OperatorMode(TorchDispatchMode):
+class DispatchMode(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def dispatch(self, operator: Any, types: Any, args: Any = (), kwargs: Keywords | None = None) -> Any:
@@ -29,15 +29,15 @@ class OperatorMode(TorchDispatchMode):
             if not torch._C._len_torch_dispatch_stack():
                 # A tensor subclass goes first, and the operators that it runs come back here.
                 return NotImplemented
-            if not devices.thread.tracing:
+            if not driver.thread.tracing:
                 return operator(*args, **(kwargs or {}))  # A mode below is tracing, with fake tensors.
         with DisableTorchFunction():
             return _handler_for(operator)(args, kwargs or {})
 
 
 # Defined in the class body, torch would wrap it in a function that is slow and imports the compiler.
-OperatorMode.__torch_dispatch__ = OperatorMode.dispatch  # type: ignore[method-assign,assignment]
-MODE = OperatorMode()  # type: ignore[no-untyped-call]
+DispatchMode.__torch_dispatch__ = DispatchMode.dispatch  # type: ignore[method-assign,assignment]
+MODE = DispatchMode()  # type: ignore[no-untyped-call]
 
 
 @functools.lru_cache(maxsize=None)
@@ -45,7 +45,7 @@ def _handler_for(operator: Any) -> Handler:
     if not isinstance(operator, torch._ops.OpOverload) or operator.namespace in ("profiler", "prim"):
         return functools.partial(_run_unchecked, operator)
     if operator.namespace == "c10d":
-        return functools.partial(distributed.run_collective, operator)
+        return functools.partial(nccl.run_collective, operator)
     if _is_composite(operator):
         return functools.partial(_decompose, operator)
     checked = _CheckedOperator(operator)
@@ -75,11 +75,11 @@ def _decompose(operator: Any, args: Sequence[Any], kwargs: Keywords) -> Any:
 
 def _run_custom_kernel(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A kernel written in Python runs below both modes, so it has to see plain CPU tensors."""
-    outer, devices.thread.in_custom_kernel = devices.thread.in_custom_kernel, True
+    outer, driver.thread.in_custom_kernel = driver.thread.in_custom_kernel, True
     try:
         return operator(*args, **kwargs)
     finally:
-        devices.thread.in_custom_kernel = outer
+        driver.thread.in_custom_kernel = outer
 
 
 class _CheckedOperator:
@@ -107,10 +107,10 @@ class _CheckedOperator:
         if self.takes_device:
             device = _take_device_argument(kwargs, device)
         if self.is_random:
-            result = generators.draw(self.kernel, args, kwargs, device if tensors else max(device, CPU))
+            result = rng.draw(self.kernel, args, kwargs, device if tensors else max(device, CPU))
         else:
             result = self.kernel(*args, **kwargs)
-        if self.rounds and device >= 0 and not devices.thread.tracing:
+        if self.rounds and device >= 0 and not driver.thread.tracing:
             rounding.perturb(result, device)
         # Besides settling undecided ones, this tags the new storages of a sparse tensor.
         for tensor in written:
@@ -154,7 +154,7 @@ def _take_device_argument(kwargs: Keywords, otherwise: int) -> int:
         return otherwise
     if device.type == "cuda":
         kwargs["device"] = TORCH_DEVICES[CPU]
-        return devices.resolve_gpu(device)
+        return driver.resolve_gpu(device)
     if device.type != "cpu":
         return CPU
-    return otherwise if devices.thread.requested is None else devices.thread.requested
+    return otherwise if driver.thread.requested is None else driver.thread.requested

@@ -25,20 +25,20 @@ from torch.utils._device import DeviceContext
 
 from .. import patching
 from ..patching import Function, replace, returning, wrap
-from . import call_mode, cuda_api, generators, legacy_types, operator_mode, streams
-from .devices import TORCH_DEVICES, thread
-from .placement import device_of, write_tag
+from . import cuda_api, dispatch_mode, function_mode, legacy_types, rng, streams
+from .driver import TORCH_DEVICES, thread
+from .tags import device_of, write_tag
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _SUSPECT_WORDS = re.compile("cuda|accelerator|virtual gpu|failed to run FX node", re.IGNORECASE)
-_MODULES_OF_STAND_INS = {module.__name__ for module in (cuda_api, generators, legacy_types, streams)}
+_MODULES_OF_STAND_INS = {module.__name__ for module in (cuda_api, rng, legacy_types, streams)}
 
 
 def install() -> None:
     wrap(convert_frame.CatchErrorsWrapper, "__call__", _convert_frame)
     wrap(convert_frame, "_compile", _trace)
-    wrap(SymbolicTorchFunctionState, "__init__", _hide_call_mode)
-    wrap(utils, "set_torch_function_mode_stack", _keep_call_mode)
+    wrap(SymbolicTorchFunctionState, "__init__", _hide_function_mode)
+    wrap(utils, "set_torch_function_mode_stack", _keep_function_mode)
     wrap(FakeTensorConverter, "from_real_tensor", _make_fake)
     wrap(utils, "run_node", _run_on_fakes)
     wrap(VariableBuilder, "_wrap", _break_at_stand_in)
@@ -52,7 +52,7 @@ def install() -> None:
     )
     wrap(guards.GuardBuilder, "TENSOR_MATCH", _guard_device)
     wrap(output_graph.OutputGraph, "call_user_compiler", _run_graph_eagerly)
-    replace(operator_mode.OperatorMode, ignore_compile_internals=returning(True))
+    replace(dispatch_mode.DispatchMode, ignore_compile_internals=returning(True))
     # `fullgraph` would complain of a frame that the emulation leaves untraced.
     replace(eval_frame, set_fullgraph_compiled_frame_count=returning(1))
 
@@ -65,7 +65,7 @@ def _convert_frame(convert: Function, converter: Any, frame: Any, *args: Any) ->
     file = frame.f_code.co_filename
     if file.startswith(_PACKAGE):
         # The modes stand for C++. Other functions of ours may lead back to the program.
-        is_mode = file in (call_mode.__file__, operator_mode.__file__)
+        is_mode = file in (function_mode.__file__, dispatch_mode.__file__)
         return _untraced(_FrameAction.SKIP if is_mode else _FrameAction.DEFAULT)
     return convert(converter, frame, *args)
 
@@ -74,7 +74,7 @@ def _trace(trace: Function, *args: Any, **kwargs: Any) -> Any:
     if kwargs.get("export"):
         return trace(*args, **kwargs)
     try:
-        with _state(tracing=True, in_custom_kernel=True), operator_mode.MODE:
+        with _state(tracing=True, in_custom_kernel=True), dispatch_mode.MODE:
             return trace(*args, **kwargs)
     except Exception as error:
         if not _may_be_our_fault(error):
@@ -109,16 +109,16 @@ def _state(**values: bool) -> Iterator[None]:
         replace(thread, **outer)
 
 
-def _hide_call_mode(initialize: Function, state: Any, modes: Any, *args: Any, **kwargs: Any) -> None:
+def _hide_function_mode(initialize: Function, state: Any, modes: Any, *args: Any, **kwargs: Any) -> None:
     initialize(state, modes, *args, **kwargs)
-    if thread.tracing and call_mode.MODE in modes:
-        del state.mode_stack[modes.index(call_mode.MODE)]
+    if thread.tracing and function_mode.MODE in modes:
+        del state.mode_stack[modes.index(function_mode.MODE)]
 
 
-def _keep_call_mode(set_modes: Function, modes: list[Any]) -> None:
+def _keep_function_mode(set_modes: Function, modes: list[Any]) -> None:
     """Traced code that enters a mode sets the whole stack, as dynamo knows it."""
-    if call_mode.MODE in utils.get_torch_function_mode_stack() and call_mode.MODE not in modes:
-        modes = sorted([call_mode.MODE, *modes], key=lambda mode: not isinstance(mode, DeviceContext))
+    if function_mode.MODE in utils.get_torch_function_mode_stack() and function_mode.MODE not in modes:
+        modes = sorted([function_mode.MODE, *modes], key=lambda mode: not isinstance(mode, DeviceContext))
     set_modes(modes)
 
 
@@ -135,7 +135,7 @@ def _make_fake(make: Function, converter: Any, mode: Any, real: Tensor, *args: A
 def _run_on_fakes(run: Function, *args: Any) -> Any:
     if not thread.tracing:
         return run(*args)
-    with _state(in_custom_kernel=False), call_mode.MODE:
+    with _state(in_custom_kernel=False), function_mode.MODE:
         return run(*args)
 
 

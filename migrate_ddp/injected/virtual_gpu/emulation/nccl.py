@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 
 from ..patching import Function, replace, returning, wrap
-from . import devices
-from .devices import CPU, UNDECIDED
-from .placement import read_tag, tensors_in
+from . import driver
+from .driver import CPU, UNDECIDED
+from .tags import read_tag, tensors_in
 
 _NCCL_AND_GLOO = "cpu:gloo,cuda:nccl"
 _NCCL_IGNORES_SHAPES = {"c10d::_allgather_base_", "c10d::_reduce_scatter_base_"}
@@ -31,7 +31,7 @@ class _NcclGroup:
         """Fail if another rank uses this device. Waiting for the others could hang, so the first one wins."""
         if device in self._claimed:
             return
-        index = devices.visible()[device]
+        index = driver.visible()[device]
         key = f"virtual-gpu/{self._generation}/{socket.gethostname()}/{index}"
         owner = int(self._store.compare_set(key, "", str(self._rank)))
         if owner != self._rank:
@@ -120,7 +120,7 @@ def _barrier(barrier: Function, group: Any = None, async_op: bool = False, *args
     if not isinstance(group, dist.ProcessGroup):
         return barrier(group)
     options = dist.distributed_c10d.BarrierOptions()
-    options.device = devices.TORCH_DEVICES[CPU]
+    options.device = driver.TORCH_DEVICES[CPU]
     if kwargs.get("timeout") is not None:
         options.timeout = kwargs["timeout"]
     with torch._C._DisableTorchDispatch():
@@ -154,6 +154,6 @@ def _check_nccl_devices(nccl: _NcclGroup, operator: Any, tensors: Sequence[torch
     if CPU in used and not nccl.accepts_cpu:
         raise RuntimeError("No backend type associated with device type cpu")
     if len(used) > 1:
-        raise devices.mismatch(min(used), max(used), operator)
+        raise driver.mismatch(min(used), max(used), operator)
     for device in used - {CPU}:
         nccl.claim(device)

@@ -11,8 +11,8 @@ import torch
 from torch._C import Generator as CpuGenerator
 
 from ..patching import Function, replace, wrap
-from . import devices
-from .devices import CPU, TORCH_DEVICES, UNDECIDED
+from . import driver
+from .driver import CPU, TORCH_DEVICES, UNDECIDED
 
 # Equal seeds give equal numbers on all GPUs, and other numbers on the CPU.
 _GPU_SEED_MASK = 0x5DEECE66
@@ -47,7 +47,7 @@ class _GeneratorType(type(CpuGenerator)):  # type: ignore[misc]
     def __call__(cls, device: Any = "cpu") -> Any:
         if cls is not torch.Generator:
             return super().__call__(device)
-        index = devices.resolve(device)
+        index = driver.resolve(device)
         return CpuGenerator(device) if index is None or index == CPU else _new_gpu_generator(index)
 
     def __instancecheck__(cls, value: object) -> bool:
@@ -62,14 +62,14 @@ _lock = threading.RLock()
 
 
 def install() -> None:
-    _defaults.extend(_new_gpu_generator(index) for index in range(devices.process.gpus))
+    _defaults.extend(_new_gpu_generator(index) for index in range(driver.process.gpus))
     for generator in _defaults:
         generator.seed()
     replace(torch, Generator=_GeneratorType("Generator", (CpuGenerator,), {"__module__": "torch"}))
     replace(torch.cuda, default_generators=tuple(_defaults))
     # The originals would initialise CUDA or defer their work. The other functions there run unchanged.
     replace(
-        torch.cuda.random, _lazy_call=lambda call, **_: call(), current_device=lambda: devices.thread.current
+        torch.cuda.random, _lazy_call=lambda call, **_: call(), current_device=lambda: driver.thread.current
     )
     for module in (torch.cuda, torch.cuda.random):
         replace(module, manual_seed_all=_manual_seed_all, seed_all=_seed_all)
