@@ -1,12 +1,25 @@
-"""Every rule, in the order in which fixes are applied."""
+"""The registry of rules. Each module directly in `legacy/`, `replication/` and `ddp/` defines one `RULE`."""
 
 from collections.abc import Iterable
+from importlib import import_module
+from pkgutil import iter_modules
+from types import ModuleType
 
 from codemods.options import Options
 from codemods.rules import ddp, legacy, replication
 from codemods.rules.base import Rule
 
-RULES: dict[str, Rule] = {rule.name: rule for rule in (*legacy.RULES, *replication.RULES, *ddp.RULES)}
+
+def _rules_in(group: ModuleType) -> list[Rule]:
+    """The rules of a group: first those in its `ORDER`, then the others by name."""
+    modules = (it.name for it in iter_modules(group.__path__) if not it.ispkg)
+    rules = (import_module(f"{group.__name__}.{name}").RULE for name in modules)
+    by_name = {rule.name: rule for rule in rules}
+    return [by_name[name] for name in dict.fromkeys([*group.ORDER, *sorted(by_name)])]
+
+
+RULES = {rule.name: rule for group in (legacy, replication, ddp) for rule in _rules_in(group)}
+"""Every rule by its name, in the order in which fixes are applied."""
 
 
 def named(names: Iterable[str]) -> set[str]:

@@ -7,13 +7,23 @@ from codemods.rules import RULES
 
 
 def pages() -> dict[str, str]:
-    rows = [f"| [{rule.name}]({rule.name}.md) | {rule.group} | {rule.title} |" for rule in RULES.values()]
+    """The index and each rule's page, by file name."""
     head = ["# Rules", "", "Fixes are applied in this order.", "", "| Rule | Group | Fix |", "|---|---|---|"]
-    return {"README.md": "\n".join([*head, *rows, ""])} | {
-        f"{name}.md": rule.page() for name, rule in RULES.items()
-    }
+    rows = [f"| [{rule.name}]({rule.name}.md) | {rule.group} | {rule.title} |" for rule in RULES.values()]
+    index = "\n".join([*head, *rows, ""])
+    return {"README.md": index} | {f"{name}.md": rule.page() for name, rule in RULES.items()}
+
+
+def write_pages(folder: Path) -> list[str]:
+    """Writes the pages that are missing or out of date, and returns their names."""
+    written = []
+    for name, page in pages().items():
+        path = folder / name
+        if not path.exists() or path.read_text(encoding="utf-8") != page:
+            path.write_text(page, encoding="utf-8")
+            written.append(name)
+    return written
 
 
 if __name__ == "__main__":
-    for name, page in pages().items():
-        Path(sys.argv[1], name).write_text(page, encoding="utf-8")
+    write_pages(Path(sys.argv[1]))

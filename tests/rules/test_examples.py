@@ -1,12 +1,13 @@
 """Each rule's example is what its page shows, and the pages are up to date."""
 
+from importlib import import_module
 from inspect import cleandoc
 from pathlib import Path
 
 import pytest
 
 from codemods.rules import RULES
-from codemods.rules.__main__ import pages
+from codemods.rules.__main__ import pages, write_pages
 from tests.helpers import findings, rewritten
 
 
@@ -22,7 +23,12 @@ def test_example(rule):
     assert after == cleandoc(example.after or example.before) + "\n"
 
 
+@pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
+def test_a_rule_is_in_the_file_of_its_group_and_name(rule):
+    assert import_module(f"codemods.rules.{rule.group}.{rule.name.replace('-', '_')}").RULE is rule
+
+
 def test_pages_are_up_to_date():
     folder = Path(__file__).parents[2] / "docs" / "rules"
-    written = {path.name: path.read_text(encoding="utf-8") for path in folder.iterdir()}
-    assert written == pages(), "run: python -m codemods.rules docs/rules"
+    assert not write_pages(folder), "these pages were out of date and have been written again; commit them"
+    assert {path.name for path in folder.iterdir()} == set(pages()), "delete the pages of removed rules"
