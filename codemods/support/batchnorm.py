@@ -2,55 +2,88 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Sequence
+import copy
+from typing import Any, Callable, ClassVar, Sequence
 
 import torch
+import torch.distributed as dist
 
-from .fallback import DataParallel
-from .job import is_distributed, rank
-from .summing import _Replicate, _Sum
-from .wrapper import _can_split
+from .distributed import parallelize
+from .exchange import _look_for_errors
+from .job import _Job, is_distributed
+from .wrapper import _can_split, _hide_from_compiler
+
+
+class _AllReduce(torch.autograd.Function):
+    """The sum over all ranks, with gradients."""
+
+    apply: ClassVar[Callable[..., Any]]
+
+    @staticmethod
+    def forward(ctx: Any, part: torch.Tensor) -> Any:
+        total = part.clone(memory_format=torch.contiguous_format)
+        _look_for_errors("a sum")
+        dist.all_reduce(total, group=_Job.groups[total.device.type])
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        return _AllReduce.apply(grad)
 
 
 class _RankMaster:
-    """Takes the place of a layer's SyncMaster, and adds up the statistics of ranks instead."""
+    """Replaces a layer's SyncMaster. It adds up the statistics of ranks, and updates those of `layer`."""
 
-    def __init__(self, layer: Any, idle: bool) -> None:
-        self.layer, self.idle = layer, idle
+    def __init__(self, layer: Any) -> None:
+        self.layer = layer
+
+    def attach(self, replica: Any) -> None:
+        vars(replica).update(_is_parallel=True, _parallel_id=0, _sync_master=self)
 
     def run_master(self, message: Any) -> Any:
         part = torch.cat([message.sum, message.ssum, message.sum.new_ones(1) * message.sum_size])
-        total = _Replicate.apply(None, _Sum.apply(part * (0 if self.idle else 1), None, None))[0]
-        total, size = total[:-1].view(2, -1), total[-1].detach()
-        return self.layer._compute_mean_std(total[0], total[1], size)
-
-
-def _link(replicas: Sequence[Any]) -> None:
-    if not _can_split():
-        return
-    original = vars(replicas[0])["_call"].original
-    for layer, copy in zip(original.modules(), replicas[0].modules()):
-        if hasattr(layer, "__data_parallel_replicate__"):
-            master = _RankMaster(layer, idle=rank() >= len(replicas))
-            vars(copy).update(_is_parallel=True, _parallel_id=0, _sync_master=master)
+        total = _AllReduce.apply(part * (0 if _Job.is_idle else 1))
+        return self.layer._compute_mean_std(*total[:-1].view(2, -1), total[-1].detach())
 
 
 def link_replicas(run_callbacks: Callable[[Any], Any], replicas: Sequence[Any]) -> None:
     """Connects the synchronised BatchNorm layers of the replicas, which under torchrun are on other ranks."""
-    (_link if is_distributed() else run_callbacks)(replicas)
+    if not is_distributed():
+        run_callbacks(replicas)
+    elif _can_split():
+        original = vars(replicas[0])["_call"].original
+        for layer, replica in zip(original.modules(), replicas[0].modules()):
+            if hasattr(layer, "__data_parallel_replicate__"):
+                _RankMaster(layer).attach(replica)
 
 
-class _Synchronized(DataParallel):
-    def replicate(self, module: Any, device_ids: Any) -> Any:
-        replicas = super().replicate(module, device_ids)
-        _link(replicas)
-        return replicas
+class _Synchronizer:
+    def __init__(self, wrapper: Any) -> None:
+        self.wrapper = wrapper
+
+    def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        layers = self.wrapper.modules() if _can_split() and len(self.wrapper.device_ids) > 1 else ()
+        # The running statistics go to copies, because a wrapper undoes what forward() assigns.
+        copies = {
+            layer: copy.copy(layer) for layer in layers if hasattr(layer, "__data_parallel_replicate__")
+        }
+        for layer, master in copies.items():
+            vars(master)["_buffers"] = dict(layer._buffers)
+            _RankMaster(master).attach(layer)
+        try:
+            return type(self.wrapper).forward(self.wrapper, *inputs, **kwargs)
+        finally:
+            for layer, master in copies.items():
+                vars(layer).clear()
+                vars(layer).update(vars(master))
 
 
-def synchronized(function: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """DataParallelWithCallback or patch_replication_callback, from a copy that is not in this repository."""
+def synchronized(function: Any, /, module: Any, *args: Any, wrap: Any = parallelize, **kwargs: Any) -> Any:
+    """DataParallelWithCallback or patch_replication_callback. Under torchrun, statistics span the ranks."""
     if not is_distributed():
         return function(module, *args, **kwargs)
-    wrapper = module if isinstance(module, torch.nn.DataParallel) else DataParallel(module, *args, **kwargs)
-    vars(wrapper).get("_wrapper", wrapper).__class__ = _Synchronized
+    wrapper = module if isinstance(module, torch.nn.DataParallel) else wrap(module, *args, **kwargs)
+    inner = vars(wrapper).get("_wrapper", wrapper)
+    _hide_from_compiler(_Synchronizer)
+    inner.forward = _Synchronizer(inner).forward
     return wrapper

@@ -109,10 +109,9 @@ class _Call:
         """Returns this rank's outputs, and the description of each chunk's. Rank 0's buffers win."""
         purpose = f"a forward pass on {[tuple(tensor.size()) for tensor in self.inputs]}"
         samples = [_sample(self.parameters), _sample(self.inputs)] if self.is_checked else []
+        _Job.is_idle = self.is_idle()
         try:
-            with _in_mode("apart"), _as_replica(self.module) as buffers, _own_randomness(
-                rank() >= self.count
-            ):
+            with _in_mode("apart"), _as_replica(self.module) as buffers, _own_randomness():
                 outputs = forward()
             description = describe(outputs)
         except Exception as error:  # DataParallel raised it in the caller, so every rank does

@@ -77,5 +77,5 @@ class DataParallel(_Wrapper):
         return _concatenate(outputs, self.dim) if is_distributed() else super().gather(outputs, output_device)
 
     def _takes_shards(self) -> bool:
-        steps = self.forward, self.scatter, self.parallel_apply
+        steps = type(self).forward, self.scatter, self.parallel_apply
         return all(it.__module__ == __name__ for it in steps) and self.dim == 0 and len(self.device_ids) > 1

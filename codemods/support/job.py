@@ -19,6 +19,7 @@ class _Job:
     groups: ClassVar[dict[str, Any]] = {}  # by device type; the default group is left to DDP and the script
     pending: ClassVar[list[Any]] = []  # (function, argument) that all ranks call after the next exchange
     mode = ""  # "apart" while each rank runs its own chunk, "alone" while the others wait
+    is_idle = False  # whether the current batch is too small to give this rank a chunk
     stdout, debug = 1, bool(os.environ.get("DDP_SUPPORT_DEBUG"))
     shares_errors = False  # whether ranks look for each other's errors before every collective
     is_alone = stopped = False  # whether another rank has gone, and whether this one was told to end

@@ -51,7 +51,7 @@ def _own_gpu_state() -> Any:
 
 
 @contextmanager
-def _own_randomness(idle: bool) -> Iterator[None]:
+def _own_randomness() -> Iterator[None]:
     """Gives this rank its own dropout masks and noise until the next exchange."""
     state = _own_gpu_state() if rank() != 0 and _Job.device.type == "cuda" else None
     if state is not None and not state.equal(torch.cuda.get_rng_state()):
@@ -59,5 +59,5 @@ def _own_randomness(idle: bool) -> Iterator[None]:
     if rank() != 0:
         _seed_by_rank()
     yield
-    if state is not None and not idle:
+    if state is not None and not _Job.is_idle:
         _GpuRng.state = torch.cuda.get_rng_state()

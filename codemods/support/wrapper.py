@@ -24,7 +24,8 @@ def _can_split() -> bool:
 @functools.lru_cache(maxsize=None)
 def _hide_from_compiler(kind: Any) -> None:
     """Done late, because loading the compiler fixes which GPUs a script without torchrun sees."""
-    kind.forward = torch.compiler.disable(kind.forward)
+    if hasattr(torch, "compiler"):
+        kind.forward = torch.compiler.disable(kind.forward)
 
 
 class _Wrapper(nn.DataParallel):  # type: ignore[type-arg]
@@ -38,7 +39,7 @@ class _Wrapper(nn.DataParallel):  # type: ignore[type-arg]
     def _use_ranks(self, count: int) -> None:
         self.src_device_obj, self.output_device = _Job.device, _Job.device.index or 0
         self.device_ids = [self.output_device] * count
-        if hasattr(torch, "compiler") and isinstance(self, _Wrapper):
+        if isinstance(self, _Wrapper):
             _hide_from_compiler(type(self))  # type: ignore[arg-type]
 
     def _run_whole(self, *inputs: Any, **kwargs: Any) -> Any:

@@ -93,7 +93,7 @@ class Members:
         """What `owner.name` holds."""
         if name == "module" and self._project.classes.is_wrapper(owner):
             call = owner.call if isinstance(owner, Made | Instance) else None
-            wrapped = argument(call, 0, "module") if call else None
+            wrapped = torch_api.wrapped_argument(call) if call else None
             inner = self._project.infer(wrapped) - {owner} if wrapped else ANYTHING  # `self.a = wrap(self.a)`
             # One function that wraps in either of two ways looks as if it wrapped twice.
             return frozenset(it for it in inner if not self._project.classes.is_wrapper(it)) or inner

@@ -18,7 +18,7 @@ from codemods.analysis.inference.values import (
     Values,
     one,
 )
-from codemods.analysis.source.syntax import argument, is_constant, keyword, string
+from codemods.analysis.source.syntax import argument, is_constant, keyword, last_name, string
 
 
 @cache
@@ -29,6 +29,7 @@ def words(text: str) -> frozenset[str]:
 MODULE = "torch.nn.Module"
 DATA_PARALLEL = "torch.nn.DataParallel"
 DISTRIBUTED = "torch.nn.parallel.DistributedDataParallel"
+SYNCHRONIZED = "ddp_support.synchronized"
 VARIABLE = "torch.autograd.Variable"
 WRAPPERS = frozenset(
     {
@@ -36,6 +37,7 @@ WRAPPERS = frozenset(
         DISTRIBUTED,
         "ddp_support.parallelize",
         "ddp_support.DataParallel",
+        SYNCHRONIZED,
     }
 )
 LAYER_CONTAINERS = frozenset(f"torch.nn.{name}" for name in ("Sequential", "ModuleList", "ModuleDict"))
@@ -307,3 +309,8 @@ def guessed_method_result(method: str, call: ast.Call) -> Values:
     if method in ("sum", "mean", "norm") and not call.args and not call.keywords:
         return frozenset({Tensor("scalar"), Plain("array")})
     return one(NUMBER if method in ("item", "numel") or (method == "size" and call.args) else UNKNOWN)
+
+
+def wrapped_argument(call: ast.Call) -> ast.expr | None:
+    """The model in a call that makes a wrapper. `ddp.synchronized` takes the original's wrapper first."""
+    return argument(call, int(last_name(call.func) == "synchronized"), "module")

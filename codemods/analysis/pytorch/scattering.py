@@ -61,7 +61,9 @@ class Boundary:
     def _has_own_steps(self, wrapper: Value) -> bool:
         if isinstance(wrapper, Instance):
             return any(self._project.classes.methods(wrapper.cls, name) for name in _STEPS)
-        return not isinstance(wrapper, Made) or wrapper.name not in torch_api.WRAPPERS
+        return not isinstance(wrapper, Made) or wrapper.name not in torch_api.WRAPPERS - {
+            torch_api.SYNCHRONIZED
+        }
 
     @cached_property
     def calls(self) -> dict[ast.Call, Split]:

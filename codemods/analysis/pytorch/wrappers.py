@@ -6,8 +6,9 @@ from collections.abc import Iterable, Iterator
 from codemods.analysis.inference import torch_api
 from codemods.analysis.inference.classes import class_around, own_attribute
 from codemods.analysis.inference.project import Project
-from codemods.analysis.inference.values import Class, Instance, Values
+from codemods.analysis.inference.values import Class, Container, Instance, Values
 from codemods.analysis.source import scopes
+from codemods.analysis.source.imports import SUPPORT_MODULE
 from codemods.analysis.source.syntax import (
     argument,
     call_of,
@@ -29,7 +30,7 @@ def wraps(project: Project) -> dict[ast.Call, ast.expr]:
             calls += [
                 call for heir in (cls, *project.classes.descendants(cls)) for call in _built(project, heir)
             ]
-    return {call: module for call in calls if (module := argument(call, 0, "module"))}
+    return {call: module for call in calls if (module := torch_api.wrapped_argument(call))}
 
 
 def _built(project: Project, cls: ast.ClassDef) -> list[ast.Call]:
@@ -92,3 +93,17 @@ def outer_classes(project: Project) -> set[ast.ClassDef]:
         return found
     wrapped = (value.cls for value in project.fact(wrapped_values) if isinstance(value, Instance))
     return found - {base for cls in wrapped for base in project.classes.mro(cls)}
+
+
+def pickles_wrapper(project: Project) -> bool:
+    """Whether any checkpoint holds a whole wrapper, which must be told about the ranks when it is loaded."""
+    for module in project.modules:
+        for call in module.calls("save") if "torch" in module.text else ():
+            saved = argument(call, 0, "obj")
+            if saved and project.names(call.func) & {"torch.save", f"{SUPPORT_MODULE}.save"}:
+                values = project.infer(saved) if not isinstance(saved, ast.Call) else frozenset()
+                if any(isinstance(value, Container) for value in values):
+                    values = project.containers.leaves(values)
+                if any(map(project.classes.is_wrapper, values)):
+                    return True
+    return False

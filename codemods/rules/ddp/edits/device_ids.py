@@ -7,6 +7,7 @@ from codemods.analysis.inference.project import Project
 from codemods.analysis.inference.torch_api import words
 from codemods.analysis.inference.tracing import LOGGING, options, setting_name, sources
 from codemods.analysis.inference.values import Made
+from codemods.analysis.pytorch.wrappers import pickles_wrapper
 from codemods.analysis.source import scopes
 from codemods.analysis.source.files import Module
 from codemods.analysis.source.syntax import (
@@ -37,7 +38,7 @@ from codemods.rules.ddp.edits.changes import (
 from codemods.rules.ddp.edits.device_comparisons import Comparisons, comparisons
 from codemods.rules.ddp.edits.device_origins import Place, Search, is_device_option, numbered_device
 from codemods.rules.ddp.edits.generators import counts_gpus, gpu_of_state
-from codemods.rules.ddp.edits.wraps import pickles_wrapper, wraps
+from codemods.rules.ddp.edits.wraps import wraps
 from codemods.rules.ddp.scripts.workers import runs_in_worker
 
 _FAULT = "this may name a GPU that is not the rank's own"

@@ -32,7 +32,8 @@ from codemods.analysis.source.syntax import (
     text,
     within,
 )
-from codemods.rules.ddp.edits.wraps import SYNCHRONIZERS, wrapper_calls
+from codemods.rules.ddp.edits.sync_batchnorm import SYNCHRONIZERS, is_replaced
+from codemods.rules.ddp.edits.wraps import installed_wrappers, wrapper_calls
 from codemods.rules.ddp.scripts.dead_code import is_dead
 from codemods.rules.ddp.scripts.entry_points import EntryPoint, entry_points
 
@@ -64,10 +65,16 @@ def fallback_reasons(project: Project) -> dict[ast.expr, tuple[ast.AST, str]]:
 def reasons_in(project: Project, module: Module) -> Iterator[tuple[ast.AST, str]]:
     on_replica = partial(runs_on_replica, project)
     yield from ((call, "it has a gradient hook") for call in module.calls(*sorted(_HOOKS)))
-    yield from ((call, "it has its own synchronised BatchNorm") for call in module.calls(*SYNCHRONIZERS))
+    for call in module.calls(*SYNCHRONIZERS):
+        if call.func not in project.fact(installed_wrappers):
+            yield call, "it has its own synchronised BatchNorm"
     for name in ("replicate", "scatter", "parallel_apply", "gather"):
         stores = (it for it in module.attributes.get(name, ()) if not is_load(it) and not own_attribute(it))
-        yield from ((store, f"it replaces a wrapper's `{name}`") for store in stores)
+        yield from (
+            (store, f"it replaces a wrapper's `{name}`")
+            for store in stores
+            if not is_replaced(project, store)
+        )
     for call in project.calls_in(module, words("torch.autograd.grad")):
         inputs = argument(call, 1, "inputs")
         if not (on_replica(call) or function_name(call) == "backward") and _may_be_weights(project, inputs):
@@ -81,7 +88,8 @@ def reasons_in(project: Project, module: Module) -> Iterator[tuple[ast.AST, str]
             yield call, "it runs a backward pass of another kind"
     for call in (*project.calls_in(module, _CHECKPOINTS), *module.calls("gradient_checkpointing_enable")):
         is_plain = re.search(r"use_reentrant\W+False", text(call))
-        if not is_plain or any(map(_sets_attributes, project.fact(replica_functions))):
+        is_synchronized = any(project.mentioning(name) for name in SYNCHRONIZERS)
+        if not is_plain or is_synchronized or any(map(_sets_attributes, project.fact(replica_functions))):
             yield call, "it recomputes activations in the backward pass"
     for call in module.calls("Embedding", "EmbeddingBag", "embedding"):
         given = (argument(call, None, name) for name in ("sparse", "max_norm"))

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 
 from codemods.analysis.inference.project import Project
 from codemods.analysis.inference.torch_api import DATA_PARALLEL
-from codemods.analysis.inference.values import ANYTHING, Container, External
+from codemods.analysis.inference.values import ANYTHING, External
 from codemods.analysis.source import scopes
 from codemods.analysis.source.files import Module
 from codemods.analysis.source.imports import SUPPORT_MODULE
@@ -27,10 +27,10 @@ from codemods.analysis.source.syntax import (
 )
 from codemods.editing.edits import AddArgument, Edit, Support, replace
 from codemods.rules.ddp.edits.changes import Change, is_handled, passed_through, renamed, routed
+from codemods.rules.ddp.edits.sync_batchnorm import SYNCHRONIZERS, is_replaced, unedited_synchronizers
 
 _FAULT = "this would use one GPU on each rank, and compute the whole batch there"
 _FUNCTIONS = ("data_parallel", "replicate", "parallel_apply")
-SYNCHRONIZERS = ("DataParallelWithCallback", "patch_replication_callback")
 _ADAPTABLE = re.compile(
     r"torch_geometric\.nn\.(data_parallel\.)?DataParallel|mmcv\.parallel\.(data_parallel\.)?MMDataParallel"
 )
@@ -43,7 +43,14 @@ def _function_uses(project: Project, name: str) -> Iterator[ast.expr]:
 
 
 def _class_uses(project: Project) -> Iterator[ast.expr]:
-    return project.references_to(DATA_PARALLEL, f"{SUPPORT_MODULE}.DataParallel")
+    uses = project.references_to(DATA_PARALLEL, f"{SUPPORT_MODULE}.DataParallel")
+    return (node for node in uses if not (is_replaced(project, node) or _is_wrap_option(node)))
+
+
+def _is_wrap_option(node: ast.expr) -> bool:
+    """The `wrap=ddp.DataParallel` that the conversion gives to `ddp.synchronized`."""
+    taker = call_taking(node)
+    return taker is not None and last_name(taker.func) == "synchronized" and node is not taker.args[0]
 
 
 def _makes_wrapper(node: ast.expr) -> bool:
@@ -61,10 +68,10 @@ def _makes_wrapper(node: ast.expr) -> bool:
 
 
 def installed_wrappers(project: Project) -> list[ast.expr]:
-    """The uses of wrappers from packages other than torch, and of their patch for synchronised BatchNorm."""
+    """The uses of wrappers from packages other than torch, and of those for synchronised BatchNorm."""
     found: list[ast.expr] = []
     for module in project.modules:
-        if "DataParallel" not in module.text:
+        if "DataParallel" not in module.text and SYNCHRONIZERS[1] not in module.text:
             continue
         for name in sorted({*module.names, *module.attributes}):
             if name in SYNCHRONIZERS or re.fullmatch(r"(?!.*(Distributed|Sharded)).*DataParallel.*", name):
@@ -101,6 +108,8 @@ def _is_installed(project: Project, node: ast.expr) -> bool:
     values = project.infer(node)
     if values == ANYTHING:  # from a folder that users are told to copy in
         return last_name(node) in SYNCHRONIZERS
+    if values and all(getattr(it, "node", None) in project.fact(unedited_synchronizers) for it in values):
+        return True
     ours = ("torch.", SUPPORT_MODULE)
     return all(isinstance(value, External) and not value.name.startswith(ours) for value in values)
 
@@ -166,9 +175,11 @@ def wrap_changes(project: Project, need_fallback: Collection[ast.expr]) -> list[
     found += [renamed(node, helper, _FAULT) for node, helper in replaced.items()]
     for node in need_fallback:
         fault, call = "DistributedDataParallel cannot serve this program", call_of(node)
+        call = call_taking(node) if not call and last_name(node) in SYNCHRONIZERS else call
+        takes_wrap = last_name(node) in ("data_parallel", SYNCHRONIZERS[0])
         if last_name(node) == "parallelize":
             found.append(renamed(node, "DataParallel", fault))
-        elif call and last_name(node) == "data_parallel" and not keyword(call, "wrap"):
+        elif call and takes_wrap and not keyword(call, "wrap"):
             found.append(Change(call, fault, (AddArgument(call, ("wrap=", Support("DataParallel"))),)))
     fault = "torch.compile would leave the wrapped model uncompiled"
     found += [renamed(node, "compile_model", fault) for node in project.references_to("torch.compile")]
@@ -179,7 +190,8 @@ def wrap_changes(project: Project, need_fallback: Collection[ast.expr]) -> list[
     for access in project.attributes(_CALLBACK):
         if call_of(access) and isinstance(function := function_of(access), Def):
             fault = "synchronised BatchNorm would wait for threads that are now other ranks"
-            found += [routed(call, "link_replicas", fault) for call, _ in project.calls.callers(function)]
+            callers = (call for call, _ in project.calls.callers(function) if not is_replaced(project, call))
+            found += [routed(call, "link_replicas", fault) for call in callers]
     return found
 
 
@@ -235,17 +247,3 @@ def _borrows(module: Module, name: str) -> bool:
         node.module or "" for node in module.nodes(ast.ImportFrom) if name in (a.name for a in node.names)
     )
     return not any(origin.startswith("torch") for origin in origins)
-
-
-def pickles_wrapper(project: Project) -> bool:
-    """Whether any checkpoint holds a whole wrapper, which must be told about the ranks when it is loaded."""
-    for module in project.modules:
-        for call in module.calls("save") if "torch" in module.text else ():
-            saved = argument(call, 0, "obj")
-            if saved and project.names(call.func) & {"torch.save", f"{SUPPORT_MODULE}.save"}:
-                values = project.infer(saved) if not isinstance(saved, ast.Call) else frozenset()
-                if any(isinstance(value, Container) for value in values):
-                    values = project.containers.leaves(values)
-                if any(map(project.classes.is_wrapper, values)):
-                    return True
-    return False
