@@ -1,4 +1,4 @@
-"""Where a migration's commits go: onto a new branch, or in place of those that an earlier run made."""
+"""Puts a migration's commits on a branch: a new one, or one that an earlier run built."""
 
 import re
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from migrate_ddp.project import records
 
 @dataclass(frozen=True)
 class Build:
-    """The commits after `base` up to `last` are the tool's own, made with these command-line options."""
+    """One run's commits, `base..last`, and the command-line options of that run."""
 
     base: str
     last: str
@@ -22,24 +22,30 @@ class Build:
 
 @dataclass(frozen=True)
 class BranchState:
+    """A branch after `place`. It has no name or tip if the migration changed nothing."""
+
     name: str | None
     commits: Sequence[str]
     tip: str | None
 
 
 class NewBranch:
+    """Creates the branch `name`, and refuses if it exists."""
+
     def __init__(self, repository: Repository, name: str) -> None:
         self.repository, self.name = repository, name
         self.base = repository.commit_of("HEAD")
 
     def require_possible(self) -> None:
+        """Raises `Refusal` early if `place` would."""
         self.repository.require_new_branch(self.name)
 
     def tip_after(self, last: str) -> str:
-        """What the branch will end with, if this is the tool's last commit."""
+        """Returns the tip that the branch will have if `last` is the migration's last commit."""
         return last
 
     def place(self, commits: Sequence[str], options: dict[str, Any]) -> BranchState:
+        """Points the branch at `commits`, and stores `options` for a later `review`."""
         if not commits:
             return BranchState(None, (), None)
         self.repository.require_new_branch(self.name)
@@ -53,7 +59,7 @@ class NewBranch:
 
 
 class NumberedBranch(NewBranch):
-    """Takes the first free one of NAME, NAME-2 and so on, unless one of them holds the same migration."""
+    """Uses the first free name of NAME, NAME-2, ..., or reuses one that holds the same commits."""
 
     def require_possible(self) -> None:
         self.repository.require_branch_name(self.name)
@@ -64,20 +70,24 @@ class NumberedBranch(NewBranch):
             if not commits or not self.repository.branch_in_the_way(self.name):
                 break
             build = build_of(self.repository, self.name)
-            if build and build.base == self.base and self._content(build.last) == self._content(commits[-1]):
-                same = self.repository.git("rev-list", "--reverse", f"{self.base}..{build.last}").split()
+            if (
+                build
+                and build.base == self.base
+                and self._trees_and_messages(build.last) == self._trees_and_messages(commits[-1])
+            ):
+                same = self.repository.commits(self.base, build.last)
                 if self.repository.branch_tip(self.name) == build.last:
                     return BranchState(self.name, same, build.last)
-            # A branch called "lab" is in the way of every "lab/ddp-N".
+            # A branch "lab" blocks every "lab/ddp-N", so in the end try "lab-ddp-N".
             self.name = f"{wanted if number < 100 else wanted.replace('/', '-')}-{number}"
         return super().place(commits, options)
 
-    def _content(self, last: str) -> str:
+    def _trees_and_messages(self, last: str) -> str:
         return self.repository.git("rev-list", "--format=%T %B", "--no-commit-header", f"{self.base}..{last}")
 
 
 class RebuiltBranch(NewBranch):
-    """An existing migration. The commits that people added are replayed on the new ones."""
+    """Replaces the migration's commits on a branch, and cherry-picks the user's on top."""
 
     def __init__(self, repository: Repository, name: str) -> None:
         self.repository, self.name = repository, name
@@ -85,11 +95,11 @@ class RebuiltBranch(NewBranch):
         if not (build := build_of(repository, name)):
             raise self._refusal("was not made by migrate-ddp here, or its commits were amended or rebased")
         self.build, self.base = build, build.base
-        self._added = repository.git("rev-list", "--reverse", f"{build.last}..{self._old_tip}").split()
+        self._added = repository.commits(build.last, self._old_tip)
 
     def require_possible(self) -> None:
         if self.repository.git("rev-list", "--merges", f"{self.build.last}..{self._old_tip}"):
-            raise self._refusal("has a merge commit, which cannot be replayed")
+            raise self._refusal("has a merge commit, which cannot be cherry-picked")
         for checkout in self.repository.checkouts_of(self.name):
             if checkout.git("status", "--porcelain", "--untracked-files=no"):
                 raise Refusal(f"{self.name} is checked out in {checkout.top}. Commit or stash your changes.")
@@ -97,7 +107,7 @@ class RebuiltBranch(NewBranch):
     def tip_after(self, last: str) -> str:
         for commit in self._added:
             try:
-                last = self.repository.replayed(commit, onto=last)
+                last = self.repository.cherry_pick(commit, onto=last)
             except Refusal as error:
                 subject = self.repository.git("show", "--no-patch", "--format=%h (%s)", commit)
                 raise self._refusal(
@@ -125,16 +135,15 @@ class RebuiltBranch(NewBranch):
 
 
 def latest(repository: Repository, name: str) -> str:
-    """Of NAME, NAME-2 and so on, the branch that the tool made last."""
-    spares = (it for it in repository.branches() if re.fullmatch(rf"{re.escape(name)}(-\d+)?", it))
-    builds = {it: repository.branch_records(it) / "builds.json" for it in spares}
+    """Returns whichever of the branches NAME, NAME-2, ... was built last."""
+    numbered = (it for it in repository.branches() if re.fullmatch(rf"{re.escape(name)}(-\d+)?", it))
+    builds = {it: repository.branch_records(it) / "builds.json" for it in numbered}
     made = [it for it in builds if builds[it].exists()]
     return max(made, key=lambda it: builds[it].stat().st_mtime_ns, default=name)
 
 
 def build_of(repository: Repository, name: str) -> Build | None:
-    """The part of a branch that the tool made, if that is still as the tool made it."""
+    """Returns the build that the branch contains, or None if it was amended, rebased or never built."""
     stored = records.read(repository.branch_records(name) / "builds.json").get("builds", ())
     builds = (Build(**fields) for fields in stored)
-    contained = ("merge-base", "--is-ancestor")
-    return next((it for it in builds if repository.succeeds(*contained, it.last, f"refs/heads/{name}")), None)
+    return next((it for it in builds if repository.is_ancestor(it.last, f"refs/heads/{name}")), None)

@@ -1,4 +1,8 @@
-"""Runs git without prompts, hooks or side effects, and keeps credentials out of what it says."""
+"""Runs git without prompts, hooks or side effects, and removes credentials from its error messages.
+
+GitPython only starts the commands. Its objects (`Commit`, `Tree`, `Diff`) cannot read a SHA-256 repository,
+give an empty diff if a file's name is not UTF-8, and list a large tree four times slower than `git ls-tree`.
+"""
 
 import os
 import re
@@ -12,7 +16,7 @@ import git
 from migrate_ddp.errors import Refusal
 from migrate_ddp.project.discovery import HOOK_VARIABLES
 
-# A user name with or without a password, which may hold any character, and a query with its tokens.
+# In a URL: `user@` or `user:password@`, where the password may hold any character, and `?token=...`.
 _CREDENTIALS = re.compile(
     r"(?<=://)(?:[^/\s:]*:(?!\d+/)\S*@|(?<!ssh://)[^/\s]*@)|(?<=\S)\?[\w-]+=[^\s']*",
 )
@@ -37,10 +41,13 @@ def run_for_bytes(
     env: Mapping[str, str] | None = None,
     as_the_user: bool = False,
 ) -> bytes:
-    """`as_the_user` lets hooks run, and lets git ask for a password if there is a terminal."""
+    """Runs `git ARGUMENTS` in `folder` and returns its output. Raises `Refusal` if it fails.
+
+    With `as_the_user`, the user's hooks run, and git may ask for a password.
+    """
     for name in HOOK_VARIABLES:
         os.environ.pop(name, None)
-    # Hooks inherit both, and with literal pathspecs one that looks for "*.py" would find nothing.
+    # Hooks would inherit these settings. With literal pathspecs, a hook's "*.py" would match nothing.
     configuration, variables = ([], {}) if as_the_user else (_CONFIGURATION, _VARIABLES)
     command = getattr(git.Git(folder)(c=configuration), arguments[0])
     with tempfile.TemporaryFile() as stream:

@@ -14,8 +14,8 @@ _MOST_COMPARISONS = 250_000
 Opcode = tuple[str, int, int, int, int]
 
 
-class _Lines(SequenceMatcher[AnyStr]):
-    """For speed, difflib passes over common lines such as blank ones. This finds them between the edits."""
+class _LineMatcher(SequenceMatcher[AnyStr]):
+    """Also matches the blank and other frequent lines between two edits, which difflib skips for speed."""
 
     a: Sequence[AnyStr]
     b: Sequence[AnyStr]
@@ -32,7 +32,8 @@ class _Lines(SequenceMatcher[AnyStr]):
 
 
 def hunks(old: Sequence[AnyStr], new: Sequence[AnyStr]) -> Iterator[Sequence[Opcode]]:
-    yield from _Lines(None, old, new).get_grouped_opcodes(_CONTEXT)
+    """Yields difflib's opcodes for each hunk of the diff."""
+    yield from _LineMatcher(None, old, new).get_grouped_opcodes(_CONTEXT)
 
 
 def unified(files: Mapping[str, bytes], changes: Mapping[str, bytes], prefix: str = "") -> bytes:

@@ -16,7 +16,10 @@ def require_gh() -> None:
 
 
 class Publisher:
-    """Refuses on creation what is sure to fail, so that nobody waits for a verification to learn of it."""
+    """Pushes a branch, and optionally opens a pull request.
+
+    The constructor checks the remote and `gh`, so that a user learns of a problem before a long verification.
+    """
 
     def __init__(self, repository: Repository, pull_request: bool, url: str | None = None) -> None:
         if pull_request:
@@ -29,11 +32,11 @@ class Publisher:
         )
 
     def share(self, report_folder: Path, rebuilt: bool = False) -> str:
-        """Share the branch of a stored report, and say where it went."""
+        """Pushes the branch of a stored report, and returns a line that says where it went."""
         report = json.loads((report_folder / "report.json").read_bytes())
         if not (branch := report["branch"]):
             return "There is no branch to push."
-        # Git overwrites only a commit that the local branch once had, so nobody else's.
+        # With these flags git overwrites only commits that the local branch once had, never a colleague's.
         force = ("--force-with-lease", "--force-if-includes") if rebuilt else ()
         only_this = ("--no-follow-tags", "--recurse-submodules=no")
         name = f"refs/heads/{branch}"
@@ -49,7 +52,8 @@ class Publisher:
         title, _, body = summary.removeprefix("# ").partition("\n\n")
         if moved := self._repository.branch_tip(branch) != report["commit"]:
             body = f"The branch has changed since this report, which is about {report['commit']}.\n\n{body}"
-        return f"Pull request: {self._propose(branch, title, body, draft=moved or report['needs_a_hand'])}"
+        url = self._open_pull_request(branch, title, body, draft=moved or report["needs_a_hand"])
+        return f"Pull request: {url}"
 
     def _choose_remote(self) -> str:
         remotes = self._repository.git("remote").splitlines()
@@ -64,7 +68,7 @@ class Publisher:
         )
         raise Refusal(f"cannot push: {self._repository.top} {cause}")
 
-    def _propose(self, branch: str, title: str, body: str, draft: bool) -> str:
+    def _open_pull_request(self, branch: str, title: str, body: str, draft: bool) -> str:
         # gh also lists the pull requests of forks that have a branch of this name.
         listed = self._gh("list", f"--head={branch}", "--state=open", "--json=url,isCrossRepository")
         if opened := [it for it in json.loads(listed) if not it["isCrossRepository"]]:

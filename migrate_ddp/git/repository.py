@@ -31,7 +31,10 @@ class TreeEntry:
 
 
 class Repository:
-    """`project` is the folder that the user named, and `top` that of its work tree."""
+    """The repository that holds the folder `project`.
+
+    `top` is the root of its work tree, and `prefix` the path from there to the project, such as "" or "src/".
+    """
 
     def __init__(self, project: Path) -> None:
         if not project.is_dir():
@@ -59,6 +62,7 @@ class Repository:
         return True
 
     def listing(self, *arguments: str) -> list[str]:
+        """Runs a git command with `-z`, and returns the fields of its output."""
         return self.git(arguments[0], "-z", *arguments[1:]).split("\0")[:-1]
 
     @cached_property
@@ -67,6 +71,7 @@ class Repository:
 
     @property
     def records(self) -> Path:
+        """The folder, inside `.git`, that holds reports and decisions."""
         return self.git_folder / "migrate-ddp"
 
     def branch_records(self, branch: str) -> Path:
@@ -76,7 +81,7 @@ class Repository:
         return self.branch_records(branch) / command
 
     def commit_of(self, revision: str) -> str:
-        """A name means the branch, as for `git switch`, also if a tag has the same."""
+        """Resolves a revision. As in `git switch`, a branch wins over a tag of the same name."""
         if revision != "HEAD" and (tip := self.branch_tip(revision)):
             return tip
         try:
@@ -85,13 +90,21 @@ class Repository:
             cause = "has no commits yet" if revision == "HEAD" else f"has no branch or commit {revision!r}"
             raise Refusal(f"{self.top} {cause}") from error
 
+    def commits(self, base: str, tip: str) -> list[str]:
+        """Lists the commits of `base..tip`, the oldest first."""
+        return self.git("rev-list", "--reverse", f"{base}..{tip}").split()
+
+    def is_ancestor(self, commit: str, of: str) -> bool:
+        return self.succeeds("merge-base", "--is-ancestor", commit, of)
+
     def tree(self, commit: str, paths: Collection[str] = ()) -> dict[str, TreeEntry]:
-        """All of a commit's files, or those of `paths` that it has."""
+        """Lists a commit's files by path. With `paths`, it may leave out all the others."""
         few = paths if len(paths) <= _MOST_PATH_ARGUMENTS else ()
         rows = (row.split("\t", 1) for row in self.listing("ls-tree", "-r", commit, "--", *few))
         return {path: TreeEntry(*details.split()[::2]) for details, path in rows}
 
     def blobs(self, shas: Iterable[str]) -> dict[str, bytes]:
+        """Reads the contents of many blobs with one git process."""
         request = "".join(f"{sha}\n" for sha in set(shas))
         answer = io.BytesIO(run_for_bytes(self.top, "cat-file", "--batch", stdin=request.encode()))
         contents = {}
@@ -103,7 +116,7 @@ class Repository:
         return contents
 
     def sources(self, commit: str) -> Sources:
-        """The project's files as committed."""
+        """Reads the project's source files from a commit."""
         entries = {
             path.removeprefix(self.prefix): entry
             for path, entry in self.tree(commit).items()
@@ -117,7 +130,7 @@ class Repository:
         return Sources(self.project, without_other_files(files))
 
     def differences(self, old: str, new: str) -> dict[str, tuple[str | None, str | None]]:
-        """For each of the project's files that differs, its blob on either side."""
+        """Maps each changed file of the project to its old and new blob, or None where absent."""
         rows = self.listing("diff-tree", "-r", "--no-renames", f"--relative={self.prefix}", old, new)
         found = {}
         for details, path in zip(rows[::2], rows[1::2], strict=True):
@@ -129,12 +142,12 @@ class Repository:
         return found
 
     def changed_files(self, base: str, commit: str) -> list[str]:
-        """The project's files that `commit` adds or changes."""
+        """Lists the project's files that `commit` adds or changes."""
         options = ("-r", "--name-only", "--diff-filter=d", f"--relative={self.prefix}")
         return self.listing("diff-tree", *options, base, commit)
 
     def uncommitted(self) -> list[str]:
-        """The project's files that differ from HEAD, and its source files that git does not track."""
+        """Lists the project's modified files and its untracked source files."""
         rows = self.listing("status", "--porcelain", "--no-renames", "-uall", "--", self.prefix or ".")
         untracked = source_paths([row[3:] for row in rows if row.startswith("??")])
         untracked = [path for path in untracked if "." in os.path.basename(path)]
@@ -142,7 +155,7 @@ class Repository:
         return [path.removeprefix(self.prefix) for path in (*changed, *untracked)]
 
     def branches(self) -> dict[str, str]:
-        """The tip of each branch."""
+        """Maps each branch to its tip."""
         rows = self.git("for-each-ref", "--format=%(refname:lstrip=2) %(objectname)", "refs/heads")
         return dict(row.split(" ") for row in rows.splitlines())
 
@@ -150,6 +163,7 @@ class Repository:
         return self.branches().get(name)
 
     def branch_in_the_way(self, name: str) -> str | None:
+        """Returns the branch that blocks `name`. Git cannot have both "a" and "a/b"."""
         clashes = (
             it for it in self.branches() if f"{it}/".startswith(f"{name}/") or name.startswith(f"{it}/")
         )
@@ -176,12 +190,12 @@ class Repository:
         return [Repository(Path(folder))] if os.path.isdir(folder) else []
 
     def switch_files(self, old: str, new: str) -> None:
-        """Update the work tree and the index as `git switch` would, refusing to overwrite anything."""
+        """Updates the work tree and the index as `git switch` would. Local changes are never overwritten."""
         self.succeeds("update-index", "--refresh")
         self.git("read-tree", "-m", "-u", old, new)
 
     def commit(self, parent: str, changes: Mapping[str, bytes], message: str) -> str:
-        """A commit that belongs to no branch yet, built in an index of its own."""
+        """Creates a commit on no branch. It uses a temporary index, so the user's is untouched."""
         existing = self.tree(parent, [self.prefix + name for name in changes])
         rows = []
         for name, content in changes.items():
@@ -199,8 +213,8 @@ class Repository:
     def reworded(self, commit: str, message: str) -> str:
         return self._commit_tree(f"{commit}^{{tree}}", f"{commit}^", message)
 
-    def replayed(self, commit: str, onto: str) -> str:
-        """A cherry-pick that needs no work tree. Refuses on a conflict."""
+    def cherry_pick(self, commit: str, onto: str) -> str:
+        """Cherry-picks without a work tree, and returns the new commit. Refuses on a conflict."""
         patch = run(self.top, "diff-tree", "--patch", "--binary", "--full-index", f"{commit}^", commit)
         with _temporary_index() as index:
             self.git("read-tree", onto, env=index)
@@ -215,7 +229,7 @@ class Repository:
         return self._commit_tree(tree, onto, message, **variables)
 
     def move_branch(self, name: str, old: str, new: str) -> None:
-        """Refuses unless the branch is at `old`, or is absent if that is empty."""
+        """Moves a branch from `old` to `new`, atomically. An empty `old` creates the branch."""
         self.git(
             "update-ref",
             "--create-reflog",
@@ -228,7 +242,7 @@ class Repository:
         )
 
     def export(self, commit: str, folder: Path) -> None:
-        """Check `commit` out as a repository of its own, which borrows this one's objects."""
+        """Checks `commit` out into a new repository, which shares this one's objects (git alternates)."""
         folder.mkdir(parents=True)
         run(folder, "init", "--template=", f"--object-format={'sha1' if len(commit) == 40 else 'sha256'}")
         own = folder / ".git"
@@ -239,7 +253,7 @@ class Repository:
         tags = self.git("for-each-ref", "--format=create %(refname) %(objectname)", "refs/tags")
         updates = [*tags.splitlines(), f"update HEAD {commit}", ""]
         run(folder, "update-ref", "--no-deref", "--stdin", stdin=os.fsencode("\n".join(updates)))
-        # Run from the user's repository, whose filters (LFS, line ends) decide what the files hold.
+        # The checkout uses the user's GIT_DIR, so that their filters (LFS, line ends) apply.
         place = {"GIT_DIR": self.git("rev-parse", "--absolute-git-dir"), "GIT_WORK_TREE": str(folder)}
         place["GIT_INDEX_FILE"] = str(own / "index")
         run(folder, "read-tree", "--no-recurse-submodules", commit, env=place)
@@ -251,13 +265,13 @@ class Repository:
 
     @cached_property
     def _identity(self) -> dict[str, str]:
-        """The tool signs for itself where git does not know who the user is."""
+        """Variables that name migrate-ddp as author and committer, if git has no identity for the user."""
         variables: dict[str, str] = {}
         for role in ("AUTHOR", "COMMITTER"):
             try:
                 self.git("var", f"GIT_{role}_IDENT")
             except Refusal:
-                variables |= _signing_as(role)
+                variables |= _our_identity(role)
         return variables
 
 
@@ -266,13 +280,13 @@ def is_url(target: str) -> bool:
 
 
 def name_in(url: str) -> str:
-    """The name that `git clone` would choose for the folder."""
+    """Returns the folder name that `git clone` would choose."""
     path = without_credentials(url).rstrip("/").removesuffix("/.git")
     return re.split("[/:]", path)[-1].removesuffix(".git")
 
 
 def clone(url: str) -> Path:
-    """Clone into the current folder."""
+    """Clones into the current folder, and returns the clone."""
     folder = Path(name_in(url)).absolute()
     if folder.exists():
         raise Refusal(f"{folder} exists already. Name that folder instead of the URL, or move it away.")
@@ -281,15 +295,20 @@ def clone(url: str) -> Path:
 
 
 def initialise(folder: Path, message: str) -> None:
-    """Make a folder a repository, with all that it holds as the first commit."""
+    """Runs `git init` in a folder, and commits all its files."""
     run(folder, "init")
     run(folder, "add", "--force", ".")
     run(
-        folder, "commit", "--no-gpg-sign", "-m", message, env=_signing_as("AUTHOR") | _signing_as("COMMITTER")
+        folder,
+        "commit",
+        "--no-gpg-sign",
+        "-m",
+        message,
+        env=_our_identity("AUTHOR") | _our_identity("COMMITTER"),
     )
 
 
-def _signing_as(role: str) -> dict[str, str]:
+def _our_identity(role: str) -> dict[str, str]:
     return {f"GIT_{role}_NAME": "migrate-ddp", f"GIT_{role}_EMAIL": "migrate-ddp@localhost"}
 
 

@@ -1,4 +1,4 @@
-"""What a person accepted and dropped in `review`. Every later migration of the project honours it."""
+"""Stores what the user accepted and dropped in `review`, for every later migration of the project."""
 
 from dataclasses import replace
 
@@ -14,15 +14,16 @@ class Decisions:
         self._file = repository.records / ".decisions.json"
         self._project = repository.prefix or "."
         self.accepted: dict[str, bool] = records.read(self._file).get(self._project, {})
-        """By the keys of proposals."""
+        """Maps each of `Proposal.keys` to True (accepted) or False (dropped)."""
         self._dropped: set[Finding] = set()
 
     def about(self, proposal: Proposal) -> bool | None:
-        """A proposal that has grown since it was accepted is undecided. One that was dropped stays so."""
+        """Returns False if any part of the proposal was dropped, True if all were accepted, else None."""
         known = {self.accepted.get(key) for key in proposal.keys}
         return False if False in known else True if known == {True} else None
 
     def choose(self, proposal: Proposal) -> bool:
+        """Whether to apply a proposal: the user's decision, or else its default."""
         decision = self.about(proposal)
         if decision is False:
             self._dropped.update(proposal.findings)
@@ -33,7 +34,7 @@ class Decisions:
         records.write(self._file, records.read(self._file) | {self._project: self.accepted})
 
     def noted_in(self, rewrite: Rewrite) -> Rewrite:
-        """Say why a finding that has a fix is still there."""
+        """Adds "Dropped in review" to the findings whose fix the user dropped."""
         remaining = (
             replace(finding, message=f"{finding.message} (Dropped in review.)")
             if finding in self._dropped

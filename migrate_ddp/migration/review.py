@@ -27,7 +27,7 @@ from migrate_ddp.wording import count, place
 _HELP = """\
 y - accept this change
 n - drop it
-a - accept it, and the later ones of this rule that are as safe
+a - accept it, and the later ones of this rule (unsafe ones only if this one is unsafe)
 d - drop it, and the later ones of this rule
 e - explain the rule
 q - ask no more, and build the branch; the rest keep their earlier decision or their default
@@ -37,7 +37,10 @@ _STYLES = {"+": "green", "-": "red", "@": "cyan"}
 
 
 def review(job: pipeline.Job, given: set[str], verify: bool) -> Report:
-    """`given` names the options on the command line. The others are those that built the branch."""
+    """Asks about each change, then builds or rebuilds the branch.
+
+    `given` names the options on the command line. A rebuild takes the other options from the earlier run.
+    """
     repository, name = job.repository, job.settings.branch
     destination: NewBranch
     if name in repository.branches():
@@ -61,7 +64,7 @@ def _with_options(job: pipeline.Job, options: dict[str, Any]) -> pipeline.Job:
 
 
 class _Questions(Decisions):
-    """The rewrite asks as it goes, so a change that only follows from a dropped one is never shown."""
+    """Asks while the rewrite runs, so a change that depends on a dropped one is never shown."""
 
     def __init__(self, repository: Repository, console: Console) -> None:
         super().__init__(repository)

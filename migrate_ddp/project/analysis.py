@@ -20,7 +20,7 @@ _LFS_POINTER = b"version https://git-lfs."
 def check(sources: Sources, settings: Settings, interpreter: Interpreter) -> Analysis:
     with garbage_collection.postponed(_size(sources)):
         result = engine.check(sources.files, _options(sources, settings, interpreter))
-    return _completed(result, sources)
+    return _with_read_problems(result, sources)
 
 
 def rewrite(
@@ -29,15 +29,15 @@ def rewrite(
     options = _options(sources, settings, interpreter)
     with garbage_collection.postponed(_size(sources)):
         result = engine.rewrite(sources.files, options, choose)
-    return _completed(result, sources)
+    return _with_read_problems(result, sources)
 
 
 def _size(sources: Sources) -> int:
     return sum(len(content) for path, content in sources.files.items() if path.endswith(".py"))
 
 
-def _completed(result: Result, sources: Sources) -> Result:
-    """A pointer to Git LFS does not parse, but that is not the cause."""
+def _with_read_problems(result: Result, sources: Sources) -> Result:
+    """Adds the errors from reading the files, and reports a Git LFS pointer as such, not as bad syntax."""
     cause = "skipped: it is stored in Git LFS, and only its pointer was read"
     pointers = [it for it in result.notes if sources.files.get(it.path, b"").startswith(_LFS_POINTER)]
     problems = sources.problems + result.problems + tuple([Problem(it.path, 0, cause) for it in pointers])

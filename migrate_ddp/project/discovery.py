@@ -15,12 +15,12 @@ from codemods.results import Problem
 from migrate_ddp.errors import Refusal
 
 HOOK_VARIABLES = ("GIT_DIR", "GIT_COMMON_DIR", "GIT_INDEX_FILE", "GIT_WORK_TREE")
-"""Inherited from a hook or `git rebase --exec`, these aim git at the wrong folder."""
+"""Set inside a git hook or `git rebase --exec`. Left in place, they point git at the wrong repository."""
 
 _PROJECT_MARKERS = (".git", "pyproject.toml", "setup.py", "setup.cfg")
 _ENVIRONMENT_MARKERS = ("pyvenv.cfg", "conda-meta")
 _IN_ENVIRONMENT = re.compile(f"(.*/)({'|'.join(map(re.escape, _ENVIRONMENT_MARKERS))})(/|$)")
-_COMMAND = re.compile(r"((.*/)?(bin|scripts|tools)/)?[^./]+")
+_SCRIPT_WITHOUT_SUFFIX = re.compile(r"((.*/)?(bin|scripts|tools)/)?[^./]+")
 _TOOL_FOLDERS = frozenset(
     {".eggs", ".git", ".hg", ".ipynb_checkpoints", ".mypy_cache", ".nox", ".pytest_cache", ".ruff_cache"}
     | {".tox", "__pycache__", "dist-packages", "node_modules", "site-packages"}
@@ -34,12 +34,12 @@ class Sources:
     root: Path
     files: dict[str, bytes]
     named: frozenset[str] | None = None
-    """The files that the user asked about, unless that is all of them."""
+    """The files named on the command line, or None if a folder was named."""
     problems: tuple[Problem, ...] = ()
 
 
 def read_projects(paths: Sequence[Path]) -> Iterator[Sources]:
-    """One project for each folder, and one for each group of files that belong together."""
+    """Reads each folder as one project. A file is read together with the project that holds it."""
     projects: dict[Path, set[str] | None] = {}
     for path in paths:
         real = path.resolve()
@@ -61,7 +61,7 @@ def read_projects(paths: Sequence[Path]) -> Iterator[Sources]:
 
 
 def require_disjoint(projects: Sequence[Sources]) -> None:
-    """Two projects that share a file would each rewrite it in their own way."""
+    """Refuses projects that share a file, since each would rewrite it differently."""
     owners: dict[Path, Path] = {}
     for sources in projects:
         for path in sources.named or sources.files:
@@ -74,30 +74,30 @@ def work_tree_top(folder: Path) -> Path | None:
 
 
 def is_tool_folder(folder: Path) -> bool:
-    """Whether this is a cache or an environment, which holds nothing of the user's own."""
+    """Whether `folder` is a cache or a Python environment, and so holds none of the user's code."""
     return folder.name in _TOOL_FOLDERS or any(os.path.exists(folder / name) for name in _ENVIRONMENT_MARKERS)
 
 
 def source_paths(paths: Collection[str]) -> list[str]:
-    """The paths in a listing that the codemods read: the right suffix, and outside any environment."""
+    """Keeps the paths that may be source files, outside caches and Python environments."""
     environments = tuple({match[1] for match in map(_IN_ENVIRONMENT.match, paths) if match})
     return sorted(
         path
         for path in paths
-        if (path.endswith(SUFFIXES) or _COMMAND.fullmatch(path))
+        if (path.endswith(SUFFIXES) or _SCRIPT_WITHOUT_SUFFIX.fullmatch(path))
         and not path.startswith(environments)
         and _TOOL_FOLDERS.isdisjoint(path.split("/"))
     )
 
 
 def without_other_files(files: dict[str, bytes]) -> dict[str, bytes]:
-    """Of the files without a suffix, keeps those that start Python."""
+    """Drops the files that have neither a known suffix nor a Python shebang line."""
     is_python = re.compile(rb"#!.*python").match
     return {path: content for path, content in files.items() if path.endswith(SUFFIXES) or is_python(content)}
 
 
 def read_limit(path: str) -> int:
-    """Enough bytes for the codemods to see that a file is too large, without loading all of it."""
+    """How many bytes to read: one more than the codemods accept, so that they notice a larger file."""
     return (MAX_NOTEBOOK_BYTES if path.endswith(".ipynb") else MAX_SOURCE_BYTES) + 1
 
 
@@ -125,14 +125,18 @@ def _read(root: Path, named: set[str] | None) -> Sources:
         except OSError as error:
             problems.append(Problem(path, 0, f"cannot be read: {error.strerror}"))
     files = without_other_files(files)
-    problems = [it for it in problems if not _COMMAND.fullmatch(it.path) or os.path.isdir(root / it.path)]
+    problems = [
+        it
+        for it in problems
+        if not _SCRIPT_WITHOUT_SUFFIX.fullmatch(it.path) or os.path.isdir(root / it.path)
+    ]
     if named is None:
         return Sources(root, files, None, tuple(problems))
     return Sources(root, files, frozenset(named), tuple(item for item in problems if item.path in named))
 
 
 def _listed_by_git(root: Path) -> set[str]:
-    """Tracked files and those that are not ignored; none in a folder that git does not look after."""
+    """Lists the tracked and the unignored files. Empty outside a git repository."""
     if not work_tree_top(root) or not shutil.which("git"):
         return set()
     # Plain git, because importing GitPython takes longer than checking a small project.

@@ -1,20 +1,24 @@
-"""Keeps Python's garbage collector away from syntax trees, which it takes as long to free as to parse."""
+"""Pauses Python's garbage collector during the analysis.
+
+Syntax trees are millions of long-lived objects, and scanning them again and again adds about half to the
+CPU time.
+"""
 
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 _LIMIT_BYTES = 10_000_000
-"""Of source code. Its trees take about 350 MB."""
+"""How much source code is analysed between two collections. Its syntax trees take about 350 MB."""
 
 _uncollected = 0
 
 
 @contextmanager
 def postponed(source_bytes: int) -> Iterator[None]:
-    """Nothing is collected in the block, and what it leaves only once enough has piled up.
+    """Disables the collector in the block, and hides the block's objects from later collections.
 
-    Most commands end before that.
+    They are freed once `_LIMIT_BYTES` of source have been analysed. Most commands end before that.
     """
     global _uncollected
     if _uncollected and _uncollected + source_bytes > _LIMIT_BYTES:

@@ -31,7 +31,7 @@ class Interpreter:
 
 
 def choose(python: str | None) -> Interpreter:
-    """`python` if given, else the active environment's, else the one that runs this tool."""
+    """Returns `python` if given, else the active venv's or conda's interpreter, else this one."""
     executable = _named(python) if python else _active() or sys.executable
     command = [executable, "-I", "-S", "-c", _LIST_LIBRARIES]
     answer = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)

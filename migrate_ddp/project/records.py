@@ -10,7 +10,7 @@ VERSION = 1
 
 
 def read(file: Path) -> dict[str, Any]:
-    """Empty if there is no such file."""
+    """Returns an empty record if the file does not exist."""
     if not file.exists():
         return {}
     try:
@@ -23,8 +23,8 @@ def read(file: Path) -> dict[str, Any]:
 
 
 def write(file: Path, record: dict[str, Any]) -> None:
-    """A run that is killed leaves the old record or the new one."""
+    """Writes atomically, so a run that is killed leaves the old record or the new one."""
     file.parent.mkdir(parents=True, exist_ok=True)
-    spare = file.with_suffix(".partial")
-    spare.write_text(json.dumps({"version": VERSION} | record, indent=2) + "\n")
-    spare.replace(file)
+    temporary = file.with_suffix(".partial")
+    temporary.write_text(json.dumps({"version": VERSION} | record, indent=2) + "\n")
+    temporary.replace(file)

@@ -1,4 +1,4 @@
-"""Temporary folders that go even if this process is killed."""
+"""Temporary folders that are removed even if this process is killed."""
 
 import subprocess
 import tempfile
@@ -7,20 +7,21 @@ from contextlib import contextmanager
 from pathlib import Path
 
 _REMOVE = 'chmod -R u+rwX "$1"; rm -rf "$1"'
-# The pipe closes without a line only if this process dies. The pause lets the project's processes end first.
-_JANITOR = f"read -r line || sleep 1; {_REMOVE}"
+# A shell waits for a line from us. If we die instead, it gives our child processes a second to end.
+_WAIT_AND_REMOVE = f"read -r line || sleep 1; {_REMOVE}"
 
 
 def remove(path: Path) -> None:
-    """Also what a run has made read-only. Links are not followed."""
+    """Like `rm -rf`, but also removes read-only folders. Links are not followed."""
     subprocess.run(["/bin/sh", "-c", _REMOVE, "sh", path], stderr=subprocess.DEVNULL)
 
 
 @contextmanager
 def folder(parent: Path | None = None) -> Iterator[Path]:
+    """Yields a new temporary folder."""
     path = Path(tempfile.mkdtemp(prefix="migrate-ddp-", dir=parent)).resolve()
-    janitor = subprocess.Popen(
-        ["/bin/sh", "-c", _JANITOR, "sh", path],
+    cleaner = subprocess.Popen(
+        ["/bin/sh", "-c", _WAIT_AND_REMOVE, "sh", path],
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
@@ -29,4 +30,4 @@ def folder(parent: Path | None = None) -> Iterator[Path]:
     try:
         yield path
     finally:
-        janitor.communicate(b"\n")
+        cleaner.communicate(b"\n")

@@ -12,21 +12,20 @@ from migrate_ddp.errors import Refusal
 
 
 def apply(read: Mapping[Path, bytes], changes: Mapping[Path, bytes]) -> None:
-    """Replace the files that were `read` with their `changes`, and add the new ones."""
+    """Writes `changes`. Refuses if a file no longer holds what was `read` from it."""
     try:
-        with ExitStack() as spare_files, ExitStack() as undo:
-            # Everything that takes space is written first, so going ahead or back needs only renames.
+        with ExitStack() as cleanup, ExitStack() as undo:
+            # New contents and backups are written first, so that a full disk cannot stop us halfway.
             staged, backups = {}, {}
-            # Only SIGKILL or a power cut can stop the renames halfway. With the support file first, every
-            # file that was replaced by then can still be imported.
+            # The support file goes first: if SIGKILL stops the renames, the files that import it work.
             for path, content in sorted(changes.items(), key=lambda item: item[0].name != SUPPORT_FILE):
                 _require_as_read(path, read.get(path))
-                staged[path] = _write_beside(path, content, spare_files)
+                staged[path] = _write_beside(path, content, cleanup)
                 if path in read:
-                    backups[path] = _write_beside(path, read[path], spare_files)
-            for path, spare in staged.items():
-                undo.callback(_restore, path, spare, backups.get(path))
-                os.replace(spare, path)
+                    backups[path] = _write_beside(path, read[path], cleanup)
+            for path, temporary in staged.items():
+                undo.callback(_restore, path, temporary, backups.get(path))
+                os.replace(temporary, path)
             undo.pop_all()
     except OSError as error:
         raise Refusal(f"cannot write {path}: {error.strerror}. No file was changed.") from error
@@ -44,25 +43,25 @@ def _require_as_read(file: Path, content: bytes | None) -> None:
     raise Refusal(f"{file} {cause}. No file was changed.")
 
 
-def _write_beside(file: Path, content: bytes, spare_files: ExitStack) -> Path:
-    spare = file.with_name(f".migrate-ddp-{secrets.token_hex(8)}")
-    spare_files.callback(spare.unlink, missing_ok=True)
-    with spare.open("xb") as stream:
+def _write_beside(file: Path, content: bytes, cleanup: ExitStack) -> Path:
+    temporary = file.with_name(f".migrate-ddp-{secrets.token_hex(8)}")
+    cleanup.callback(temporary.unlink, missing_ok=True)
+    with temporary.open("xb") as stream:
         if file.exists():
-            _copy_owner(file, spare)
-            shutil.copymode(file, spare)
+            _copy_owner(file, temporary)
+            shutil.copymode(file, temporary)
         stream.write(content)
         stream.flush()
         os.fsync(stream.fileno())
-    return spare
+    return temporary
 
 
-def _copy_owner(file: Path, spare: Path) -> None:
-    """In a container, `fix` often runs as root on a user's files."""
+def _copy_owner(file: Path, temporary: Path) -> None:
+    """Keeps the file's owner, since in a container `fix` often runs as root on a user's files."""
     if hasattr(os, "chown"):
         for owner in (-1, file.stat().st_uid):  # anyone in the group may set the group
             with suppress(OSError):
-                os.chown(spare, owner, file.stat().st_gid)
+                os.chown(temporary, owner, file.stat().st_gid)
 
 
 def _restore(file: Path, staged: Path, backup: Path | None) -> None:

@@ -1,4 +1,4 @@
-"""What there is where the runs take place: torch, pytest, real GPUs, and a way to confine a run."""
+"""Finds out what the machine for the runs offers: torch, pytest, real GPUs, and a way to confine a run."""
 
 import json
 import os
@@ -34,7 +34,7 @@ if spec and spec.submodule_search_locations and spec.origin:
 with open("equipment.json", "w") as file:
     json.dump(found, file)
 """
-# A method counts only if a write to the run's own folder works, and one beside it does not arrive.
+# A method of protection works if a write inside the run's folder succeeds, and one outside has no effect.
 _TRIAL = ["/bin/sh", "-c", "(echo spoilt > outside) 2> /dev/null; echo fine > trial/inside"]
 _ONE_TASK = '[ "${SLURM_STEP_NUM_TASKS:-1}" = 1 ] || exec touch several-tasks'
 _PROBE_SECONDS = 300
@@ -48,14 +48,14 @@ class Equipment:
     protection: Method | None = None
     why_unprotected: str = ""
     has_layer: bool = False
-    """Whether a run can write to the checkout's files, into a layer that can be read afterwards."""
+    """Whether writes to the checkout go to an overlay, where they can be read after the run."""
     error: str = ""
 
 
 def probe(
     interpreter: Interpreter, folder: Path, launcher: str = "", checkout: Path | None = None
 ) -> Equipment:
-    """Protection is tried only if there is a `checkout` to protect."""
+    """Runs a script through the launcher to inspect the machine. Tests protection if given a `checkout`."""
     python, own = interpreter.executable, folder / "trial"
     (folder / "outside").touch()
     trials = [

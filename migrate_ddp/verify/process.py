@@ -1,5 +1,6 @@
 """Runs a shell command under a time limit."""
 
+import json
 import os
 import shlex
 import subprocess
@@ -9,10 +10,11 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 _SUPERVISOR = Path(__file__).with_name("supervisor.py")
-# With these a converted script would start ranks of its own, or take itself for one of several copies.
-_OF_THE_CALLER = ("DDP_VISIBLE_DEVICES", "SLURM_STEP_NUM_TASKS")
+# If inherited, these make a converted script start its own ranks, or act as one of several SLURM tasks.
+_NOT_INHERITED = ("DDP_VISIBLE_DEVICES", "SLURM_STEP_NUM_TASKS")
 
 
 @dataclass(frozen=True)
@@ -25,14 +27,14 @@ class Exit:
 
 @dataclass(frozen=True)
 class Script:
-    """A run as one file, which a launcher can carry to another node."""
+    """A run, written as a shell script so that a launcher such as `srun` can start it on another node."""
 
     path: Path
     launcher: str
 
     @property
     def started(self) -> Path:
-        """Appears when the script begins, so that a wait in the scheduler's queue is not held against it."""
+        """A file that the script creates first. The time limit starts then, not while the job is queued."""
         return self.path.with_suffix(".started")
 
     def write(self, lines: Iterable[str]) -> None:
@@ -46,15 +48,20 @@ class Script:
         every_second: Callable[[], None] = lambda: None,
     ) -> Exit:
         command = f"{self.launcher} /bin/sh {shlex.quote(str(self.path))}"
-        own = {name: value for name, value in variables.items() if name not in _OF_THE_CALLER}
+        own = {name: value for name, value in variables.items() if name not in _NOT_INHERITED}
         if self.launcher:  # or srun may spread the GPUs over two nodes, and start the script on both
             own["SLURM_NTASKS"] = "1"
         return run(command, Path(), own, log, timeout, every_second, lambda: is_listed(self.started))
 
 
 def is_listed(file: Path) -> bool:
-    """For a file that another node makes. NFS remembers that a name was missing until its folder is read."""
+    """Like `exists`, for a file from another node. NFS caches a missing name until its folder is listed."""
     return file.name in os.listdir(file.parent)
+
+
+def json_lines(data: bytes) -> list[Any]:
+    """Parses one JSON value per line. A last line that a killed process left unfinished is dropped."""
+    return [json.loads(line) for line in data.split(b"\n")[:-1]]
 
 
 def run(
@@ -66,8 +73,8 @@ def run(
     every_second: Callable[[], None] = lambda: None,
     has_begun: Callable[[], bool] = lambda: True,
 ) -> Exit:
-    """On return, and if this process dies, everything that the command started has been ended."""
-    # The supervisor is ours, and must not load what PYTHONPATH holds for the user's interpreter.
+    """Runs `command`, with its output in `log`. None of its processes outlives this call, or this process."""
+    # The supervisor runs in our interpreter, so only the command gets the run's PYTHONPATH.
     script = f"export PYTHONPATH={shlex.quote(variables.get('PYTHONPATH', ''))}\n{command}"
     own_path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path if entry)
     start, status = time.monotonic(), None

@@ -1,4 +1,4 @@
-"""How the kernel keeps a run from the user's files and from the network."""
+"""Builds the command prefix that keeps a run from the user's files and from the network."""
 
 import json
 from collections.abc import Iterable
@@ -9,7 +9,7 @@ from migrate_ddp import injected
 
 Method = Literal["namespaces", "landlock"]
 METHODS: tuple[Method, ...] = ("namespaces", "landlock")
-"""The better one first. With `namespaces` a write lands in a private layer; with `landlock` it fails."""
+"""In order of preference. With `namespaces` a write goes to an overlay; with `landlock` it fails."""
 
 _LAUNCH = """import json, sys
 sys.path.append(sys.argv[1])
@@ -18,16 +18,16 @@ main(json.loads(sys.argv[2]), sys.argv[3:])"""
 
 
 def layer_in(own: Path) -> Path:
-    """Holds what a run wrote outside `own`, each file under its full path."""
+    """The overlay's upper folder. It holds what a run wrote outside `own`, each file under its full path."""
     return own / "layer" / "files"
 
 
 def confined(
     python: Path, method: Method, own: Path, places: Iterable[Path], network: bool, report: bool = False
 ) -> list[str]:
-    """The words in front of a command that may change nothing but the folder `own`.
+    """Returns a command prefix under which a command can change only the folder `own`.
 
-    With `report`, its first line of output lists those of `places` whose writes land in `layer_in(own)`.
+    With `report`, the first line of output lists those of `places` whose writes go to `layer_in(own)`.
     """
     layer_in(own).mkdir(parents=True, exist_ok=True)
     request = {"method": method, "own": str(own), "layer": str(layer_in(own))}

@@ -6,7 +6,7 @@ from migrate_ddp.git.repository import Repository
 
 
 def rules_behind(repository: Repository, base: str, commit: str) -> dict[str, Rule]:
-    """The oldest commit first. Those that a person made are left out."""
+    """Maps each commit to the rule in its trailer, the oldest first. The user's commits have none."""
     form = "--format=%H %(trailers:key=Migrate-DDP-Rule,valueonly,separator=%x20)"
     rows = repository.git("log", "--reverse", "--no-show-signature", form, f"{base}..{commit}").splitlines()
     pairs = (row.partition(" ")[::2] for row in rows)

@@ -25,7 +25,7 @@ def supervise(command: list[str]) -> int:
         pass
     status = child.returncode
     descendants = psutil.Process().children(recursive=True)
-    if status is None:  # srun and its like cancel their job only if they are given the time
+    if status is None:  # SIGTERM first, so that a launcher such as srun can cancel its job
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(child.pid, signal.SIGTERM)
         psutil.wait_procs(descendants, timeout=2)
@@ -36,7 +36,7 @@ def supervise(command: list[str]) -> int:
             with suppress(psutil.Error):
                 process.kill()
         gone, _ = psutil.wait_procs(descendants, timeout=5)
-        # Look again, for those that were started meanwhile, unless the rest cannot be killed.
+        # Repeat for processes that were started meanwhile. Give up if none could be killed.
         descendants = psutil.Process().children(recursive=True) if gone else []
     return 1 if status is None else status if status >= 0 else 128 - status
 

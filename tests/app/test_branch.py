@@ -143,6 +143,21 @@ def test_git_states(project, state):
     assert git(folder, "diff", "--raw", "HEAD", "migrate-ddp").startswith(":100755 100755 ")
 
 
+def test_a_sha256_repository(project):
+    git(project, "init", "--object-format=sha256", "--initial-branch=main")
+    _, report = report_of("migrate", commit(project, {"loss.py": BROKEN}), "--test", "git diff --quiet")
+    assert (len(report["commit"]), report["verification"]["tests"][0]["after"]) == (64, "passed")
+    assert git(project, "show", "migrate-ddp:loss.py") == FIXED.strip()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
+def test_file_names_that_git_quotes_or_that_are_not_utf8(project):
+    names = [os.fsdecode(b"l\xe4tin.py"), "new\nline.py", "back\\slash.py", 'a"quote.py', ":colon.py"]
+    assert cli("migrate", commit(project, dict.fromkeys(names, BROKEN)), "--no-verify").exit_code == 0
+    git(project, "switch", "migrate-ddp")
+    assert {name: (project / name).read_text() for name in names} == dict.fromkeys(names, FIXED)
+
+
 @pytest.mark.skipif(not shutil.which("git-lfs"), reason="Git LFS is not installed")
 def test_lfs_data_reaches_the_tests_and_a_source_in_lfs_is_named(project):
     git(commit(project, {}), "lfs", "install", "--local")

@@ -133,7 +133,7 @@ EXPECTED = {
     "Unfilled": ("passed", "passed", "passed", "same outputs"),
     "Holder": ("passed", "passed", "passed", "DataParallel that it holds"),
     "Gathering": ("not verified", "passed", "failed", "needs several ranks"),
-    "NaNOnAReplica": ("failed", "passed", "failed", "output 0 differs from that on one device"),
+    "NaNOnAReplica": ("failed", "passed", "failed", "output 0 differs between a replica and one device"),
     "NeverFinite": ("partly verified", "passed", "passed", "not finite"),
     "Opaque": ("partly verified", "passed", "passed", "returns no tensor"),
     "Unregistered": ("failed", "passed", "passed", "output 0 has changed"),  # its unsafe fix was not applied

@@ -1,1 +1,1 @@
-"""Has the Linux kernel keep a command from changing the user's files and from reaching the network."""
+"""Uses the Linux kernel to keep a command from changing the user's files and from reaching the network."""

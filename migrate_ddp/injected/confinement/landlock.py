@@ -1,4 +1,4 @@
-"""Landlock, with which any process can give up rights for good, also in a container."""
+"""Restricts this process with Landlock, which needs no privileges and also works in a container."""
 
 from __future__ import annotations
 
@@ -19,17 +19,17 @@ def _version() -> int:
 
 
 def restrict_writes(own: Sequence[str], network: bool) -> None:
-    """From now on this process can make, change and remove files in `own` alone."""
+    """Lets this process and its children create, change and remove files only in the folders `own`."""
     version = _version()
     writing = _WRITE_FILE | _TRUNCATE * (version >= 3)
     everything = writing | _MAKE_AND_REMOVE | _MOVE * (version >= 2)
     scopes = (_SIGNALS | _ABSTRACT_SOCKETS * (not network)) * (version >= 6)
-    # GPUs are devices, and CUDA names its threads through /proc.
+    # CUDA writes to /dev/nvidia*, and to /proc to name its threads.
     _restrict(everything, scopes, {"/dev": writing, "/proc": writing, **dict.fromkeys(own, everything)})
 
 
 def restrict_signals() -> None:
-    """Where the kernel can, keeps a `pkill python` from the user's other programs."""
+    """Blocks signals to processes outside the run, as from `pkill python`, if the kernel supports it."""
     with suppress(OSError):
         if _version() >= 6:
             _restrict(0, _SIGNALS, {})

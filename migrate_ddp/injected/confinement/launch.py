@@ -1,4 +1,4 @@
-"""Starts a command under one of the two methods. If that cannot be set up, the command does not run."""
+"""Starts a command in namespaces or under Landlock. If that cannot be set up, the command does not run."""
 
 from __future__ import annotations
 
@@ -17,13 +17,13 @@ from .libc import call
 from .policy import SHARED_MEMORY, Policy
 
 _PR_SET_CHILD_SUBREAPER = 36
-# A loader's workers put sockets into the temporary folder, and a socket's path has 107 bytes at most.
+# DataLoader workers create sockets in TMPDIR, and a socket's path is limited to 107 bytes.
 _LONGEST_TEMPORARY_PATH = 56
 _CACHES = ("MPLCONFIGDIR", "NUMBA_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "TRITON_CACHE_DIR")
 
 
 def main(request: dict[str, Any], command: list[str]) -> None:
-    """`request` is what `migrate_ddp.verify.protection` asks for."""
+    """Runs `command`. `request` comes from `migrate_ddp.verify.protection.confined`."""
     try:
         if request["method"] == "namespaces":
             _in_namespaces(request, command)
@@ -41,11 +41,11 @@ def _in_namespaces(request: dict[str, Any], command: list[str]) -> NoReturn:
         os.environ["TMPDIR"] = tempfile.mkdtemp(dir=_temporary_home(request) or SHARED_MEMORY)
     if request["report"]:
         print(json.dumps(layered), flush=True)
-    _become(command)
+    _exec(command)
 
 
 def _under_landlock(request: dict[str, Any], command: list[str]) -> NoReturn:
-    """This process stays outside, and decides the system calls that the command's filter holds."""
+    """Runs the command in a child. This process stays unconfined, and answers its seccomp filter."""
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     call("prctl", _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # only an ancestor may read a caller's arguments
     with tempfile.TemporaryDirectory(dir=_temporary_home(request)) as temporary:
@@ -56,8 +56,8 @@ def _under_landlock(request: dict[str, Any], command: list[str]) -> NoReturn:
             try:
                 os.environ.update({name: os.path.join(temporary, name) for name in _CACHES}, TMPDIR=temporary)
                 landlock.restrict_writes([*own, SHARED_MEMORY], request["network"])
-                sendfds(theirs, [seccomp.hold(policy.calls)])
-                _become(command)
+                sendfds(theirs, [seccomp.install_filter(policy.calls)])
+                _exec(command)
             except OSError as error:
                 print(f"landlock: {error.strerror}", file=sys.stderr, flush=True)
             finally:
@@ -81,6 +81,6 @@ def _temporary_home(request: dict[str, Any]) -> str | None:
     return own if len(os.fsencode(own)) <= _LONGEST_TEMPORARY_PATH else None
 
 
-def _become(command: list[str]) -> NoReturn:
+def _exec(command: list[str]) -> NoReturn:
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it
     os.execv(command[0], command)

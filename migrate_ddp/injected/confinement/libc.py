@@ -23,9 +23,5 @@ def call(function: str, *arguments: Any) -> int:
 
 
 def forgo_new_privileges() -> None:
-    """Landlock and seccomp ask this of an ordinary user."""
+    """Sets `no_new_privs`, which Landlock and seccomp require of an unprivileged process."""
     call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
-
-
-def is_within(path: str, *folders: str) -> bool:
-    return any((path + "/").startswith(folder.rstrip("/") + "/") for folder in folders)

@@ -1,7 +1,7 @@
-"""Gives this process its own view of the files, and a network that holds nothing but itself.
+"""Moves this process into its own mount and network namespaces.
 
-Every mount becomes read-only, which is the protection. Overlays then make folders writable again, into a
-layer that is thrown away. Where an overlay cannot be mounted, a write fails.
+Every mount becomes read-only, which is the protection. Overlays then make folders writable again, with an
+upper layer that is thrown away. Where an overlay cannot be mounted, a write fails.
 """
 
 from __future__ import annotations
@@ -17,15 +17,15 @@ import tempfile
 from contextlib import suppress
 from typing import Iterator, Mapping, NamedTuple, Sequence
 
-from .libc import call, is_within
-from .policy import SHARED_MEMORY
+from .libc import call
+from .policy import SHARED_MEMORY, is_within
 
 _NEW_MOUNTS, _NEW_IPC, _NEW_USER, _NEW_NETWORK = 0x20000, 0x8000000, 0x10000000, 0x40000000
 _READ_ONLY, _REMOUNT, _BIND, _RECURSIVE, _PRIVATE = 1, 0x20, 0x1000, 0x4000, 0x40000
-# An ordinary user may not drop these in a remount.
+# An unprivileged remount must keep these flags.
 _LOCKED_FLAGS = {"nosuid": 2, "nodev": 4, "noexec": 8}
 _SET_INTERFACE_FLAGS, _INTERFACE_UP = 0x8914, 1
-# These hold no work of the user's, but may hold thousands of mounts.
+# These hold no files of the user's, and may hold thousands of mounts.
 _NOT_OVERLAID = ("/proc", "/sys", "/dev", "/snap", "/var/lib")
 
 
@@ -61,7 +61,7 @@ def enter(own: str, layer: str, places: Sequence[str], network: bool) -> list[st
     if os.path.isdir(SHARED_MEMORY) and not in_memory.cover(SHARED_MEMORY):
         call("mount", "tmpfs", SHARED_MEMORY, "tmpfs", 0, None)
     call("mount", writable, own, None, _BIND, None)
-    os.chdir(os.getcwd())  # the old one lies below the new mounts
+    os.chdir(os.getcwd())  # the working directory still points below the new mounts
     if not network:
         with socket.socket() as handle:
             fcntl.ioctl(handle, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _INTERFACE_UP))
@@ -73,7 +73,7 @@ def enter(own: str, layer: str, places: Sequence[str], network: bool) -> list[st
 
 
 def _unshare(kinds: int) -> bool:
-    """Returns whether that took a user namespace."""
+    """Enters new namespaces. Returns True if that needed a user namespace."""
     with suppress(OSError):
         call("unshare", kinds)
         return False
@@ -90,7 +90,7 @@ def _unshare(kinds: int) -> bool:
 
 
 def _handle(folder: str) -> str:
-    """A name for a folder that outlasts mounts above it, and needs no escaping in a mount's options."""
+    """Returns a /proc path to `folder`, which later mounts cannot hide and mount options need not escape."""
     return f"/proc/self/fd/{os.open(folder, os.O_PATH)}"
 
 
@@ -111,19 +111,22 @@ def _make_read_only(mounts: Mapping[str, _Mount]) -> None:
             try:
                 call("mount", None, place, None, _REMOUNT | _BIND | _READ_ONLY | flags, None)
             except OSError as error:
-                # A mount that is out of our reach, or hidden by another, is so for the run too.
+                # If we cannot reach a mount, or another one hides it, the run cannot write to it either.
                 is_hidden = error.errno == errno.EINVAL and not os.path.ismount(place)
                 if error.errno not in (errno.EACCES, errno.ENOENT) and not is_hidden:
                     raise
 
 
 def _unmounted_trees(folder: str, mounts: Mapping[str, _Mount]) -> Iterator[str]:
-    """The largest folders with no mount inside, which an overlay would hide. Covers the sockets between."""
+    """Yields the largest folders with no mount inside, since an overlay would hide such a mount.
+
+    A socket that lies outside those folders is covered with /dev/null.
+    """
     below = [place for place in mounts if place != folder and is_within(place, folder)]
     mount = mounts.get(folder, _Mount([], ""))
     if folder in _NOT_OVERLAID:
         return
-    if mount.kind == "autofs":  # a look inside would mount all that it offers
+    if mount.kind == "autofs":  # listing it would mount everything in it
         for place in (it for it in below if not any(is_within(os.path.dirname(it), top) for top in below)):
             yield from _unmounted_trees(place, mounts)
     elif not below:
@@ -149,9 +152,9 @@ class _Layer(NamedTuple):
     as_user: bool
 
     def cover(self, lower: str) -> bool:
-        """Mounts an overlay on a folder, if the kernel and the file systems allow it."""
+        """Mounts an overlay on the folder `lower`. Returns False if the kernel or a file system refuses."""
         try:
-            # An ordinary user's overlay cannot copy other people's folders, such as those above a home.
+            # An unprivileged overlay cannot copy up folders of other users, such as /home. So create them.
             for place in (lower, *(it for it in self.places if is_within(it, lower))):
                 os.makedirs(self.folder + place, exist_ok=True)
             os.chmod(self.folder + lower, os.stat(lower).st_mode | stat.S_IRWXU)

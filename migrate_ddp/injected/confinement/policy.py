@@ -1,7 +1,7 @@
-"""Decides the system calls that Landlock cannot.
+"""Allows or refuses the system calls that Landlock cannot judge.
 
-It does not cover a file's mode, owner and times. It cannot tell a run's shared memory from the user's files
-in /dev/shm, nor one host from another.
+Landlock does not cover a file's mode, owner and times. It cannot tell a run's shared memory from the user's
+files in /dev/shm, nor one host from another.
 """
 
 from __future__ import annotations
@@ -16,14 +16,13 @@ import struct
 from contextlib import suppress
 from typing import Sequence
 
-from .libc import is_within
 from .seccomp import SystemCall
 
 SHARED_MEMORY = "/dev/shm"
 _CURRENT_FOLDER, _DO_NOT_FOLLOW = -100, 0x100
 _LISTENING = "0A"
 
-# For each file that a call changes, the arguments that hold its descriptor or folder, and its path.
+# For each file that a call changes: the positions of its (dir)fd argument and of its path argument.
 _FILES: dict[str, Sequence[tuple[int | None, int | None]]] = {
     name: files
     for names, files in (
@@ -43,6 +42,10 @@ _ON_THE_LINK_ITSELF = re.compile("unlink|rmdir|mkdir|rename|symlink|l")
 _FLAGS = {"fchmodat2": 3, "fchownat": 4, "utimensat": 3, "setxattrat": 2, "removexattrat": 2}
 
 
+def is_within(path: str, *folders: str) -> bool:
+    return any((path + "/").startswith(folder.rstrip("/") + "/") for folder in folders)
+
+
 class Policy:
     def __init__(self, own: Sequence[str], network: bool) -> None:
         self.calls = [*_FILES, *(() if network else ("socket", "listen", "connect"))]
@@ -51,9 +54,9 @@ class Policy:
         self._listeners: set[str] = set()
 
     def refusal(self, call: SystemCall) -> int:
-        """The errno with which a call fails, or 0."""
+        """Returns the errno with which the call must fail, or 0 to allow it."""
         first, second = call.arguments[:2]
-        if call.name == "socket":  # datagrams need no `connect`
+        if call.name == "socket":  # refused here, since a datagram can be sent without `connect`
             is_local = first in (socket.AF_UNIX, socket.AF_NETLINK)
             return 0 if is_local or second & 0xF == socket.SOCK_STREAM else errno.ENETUNREACH
         if call.name == "listen":
@@ -67,6 +70,7 @@ class Policy:
         return 0 if all(map(self._may_change, paths)) else errno.EACCES
 
     def clean_up(self) -> None:
+        """Removes what the run left in /dev/shm."""
         for path in list(self._shared_memory):
             with suppress(OSError):
                 (shutil.rmtree if os.path.isdir(path) else os.unlink)(path)
@@ -81,7 +85,7 @@ class Policy:
         return is_within(path, *self._own, "/dev", "/proc") or not os.path.lexists(path)
 
     def _connection(self, call: SystemCall, address: bytes) -> int:
-        """A run may connect to itself. A rank that comes before the listener is refused, and tries again."""
+        """Allows connections only to the run's own listeners. A rank that is too early tries again."""
         (family,) = struct.unpack_from("H", address)
         if family == socket.AF_UNIX and address[2]:
             path = _resolved(call, _CURRENT_FOLDER, address[2:], follow=True)
@@ -119,7 +123,7 @@ def _path(call: SystemCall, descriptor: int | None, path: int | None) -> str:
 
 
 def _resolved(call: SystemCall, descriptor: int, text: bytes, follow: bool) -> str:
-    """The real path that the caller means."""
+    """Resolves a path argument as the calling thread would."""
     process, name = f"/proc/{call.thread}", os.fsdecode(text.partition(b"\0")[0])
     start = f"{process}/cwd" if descriptor == _CURRENT_FOLDER else f"{process}/fd/{descriptor}"
     name = re.sub("^/proc/(self|thread-self)(?=/)|^/dev(?=/fd/)", process, name)

@@ -1,4 +1,4 @@
-"""Has the kernel hold chosen system calls of a process, until its parent allows or refuses each."""
+"""A seccomp filter that suspends chosen system calls until the parent process allows or refuses each."""
 
 from __future__ import annotations
 
@@ -48,12 +48,15 @@ def _numbers() -> dict[str, int]:
     return {row[0]: int(row[column]) for row in map(str.split, _NUMBERS.split(";")) if len(row) > column}
 
 
-def hold(names: Collection[str]) -> int:
-    """Applies to this process and its children, but not to an `open` for reading. Returns a listener."""
+def install_filter(names: Collection[str]) -> int:
+    """Suspends the calls `names` in this process and its children, except an `open` for reading.
+
+    Returns the file descriptor that `serve` needs.
+    """
     numbers, architecture = _numbers(), _MACHINES[os.uname().machine][1]
     allow, held, unknown = ((_RETURN, 0, 0, it) for it in (_ALLOW, _HOLD, _UNKNOWN))
     program = [(_LOAD, 0, 0, 4), (_IF_EQUAL, 1, 0, architecture), unknown, (_LOAD, 0, 0, 0)]
-    program += [(_IF_EQUAL, 0, 1, numbers["io_uring_setup"]), unknown]  # its operations pass no filter
+    program += [(_IF_EQUAL, 0, 1, numbers["io_uring_setup"]), unknown]  # io_uring bypasses seccomp
     for name in numbers.keys() & names:
         branch = [held]
         if name in _OPEN_FLAGS:
@@ -67,7 +70,7 @@ def hold(names: Collection[str]) -> int:
 
 
 def serve(listener: int, refusal: Callable[[SystemCall], int]) -> None:
-    """Lets each held call go on if `refusal` gives 0, and else fails it with that errno."""
+    """Answers each suspended call: it continues if `refusal` returns 0, and else fails with that errno."""
     names = {number: name for name, number in _numbers().items()}
     while True:
         with suppress(FileNotFoundError, InterruptedError):  # the caller has gone, or got a signal

@@ -24,14 +24,14 @@ STARTUP_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "start
 
 
 def environment(gpus: int, base: Mapping[str, str]) -> dict[str, str]:
-    """Return `base`, changed so that a command and its children see `gpus` virtual GPUs."""
+    """Returns the variables `base`, changed so that a command and its children see `gpus` virtual GPUs."""
     if not 1 <= gpus <= MAX_GPUS:
         raise ValueError(f"The number of virtual GPUs must be between 1 and {MAX_GPUS}, not {gpus}.")
     rounding_size(base)  # A bad value is refused here, and not in the middle of the program.
     variables = dict(base)
     variables[COUNT_VARIABLE] = str(gpus)
     variables["PYTHONPATH"] = with_startup_folder(base.get("PYTHONPATH", ""))
-    # An inherited value speaks of the machine's real GPUs.
+    # An inherited value refers to the machine's real GPUs.
     variables.pop("CUDA_VISIBLE_DEVICES", None)
     variables.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     return variables
@@ -48,12 +48,12 @@ def rounding_size(variables: Mapping[str, str]) -> float:
 
 
 def is_older(version: str, other: str) -> bool:
-    """Compares the first two numbers of two versions."""
+    """Whether `version` is older than `other`, by major and minor number."""
     first, second = ([int(number) for number in re.findall(r"\d+", it)[:2]] for it in (version, other))
     return first < second
 
 
 def with_startup_folder(python_path: str) -> str:
-    """Put the folder of our `sitecustomize` first in a PYTHONPATH, once."""
+    """Moves or adds the folder of our `sitecustomize` to the front of a PYTHONPATH."""
     folders = python_path.split(os.pathsep) if python_path else []
     return os.pathsep.join([STARTUP_FOLDER, *(folder for folder in folders if folder != STARTUP_FOLDER)])

@@ -1,4 +1,4 @@
-"""Installs the emulation as soon as torch is imported, so that other programs start at full speed."""
+"""Installs the emulation when torch is imported, so that a program without torch starts at full speed."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ class VirtualGpuError(RuntimeError):
 
 
 def activate() -> None:
-    """Give this process the number of virtual GPUs that its environment asks for."""
+    """Gives this process the number of virtual GPUs that its environment asks for."""
     if not os.environ.get(COUNT_VARIABLE):
         return
     gpus = int(os.environ[COUNT_VARIABLE])

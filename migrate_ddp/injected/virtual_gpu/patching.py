@@ -1,4 +1,4 @@
-"""Ways to get between a program and its libraries, for the virtual GPUs and for verification runs."""
+"""Monkey-patching and import hooks, shared by the virtual GPUs and the verification runs."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def replace(owner: object, **attributes: object) -> None:
 
 
 def returning(value: object) -> Function:
-    """Make a stub. Each must be its own object, or importing `torch._dynamo` fails on the duplicate."""
+    """Returns a new stub function. Importing `torch._dynamo` fails if two torch functions are one object."""
 
     def stub(*args: object, **kwargs: object) -> object:
         return value
@@ -40,7 +40,7 @@ def returning(value: object) -> Function:
 
 
 def run_shadowed_sitecustomize(folder: str) -> None:
-    """Python runs only the first `sitecustomize` on its path. This runs the one after that in `folder`."""
+    """Runs the user's own `sitecustomize`, which ours in `folder` hides from Python."""
     folders = [os.path.abspath(entry) for entry in sys.path]
     later = folders[folders.index(folder) + 1 :] if folder in folders else []
     spec = PathFinder.find_spec("sitecustomize", later)
@@ -50,7 +50,10 @@ def run_shadowed_sitecustomize(folder: str) -> None:
 
 
 def after_import(name: str, action: Callable[[], object]) -> None:
-    """Programs set variables before they import torch or NumPy, so neither may be imported for them."""
+    """Calls `action` once the program has imported the module `name`.
+
+    Importing it ourselves would be too early: programs set environment variables before they import torch.
+    """
     if name in sys.modules:
         action()
     else:

@@ -17,7 +17,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
-    """The earliest hook, since a conftest may ask torch for its devices."""
+    """Activates the GPUs before any conftest.py runs, since one may ask torch for its devices."""
     gpus = early_config.known_args_namespace.virtual_gpus
     if gpus is None:
         return

@@ -13,19 +13,20 @@ from migrate_ddp.project import analysis
 from migrate_ddp.results import Evidence, Probe, Status, Verdict
 from migrate_ddp.verify.distances import Sketches, distance, is_finite, length
 from migrate_ddp.verify.probes.targets import Target
+from migrate_ddp.verify.process import json_lines
 from migrate_ddp.verify.sandbox import Sandbox
 from migrate_ddp.verify.testing.outcomes import Outcome
 from migrate_ddp.wording import some
 
 Result = dict[str, Any]
-"""What `migrate_ddp_watch.probes` found out about one class on one side."""
+"""The answer of `migrate_ddp_watch.probes` for one class at one commit."""
 
 _CLOSE = 1e-4
 _CLOSE_BETWEEN_CALLS = 1e-3
 
 
 def record_calls(sandbox: Sandbox, targets: Sequence[Target]) -> None:
-    """From now on every run notes how the project builds and calls these classes."""
+    """Makes every later run record the arguments with which these classes are built and called."""
     _folder(sandbox).mkdir()
     names = sorted({name for target in targets for _, name in target.builders})
     sandbox.variables["MIGRATE_DDP_CALLS"] = json.dumps({"folder": str(_folder(sandbox)), "names": names})
@@ -74,20 +75,20 @@ def _run(
     with sandbox.progress(f"Probing the changed modules {side} the rewrite"):
         variables = {"MIGRATE_DDP_PROBES": str(request), "TORCHDYNAMO_DISABLE": "1"}
         run = sandbox.run(commit, "python -m migrate_ddp_watch.probes", f"probes-{side}.log", (), variables)
-    found = {it["index"]: _read(it) for it in map(json.loads, answers.read_bytes().split(b"\n")[:-1])}
+    found = {it["index"]: _checked(it) for it in json_lines(answers.read_bytes())}
     ending = "ran out of time" if run.exit.status is None else f"ended early: {run.exit.last_line}"
     return [found.get(index, {"unbuilt": f"The probes {ending}"}) for index in range(len(targets))]
 
 
-def _read(result: Result) -> Result:
-    """Outputs that do not repeat become None, and a replica that computes otherwise has an error."""
+def _checked(result: Result) -> Result:
+    """Sets the outputs to None if two calls differ, and adds an error if a replica's outputs differ."""
     if "outputs" not in result:
         return result
     if _first_difference(result["outputs"], result["repeat"], _CLOSE_BETWEEN_CALLS):
         return result | {"outputs": None}
     on_each = result.get("on_first_gpu", {}), result.get("on_replica", {})
     if name := _first_difference(*on_each, _CLOSE_BETWEEN_CALLS):
-        return result | {"replica_error": f"{name} differs from that on one device, with no error."}
+        return result | {"replica_error": f"{name} differs between a replica and one device, with no error."}
     return result
 
 
@@ -120,7 +121,7 @@ def _verdict(
     elif change := _change_on_one_device(before, after):
         if not has_unsafe_fix():
             return "failed", change
-        doubts.append(f"{change} An unsafe fix may do that.")
+        doubts.append(f"{change} The branch has an unsafe fix here, which may explain that.")
     elif None in (before["outputs"], after["outputs"]):
         doubts.append("Its outputs change from call to call, and were not compared.")
     elif not after["outputs"]:
@@ -130,7 +131,7 @@ def _verdict(
     if error := after["replica_error"]:
         if _status(before) == "passed":
             return "failed", f"It worked on a replica before, and now fails: {error}"
-        # One that only ever ran on the CPU may just have been given the wrong guesses for a GPU.
+        # If the class ran only on the CPU, the guessed arguments may be at fault, not the class.
         is_real = after["recipe"]["device"] != ["cpu"] or "and the replica on" in error
         verdict: Verdict = "failed" if is_real and not target.only_legacy else "partly verified"
         return verdict, f"It still fails on a replica: {error}"
@@ -155,6 +156,7 @@ def _status(result: Result) -> Status:
 
 
 def _change_on_one_device(before: Result, after: Result) -> str:
+    """Describes how the rewrite changed the class on one device, or returns ""."""
     for what, title in (("keys", "checkpoint keys"), ("parameters", "parameters()")):
         if before[what] != after[what]:
             lost = [name for name in before[what] if name not in after[what]]
@@ -174,5 +176,5 @@ def _has_unsafe_fix(target: Target, sandbox: Sandbox, base: str, commit: str) ->
         return [it for it in result.findings if it.fix == "unsafe" and it.path == target.path]
 
     before, (first, last) = unsafe_findings(base), target.lines
-    mended = Counter(it.rule for it in before) - Counter(it.rule for it in unsafe_findings(commit))
-    return any(it.rule in mended and first <= it.line <= last for it in before)
+    fixed = Counter(it.rule for it in before) - Counter(it.rule for it in unsafe_findings(commit))
+    return any(it.rule in fixed and first <= it.line <= last for it in before)

@@ -20,21 +20,24 @@ Span = tuple[int, int]
 
 @dataclass(frozen=True)
 class Target:
+    """A module class to probe."""
+
     path: str
     name: str
     lines: Span
-    """Of the class in the original."""
+    """The first and last line of the class in the original."""
     changed: dict[str, list[Span]]
-    """The statements in its methods that only one side has, "before" and "after"."""
+    """The statements that the branch removed from its methods ("before") and added ("after")."""
     only_legacy: bool
+    """Whether no replication rule and no commit of the user's changed the class."""
     builders: list[tuple[str, str]]
     """The class and its subclasses, each by its file and name."""
     calls: list[dict[str, Any]]
-    """The literal arguments with which the project builds those, by position or name."""
+    """The literal arguments, by position or name, in the project's calls of those classes."""
 
 
 def find(repository: Repository, base: str, commit: str) -> tuple[list[Target], dict[str, Any]]:
-    """Also returns the literal defaults that the project gives to options, by their name."""
+    """Returns the changed module classes, and the literal defaults of the project's argparse options."""
     changed = [path for path in repository.changed_files(base, commit) if path.endswith(".py")]
     options = Options(folder_name=repository.project.name)
     old, new = (engine.index(repository.sources(it).files, options)[0] for it in (base, commit))
@@ -45,7 +48,7 @@ def find(repository: Repository, base: str, commit: str) -> tuple[list[Target], 
         if before is None or not isinstance(parent(after), ast.Module) or ast.dump(before) == ast.dump(after):
             continue
         groups = _groups_that_changed(repository, base, commit, path, after)
-        if groups != {"ddp"}:  # that conversion leaves replicas as they were
+        if groups != {"ddp"}:  # the DDP conversion does not change how a replica behaves
             builders = [after, *new.classes.descendants(after)[:_MOST_CALLS]]
             target = Target(
                 path,
@@ -68,7 +71,7 @@ def _top_level_class(project: Project, path: str, name: str) -> ast.ClassDef | N
 def _groups_that_changed(
     repository: Repository, base: str, commit: str, path: str, cls: ast.ClassDef
 ) -> set[str]:
-    """The groups of the rules behind the class's new lines. A person's commit has the group ""."""
+    """The groups of the rules that changed the class, by `git blame`. A user's commit counts as ""."""
     lines = f"-L{cls.lineno},{cls.end_lineno}"
     blame = repository.git(
         "blame", "-sl", "--no-ignore-revs-file", lines, f"{base}..{commit}", "--", repository.prefix + path
@@ -84,7 +87,7 @@ def _only_in(cls: ast.ClassDef, other: ast.ClassDef) -> list[Span]:
 
 
 def _statements(cls: ast.ClassDef) -> Iterator[tuple[str, Span]]:
-    """A block counts by its head alone."""
+    """Yields the first line of each statement in the methods, and its span without its body."""
     for method in (it for it in cls.body if isinstance(it, ast.FunctionDef)):
         for node in (node for top in method.body for node in ast.walk(top) if isinstance(node, ast.stmt)):
             body = getattr(node, "body", None)

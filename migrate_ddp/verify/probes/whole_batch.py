@@ -1,4 +1,4 @@
-"""Where a wrapped model computes something else than the bare model on the whole batch."""
+"""Reports models whose output under DataParallel differs from their output on the whole batch."""
 
 import json
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from migrate_ddp.wording import some
 
 
 def compare_calls(sandbox: Sandbox) -> None:
-    """From now on every run on virtual GPUs compares the first call of a wrapper at each place."""
+    """Makes every later run on virtual GPUs do this comparison, once for each line that calls a wrapper."""
     _folder(sandbox).mkdir()
     sandbox.variables["MIGRATE_DDP_WHOLE_BATCH"] = str(_folder(sandbox))
 
@@ -20,16 +20,16 @@ def _folder(sandbox: Sandbox) -> Path:
 
 
 def whole_batch_evidence(sandbox: Sandbox, commit: str) -> Iterator[Evidence]:
-    """Nothing if all agreed: that is no evidence about the branch."""
+    """Yields evidence only if a model differed. Agreement says nothing about the branch."""
     answers = (path.read_bytes() for path in _folder(sandbox).iterdir())
     return _judged([json.loads(answer) for answer in answers if answer.endswith(b"}")], commit)
 
 
 def _judged(calls: list[dict[str, str]], commit: str) -> Iterator[Evidence]:
     own = [call for call in calls if call["commit"] == commit]
-    mended = {call["model"] for call in own} - {call["model"] for call in own if call["difference"]}
-    wrong = [call for call in calls if call["difference"] and call["model"] not in mended]
-    # The original's lines are named, unless only the branch gets as far.
+    fixed = {call["model"] for call in own} - {call["model"] for call in own if call["difference"]}
+    wrong = [call for call in calls if call["difference"] and call["model"] not in fixed]
+    # Show the original's line numbers, unless only the branch reached the call.
     earlier = {call["model"] for call in wrong if call not in own}
     shown = [call for call in wrong if call not in own or call["model"] not in earlier]
     gaps = {

@@ -1,4 +1,4 @@
-"""How much a pair of test runs proves."""
+"""Turns the comparison of two test runs into a verdict."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -13,16 +13,18 @@ def of_tests(
     tests: Sequence[ComparedTest], run: Run, changed: Sequence[str], out_of_time: Sequence[str], timeout: int
 ) -> Evidence:
     effects = Counter(test.effect for test in tests)
-    worthless = _why_it_proves_nothing(tests, run, changed)
+    reasons_for_no_verdict = _why_it_proves_nothing(tests, run, changed)
     gaps = [f"The run {side} the rewrite was stopped after {timeout} s (--timeout)." for side in out_of_time]
-    if unsettled := effects["still failing"] + effects["flaky"] + effects["not compared"]:
-        gaps.append(f"{count(unsettled, 'test')} gave no evidence either way.")
+    if inconclusive := effects["still failing"] + effects["flaky"] + effects["not compared"]:
+        gaps.append(f"{count(inconclusive, 'test')} gave no evidence either way.")
     verdict: Verdict = "partly verified" if gaps else "passed"
-    if worthless:
+    if reasons_for_no_verdict:
         verdict = "not verified"
     if effects["broken"]:
         verdict = "failed"
-    return Evidence("tests", verdict, _tally(tests), (*worthless, *gaps), tuple(sorted(run.executed)))
+    return Evidence(
+        "tests", verdict, _tally(tests), (*reasons_for_no_verdict, *gaps), tuple(sorted(run.executed))
+    )
 
 
 def _why_it_proves_nothing(tests: Sequence[ComparedTest], run: Run, changed: Sequence[str]) -> list[str]:

@@ -1,20 +1,19 @@
-"""The results of one test run, and what two runs say about each test."""
+"""Reads the results of a test run, and compares two runs test by test."""
 
-import json
 import re
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from migrate_ddp.results import ComparedTest, Effect, Status
-from migrate_ddp.verify.process import Exit
+from migrate_ddp.verify.process import Exit, json_lines
 
 WHOLE_COMMAND = "the test command"
-"""Stands for a command that is not pytest, or that fails outside any test."""
+"""Used as the test's name if the command is not pytest, or fails outside any test."""
 
-# A test reports more than once: for its teardown, its subtests, or from several ranks.
+# A test can report several times (teardown, subtests, ranks). The status that is last in this list wins.
 _SEVERITY: list[Status] = ["not run", "skipped", "passed", "failed"]
-# Tests failed, collection failed, or there were no tests: each is told by other events.
+# pytest's exit codes for failed tests, failed collection and no tests. Other events report those.
 _EXPLAINED_EXITS = ("1", "2", "5")
 _LACKS_RANKS = re.compile(
     r"environment variable \w+ expected|process group has not been initialized"
@@ -30,6 +29,7 @@ class Outcome:
 
     @property
     def needs_ranks(self) -> bool:
+        """Whether the error or the reason for skipping says that the test needs torchrun."""
         return bool((_WANTS_RANKS if self.status == "skipped" else _LACKS_RANKS).search(self.error))
 
 
@@ -44,10 +44,11 @@ class Outcomes:
 
     @classmethod
     def read(cls, events: Path, exit: Exit) -> "Outcomes":
+        """Parses the events that the pytest plugin `migrate_ddp_watch.recorder` wrote."""
         run = cls(exit)
         ranks, started, ended = 1, Counter[str](), Counter[str]()
         due = Counter[str]()  # on how many ranks each test has to end
-        for event, name, error in map(json.loads, events.read_bytes().split(b"\n")[:-1]):
+        for event, name, error in json_lines(events.read_bytes()):
             if event == "finished":
                 run.pytest_exits.append(name)
             elif event == "ranks":
@@ -76,7 +77,7 @@ class Outcomes:
 
     @property
     def needing_ranks(self) -> list[str]:
-        """The tests and files that failed or were skipped for want of torchrun."""
+        """The tests and files that failed or were skipped because they need torchrun."""
         return [name for name, outcome in {**self.tests, **self.uncollected}.items() if outcome.needs_ranks]
 
     def with_results_of(self, on_ranks: "Outcomes", names: list[str]) -> "Outcomes":
@@ -118,7 +119,7 @@ class Outcomes:
 
 
 def compare(before: Outcomes, after: Outcomes, timeout: int) -> list[ComparedTest]:
-    # A suite that only just fitted into the limit has not hung if it now only just misses it.
+    # A timeout counts as a hang only if the original needed less than half of the limit.
     if after.exit.status is None and before.exit.status is not None and before.exit.seconds < timeout / 2:
         error = f"did not finish in {timeout} s"
         after = replace(after, tests=dict(after.tests), unfinished=after.unfinished or {WHOLE_COMMAND})
@@ -150,7 +151,7 @@ def _effect(before: Status, after: Status) -> Effect:
         return "not compared"
     if before == "failed":
         return "fixed" if after == "passed" else "still failing" if after == "failed" else "not compared"
-    # A test that is now skipped or gone no longer vouches for the code.
+    # A test that passed before and is now skipped or missing counts as broken.
     return "broken" if after == "failed" or (before == "passed" and after != "passed") else "unchanged"
 
 

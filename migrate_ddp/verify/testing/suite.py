@@ -23,7 +23,7 @@ _DEFINES_TESTS = re.compile(
 def verify_by_tests(
     sandbox: Sandbox, base: str, commit: str, changed: Sequence[str], entry_points: Sequence[str]
 ) -> tuple[Verification, frozenset[str]]:
-    """Also returns the files that ran on several ranks. A project without tests gives no evidence."""
+    """Returns the comparison, which is empty without tests, and the files that ran on several ranks."""
     settings = sandbox.settings
     command = settings.test or _pytest_command(sandbox.repository.sources(commit).files)
     if not command:
@@ -51,7 +51,7 @@ class _Suite:
     def run(
         self, commit: str, side: str, attempt: int = 0, files: Sequence[str] = ()
     ) -> tuple[Outcomes, Run]:
-        """Whatever turns out to need ranks is run again under torchrun."""
+        """Runs the tests, then runs those that need a process group again under torchrun."""
         outcomes, run = self._run(commit, side, attempt, files, on_ranks=False)
         if "torchrun" in self.command or run.exit.status is None:
             return outcomes, run
@@ -94,7 +94,10 @@ class _Suite:
 def _with_flaky_marked(
     tests: list[ComparedTest], suite: _Suite, base: str, commit: str
 ) -> list[ComparedTest]:
-    """A test stays broken only if, with other random numbers, neither side ever does what the other did."""
+    """Reruns the broken tests with other seeds.
+
+    A test is flaky if the branch ever gives the original's result, or the original gives the branch's.
+    """
     suspects = {test.name: test for test in tests if test.effect == "broken"}
     for attempt in range(1, RETRIES + 1):
         for revision, side in ((commit, "after"), (base, "before")):
@@ -117,7 +120,10 @@ def _with_flaky_marked(
 
 
 def _pytest_command(files: Mapping[str, bytes]) -> str:
-    """Empty without tests. Research code has evaluation scripts called test_*.py, which pytest would run."""
+    """Returns the default test command, or "" if the project has no tests.
+
+    Research code often has evaluation scripts called test_*.py. pytest is told to ignore those.
+    """
     named_as_tests = [
         path
         for path in files

@@ -1,4 +1,8 @@
-"""Makes torch behave as if it had CUDA devices. Tensors stay on the CPU, and each storage carries a tag."""
+"""Makes torch behave as if it had CUDA devices.
+
+Tensors stay on the CPU. Each storage carries a tag with its virtual device (`tags`). A `TorchFunctionMode`
+handles `device=` arguments, and a `TorchDispatchMode` checks each operator's inputs and tags its outputs.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +29,7 @@ _INSTALLED = "_virtual_gpus"
 
 
 def install(gpus: int) -> None:
-    """Patch torch for the rest of this process's life."""
+    """Patches torch for the rest of this process's life."""
     # The package can be loaded under two names: its own, and its alias in the user's interpreter.
     if hasattr(torch, _INSTALLED):
         if getattr(torch, _INSTALLED) != gpus:

@@ -1,4 +1,4 @@
-"""CUDA autocast, carried out by the CPU's autocast on just the calls that involve a virtual GPU."""
+"""Emulates CUDA autocast by enabling CPU autocast for the calls that involve a virtual GPU."""
 
 from __future__ import annotations
 

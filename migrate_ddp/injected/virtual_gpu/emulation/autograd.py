@@ -1,4 +1,4 @@
-"""What the autograd engine does about devices."""
+"""Emulates how the autograd engine selects the current device, and checks the devices of gradients."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def install() -> None:
 
 
 def _run_engine(run: Function, *args: Any, **kwargs: Any) -> Any:
-    """`backward()` is itself a torch call, inside which the function mode is off. Hooks need it."""
+    """Enables the function mode for hooks. torch disables it inside a torch call such as `backward()`."""
     with function_mode.MODE:
         return run(*args, **kwargs)
 
@@ -70,7 +70,7 @@ def _devices_of(values: Sequence[object]) -> list[int | None]:
 
 def _run_custom_backward(run: Function, node: Any, *grads: Any) -> Any:
     input_devices, output_devices = getattr(node, _DEVICES, ((), ()))
-    # The engine makes up zeros for the outputs that got no gradient.
+    # The engine passes zeros for outputs that got no gradient. Those have no device yet.
     for grad, device in zip(grads, output_devices):
         if isinstance(grad, Tensor) and device is not None:
             decide(grad, device)

@@ -27,7 +27,7 @@ def _compile_eagerly(compile_model: Function, *args: Any, **kwargs: Any) -> Any:
 
 @functools.lru_cache(maxsize=None)
 def _prepare_dynamo() -> bool:
-    """Return whether dynamo will trace. It is switched off unless its internals are the known ones."""
+    """Returns whether dynamo will trace. It is disabled on a torch whose internals we do not know."""
     if not is_older(torch.__version__, _OLDEST_TRACING_TORCH):
         try:
             importlib.import_module(".dynamo", __package__).install()

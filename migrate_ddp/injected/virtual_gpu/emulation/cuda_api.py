@@ -1,4 +1,4 @@
-"""`torch.cuda` and `torch.accelerator`, answering for the virtual devices."""
+"""Replaces the functions of `torch.cuda` and `torch.accelerator`."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def install() -> None:
 
 
 def _hide_real_gpus() -> None:
-    """The driver reads CUDA_VISIBLE_DEVICES once. After that, the variable is the program's to set."""
+    """Starts the real driver with no GPU visible. It reads CUDA_VISIBLE_DEVICES only this once."""
     if not torch.backends.cuda.is_built():
         return
     setting = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -118,7 +118,7 @@ def _install_accelerator() -> None:
 
 def _install_streams() -> None:
     replace(torch, Stream=streams.Stream, Event=streams.Event)
-    # The compiler of older releases, which every optimizer imports, insists on these base classes.
+    # In older releases dynamo, which every optimizer imports, requires these base classes.
     for name, kind in (("_StreamBase", streams.Stream), ("_EventBase", streams.Event)):
         base = getattr(sys.modules.get("torch._streambase"), name, None)
         if isinstance(base, abc.ABCMeta):

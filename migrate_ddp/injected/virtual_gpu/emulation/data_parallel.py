@@ -1,4 +1,7 @@
-"""The C++ helpers behind DataParallel and the optimizers. The Python on top of them is torch's own."""
+"""Replaces the C++ behind DataParallel's scatter, gather and broadcast, and the optimizers' grouping.
+
+The Python on top of it is torch's own.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Sees every operator, in forward and in backward: checks its arguments' devices and tags its results."""
+"""The `TorchDispatchMode`, which checks the devices of every operator's inputs and tags its outputs."""
 
 from __future__ import annotations
 
@@ -68,13 +68,13 @@ def _run_unchecked(operator: Any, args: Sequence[Any], kwargs: Keywords) -> Any:
 
 
 def _decompose(operator: Any, args: Sequence[Any], kwargs: Keywords) -> Any:
-    """Autograd splits composite operators before they get here, except in inference mode."""
+    """Decomposes a composite operator. Autograd normally does so earlier, but not in inference mode."""
     with MODE:
         return operator._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
 def _run_custom_kernel(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A kernel written in Python runs below both modes, so it has to see plain CPU tensors."""
+    """Runs a custom operator. Both modes are off inside it, so its tensors must report the CPU."""
     outer, driver.thread.in_custom_kernel = driver.thread.in_custom_kernel, True
     try:
         return operator(*args, **kwargs)
@@ -112,7 +112,7 @@ class _CheckedOperator:
             result = self.kernel(*args, **kwargs)
         if self.rounds and device >= 0 and not driver.thread.tracing:
             rounding.perturb(result, device)
-        # Besides settling undecided ones, this tags the new storages of a sparse tensor.
+        # This gives undecided tensors their device, and tags the new storages of a sparse tensor.
         for tensor in written:
             write_tag(tensor, device)
         if device != CPU:
@@ -124,7 +124,7 @@ class _CheckedOperator:
         return result
 
     def run_on_lists(self, args: Sequence[Any], kwargs: Keywords) -> Any:
-        """Each position of the lists is an operation of its own, with its own device."""
+        """Runs a foreach or fused operator. Each position in the lists may be on its own device."""
         lists = [
             tensors for tensors in (tensors_in([arg]) for arg in args if isinstance(arg, list)) if tensors
         ]
@@ -146,7 +146,7 @@ class _CheckedOperator:
 
 
 def _take_device_argument(kwargs: Keywords, otherwise: int) -> int:
-    """Make a factory allocate plain CPU memory, and return the device that its result belongs on."""
+    """Makes a factory allocate plain CPU memory, and returns the device for its result."""
     if kwargs.get("pin_memory"):
         kwargs["pin_memory"] = False
     device = kwargs.get("device")

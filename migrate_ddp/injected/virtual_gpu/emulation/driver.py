@@ -1,4 +1,7 @@
-"""Which virtual devices exist, which are visible, and which is current. A device is an int here."""
+"""Emulates the CUDA driver's state: which GPUs exist, which are visible, and which is current.
+
+A device is an int here: a GPU's index, `CPU` or `UNDECIDED`.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,8 @@ import torch
 from .. import MAX_GPUS, USAGE_VARIABLE, is_older
 
 CPU = -1
-# C++ allocates with `input.options()`, which says CPU. Such a tensor adopts the device that it first meets.
+# The tag of a tensor that torch's C++ allocated with `input.options()`, which always says CPU. It takes the
+# device of the first tensor that it is used with.
 UNDECIDED = -2
 
 TORCH_DEVICES = {
@@ -39,7 +43,7 @@ class _Thread(threading.local):
     requested: int | None = None  # The `device=` of the torch call in progress.
     made_undecided = False
     in_custom_kernel = False
-    tracing = False  # For `torch.compile`, whose fake tensors get tags too.
+    tracing = False  # True while `torch.compile` traces. Its fake tensors get tags too.
 
 
 process = _Process()
@@ -52,19 +56,19 @@ def install(gpus: int) -> None:
 
 
 def _after_fork() -> None:
-    process.forked_after_init = process.visible is not None  # A started driver is enough.
+    process.forked_after_init = process.visible is not None  # As in CUDA, `is_available()` already counts.
     torch.cuda._initialized = False
 
 
 def visible() -> list[int]:
-    """The machine's indices of the devices. The driver reads CUDA_VISIBLE_DEVICES once, when first asked."""
+    """Returns the physical indices of the visible GPUs. The first call fixes them, as in CUDA."""
     if process.visible is None:
         process.visible = _listed()
     return process.visible
 
 
 def _listed() -> list[int]:
-    """As in CUDA, the list ends at its first bad entry."""
+    """Parses CUDA_VISIBLE_DEVICES. As in CUDA, the list ends at its first invalid entry."""
     setting = os.environ.get("CUDA_VISIBLE_DEVICES")
     if setting is None:
         return list(range(process.gpus))
@@ -93,7 +97,7 @@ def uuid_of(machine_index: int) -> uuid.UUID:
 
 
 def count() -> int:
-    """Until CUDA is initialised, torch counts the devices without starting the driver."""
+    """Implements `device_count()`. Before CUDA is initialised, it reads CUDA_VISIBLE_DEVICES on each call."""
     now = len(visible() if process.initialized else _listed())
     # The version is read on each call, so that a test can pose as an older torch.
     if process.first_count is None and is_older(torch.__version__, "2.4"):
@@ -134,7 +138,7 @@ def is_index(device: object) -> bool:
 
 
 def resolve(device: Any) -> int | None:
-    """Turn what a user may pass as a device into an index or CPU. Other kinds, such as meta, give None."""
+    """Converts a `device` argument to a GPU's index or `CPU`. Other types, such as meta, give None."""
     if not is_index(device):
         if not isinstance(device, torch.device):
             with torch._C.DisableTorchFunction():
@@ -162,7 +166,7 @@ def resolve_gpu(device: Any = None) -> int:
 
 @contextlib.contextmanager
 def on_thread_of(device: int) -> Iterator[None]:
-    """Autograd has a thread for each GPU, where that GPU is current. CPU work stays with the caller."""
+    """Makes `device` current, as it is in autograd's thread for that GPU. `CPU` changes nothing."""
     outer = thread.current
     thread.current = outer if device == CPU else device
     try:
@@ -175,7 +179,7 @@ def record_use(device: int) -> None:
     process.used.add(device)
     path = os.environ.get(USAGE_VARIABLE)
     if path:
-        # The machine's index, since each rank may have a CUDA_VISIBLE_DEVICES of its own.
+        # The physical index, since each rank may have a CUDA_VISIBLE_DEVICES of its own.
         with open(path, "a", encoding="ascii") as file:
             file.write(f"{visible()[device]}\n")
 

@@ -1,4 +1,4 @@
-"""Lets dynamo trace a program, and not the emulation under it.
+"""Patches dynamo so that it traces the program, but not the emulation.
 
 Autograd aborts on a fake CUDA tensor if there is no GPU. So the fake tensors are on the CPU and carry tags,
 like the real ones.
@@ -64,7 +64,7 @@ def _untraced(callees: _FrameAction) -> ConvertFrameReturn:
 def _convert_frame(convert: Function, converter: Any, frame: Any, *args: Any) -> Any:
     file = frame.f_code.co_filename
     if file.startswith(_PACKAGE):
-        # The modes stand for C++. Other functions of ours may lead back to the program.
+        # The modes replace C++, so nothing below them is traced. Our other functions may call the program.
         is_mode = file in (function_mode.__file__, dispatch_mode.__file__)
         return _untraced(_FrameAction.SKIP if is_mode else _FrameAction.DEFAULT)
     return convert(converter, frame, *args)
@@ -92,7 +92,7 @@ def _may_be_our_fault(error: Exception) -> bool:
 
 
 def _break_at_stand_in(build: Function, builder: Any, value: object) -> Any:
-    """Dynamo has rules for torch's streams, generators and so on, which do not fit our classes."""
+    """Breaks the graph at our streams, generators and so on. Dynamo's rules fit only torch's own."""
     kinds = (type(value), value) if issubclass(type(value), type) else (type(value),)
     if thread.tracing and any(kind.__module__ in _MODULES_OF_STAND_INS for kind in kinds):
         exc.unimplemented(gb_type="Virtual GPU object", context="", explanation="It is emulated.", hints=[])
@@ -116,7 +116,7 @@ def _hide_function_mode(initialize: Function, state: Any, modes: Any, *args: Any
 
 
 def _keep_function_mode(set_modes: Function, modes: list[Any]) -> None:
-    """Traced code that enters a mode sets the whole stack, as dynamo knows it."""
+    """Keeps our mode when traced code resets the mode stack, from which dynamo had it hidden."""
     if function_mode.MODE in utils.get_torch_function_mode_stack() and function_mode.MODE not in modes:
         modes = sorted([function_mode.MODE, *modes], key=lambda mode: not isinstance(mode, DeviceContext))
     set_modes(modes)
@@ -147,7 +147,7 @@ def _describe(describe: Function, fake: Tensor) -> Any:
 
 
 def _guard_device(add_guards: Function, builder: Any, guard: Any, *args: Any, **kwargs: Any) -> None:
-    """A graph holds its devices as constants, and dynamo's own guard sees only the CPU."""
+    """Adds a guard on the virtual device. A graph hard-codes devices, and dynamo's guard sees the CPU."""
     add_guards(builder, guard, *args, **kwargs)
     device = device_of(builder.get(guard))
     builder.get_guard_manager(guard).add_lambda_guard(
@@ -158,5 +158,5 @@ def _guard_device(add_guards: Function, builder: Any, guard: Any, *args: Any, **
 
 
 def _run_graph_eagerly(compile_graph: Function, output: Any, graph: Any, inputs: Any) -> Any:
-    """This also keeps out DDP's graph splitter, which runs the graph on fake tensors."""
+    """Skips the backend, and with it DDP's graph splitter, which runs the graph on fake tensors."""
     return graph.forward if thread.tracing else compile_graph(output, graph, inputs)

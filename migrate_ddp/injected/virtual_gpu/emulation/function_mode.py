@@ -1,4 +1,7 @@
-"""Sees the user's own calls of torch functions, the only place where `device="cpu"` really means the CPU."""
+"""The `TorchFunctionMode`, which handles the `device=` arguments of the program's own torch calls.
+
+Only here does `device="cpu"` mean the CPU. Further down, torch's C++ passes it for every virtual GPU too.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,7 @@ from .driver import CPU, TORCH_DEVICES, UNDECIDED, thread
 from .tags import TensorBase, copy_to, decide, device_of, move, read_tag, tensors_in, write_tag
 
 _FACTORIES = _device_constructors()
-# These may return the memory that they were given, which must keep its device.
+# These may return their input without a copy, and the input must keep its device.
 _FROM_DATA = {
     *(torch.tensor, torch.as_tensor, torch.asarray, TensorBase.new_tensor, TensorBase.new),
     *(torch.sparse_coo_tensor, torch.sparse_compressed_tensor),
@@ -26,7 +29,7 @@ _COPIES = {TensorBase.copy_, TensorBase.__setitem__}
 _SET_DATA = vars(TensorBase)["data"].__set__
 # Their C++ calls `.to(device)` on some arguments, which does nothing here.
 _MOVE_OWN_ARGUMENTS = {torch.ctc_loss, torch.nn.functional.ctc_loss}
-# Our own tensor methods, which come here only for a subclass, and need their `device=` as it was given.
+# The methods of `tensor_api`. They get here only for a tensor subclass, and handle `device=` themselves.
 OWN_METHODS: set[Function] = set()
 
 
@@ -59,7 +62,7 @@ MODE = FunctionMode()
 
 
 def run_and_settle(function: Function, args: Sequence[Any], kwargs: Any, device: int | None = None) -> Any:
-    """Call `function`. Results that C++ left undecided go to `device`, or else join the first argument."""
+    """Calls `function`. Undecided results get `device`, or else the first argument's device."""
     outer = thread.requested, thread.made_undecided
     thread.requested, thread.made_undecided = device, False
     try:
@@ -92,7 +95,7 @@ def _first_device(tensors: Sequence[Tensor]) -> int:
 
 
 def _set_data(tensor: Tensor, data: Any) -> None:
-    """Data on another device costs a parameter its gradient accumulator, on which DDP has its hook."""
+    """Sets `tensor.data`. As on CUDA, a change of device drops the gradient accumulator with DDP's hook."""
     moves = isinstance(data, Tensor) and device_of(data) != device_of(tensor)
     _SET_DATA(tensor, data)
     with DisableTorchFunction():
@@ -104,7 +107,7 @@ def _set_data(tensor: Tensor, data: Any) -> None:
 
 
 def _make_device(*args: Any, **kwargs: Any) -> torch.device:
-    """A bare index means "the accelerator", which a CPU build does not have."""
+    """Makes `torch.device(0)` mean `cuda:0`. A CPU build of torch has no default accelerator."""
     if len(args) == 1 and driver.is_index(args[0]):
         return torch.device("cuda", args[0])
     return torch.device(*args, **kwargs)
@@ -133,7 +136,7 @@ def _build_from_data(function: Function, args: Sequence[Any], kwargs: Any, devic
 
 
 def _prepare_legal_mixing(function: Function, args: Sequence[Any]) -> Sequence[Any]:
-    """Where CUDA lets devices mix, see that each gradient goes back to the device of its tensor."""
+    """For calls in which CUDA allows mixed devices, sends each gradient back to its tensor's device."""
     if function in _MOVE_OWN_ARGUMENTS:
         return [move(arg, device_of(args[0])) if isinstance(arg, Tensor) else arg for arg in args]
     if not torch.is_grad_enabled():

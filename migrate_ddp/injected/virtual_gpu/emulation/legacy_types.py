@@ -1,4 +1,4 @@
-"""`torch.cuda.FloatTensor` and its kin, which name a device and a dtype at once."""
+"""Emulates `torch.cuda.FloatTensor` and the other tensor types that name both a device and a dtype."""
 
 from __future__ import annotations
 
@@ -61,13 +61,13 @@ def _default_device() -> int:
 
 
 def _construct(constructor: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-    """Under a dispatch mode, torch cannot construct a subclass of Tensor."""
+    """Calls a constructor without dispatch modes, under which torch cannot build a Tensor subclass."""
     with torch._C._DisableTorchDispatch():
         return constructor(*args, **kwargs)
 
 
 def _new_tensor(new: Function, cls: type, *args: Any, **kwargs: Any) -> Tensor:
-    """`torch.Tensor(...)` is the one constructor that the function mode does not see."""
+    """Handles `torch.Tensor(...)`, the one constructor that the function mode does not see."""
     tensor = _construct(new, cls, *args, **kwargs)
     if args and isinstance(args[0], Tensor):
         return tensor

@@ -28,7 +28,7 @@ class _NcclGroup:
         self._claimed: set[int] = set()
 
     def claim(self, device: int) -> None:
-        """Fail if another rank uses this device. Waiting for the others could hang, so the first one wins."""
+        """Raises NCCL's error if another rank already uses this GPU. It does not wait, which could hang."""
         if device in self._claimed:
             return
         index = driver.visible()[device]
@@ -115,7 +115,7 @@ def _device_for_objects(choose: Function, group: Any = None) -> Any:
 
 
 def _barrier(barrier: Function, group: Any = None, async_op: bool = False, *args: Any, **kwargs: Any) -> Any:
-    """The original would ask gloo for a barrier on a CUDA device."""
+    """Runs the barrier on the CPU. torch's own would pass gloo a CUDA device."""
     group = group or dist.distributed_c10d._get_default_group()
     if not isinstance(group, dist.ProcessGroup):
         return barrier(group)

@@ -1,4 +1,4 @@
-"""A random generator for each device, apart from the CPU's."""
+"""Gives each virtual GPU its own RNG state, separate from the CPU's."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ class _GeneratorType(type(CpuGenerator)):  # type: ignore[misc]
 _defaults: list[GpuGenerator] = []
 # An operator gets a new Python object for its generator, so GPU generators are known by their address.
 _gpu_generators: weakref.WeakValueDictionary[int, GpuGenerator] = weakref.WeakValueDictionary()
-# Held while the CPU's generator is in use, because `draw` lends it to the GPUs.
+# Guards the CPU's generator, into which `draw` temporarily loads a GPU's state.
 _lock = threading.RLock()
 
 
@@ -101,7 +101,7 @@ def _locked(function: Function, *args: Any, **kwargs: Any) -> Any:
 
 
 def draw(operator: Function, args: Sequence[Any], kwargs: dict[str, Any], device: int) -> Any:
-    """Run a random operator with the generator of `device`, unless it was given one."""
+    """Runs a random operator with the RNG state of `device`, unless it was given a generator."""
     given = next((value for value in (*args, *kwargs.values()) if isinstance(value, CpuGenerator)), None)
     if given is not None:
         _check_device(given, device)

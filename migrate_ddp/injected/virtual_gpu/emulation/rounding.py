@@ -1,4 +1,4 @@
-"""Real GPUs may each pick another algorithm for a product or convolution, and so round differently."""
+"""Adds rounding errors that differ by GPU, as when real GPUs pick different matmul or convolution kernels."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ OPERATORS = {
 
 
 def perturb(result: Any, device: int) -> None:
-    """Give each element a relative error that depends only on its position and on the machine's GPU."""
+    """Gives each element a relative error that depends only on its position and on the physical GPU."""
     size = rounding_size(os.environ)
     if not size:
         return

@@ -1,4 +1,4 @@
-"""The emulation rests on torch's internals. This makes sure that they still hold before anyone trusts it."""
+"""Tests the emulation at start-up, since it relies on torch internals that a new release may change."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from . import driver
 
 def run() -> None:
     process = driver.process
-    # Two devices whatever the settings, and no trace of them afterwards.
+    # Use two GPUs whatever the settings say, and reset the driver afterwards.
     process.visible, process.used, process.initialized = [0, 1], {0, 1}, True
     try:
         with torch.inference_mode(False), torch.enable_grad():

@@ -38,7 +38,7 @@ def _tag(storage: Any) -> int:
 
 
 def _shown_tag(storage: Any) -> int:
-    """torch's own code reads the two properties in order to reach the memory, so it gets the truth."""
+    """Returns the storage's device, or `CPU` to torch's own code, which needs it to reach the memory."""
     reader = sys._getframe(2).f_globals.get("__name__", "")
     return CPU if reader.startswith("torch.") else _tag(storage)
 

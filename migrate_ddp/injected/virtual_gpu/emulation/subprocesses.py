@@ -1,4 +1,4 @@
-"""Keeps the virtual GPUs in a child process whose parent gives it another PYTHONPATH."""
+"""Passes the virtual GPUs on to a child process even if its parent replaces PYTHONPATH."""
 
 from __future__ import annotations
 

@@ -8,8 +8,8 @@ from torch import Tensor
 from ..patching import Function
 
 
-def _wide(values: Tensor) -> Tensor:
-    """Statistics are kept in float32 or better."""
+def _upcast(values: Tensor) -> Tensor:
+    """Converts to at least float32, in which CUDA keeps the statistics."""
     return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
@@ -26,7 +26,7 @@ def _scale(invstd: Tensor, weight: Tensor | None, batch: Tensor) -> Tensor:
 
 
 def _stats(batch: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    variance, mean = torch.var_mean(_wide(batch), _other_dims(batch), correction=0)
+    variance, mean = torch.var_mean(_upcast(batch), _other_dims(batch), correction=0)
     return mean, (variance + eps).rsqrt()
 
 
@@ -40,7 +40,7 @@ def _combine_stats(
     eps: float,
     counts: Tensor,
 ) -> tuple[Tensor, Tensor]:
-    counts = _wide(counts).view(-1, 1)
+    counts = _upcast(counts).view(-1, 1)
     total = counts.sum()
     mean = (means * counts).sum(0) / total
     variance = ((invstds**-2 - eps + (means - mean) ** 2) * counts).sum(0) / total
@@ -60,7 +60,7 @@ def _normalize(
 def _backward_sums(
     grad: Tensor, batch: Tensor, mean: Tensor, invstd: Tensor, *_: object
 ) -> tuple[Tensor, ...]:
-    grad_sum = _wide(grad).sum(_other_dims(batch))
+    grad_sum = _upcast(grad).sum(_other_dims(batch))
     centred_sum = (grad * (batch - _per_channel(mean, batch))).sum(_other_dims(batch))
     return grad_sum, centred_sum, centred_sum * invstd, grad_sum.clone()
 

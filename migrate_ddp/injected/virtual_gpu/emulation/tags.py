@@ -1,4 +1,4 @@
-"""Reads and writes the device tag. It is on the storage, so views and `.data` share it."""
+"""Reads and writes a tensor's virtual device. The tag is on the storage, so views and `.data` share it."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def tensors_in(values: Iterable[object]) -> list[Tensor]:
 
 
 def read_tag(tensor: Tensor) -> int:
-    """The tag, which may be UNDECIDED. Call with torch functions disabled."""
+    """Returns the tag, which may be `UNDECIDED`. Call with torch functions disabled."""
     try:
         return getattr(_untyped_storage(tensor), TAG, CPU)
     except RuntimeError:
@@ -36,7 +36,7 @@ def read_tag(tensor: Tensor) -> int:
 
 
 def write_tag(tensor: Tensor, device: int) -> None:
-    """Call with torch functions disabled."""
+    """Sets the tag. Call with torch functions disabled."""
     try:
         storage = _untyped_storage(tensor)
     except RuntimeError:
@@ -55,7 +55,7 @@ def tag_storage(storage: object, device: int) -> None:
 
 
 def _parts(tensor: Tensor) -> list[Tensor]:
-    """The tensors that hold the data of one that has no storage of its own."""
+    """Returns the inner tensors of a sparse or functorch tensor, which has no storage of its own."""
     if _functorch.is_functorch_wrapped_tensor(tensor):
         return [_functorch.get_unwrapped(tensor)]
     with torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowAutograd():
@@ -69,7 +69,7 @@ def _parts(tensor: Tensor) -> list[Tensor]:
 
 
 def device_of(tensor: Tensor) -> int:
-    """The device that the user sees: an index or CPU."""
+    """Returns the device that the program sees: a GPU's index or `CPU`."""
     with DisableTorchFunction():
         device = read_tag(tensor)
         if device != UNDECIDED:
@@ -78,14 +78,14 @@ def device_of(tensor: Tensor) -> int:
 
 
 def decide(tensor: Tensor, device: int) -> None:
-    """Give an undecided tensor its device."""
+    """Sets the tag if it is `UNDECIDED`."""
     with DisableTorchFunction():
         if read_tag(tensor) == UNDECIDED:
             write_tag(tensor, device)
 
 
 def copy_to(tensor: Tensor, device: int) -> Tensor:
-    """A copy on `device`, whose gradient flows back to where `tensor` is."""
+    """Returns a copy on `device`. Its gradient flows back to the device of `tensor`."""
     source = device_of(tensor)
     with DisableTorchFunction():
         copy = tensor.clone()

@@ -43,7 +43,7 @@ def install() -> None:
 
 
 class _Attribute(property):
-    """Unlike a plain property, it can take the name and owner that torch's compiler looks for."""
+    """A property that accepts `__name__` and `__objclass__`, which dynamo reads."""
 
 
 def _override_attribute(name: str, *accessors: Any) -> None:
@@ -53,7 +53,7 @@ def _override_attribute(name: str, *accessors: Any) -> None:
 
 
 def override_method(name: str, implementation: Function) -> None:
-    """Replace a tensor method, such that a subclass's `__torch_function__` still gets to see the call."""
+    """Replaces a tensor method. A subclass's `__torch_function__` still sees the call."""
     original = getattr(Tensor, name)
 
     @functools.wraps(original)

@@ -1,4 +1,4 @@
-"""torch's modes belong to a thread, so every thread has to enter them."""
+"""Enables both modes in every thread, since torch keeps its mode stacks per thread."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def install() -> None:
     _enter_in_running_thread()
     _older_threads.update(set(threading.enumerate()) - {threading.current_thread()})
     if _older_threads:
-        # They cannot be reached from here, so each enters when it first asks for a GPU.
+        # A thread that already runs must enable the modes itself. It does when it first asks for a GPU.
         for name in ("initialize", "count", "is_available"):
             wrap(driver, name, _enter_first)
     if threading.main_thread() in _older_threads:
@@ -35,7 +35,7 @@ def _enter_modes() -> None:
 
 
 def _leave_modes() -> None:
-    """Left to C++, the modes are freed after the thread is joined, which aborts an exiting interpreter."""
+    """Pops the modes. Otherwise C++ frees them after the thread is joined, which can abort Python's exit."""
     torch._C._pop_torch_dispatch_stack(None)
     torch._C._pop_torch_function_stack()
 
@@ -49,7 +49,7 @@ def _run_thread(run: Function, thread: threading.Thread) -> None:
 
 
 class _LeaveWithThread:
-    """Kept in a thread-local, which is the only hook at the end of a thread that is already running."""
+    """Pops the modes when its thread ends. A thread-local's destructor is the only hook for that."""
 
     def __init__(self) -> None:
         self._owner = threading.get_ident()
@@ -62,7 +62,7 @@ class _LeaveWithThread:
 def _enter_in_running_thread() -> None:
     _enter_modes()
     if threading.current_thread() is not threading.main_thread():
-        _locals.farewell = _LeaveWithThread()
+        _locals.cleanup = _LeaveWithThread()
 
 
 def _enter_if_older() -> None:

@@ -1,1 +1,1 @@
-"""Probes module classes, in the copy of one commit."""
+"""Builds module classes with recorded or guessed arguments, and runs them on one device and as a replica."""

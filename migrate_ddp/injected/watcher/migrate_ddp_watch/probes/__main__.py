@@ -1,4 +1,4 @@
-"""Answers a request from `migrate_ddp.verify.probes`, one line for each class."""
+"""Probes the classes that `migrate_ddp.verify.probes` asks for, and writes a line of JSON for each."""
 
 from __future__ import annotations
 
@@ -50,9 +50,9 @@ def _probe(target: dict[str, Any], request: dict[str, Any], outputs: list[Guess]
 def main() -> None:
     with open(os.environ["MIGRATE_DDP_PROBES"], encoding="ascii") as file:
         request = json.load(file)
-    torch.cuda.init()  # before a file that is imported can hide the second GPU
+    torch.cuda.init()  # before an imported file can set CUDA_VISIBLE_DEVICES
     torch.backends.cudnn.allow_tf32 = False
-    outputs: list[Guess] = []  # what one class returns may be what the next one takes
+    outputs: list[Guess] = []  # one class's output is tried as the input of later ones
     for index, target in enumerate(request["targets"]):
         answer = _probe(target, request, outputs)
         with open(request["answers"], "a", encoding="ascii") as file:

@@ -1,4 +1,4 @@
-"""What an argument might be, going by its name. A guess is plain data, so that both sides make the same."""
+"""Guesses an argument's value from its name. Guesses are JSON, so both commits can be given the same ones."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 Guess = List[Any]
-"""A kind, and what that kind needs."""
+"""A kind and its details, such as ["literal", "0.1"] or ["tensor", [4, 3, 32, 32], "float"]."""
 
 BATCH, SIZE = 4, 8
 _SHAPES = [
@@ -42,7 +42,10 @@ def _literals(*values: Any) -> list[Guess]:
 
 
 def for_argument(name: str, module: nn.Module | None, known: list[Guess]) -> list[Guess]:
-    """The likeliest first. `module` is given for forward(), and `known` are other modules' outputs."""
+    """Returns guesses for an argument, the likeliest first.
+
+    `module` is None for a constructor's argument. `known` describes the outputs of other modules.
+    """
     plain = _literals(SIZE, 3, 1, 2, 32, 0.1, False, True, [], [SIZE] * 4, [SIZE] * 2, None, "cuda", "")
     by_kind: dict[str, list[Guess]] = {
         "options": [["options"]],
@@ -66,7 +69,7 @@ def for_argument(name: str, module: nn.Module | None, known: list[Guess]) -> lis
 
 
 def _shapes_for(module: nn.Module | None) -> list[tuple[int, ...]]:
-    """What would fit the module's first layers."""
+    """Input shapes, without the batch dimension, that fit the module's first layers."""
     shapes: list[tuple[int, ...]] = []
     for layer in module.modules() if module else ():
         if isinstance(layer, nn.modules.conv._ConvNd):
@@ -80,7 +83,7 @@ def _shapes_for(module: nn.Module | None) -> list[tuple[int, ...]]:
 
 
 def like(value: Any) -> Guess:
-    """A guess for random data of the same build."""
+    """Returns a guess for random tensors with the shapes and nesting of `value`."""
     if isinstance(value, Tensor):
         return ["tensor", list(value.shape), "float" if value.is_floating_point() else "int64"]
     if isinstance(value, (list, tuple)):
@@ -89,7 +92,7 @@ def like(value: Any) -> Guess:
 
 
 class StandIn(nn.Module):
-    """Takes the place of a layer that a class is given, whatever it is called with."""
+    """A small layer for an argument such as `encoder`. It accepts any further arguments."""
 
     def __init__(self, kind: str) -> None:
         super().__init__()
@@ -103,7 +106,7 @@ class StandIn(nn.Module):
 
 
 class _Options(dict):  # type: ignore[type-arg]
-    """A dict or a namespace, whose entries are guessed as they are asked for."""
+    """Stands in for a config dict or an argparse namespace, and guesses each entry on first use."""
 
     def __init__(self, ask: Callable[[str], Any]) -> None:
         vars(self)["_ask"] = ask
@@ -117,14 +120,15 @@ class _Options(dict):  # type: ignore[type-arg]
         return self[name]
 
 
-def made(guess: Guess, ask: Callable[[str], Any]) -> Any:
+def build(guess: Guess, ask: Callable[[str], Any]) -> Any:
+    """Builds the value of a guess. `ask` supplies the entries of a config object."""
     kind, *details = guess
     if kind == "literal":
         return ast.literal_eval(details[0])
     if kind == "tensor":
         return torch.randn(details[0]) if details[1] == "float" else torch.randint(2, details[0])
     if kind == "list":
-        return [made(item, ask) for item in details[0]]
+        return [build(item, ask) for item in details[0]]
     if kind == "layer":
         return StandIn(details[0])
     if kind == "options":

@@ -1,4 +1,4 @@
-"""Gets at a class without running the training script that it may stand in."""
+"""Imports a class. If its file is a training script, only the imports, definitions and constants are run."""
 
 from __future__ import annotations
 
@@ -36,6 +36,7 @@ def _module(path: str) -> types.ModuleType:
 
 
 def _does_work(statement: ast.stmt) -> bool:
+    """Whether a top-level statement shows that the file is a script."""
     if isinstance(statement, _DEFINITIONS) or _is_main_guard(statement):
         return False
     names = {getattr(node, "attr", getattr(node, "id", "")) for node in ast.walk(statement)}
@@ -51,7 +52,7 @@ def _is_main_guard(statement: ast.stmt) -> bool:
 
 
 def _is_harmless(statement: ast.stmt) -> bool:
-    """A definition, or a constant such as a size or a device."""
+    """Whether a statement is a definition, or sets a constant such as a size or a device."""
     calls = (node.func for node in ast.walk(statement) if isinstance(node, ast.Call))
     pure = ("device", "is_available", "getLogger", "append", "insert", "dirname", "abspath", "join", "str")
     simple = all(getattr(call, "attr", getattr(call, "id", "")) in pure for call in calls)

@@ -14,7 +14,7 @@ from .trials import FAILURES, Trial, describe, moved, seed, time_limit
 
 
 def _outputs(module: nn.Module, caller: nn.Module, args: Any, kwargs: Any, device: str) -> dict[str, Any]:
-    """The sketches of what `caller` returns, and of the gradients that reach `module` from that."""
+    """Calls `caller`, runs a backward pass, and returns sketches of the outputs and `module`'s gradients."""
     seed()
     result = caller(*moved(args, device), **moved(kwargs, device))
     tensors = [torch.tensor(float(result))] if isinstance(result, numbers.Real) else list(tensors_in(result))
@@ -34,7 +34,7 @@ def _on_device(trial: Trial, device: str) -> tuple[nn.Module, dict[str, Any]]:
 
 
 def _on_replica(trial: Trial) -> dict[str, Any]:
-    """The replica gets the whole input, so that nothing depends on how a batch would be cut."""
+    """Runs a replica on the last GPU. It gets the whole input, so that scattering plays no part."""
     last = torch.cuda.device_count() - 1
     with torch.cuda.device(0):
         module, args, kwargs = trial.prepare("cuda:0")

@@ -1,4 +1,4 @@
-"""Looks for arguments with which a class runs, by keeping each guess that gets further into its code."""
+"""Searches for arguments with which a class runs: best first, by how much of its code a guess reaches."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _TRIALS_AFTER_SUCCESS = 30
 
 
 def starting_points(target: dict[str, Any], folder: str) -> Iterator[Recipe]:
-    """Recorded calls, then defaults, then the calls in the source."""
+    """Yields the first recipes to try: recorded calls, then defaults, then calls in the source."""
     for path, name in target["builders"]:
         if os.path.exists(file := os.path.join(folder, f"{name}.call")):
             with open(file, "rb") as stream:
@@ -41,7 +41,7 @@ def starting_points(target: dict[str, Any], folder: str) -> Iterator[Recipe]:
 
 
 def _neighbours(trial: Trial) -> Iterator[Recipe]:
-    """The recipe with one guess changed. Arguments that the failing lines name come first."""
+    """Yields the trial's recipe with one guess changed. Arguments in the traceback's lines come first."""
     frames = traceback.extract_tb(trial.error.__traceback__) if trial.error else []
     own = (frame.line or "" for frame in frames if frame.filename.startswith(os.getcwd()))
     words = set(re.findall(r"\w+", " ".join(own)))
@@ -63,7 +63,7 @@ def _depends_on(slot: str, guess: list[Any], changed: str) -> bool:
 
 
 def best_trial(target: dict[str, Any], starts: list[Recipe], attempt: Callable[[Recipe], Trial]) -> Trial:
-    """One that succeeds and runs most of the changed statements, or else the one that got furthest."""
+    """Returns the successful trial that ran most changed statements, or else the one that got furthest."""
 
     def score(trial: Trial) -> tuple[int, int]:
         if trial.error:
@@ -71,11 +71,11 @@ def best_trial(target: dict[str, Any], starts: list[Recipe], attempt: Callable[[
         return 1, -len(trial.missed(target["path"], target["changed"]))
 
     queue: list[tuple[int, int, int, Iterator[Recipe]]] = [(-2, 0, 0, iter(starts))]
-    order, deadline, spare = itertools.count(1), time.monotonic() + _SECONDS, _TRIALS_AFTER_SUCCESS
+    order, deadline, trials_left = itertools.count(1), time.monotonic() + _SECONDS, _TRIALS_AFTER_SUCCESS
     tried: set[str] = set()
     outcomes: set[Any] = set()
     best = None
-    while queue and spare and (best is None or (score(best) != (1, 0) and time.monotonic() < deadline)):
+    while queue and trials_left and (best is None or (score(best) != (1, 0) and time.monotonic() < deadline)):
         recipe = next(queue[0][-1], None)
         if recipe is None:
             heapq.heappop(queue)
@@ -84,7 +84,7 @@ def best_trial(target: dict[str, Any], starts: list[Recipe], attempt: Callable[[
             trial = attempt(recipe)
             tried.add(repr(sorted(trial.recipe.items())))
             best = trial if best is None or score(trial) > score(best) else best
-            spare -= not best.error
+            trials_left -= not best.error
             if (outcome := (score(trial), re.sub(r"\d+", "", str(trial.error))[:60])) not in outcomes:
                 outcomes.add(outcome)
                 heapq.heappush(queue, (-score(trial)[0], -score(trial)[1], next(order), _neighbours(trial)))

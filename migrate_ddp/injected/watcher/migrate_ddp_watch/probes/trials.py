@@ -69,7 +69,10 @@ def moved(value: Any, device: str) -> Any:
 
 
 def _initialised(cls: Any, args: Any, kwargs: Any) -> nn.Module:
-    """Some classes leave their weights as raw memory for the script to fill. This mode marks it with NaN."""
+    """Builds the module, and gives random values to weights that it leaves as `torch.empty`.
+
+    In deterministic mode, torch fills uninitialised memory with NaN, which shows those weights.
+    """
     torch._C._set_deterministic_algorithms(True, warn_only=True)
     try:
         module: nn.Module = cls(*args, **kwargs)
@@ -82,9 +85,11 @@ def _initialised(cls: Any, args: Any, kwargs: Any) -> nn.Module:
 
 
 class Trial:
+    """One attempt to build a class and call it."""
+
     def __init__(self, recipe: Recipe, defaults: dict[str, str], outputs: list[Guess]) -> None:
         self.recipe = dict(recipe)
-        """Filled in with the first guess for each slot that it lacked."""
+        """A slot that is missing gets its first guess when it is needed."""
         self.alternatives: dict[str, list[Guess]] = {}
         self.reached: set[tuple[str, int, int]] = set()
         self.error: BaseException | None = None
@@ -108,7 +113,7 @@ class Trial:
         return (
             default
             if guess == _DEFAULT
-            else guesses.made(guess, lambda key: self._value(f"{slot}.{key}", None))
+            else guesses.build(guess, lambda key: self._value(f"{slot}.{key}", None))
         )
 
     def _arguments(
@@ -130,7 +135,7 @@ class Trial:
         return args, kwargs
 
     def prepare(self, device: str) -> tuple[nn.Module, Any, Any]:
-        """A new module on `device`, and the arguments for its forward(), which are still on the CPU."""
+        """Returns a new module on `device`, and the arguments for its forward(), still on the CPU."""
         cls = class_at(*self.recipe["class"])
         seed()
         args, kwargs = self._arguments("build", cls.__init__, None)
@@ -153,7 +158,7 @@ class Trial:
 
     @contextmanager
     def _tracing(self) -> Iterator[None]:
-        """Counts instructions, so that getting further within one line is progress too."""
+        """Records each bytecode instruction reached, so that getting further within a line counts too."""
 
         def note(frame: FrameType, _event: str, _argument: Any) -> Any:
             self.reached.add((frame.f_code.co_filename[len(_PROJECT) :], frame.f_lineno, frame.f_lasti))
@@ -172,5 +177,6 @@ class Trial:
             sys.settrace(None)
 
     def missed(self, path: str, statements: list[list[int]]) -> list[int]:
+        """Returns the first lines of those `statements` that the trial did not reach."""
         lines = {line for file, line, _ in self.reached if file == path}
         return [first for first, last in statements if lines.isdisjoint(range(first, last + 1))]
