@@ -14,7 +14,18 @@ StartEffect = Literal["broken", "crashes", "stops", "works"]
 START = "start"
 """The name of the evidence from importing modules and starting scripts."""
 DifferenceKind = Literal[
-    "crash", "hang", "steps", "batch", "loss", "gradient", "parameter", "buffer", "ranks", "file", "output"
+    "crash",
+    "hang",
+    "steps",
+    "batch",
+    "loss",
+    "gradient",
+    "parameter",
+    "buffer",
+    "ranks",
+    "file",
+    "output",
+    "resume",
 ]
 
 
@@ -40,6 +51,8 @@ class Machine:
     """How the kernel kept the runs from the user's files."""
     network: bool = True
     """Whether the runs could reach other programs and hosts."""
+    patch: str = ""
+    """The file of `--patch`, which every run had on both sides, and which the branch does not hold."""
 
 
 @dataclass(frozen=True)
@@ -93,6 +106,15 @@ class Difference:
 
 
 @dataclass(frozen=True)
+class LinesNotRun:
+    """Converted lines of one file, numbered as on the branch, that did not run for the same `reason`."""
+
+    path: str
+    lines: tuple[int, ...]
+    reason: str
+
+
+@dataclass(frozen=True)
 class Training:
     command_before: str
     command_after: str
@@ -115,6 +137,15 @@ class Training:
     """Where the command was found if no `--run` was given, such as "README.md, line 12"."""
     stand_ins: tuple[str, ...] = ()
     """The missing data sets and pretrained weights that seeded random ones replaced on both sides."""
+    evaluation_calls: int = 0
+    """How often the original called a model for evaluation once it had made a step."""
+    checkpoints: int = 0
+    """How often it called `torch.save`."""
+    converted_lines: int = 0
+    """How many statements the conversion changed, in the files that the training imported."""
+    lines_not_run: tuple[LinesNotRun, ...] = ()
+    resuming: str = ""
+    """What was shown about loading the checkpoints. Empty if none was saved."""
 
 
 @dataclass(frozen=True)
@@ -211,6 +242,15 @@ class Report:
     """Each DataParallel that is left on purpose, and each unreadable file that does not use torch."""
     training_scripts: tuple[str, ...] = ()
     """The scripts that train on several ranks."""
+
+    @property
+    def next_command(self) -> str:
+        """The command that would improve the verdict, if one is known."""
+        if not self.branch or self.verification.verdict == "passed":
+            return ""
+        evidence = sorted(self.verification.evidence, key=lambda it: it.verdict != "failed")
+        others = () if self.verification.verdict == "failed" else self.verify_commands
+        return next(filter(None, (*(it.next_command for it in evidence), *others)), "")
 
     @property
     def failing_tests(self) -> tuple[ComparedTest, ...]:

@@ -110,6 +110,8 @@ class Plan:
     def _fingerprint(self, job: Job, base: str, verify: bool) -> str:
         facts = [self.tool_version, base, verify, job.interpreter.executable]
         facts += [asdict(job.settings), Decisions(job.repository).accepted]
+        if (patch := job.settings.patch_file) and patch.is_file():
+            facts.append(patch.read_bytes().hex())
         return hashlib.sha256(json.dumps(facts, default=str, sort_keys=True).encode()).hexdigest()
 
     def _still_there(self, result: Result, job: Job) -> bool:

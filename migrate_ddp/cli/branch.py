@@ -39,6 +39,11 @@ def setting_options(command: options.Command) -> options.Command:
             "--run", metavar='"SCRIPT ARGS"', help="Train with this script before and after, and compare."
         ),
         click.option(
+            "--patch",
+            type=click.Path(exists=True, dir_okay=False, resolve_path=True),
+            help="A `git diff` that both sides get for verification, and that stays out of the branch.",
+        ),
+        click.option(
             "--steps",
             type=click.IntRange(min=1),
             metavar="N",

@@ -36,6 +36,7 @@ class Settings:
     test: str = ""
     run: str = ""
     own_path: str | None = None
+    patch: str = ""
     steps: int = 20
     shorten: bool = True
     launcher: str = ""
@@ -44,6 +45,10 @@ class Settings:
     link: tuple[str, ...] = ()
     network: bool = False
     allow_unprotected: bool = False
+
+    @property
+    def patch_file(self) -> Path | None:
+        return self.folder / self.patch if self.patch else None
 
     def excludes(self, file: Path) -> bool:
         parts = file.relative_to(self.folder).parts

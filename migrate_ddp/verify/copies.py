@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
@@ -68,6 +69,26 @@ class Copy:
                 yield os.path.relpath(name, self.project), path
 
         return files(self.top.parent, self.top.parent)
+
+    def keep_written_since(self, nanoseconds: float) -> Path:
+        """A folder for `restore`. Hard links make it cheap, however large the checkpoints are."""
+        kept = Path(tempfile.mkdtemp(dir=self._scratch))
+        for name, path in self.written_since(nanoseconds):
+            target = kept / os.path.relpath(self.project / name, self.top.parent)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with suppress(OSError):
+                os.link(path, target)
+        return kept
+
+    def restore(self, kept: Path) -> None:
+        """Puts an earlier run's files back, but never through a link, which would lead to the user's own."""
+        for file in filter(Path.is_file, kept.rglob("*")):
+            target = self.top.parent / file.relative_to(kept)
+            if target.parent.resolve() == target.parent:
+                with suppress(OSError):
+                    target.parent.mkdir(parents=True, exist_ok=True)
+                    target.unlink(missing_ok=True)
+                    shutil.copy2(file, target)
 
     def _missing_from(self, commit: str) -> set[str]:
         names = {name.rstrip("/") for name in self.repository.listing("ls-files", "--others", "--directory")}

@@ -5,9 +5,9 @@ import os
 import re
 import shlex
 import tempfile
-from collections.abc import Callable, Collection, Mapping
-from contextlib import nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -15,11 +15,13 @@ from migrate_ddp import injected
 from migrate_ddp.git.repository import Repository
 from migrate_ddp.injected import virtual_gpu
 from migrate_ddp.progress import Progress
+from migrate_ddp.project import scratch as folders
 from migrate_ddp.project.interpreter import Interpreter
 from migrate_ddp.project.settings import Settings
 from migrate_ddp.results import Machine
 from migrate_ddp.verify import machine, process, protection
 from migrate_ddp.verify.copies import Copy
+from migrate_ddp.verify.patches import Patch
 
 _STARTUP_PATH = os.pathsep.join(
     [virtual_gpu.STARTUP_FOLDER, str(Path(injected.__file__).with_name("watcher"))]
@@ -89,6 +91,10 @@ class Sandbox:
         self.copy = Copy(repository, settings, scratch)
         self.variables: dict[str, str] = {}
         """Set for every run."""
+        self.written: dict[str, Path] = {}
+        """For each commit, a folder with the files of its latest run that saved a checkpoint."""
+        self._earlier_files: Path | None = None
+        self._patch = Patch(repository, settings.patch_file) if settings.patch_file else None
         self.logs = scratch / "logs"
         self.logs.mkdir()
         self._script = process.Script(scratch / "run.sh", settings.launcher)
@@ -113,7 +119,24 @@ class Sandbox:
         real = self.equipment.real_gpus >= gpus and virtual_gpu.COUNT_VARIABLE not in os.environ
         method = self.equipment.protection
         network = self.settings.network or not method
-        return Machine(python, self.equipment.torch, gpus, "real" if real else "virtual", method, network)
+        patch = str(self.settings.patch_file or "")
+        return Machine(
+            python, self.equipment.torch, gpus, "real" if real else "virtual", method, network, patch
+        )
+
+    def patched(self, commit: str) -> str:
+        """The commit that really runs in place of this one."""
+        return self._patch.applied_to(commit) if self._patch else commit
+
+    @contextmanager
+    def continuing(self, files: Path, steps: int) -> Iterator[None]:
+        """Meanwhile, runs start among `files` from `written`, and train for at most `steps`."""
+        settings = self.settings
+        self._earlier_files, self.settings = files, replace(settings, steps=min(steps, settings.steps))
+        try:
+            yield
+        finally:
+            self._earlier_files, self.settings = None, settings
 
     def obstacle(self, needs_pytest: bool = False, least_gpus: int = 2) -> str:
         """Why nothing can be run, if so."""
@@ -162,7 +185,9 @@ class Sandbox:
     ) -> Run:
         """`with_roots` puts the project's folder on sys.path, before any installed copy of it."""
         assert self.equipment.protection or self.settings.allow_unprotected
-        self.copy.renew(commit, self.equipment)
+        self.copy.renew(self.patched(commit), self.equipment)
+        if self._earlier_files:
+            self.copy.restore(self._earlier_files)
         self._records = Path(tempfile.mkdtemp(dir=self.scratch))
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)}
         wanted = {**self._environment(inherited, watched, with_roots), **self.variables, **variables}
@@ -171,6 +196,8 @@ class Sandbox:
         self._script.write(self._lines(command, {n: v for n, v in wanted.items() if inherited.get(n) != v}))
         exit = self._script.run(inherited, self.logs / log_name, self.settings.timeout, every_second)
         self._needs_roots |= bool(self._record("needs-roots"))
+        if self._record("checkpoints") and not self._earlier_files:
+            self._keep_written(commit)
         executions = [json.loads(line) for line in self._record("executed")]
         files = {str(self.copy.project / path): path for path in watched}
         return Run(
@@ -180,6 +207,11 @@ class Sandbox:
             frozenset(files[file] for file, ranks in executions if file in files and ranks > 1),
             self._shadowed(watched, {file for file, _ in executions}),
         )
+
+    def _keep_written(self, commit: str) -> None:
+        if commit in self.written:
+            folders.remove(self.written[commit])
+        self.written[commit] = self.copy.keep_written_since(self.started.stat().st_ctime_ns)
 
     def _lines(self, command: str, variables: Mapping[str, str]) -> list[str]:
         """Only our own variables are set, so that those of a scheduler stand."""

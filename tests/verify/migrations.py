@@ -425,3 +425,74 @@ RIGHT["textbook, needs its whole loader"] = Migration(
 WRONG["no set_epoch in long epochs"] = wrong(
     "batch", 6, "set_epoch", ("    sampler.set_epoch(epoch)\n", ""), both=LONG_RUN
 )
+
+RESUMABLE = (
+    (
+        "for epoch in range(EPOCHS):",
+        """\
+parser = __import__("argparse").ArgumentParser()
+parser.add_argument("--resume")
+if path := parser.parse_args().resume:
+    state = torch.load(path)
+    model.load_state_dict(state["model"])
+    optimizer.load_state_dict(state["optimizer"])
+for epoch in range(EPOCHS):""",
+    ),
+    ("save(model.state_dict(),", "save(dict(model=model.state_dict(), optimizer=optimizer.state_dict()),"),
+    ('shutil.rmtree("checkpoints", ignore_errors=True)', "pass"),
+    ('os.mkdir("checkpoints")', 'os.makedirs("checkpoints", exist_ok=True)'),
+)
+RESUMES_BY_FLAG = (
+    *RESUMABLE,
+    ('"--resume"', '"--resume", action="store_true"'),
+    ("torch.load(path)", 'torch.load("checkpoints/last.pt")'),
+)
+RIGHT["tool, resumes from a path"] = Migration(RESUMABLE, by_tool=True)
+RIGHT["tool, resumes by a flag, with dropout"] = Migration((*RESUMES_BY_FLAG, DROPOUT, ADAM), by_tool=True)
+RIGHT["textbook, resumes from a path"] = Migration(RESUMABLE)
+
+
+def wrong_on_resuming(says, old, new, both=RESUMABLE):
+    return wrong("resume", 0, says, (old, new), both=both)
+
+
+WRONG |= {
+    "resumes into the bare model": wrong_on_resuming("Missing key", "model.load_state", "net.load_state"),
+    "only rank 0 resumes": wrong_on_resuming(
+        "on every rank", "args().resume:", "args().resume and rank == 0:", RESUMES_BY_FLAG
+    ),
+    "momentum lost on resuming": wrong_on_resuming(
+        "does not load all", 'optimizer.load_state_dict(state["optimizer"])', "pass"
+    ),
+    "needs an entry that old checkpoints lack": wrong(
+        "resume",
+        0,
+        "from the original's checkpoint",
+        ("save(dict(", "save(dict(world=world, "),
+        ("state = torch.load(path)", 'state = torch.load(path)\n    assert state["world"] == world'),
+        both=RESUMABLE,
+    ),
+    "saves an object that the original refuses": wrong_on_resuming(
+        "The original cannot resume", "save(dict(", "save(dict(options=parser.parse_args(), "
+    ),
+    "another key in the state_dict": wrong(
+        "file",
+        3,
+        "strict=True",
+        ("model.state_dict()", "model.state_dict() | {'module.seen': torch.ones(2)}"),
+    ),
+    "pickles the DDP wrapper": wrong(
+        "file",
+        3,
+        "pickled torch.nn.parallel.distributed",
+        both=(("save(model.state_dict(),", "save(__import__('argparse').Namespace(model=model),"),),
+    ),
+}
+
+LIBRARY_WARNINGS = """\
+    torch.nn.functional.softmax(torch.ones(2, 2))
+    exec(compile("import logging; logging.getLogger('x').warning('Slow path')", torch.__file__, "exec"))
+"""
+RIGHT["textbook, a library warns on each rank"] = Migration(
+    (("    model.eval()\n", LIBRARY_WARNINGS + "    model.eval()\n"),)
+)

@@ -3,6 +3,7 @@
 import pytest
 
 from migrate_ddp.verify.training import comparison
+from migrate_ddp.verify.training.traces import Trace
 from tests.app.helpers import cli, commit, git, reasons, report_of, snapshot, with_branch, write
 from tests.verify.checking import assert_caught, assert_no_alarm, verified
 from tests.verify.migrations import ADAM, DROPOUT, LETTERS, RIGHT, SET_ORDER, UNSEEDED, WRONG, Migration
@@ -65,7 +66,7 @@ def test_a_checkpoint_that_every_rank_saves_is_caught(project):
 
 
 def test_a_hang_is_ended_and_placed(project, monkeypatch):
-    monkeypatch.setattr(comparison, "patience", lambda original: 2 + 2 * original.seconds)
+    monkeypatch.setattr(Trace, "patience", property(lambda original: 2 + 2 * original.seconds))
     status, report = verified(WRONG["hang"], project)
     assert_caught(WRONG["hang"], status, report)
     assert "inside all_reduce() in step 4; rank 1 stood at train.py:" in str(report)

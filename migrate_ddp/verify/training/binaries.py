@@ -13,6 +13,7 @@ from pathlib import Path
 
 _MOST_BYTES = 200_000_000
 _MOST_VALUES = 20_000
+_LMDB_MAGIC = struct.pack("<I", 0xBEEFC0DE)
 _NUMPY_TYPES = dict(zip("f2 f4 f8 i1 i2 i4 i8 u1 u2 u4 u8 b1".split(), "efdbhiqBHIQB", strict=True))  # noqa: SIM905
 _SAFETENSORS_TYPES = {"F16": "<e", "F32": "<f", "F64": "<d", "I32": "<i", "I64": "<q"}
 
@@ -53,7 +54,8 @@ def fault(expected: Binary, found: Binary) -> str:
         for name, array in expected.arrays.items():
             if array.shape != found.arrays[name].shape:
                 return f"Its {name} has the shape {found.arrays[name].shape}, and had {array.shape}."
-    elif abs(expected.filled - found.filled) > max(100, 0.3 * min(expected.filled, found.filled)):
+    is_opaque = not (expected.is_understood and found.is_understood)
+    if is_opaque and abs(expected.filled - found.filled) > max(100, 0.3 * min(expected.filled, found.filled)):
         return f"It holds {found.filled:,} bytes of data, and held {expected.filled:,}."
     return ""
 
@@ -71,9 +73,18 @@ def _arrays(path: Path, content: bytes) -> dict[str, Array]:
         return {"array": _numpy_array(content)}
     if content.startswith(b"PK") and len(content) < _MOST_BYTES:
         return _archived(path)
+    if content[16:20] == _LMDB_MAGIC:
+        return {"table of records": Array((_count_records(content),), None)}
     if path.suffix == ".safetensors":
         return _safetensors(content)
     return _pickled(content) if path.suffix in (".pkl", ".pickle", ".p") else {}
+
+
+def _count_records(content: bytes) -> int:
+    """An LMDB starts with two meta pages. That of the later transaction holds."""
+    page_size = struct.unpack_from("<I", content, 40)[0]
+    pages = (struct.unpack_from("<Q16xQ", content, start + 120) for start in (0, page_size))
+    return int(max(pages, key=lambda page: page[1])[0])
 
 
 def _sample(data: bytes, code: str | None) -> list[float] | None:

@@ -13,6 +13,8 @@ from migrate_ddp.wording import some
 
 _PREFIX = "The wrapper's `module.` prefix was added or dropped, so old and new checkpoints do not mix."
 _DECISION = "The choice of the best checkpoint rests on one rank's samples, or on another schedule."
+_STRICT = "The model's state_dict has changed, so old and new checkpoints do not load with strict=True."
+_OF_THE_BRANCH = re.compile(r"\bddp_support\.|^torch\.nn\.parallel\.distributed\.|^torch\.distributed\.")
 _FINE = 1e-3
 
 
@@ -28,7 +30,11 @@ def differences(
         }
         again = [it[key]["contents"] for it in repeated if key in it]
         tolerance = None if precision is None else Tolerance.measured(old, again, precision)
-        if key in found and (fault := _fault(old, found[key]["contents"], tolerance)):
+        if key in found and (
+            fault := _needs_branch(event, found[key])
+            or _fault(old, found[key]["contents"], tolerance)
+            or _does_not_fit(event["contents"], found[key]["contents"])
+        ):
             yield Difference("file", event["step"], original.relative(event["path"]), *fault)
             return
     last, last_found, *last_repeated = (dict(it.keys()) for it in (expected, found, *repeated))
@@ -52,6 +58,30 @@ def _is_compared(entry: str, sketch: Event | None, precision: float | None, is_s
 
 def _by_file_and_step(trace: Trace) -> dict[tuple[str, int], Event]:
     return {(kind_of_file(os.path.basename(it["path"])), it["step"]): it for it in trace.first.all("save")}
+
+
+def _needs_branch(old: Event, new: Event) -> tuple[str, str] | None:
+    added = [name for name in new["classes"] if name not in old["classes"] and _OF_THE_BRANCH.search(name)]
+    if added and old["pickle"]:
+        cause = "A whole model is saved with its wrapper. Save `model.module` or a state_dict."
+        return f"It holds a pickled {added[0]}, which the original cannot load.", cause
+    return None
+
+
+def _does_not_fit(old: Event, new: Event) -> tuple[str, str] | None:
+    """What `load_state_dict` refuses, however far the values have drifted."""
+    tensors = {entry: it["shape"] for entry, it in old.items() if it and it["shape"]}
+    for entry, shape in tensors.items():
+        if new[entry] and new[entry]["shape"] != shape and _is_in_state_dict(entry):
+            return f"Its {entry} has the shape {new[entry]['shape']}, and had {shape}.", _STRICT
+    state_dicts = {entry.rpartition("/")[0] for entry in tensors if _is_in_state_dict(entry)}
+    if added := [entry for entry in new if entry not in old and entry.rpartition("/")[0] in state_dicts]:
+        return f"It also has {some(added, 2)}.", _STRICT
+    return None
+
+
+def _is_in_state_dict(entry: str) -> bool:
+    return bool(re.search(r"(^|[./])(weight|bias)\w*$|\.\w+$", entry))
 
 
 def _fault(old: Event, new: Event, tolerance: Tolerance | None) -> tuple[str, str] | None:

@@ -6,8 +6,11 @@ from dataclasses import dataclass, replace
 
 from migrate_ddp.results import Difference, Evidence, Training
 from migrate_ddp.verify.training import batches, reference, verdict
+from migrate_ddp.verify.training.conversion import count_ranks
+from migrate_ddp.verify.training.coverage import Coverage
 from migrate_ddp.verify.training.outcome import BEYOND_ROUNDING, Outcome
 from migrate_ddp.verify.training.reference import Reference
+from migrate_ddp.verify.training.resuming import Resumed, Resuming
 from migrate_ddp.verify.training.runs import Request, Runner
 from migrate_ddp.verify.training.shortening import shortened
 from migrate_ddp.verify.training.steps import Steps
@@ -16,42 +19,46 @@ from migrate_ddp.verify.training.traces import Trace
 # Both signs, so that one of the two tips over any ReLU or tie that the branch's rounding did.
 _NUDGES = (8, -8, 64)
 _PLAINLY_WRONG = 0.05
-_DISTRIBUTED = re.compile(rb"init_process_group|DistributedDataParallel\(|LOCAL_RANK|\bAccelerator\(")
 
 
 def verify_by_training(runner: Runner, base: str, commit: str) -> tuple[Evidence, Training | None]:
-    evidence, training = _compare(runner, base, commit)
-    if training and (more := runner.sandbox.settings.own_path):
-        training = replace(training, command_after=f"{training.command_after} {more}")
-    return evidence, training
-
-
-def _compare(runner: Runner, base: str, commit: str) -> tuple[Evidence, Training | None]:
     if obstacle := runner.sandbox.obstacle():
         return Evidence("training", "not verified", obstacle), None
     runner = shortened(runner, base, commit)
     chosen = reference.find(runner, base, commit)
     if reason := reference.why_useless(runner, chosen):
         return Evidence("training", "not verified", reason), None
-    comparison = _Comparison(runner, chosen, commit, _ranks(runner, base, commit))
-    # One GPU matches several only with more runs, if at all, when a model has BatchNorm or dropout.
-    is_awkward = chosen.trace.draws_in_model or chosen.trace.all("batch norm")
-    if chosen.request.one_device and is_awkward and (halves := _in_two_halves(comparison, base, ())):
-        return halves
+    ranks, coverage = count_ranks(runner, base, commit), Coverage(runner.sandbox, base, commit)
+    with coverage.recorded():
+        evidence, training = _compare(_Comparison(runner, chosen, commit, ranks), base)
+    if ranks > 1 and evidence.verdict in ("passed", "partly verified"):
+        training = coverage.added_to(training, evidence.files)
+    if more := runner.sandbox.settings.own_path:
+        training = replace(training, command_after=f"{training.command_after} {more}")
+    return evidence, training
+
+
+def _compare(comparison: "_Comparison", base: str) -> tuple[Evidence, Training]:
+    chosen = comparison.reference
+    # With BatchNorm or dropout, one GPU matches several only after more runs, if at all.
+    depends_on_chunks = chosen.trace.draws_in_model or chosen.trace.all("batch norm")
+    if chosen.request.one_device and depends_on_chunks and (result := _via_fixes(comparison, base, ())):
+        return result
     outcome = comparison.settle()
     if outcome.branch.is_for_one_gpu and chosen.on_one_device:
         chosen = replace(chosen, name=re.sub(r"\d+ (\w+) GPUs$", r"one \1 GPU", chosen.name))
-    direct = verdict.evidence(outcome, chosen), verdict.training(outcome, chosen, runner.command)
-    if chosen.request.one_device and not is_awkward and direct[0].verdict != "passed" and not outcome.certain:
-        return _in_two_halves(comparison, base, outcome.differences) or direct
-    return direct
+    is_in_doubt = verdict.evidence(outcome, chosen).verdict != "passed" and not outcome.certain
+    may_try_fixes = chosen.request.one_device and not depends_on_chunks and is_in_doubt
+    if may_try_fixes and (result := _via_fixes(comparison, base, outcome.differences)):
+        return result
+    return replace(comparison, reference=chosen).conclude(outcome)
 
 
-def _in_two_halves(
+def _via_fixes(
     direct: "_Comparison", base: str, differences: Sequence[Difference]
 ) -> tuple[Evidence, Training] | None:
-    """One GPU cannot stand in for several in all things. So compare like with like: the original with its
-    fixes on one GPU, and then those with the branch on several.
+    """For an original that only runs on one GPU: compares it with its fixes there, and then the fixes with
+    the branch on several GPUs.
     """
     runner, original = direct.runner, direct.reference
     repaired = reference.on_several_gpus_once_repaired(runner, base, direct.commit)
@@ -61,35 +68,15 @@ def _in_two_halves(
     if fixes.certain or fixes.doubtful or not fixes.steps.agreeing:
         return None
     repaired = replace(repaired, original_error=original.original_error, is_repaired=original.is_repaired)
-    rest = replace(direct, reference=repaired).settle()
+    comparison = replace(direct, reference=repaired)
+    rest = comparison.settle()
     if differences:
         rest.gaps.append(
             f"The fixed program trains otherwise on several GPUs than on one, from step "
             f"{differences[0].step}. A loss that each replica computes for itself does that."
         )
-    evidence = verdict.evidence(rest, repaired)
-    evidence = replace(evidence, summary=f"{evidence.summary} On one GPU those fixes change nothing.")
-    return evidence, verdict.training(rest, repaired, runner.command)
-
-
-def patience(original: Trace) -> float:
-    """For how many seconds a rank may make no progress before it counts as hung."""
-    return 30 + 3 * original.seconds
-
-
-def _ranks(runner: Runner, base: str, commit: str) -> int:
-    """A script that was not converted still runs as one process."""
-    repository = runner.sandbox.repository
-    before, after = (repository.sources(it).files for it in (base, commit))
-    script = after.get(runner.command.script, b"")
-    by_tool = b"ddp_support" in script and re.search(rb"\bsetup\(", script)
-    by_hand = any(
-        len(_DISTRIBUTED.findall(content)) > len(_DISTRIBUTED.findall(before.get(path, b"")))
-        for path, content in after.items()
-        if not path.endswith("ddp_support.py")
-    )
-    settings = runner.sandbox.settings
-    return settings.gpus if by_tool or by_hand or settings.own_path is not None else 1
+    evidence, training = comparison.conclude(rest)
+    return replace(evidence, summary=f"{evidence.summary} On one GPU those fixes change nothing."), training
 
 
 @dataclass(frozen=True)
@@ -115,6 +102,20 @@ class _Comparison:
         outcome.step_seconds = step_seconds
         return outcome
 
+    def conclude(self, outcome: Outcome) -> tuple[Evidence, Training]:
+        """Checks resuming if all else matches, and gives the verdict."""
+
+        def compare(runner: Runner, original: Trace) -> Outcome:
+            resumed = replace(self, runner=runner)
+            return resumed._with_noise(resumed._against(original, outcome.request, "resume-after"))
+
+        found = Resumed()
+        if outcome.steps.agreeing and not outcome.differences:
+            found = Resuming(self.runner, self.reference.commit, self.commit, outcome, compare).check()
+            outcome.certain += found.differences
+        training = verdict.training(outcome, self.reference, self.runner.command)
+        return verdict.evidence(outcome, self.reference), replace(training, resuming=found.summary)
+
     def _pinned(self, outcome: Outcome) -> Request | None:
         original, branch, whole = outcome.original, outcome.branch, self.reference.on_one_device
         if branch.is_for_one_gpu:
@@ -137,7 +138,7 @@ class _Comparison:
         own = replace(
             request,
             ranks=self.ranks,
-            patience=patience(original),
+            patience=original.patience,
             one_device=self.one_device,
             batch_norm_chunks=(),
         )

@@ -1,5 +1,6 @@
 """Compares what two runs printed, wrote and evaluated."""
 
+import re
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -11,6 +12,7 @@ from migrate_ddp.wording import count, some
 
 _ONCE = "Only rank 0 should do this."
 _PART = "It holds one rank's samples, or the ranks' results in another order."
+_NOT_COMPARED = re.compile(r"tfevents|\block\.mdb$")  # TensorBoard's times, LMDB's process numbers
 
 
 @dataclass
@@ -41,7 +43,7 @@ def compare(original: Trace, branch: Trace, precision: float | None) -> Effects:
                 )
             if name and precision and (detail := tables.first_difference(name, expected, found, precision)):
                 effects.figures.append(Difference("file", 0, name, detail, _PART))
-        elif name not in checkpoints and "tfevents" not in name:
+        elif name not in checkpoints and not _NOT_COMPARED.search(name):
             _check_binary(name, expected, found, precision, effects)
     _check_evaluation(original, branch, precision, effects)
     if outside := sorted({it["path"] for it in branch.all("save") if not it["path"].startswith(branch.root)}):
@@ -65,6 +67,8 @@ def _check_evaluation(original: Trace, branch: Trace, precision: float | None, e
 
 def _check_ranks(original: Trace, branch: Trace, effects: Effects) -> None:
     expected = texts.patterns("".join(original.first.printed))
+    warnings = texts.patterns("\n".join(event["text"] for event in branch.all("library warning")))
+    expected = Counter({line: n for line, n in expected.items() if not any(it in line for it in warnings)})
     for phase, late in enumerate((False, True)):
         printed = [texts.patterns(rank.printed[phase]) for rank in branch.ranks]
         total = sum((texts.patterns("".join(rank.printed)) for rank in branch.ranks), Counter())
@@ -138,11 +142,11 @@ def _check_binary(
 ) -> None:
     if isinstance(expected, str) or isinstance(found, str):
         effects.doubtful.append(Difference("file", 0, name, "It is text or empty on one side alone.", _PART))
-    elif expected.digest == found.digest:
-        return
     elif detail := binaries.fault(expected, found):
         cause = _ONCE if found.filled > expected.filled else _PART
         effects.doubtful.append(Difference("file", 0, name, detail, cause))
+    elif expected.digest == found.digest:
+        return
     elif precision and (detail := binaries.other_values(expected, found, precision)):
         effects.figures.append(Difference("file", 0, name, detail, _PART))
     elif not expected.is_understood:

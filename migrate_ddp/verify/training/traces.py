@@ -102,6 +102,11 @@ class Trace:
         return self.run.exit.seconds
 
     @property
+    def patience(self) -> float:
+        """For how many seconds a rank that repeats this run may make no progress before it counts as hung."""
+        return 30 + 3 * self.seconds
+
+    @property
     def step_seconds(self) -> float | None:
         """The first steps warm up, and count only if there are no others."""
         times = [later["clock"] - earlier["clock"] for earlier, later in pairwise(self.first.steps)]

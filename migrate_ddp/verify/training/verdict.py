@@ -17,6 +17,7 @@ def evidence(outcome: Outcome, reference: Reference) -> Evidence:
     files = tuple(sorted(run.executed))
     if differences := outcome.differences:
         at = f" at step {differences[0].step}" if differences[0].step else ""
+        at = " on resuming" if differences[0].kind == "resume" else at
         return Evidence("training", "failed", f"The branch departs{at} from {reference.name}.", files=files)
     gaps = (*_limits(outcome, reference), *outcome.gaps)
     only_evaluates = not outcome.original.first.steps and outcome.branch.finished
@@ -67,6 +68,10 @@ def training(outcome: Outcome, reference: Reference, command: Command) -> Traini
         seconds_before=reference.trace.step_seconds,
         seconds_after=outcome.step_seconds,
         shortened=outcome.original.shortened,
+        evaluation_calls=sum(
+            not it["training"] for calls in outcome.original.first.calls[1:] for it in calls
+        ),
+        checkpoints=len(outcome.original.all("save")),
         sharded_at=batches.sharded_places(outcome.original, outcome.branch),
     )
 

@@ -7,6 +7,7 @@ import json
 import os
 import site
 import sys
+from importlib import import_module
 from importlib.machinery import ModuleSpec
 from importlib.util import spec_from_file_location
 from typing import Any, Iterable
@@ -37,6 +38,8 @@ def enter() -> None:
     sys.path[:] = [_in_copy(folder) for folder in sys.path]
     sys.meta_path.insert(0, _RedirectingFinder())
     sys.addaudithook(_audit)
+    if "MIGRATE_DDP_COVERAGE" in os.environ:
+        import_module(".coverage", __package__).install()
     after_import("wandb", _keep_wandb_offline)
     if _SANDBOX["real_gpus"]:
         atexit.register(_record_real_devices)
@@ -116,6 +119,11 @@ def _record_real_devices() -> None:
         for index in range(cuda.device_count()):
             if cuda.memory_stats(index).get("allocation.all.allocated"):
                 _record("devices", names.get(index, str(index)).strip())
+
+
+def note_checkpoint() -> None:
+    """Asks for the files of this run to be kept, so that another can resume from them."""
+    _record("checkpoints", "saved")
 
 
 def _record(name: str, line: str) -> None:

@@ -6,6 +6,7 @@ import faulthandler
 import gc
 import io
 import json
+import logging
 import os
 import signal
 import sys
@@ -48,7 +49,18 @@ def start() -> None:
         _dump_stacks_on_sigterm()
         wrap(signal, "signal", _set_handler)
         offer_terminal()
+        wrap(logging.Logger, "callHandlers", _note_library_warning)
     sys.addaudithook(_note_writing)
+
+
+def _note_library_warning(emit: Function, logger: logging.Logger, record: logging.LogRecord) -> None:
+    """Every rank gets such a warning, and the script can do nothing about it."""
+    if record.levelno == logging.WARNING and not os.path.abspath(record.pathname).startswith(
+        REQUEST["project"]
+    ):
+        with suppress(TypeError, ValueError):  # logging reports a wrong format itself
+            fact("library warning", text=record.getMessage())
+    emit(logger, record)
 
 
 def _dump_stacks_on_sigterm() -> None:
