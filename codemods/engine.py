@@ -16,7 +16,7 @@ from codemods.diagnose import diagnose
 from codemods.editing.edits import Fix, helpers_by_path
 from codemods.options import SHELL_SUFFIXES, Options
 from codemods.proposals import Choose, Keys, Preview, Proposal, together
-from codemods.results import Analysis, Finding, Note, Problem, Rewrite, Step
+from codemods.results import Analysis, Finding, Note, Problem, Rewrite, RuleFixes
 from codemods.rules.base import Rule
 from codemods.rules.ddp.scripts.entry_points import entry_points
 from codemods.rules.ddp.sharded_step import RULE as SHARDING
@@ -45,7 +45,7 @@ def _concerns_torch(project: Project, path: str, content: bytes) -> bool:
     return any(map(_TORCH.search, [content.replace(b"\0", b""), *importers]))  # UTF-16 has such bytes
 
 
-def _apart(problems: Iterable[Problem]) -> tuple[tuple[Problem, ...], tuple[Note, ...]]:
+def _split_notes(problems: Iterable[Problem]) -> tuple[tuple[Problem, ...], tuple[Note, ...]]:
     distinct = set(problems)
     notes = {it for it in distinct if isinstance(it, Note)}
     return tuple(sorted(distinct - notes)), tuple(sorted(notes))
@@ -59,7 +59,7 @@ def check(files: Mapping[str, bytes], options: Options) -> Analysis:
         found, failures = diagnose(rule, project)
         findings += found
         problems += failures
-    return Analysis(tuple(sorted(findings)), *_apart(problems))
+    return Analysis(tuple(sorted(findings)), *_split_notes(problems))
 
 
 def rewrite(files: Mapping[str, bytes], options: Options, choose: Choose | None = None) -> Rewrite:
@@ -85,7 +85,7 @@ def rewrite(files: Mapping[str, bytes], options: Options, choose: Choose | None 
         else []
     )
     withheld = tuple(run.withheld())
-    failures, notes = _apart(chain(run.problems, *run.notes.values()))
+    failures, notes = _split_notes(chain(run.problems, *run.notes.values()))
     return Rewrite(
         steps=tuple(run.steps),
         remaining=tuple(sorted(finding for findings in run.remaining.values() for finding in findings)),
@@ -113,13 +113,13 @@ def load() -> None:
 class _Run:
     def __init__(self, project: Project, problems: list[Problem], choose: Choose | None, keys: Keys) -> None:
         self.project, self.problems, self._choose, self._keys = project, problems, choose, keys
-        self.steps: list[Step] = []
+        self.steps: list[RuleFixes] = []
         self.remaining: dict[str, dict[Finding, Fix | None]] = {}
         """What is left, for each rule that has seen the files as they are now."""
         self.notes: dict[str, tuple[Note, ...]] = {}
         self._helpers: dict[str, set[str]] | None = None
 
-    def _foresee(self) -> dict[str, set[str]]:
+    def _expected_helpers(self) -> dict[str, set[str]]:
         """The helpers that each file is going to need. It takes a whole check, so it is found only once."""
         if self._helpers is None:
             project = self.project
@@ -134,7 +134,7 @@ class _Run:
     def _apply(self, fixes: Iterable[Fix]) -> tuple[dict[str, Source], dict[Fix, str]]:
         from codemods.editing.apply import apply  # loads LibCST, which only a rewrite needs
 
-        return apply(self.project, list(dict.fromkeys(fixes)), self._foresee)
+        return apply(self.project, list(dict.fromkeys(fixes)), self._expected_helpers)
 
     def _preview(self, fixes: Iterable[Fix]) -> Preview:
         changed, sources = self._apply(fixes)[0], self.project.sources
@@ -143,7 +143,7 @@ class _Run:
 
     def diagnose(self, rule: Rule) -> dict[Finding, Fix | None]:
         found, failures = diagnose(rule, self.project)
-        problems, self.notes[rule.name] = _apart(failures)
+        problems, self.notes[rule.name] = _split_notes(failures)
         self.problems += problems
         return found
 
@@ -165,11 +165,11 @@ class _Run:
                 return
             self._record(rule, [finding for finding, fix in due.items() if fix not in undone], changed)
 
-    def withheld(self) -> Iterator[Step]:
+    def withheld(self) -> Iterator[RuleFixes]:
         for rule, found in self.remaining.items():
             fixes = {finding: fix for finding, fix in found.items() if fix}
             if fixes and (changes := self._preview(fixes.values()).after):
-                yield Step(rule, tuple(sorted(fixes)), changes)
+                yield RuleFixes(rule, tuple(sorted(fixes)), changes)
 
     def _due(self, fixes: dict[Finding, Fix]) -> dict[Finding, Fix]:
         project = self.project
@@ -191,10 +191,12 @@ class _Run:
 
     def _record(self, rule: Rule, fixed: list[Finding], changed: dict[str, Source]) -> None:
         earlier = (
-            self.steps.pop() if self.steps and self.steps[-1].rule == rule.name else Step(rule.name, (), {})
+            self.steps.pop()
+            if self.steps and self.steps[-1].rule == rule.name
+            else RuleFixes(rule.name, (), {})
         )
         changes = earlier.changes | {path: source.content for path, source in changed.items()}
-        self.steps.append(Step(rule.name, (*earlier.fixed, *sorted(fixed)), changes))
+        self.steps.append(RuleFixes(rule.name, (*earlier.fixed, *sorted(fixed)), changes))
         sources, unreadable, options = self.project.sources, self.project.unreadable, self.project.options
         # An index is full of cycles. It is freed before the next is made, which would otherwise count as old.
         del self.project

@@ -41,7 +41,7 @@ class Analysis:
 
 
 @dataclass(frozen=True)
-class Step:
+class RuleFixes:
     """What one rule fixed. Its findings point into the files as the step before left them."""
 
     rule: str
@@ -53,12 +53,12 @@ class Step:
 class Rewrite:
     """`remaining` and `notes` point into the files as the last step left them."""
 
-    steps: tuple[Step, ...]
+    steps: tuple[RuleFixes, ...]
     remaining: tuple[Finding, ...]
     problems: tuple[Problem, ...]
     entry_points: tuple[str, ...]
     """The scripts that can be started with torchrun once the steps are applied."""
-    withheld: tuple[Step, ...] = ()
+    withheld: tuple[RuleFixes, ...] = ()
     """The fixes that were not applied, by rule. Each is what that rule alone would do after the last step."""
     notes: tuple[Note, ...] = ()
     training_scripts: tuple[str, ...] = ()

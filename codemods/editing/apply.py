@@ -8,24 +8,24 @@ from codemods.analysis.inference.project import Project
 from codemods.analysis.source.files import Module, Source
 from codemods.analysis.source.reading import read
 from codemods.editing.bundle import bundle, is_bundle
-from codemods.editing.chunks import edited
 from codemods.editing.edits import Edit, Fix, Insert, Splice, helpers_by_path, source_of
 from codemods.editing.importing import path_edits, with_imports
+from codemods.editing.line_ranges import edited
 from codemods.editing.placement import Placement
-from codemods.editing.programs import Foresee
+from codemods.editing.programs import ExpectedHelpers
 from codemods.editing.sites import Site
 from codemods.editing.transformer import EditError
 from codemods.results import Problem
 
 
 def apply(
-    project: Project, fixes: Sequence[Fix], foresee: Foresee = dict
+    project: Project, fixes: Sequence[Fix], expected_helpers: ExpectedHelpers = dict
 ) -> tuple[dict[str, Source], dict[Fix, str]]:
     """The files that change, and the fixes that had to be undone, each with the reason."""
     kept: list[Fix] = []
     undone: dict[Fix, str] = {}
     changed: dict[str, Source] = {}
-    placement = cache(lambda: Placement(project, fixes, foresee))
+    placement = cache(lambda: Placement(project, fixes, expected_helpers))
     groups = [fixes]
     while groups:  # halving finds a bad fix among many in a few tries
         group = groups.pop()

@@ -4,7 +4,7 @@ import ast
 from collections.abc import Iterator, Sequence
 from itertools import chain, count, takewhile
 
-from codemods.analysis.inference.import_paths import Loading, past_path_changes
+from codemods.analysis.inference.import_paths import ImportPaths, past_path_changes
 from codemods.analysis.inference.project import Project
 from codemods.analysis.source import scopes
 from codemods.analysis.source.files import Module
@@ -22,14 +22,14 @@ def wanted(edits: Sequence[TreeEdit]) -> list[Support | Imported]:
 def path_edits(project: Project, module: Module, edits: Sequence[TreeEdit], site: Site) -> Iterator[Insert]:
     """Changes sys.path in the scripts that would otherwise not let `module` find the support file."""
     anchor, after = _place(module, _needing(edits, Support))
-    line, loading = anchor.lineno + after, project.fact(Loading)
+    line, import_paths = anchor.lineno + after, project.fact(ImportPaths)
     if _existing(project, module, SUPPORT_MODULE, line):
         return
     lines = {module: line}
     if not site.is_seen_when_imported(module, line):
-        loaders = loading.loaders_of([module])
+        loaders = project.loaders_of([module])
         paths = {loader.path for loader in loaders}
-        for script in filter(loading.start_roots, loaders[1:]):
+        for script in filter(import_paths.start_roots, loaders[1:]):
             lines[script] = min(
                 it.lineno for it in script.imports if paths.intersection(project.loaded_by(it))
             )

@@ -9,29 +9,29 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 from posixpath import basename, commonpath, dirname, join
 
-from codemods.analysis.inference.import_paths import ABOVE, Loading, root_of_top
+from codemods.analysis.inference.import_paths import ABOVE, ImportPaths, root_of_top
 from codemods.analysis.inference.packaging import BESIDE_THE_LIBRARY, PACKAGING_FILES
 from codemods.analysis.inference.project import SUPPORT_FILE, Project
 from codemods.analysis.source.files import Module
 from codemods.analysis.source.imports import SUPPORT_MODULE
 from codemods.editing.bundle import joins_the_job
 from codemods.editing.edits import Fix, helpers_by_path
-from codemods.editing.programs import Foresee, Programs, can_be_converted
+from codemods.editing.programs import ExpectedHelpers, Programs, can_be_converted
 from codemods.editing.sites import Site, support_imports
 from codemods.editing.transformer import EditError
 
 
 class Placement:
-    def __init__(self, project: Project, fixes: Sequence[Fix], foresee: Foresee) -> None:
-        self._project, self._foresee = project, foresee
-        self._loading = project.fact(Loading)
+    def __init__(self, project: Project, fixes: Sequence[Fix], expected_helpers: ExpectedHelpers) -> None:
+        self._project, self._expected_helpers = project, expected_helpers
+        self._import_paths = project.fact(ImportPaths)
         self._needs = helpers_by_path(fixes)
-        self._programs = Programs(project, fixes, foresee)
+        self._programs = Programs(project, fixes, expected_helpers)
         self._site_of_program = cache(self._choose)
 
     def site_for(self, module: Module, helpers: set[str]) -> Site:
         site = self._site_of_program(self._programs.by_module[module])
-        distribution = self._loading.distribution(module)
+        distribution = self._import_paths.distribution(module)
         own = self._imported_site(module, site)
         if own is None and distribution is not None and not self._may_use(distribution, site):
             own = self._in_distribution(distribution)
@@ -52,35 +52,38 @@ class Placement:
         return {node.attr for node in accesses if project.names(node.value) == {SUPPORT_MODULE}}
 
     def _choose(self, program: tuple[Module, ...]) -> Site:
-        project, loading = self._project, self._loading
+        project, import_paths = self._project, self._import_paths
         for module in program:
             if used := self._imported_site(module, None, program):
                 return used
-        distributions = sorted({it for it in map(loading.distribution, program) if it is not None})
+        distributions = sorted({it for it in map(import_paths.distribution, program) if it is not None})
         sites = [self._in_distribution(it) for it in distributions]
         if not sites:
             folder = self._best(program, self._flat_candidates(program))
             return Site(project, folder, folder)
 
         def merit(site: Site) -> int:
-            needs = {**self._foresee(), **self._needs}
+            needs = {**self._expected_helpers(), **self._needs}
             served = (
-                it for name in distributions if self._may_use(name, site) for it in loading.modules_of(name)
+                it
+                for name in distributions
+                if self._may_use(name, site)
+                for it in import_paths.modules_of(name)
             )
             return sum(joins_the_job(needs.get(module.path, set())) for module in served)
 
         return max(sites, key=merit) if len(sites) > 1 else sites[0]
 
     def _flat_candidates(self, program: Sequence[Module]) -> set[str]:
-        loading, imports = self._loading, self._project.imports
-        tops = {top for module in program for top in loading.tops[module] if top}
+        import_paths, imports = self._import_paths, self._project.imports
+        tops = {top for module in program for top in import_paths.tops[module] if top}
         if not tops:
             scripts = [it for it in program if "torch" in it.text and can_be_converted(it)] or program
-            starts = [root.removeprefix(ABOVE) for it in scripts for root in loading.start_roots(it)]
+            starts = [root.removeprefix(ABOVE) for it in scripts for root in import_paths.start_roots(it)]
             return {commonpath(starts or [""])}
         # A module on sys.path hides a folder of its name that has no `__init__.py`, wherever that is.
         folders = [top for top in tops if not imports.file(top)]
-        roots = {*map(dirname, tops), *(it for module in program for it in loading.start_roots(module))}
+        roots = {*map(dirname, tops), *(it for module in program for it in import_paths.start_roots(module))}
         return {
             it for it in roots - {ABOVE} if not any(imports.file(join(it, basename(top))) for top in folders)
         }
@@ -108,7 +111,9 @@ class Placement:
                 folder = folder.removesuffix(SUPPORT_MODULE).rstrip("/")
                 initial = project.module_at(folder)
                 return Site(
-                    project, folder, root_of_top(self._loading.package_top(initial) if initial else folder)
+                    project,
+                    folder,
+                    root_of_top(self._import_paths.package_top(initial) if initial else folder),
                 )
             existing = [
                 dirname(it) for it in (*project.sources, *project.unreadable) if basename(it) == SUPPORT_FILE
@@ -117,14 +122,14 @@ class Placement:
                 return likely
             if existing:
                 folder = self._best(program or [module], existing)
-                is_package = folder == "" and "" in self._loading.installed
+                is_package = folder == "" and "" in self._import_paths.installed
                 return Site(project, folder, ABOVE if is_package else folder)
         return None
 
     def _in_distribution(self, distribution: str) -> Site:
         """The package whose `__init__.py` loads the least of the others, which could then not import it."""
-        project, loading = self._project, self._loading
-        tops = sorted(top for top, folder in loading.installed.items() if folder == distribution)
+        project, import_paths = self._project, self._import_paths
+        tops = sorted(top for top, folder in import_paths.installed.items() if folder == distribution)
         packages = [top for top in tops if top in project.imports.children]
         if not packages:
             paths = (join(distribution, name) for name in PACKAGING_FILES)
@@ -133,7 +138,7 @@ class Placement:
             return Site(project, dirname(tops[0]), dirname(tops[0]))
 
         def cost(package: str) -> tuple[bool, int, bool, int]:
-            loaded = loading.loaded_from(filter(None, [project.module_at(package)]))
+            loaded = project.loaded_from([project.module_at(package)])
             outside = sum(not it.path.startswith(f"{package}/") for it in loaded)
             size = sum(it.path.startswith(f"{package}/") for it in project.modules)
             return (
@@ -148,8 +153,12 @@ class Placement:
 
     def _may_use(self, distribution: str, site: Site) -> bool:
         """Whether a site is in a distribution, or in a package that it depends on already."""
-        loading = self._loading
-        if loading.installed.get(site.folder) == distribution:
+        import_paths = self._import_paths
+        if import_paths.installed.get(site.folder) == distribution:
             return True
-        tops = (top for it in loading.modules_of(distribution) for _, top in loading.absolute_imports(it))
+        tops = (
+            top
+            for it in import_paths.modules_of(distribution)
+            for _, top in import_paths.absolute_imports(it)
+        )
         return site.folder != site.root and site.folder in tops

@@ -7,7 +7,7 @@ from posixpath import dirname, join, relpath
 
 from codemods.analysis.inference.import_paths import (
     ABOVE,
-    Loading,
+    ImportPaths,
     has_relative_import,
     path_changes,
     root_of_top,
@@ -33,14 +33,14 @@ class Site:
         return join(self.folder, SUPPORT_FILE)
 
     @property
-    def _loading(self) -> Loading:
-        return self.project.fact(Loading)
+    def _import_paths(self) -> ImportPaths:
+        return self.project.fact(ImportPaths)
 
     def import_code(self, module: Module, alias: str) -> Code:
         """The statement that binds the support file to `alias`."""
         plain = f"import {SUPPORT_MODULE}" + (f" as {alias}" if alias != SUPPORT_MODULE else "")
-        around, tops = list(folders_above(module.path)), self._loading.tops[module]
-        starts = self._loading.start_roots(module)
+        around, tops = list(folders_above(module.path)), self._import_paths.tops[module]
+        starts = self._import_paths.start_roots(module)
         relative = f"from {'.' * (around.index(self.folder) + 1)} {plain}" if self.folder in around else ""
         if self.folder == self.root:
             # Also imported from further up, where nobody need have put this folder on sys.path.
@@ -64,7 +64,7 @@ class Site:
         if isinstance(script, Notebook):
             return (Imported("sys"), f".path.append({self._steps(script)!r})")
         # A file that is also imported must leave its importer's path alone.
-        start = "if not __package__:  # run as a script\n    " if self._loading.tops[script] else ""
+        start = "if not __package__:  # run as a script\n    " if self._import_paths.tops[script] else ""
         os = Imported("os")
         here: Code = (os, ".path.dirname(", os, ".path.abspath(__file__))")
         if (steps := self._steps(script)) != ".":
@@ -81,22 +81,22 @@ class Site:
 
     def _comes_with(self, top: str) -> bool:
         """Whether the support file can be imported wherever this top can."""
-        installed = self._loading.installed
+        installed = self._import_paths.installed
         if self.root == ABOVE:
             return top == "" or root_of_top(top) == ""
         # A package that was installed can be imported without its neighbours.
         is_same_source = top not in installed or (
             self.folder != self.root and installed[top] == installed.get(self.folder)
         )
-        return root_of_top(top) == self.root and is_same_source and self.root in self._loading.sure_roots
+        return root_of_top(top) == self.root and is_same_source and self.root in self._import_paths.sure_roots
 
     def is_seen_when_imported(self, module: Module, line: int) -> bool:
         """Whether a module finds the file whoever imports it."""
-        return all(map(self._comes_with, self._loading.tops[module])) or self._shows(module, line)
+        return all(map(self._comes_with, self._import_paths.tops[module])) or self._shows(module, line)
 
     def is_seen_when_started(self, script: Module, line: int) -> bool:
         roots = {self.root, ""} if self.root == ABOVE else {self.root}
-        return self._loading.start_roots(script) <= roots or self._shows(script, line)
+        return self._import_paths.start_roots(script) <= roots or self._shows(script, line)
 
     def _shows(self, module: Module, line: int) -> bool:
         """Whether a file's own code shows that the root is on sys.path before a line."""
@@ -107,10 +107,10 @@ class Site:
             return True
         # A later import shows the same, unless sys.path changes in between.
         later = (it for it in module.tree.body if it.lineno >= line)
-        change = next((it.lineno for it in later if self._loading.changes_path(module, it)), None)
+        change = next((it.lineno for it in later if self._import_paths.changes_path(module, it)), None)
         return any(
             parent(statement) is module.tree and (change is None or statement.lineno <= change)
-            for statement, top in self._loading.absolute_imports(module)
+            for statement, top in self._import_paths.absolute_imports(module)
             if self._comes_with(top)
         )
 

@@ -123,7 +123,7 @@ class _Editor(cst.CSTTransformer):
             self._edits.setdefault(self._ast_key(edit.node), []).append(edit)
         self._done: dict[Hashable, cst.BaseExpression] = {}
         self._open: list[cst.CSTNode] = []
-        self._homeless: list[str] = []
+        self._displaced_comments: list[str] = []
         """Comments from inside code that was replaced. They go above the statement."""
 
     # The two trees are matched by position. `ast` counts a tuple's or generator's parentheses in.
@@ -179,9 +179,9 @@ class _Editor(cst.CSTTransformer):
         self._open.pop()
         if isinstance(original_node, cst.BaseExpression):
             return self._expression(original_node, updated_node)
-        if isinstance(original_node, cst.BaseStatement) and self._homeless:
-            moved = [cst.EmptyLine(comment=cst.Comment(comment)) for comment in self._homeless]
-            self._homeless.clear()
+        if isinstance(original_node, cst.BaseStatement) and self._displaced_comments:
+            moved = [cst.EmptyLine(comment=cst.Comment(comment)) for comment in self._displaced_comments]
+            self._displaced_comments.clear()
             return updated_node.with_changes(leading_lines=[*updated_node.leading_lines, *moved])
         if isinstance(original_node, cst.IndentedBlock | cst.Module):
             body = self._block(original_node.body, updated_node.body)
@@ -214,7 +214,7 @@ class _Editor(cst.CSTTransformer):
                 (line,) = self._parsed(edit.code, edit.node)
                 node = line.body[0].value.with_changes(**around)
         if comments:
-            self._homeless += (comments - _comments(node)).elements()
+            self._displaced_comments += (comments - _comments(node)).elements()
         self._done[key] = node
         result: cst.BaseExpression = node
         return result

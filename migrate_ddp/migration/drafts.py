@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from inspect import cleandoc
 from typing import Any
 
-from codemods.results import Finding, Note, Problem, Rewrite, Step
+from codemods.results import Finding, Note, Problem, Rewrite, RuleFixes
 from codemods.rules import RULES
 from codemods.rules.ddp.sharded_step import RULE as SHARDING
 from migrate_ddp.git.branches import NewBranch, NumberedBranch
@@ -113,7 +113,7 @@ def rewrite(
     return decisions.noted_in(analysis.rewrite(sources, chosen, interpreter, decisions.choose))
 
 
-def _committed(repository: Repository, parent: str, step: Step) -> Change:
+def _committed(repository: Repository, parent: str, step: RuleFixes) -> Change:
     rule = RULES[step.rule]
     change = Change(rule.name, rule.title, cleandoc(rule.why), "", tuple(sorted(step.changes)), step.fixed)
     return replace(change, commit=repository.commit(parent, step.changes, _message(change)))

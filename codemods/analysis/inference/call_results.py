@@ -130,7 +130,7 @@ def _called(project: Project, callee: Value, call: ast.Call) -> Values:
                 one(Stream(project.inference.union(yielded))) if yielded else _returned(project, callee, call)
             )
         case Instance(cls) if not project.classes.is_wrapper(callee):
-            methods = project.classes.methods(cls, "__call__") or project.classes.methods(cls, "forward")
+            methods = project.classes.call_methods(cls)
             return NOTHING.union(*(_returned(project, Function(m, True), call) for m in methods)) or ANYTHING
         case Made(name, maker) if name.startswith("torch.nn.") and name not in torch_api.WRAPPERS:
             if torch_api.reduces_loss(name, maker):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from codemods.analysis.inference import torch_api
 from codemods.analysis.inference.classes import class_around, class_of, is_constructor, own_attribute
+from codemods.analysis.inference.graph import reachable
 from codemods.analysis.inference.values import (
     UNKNOWN,
     Class,
@@ -54,6 +55,21 @@ class Calls:
         """The project's functions that a call can run: `__init__` for a class, `forward` for a module."""
         return [target for value in self._project.infer(call.func) for target in self._functions(value)]
 
+    def functions(self, node: ast.expr | None) -> list[Callable]:
+        """The project's functions that a callback such as a hook can run, also through `partial`."""
+        callees = self._callees(node) if node else ()
+        return [target.node for callee in callees for target in self._functions(callee)]
+
+    def _callees(self, node: ast.expr) -> Iterable[Value]:
+        """What an expression holds, and what each `functools.partial` among that holds."""
+
+        def inner(value: Value) -> Iterable[Value]:
+            if isinstance(value, Made) and value.name == "functools.partial":
+                return self._project.inference.union(value.call.args[:1])
+            return ()
+
+        return reachable(self._project.infer(node), inner)
+
     def _functions(self, callee: Value) -> list[Function]:
         classes = self._project.classes
         match callee:
@@ -69,8 +85,7 @@ class Calls:
                     f for value in wrapped if not classes.is_wrapper(value) for f in self._functions(value)
                 ]
             case Instance(cls):
-                methods = classes.methods(cls, "__call__") or classes.methods(cls, "forward")
-                return [Function(method, bound=True) for method in methods]
+                return [Function(method, bound=True) for method in classes.call_methods(cls)]
         return []
 
     def mentions(self, name: str) -> list[ast.expr]:
@@ -83,17 +98,21 @@ class Calls:
             found = self._callers[function] = []
             self._searching.add(function)
             for call in self._candidates(function):
-                for callee in self._project.inference.afresh(call.func):
+                for callee in self._project.inference.in_isolation(call.func):
                     for target in self._functions(callee):
                         if target.node is function and (call, target.bound) not in found[-2:]:
                             found.append((call, target.bound))
             self._searching.discard(function)
         return self._callers[function]
 
+    def calls_of(self, function: Callable | None) -> list[ast.Call]:
+        """The calls among the `callers`. Empty for None, which `function_of` gives at a file's top level."""
+        return [call for call, _ in self.callers(function)] if function else []
+
     def constructions(self, cls: ast.ClassDef) -> list[ast.Call]:
         """The calls that run the `__init__` of a class."""
         constructors = self._project.classes.methods(cls, "__init__")
-        return [call for method in constructors for call, _ in self.callers(method)]
+        return [call for method in constructors for call in self.calls_of(method)]
 
     def knows_callers(self, function: Callable) -> bool:
         return function in self._callers
@@ -103,11 +122,18 @@ class Calls:
             return []
         if is_constructor(function) and (cls := class_of(function)):
             classes = self._project.classes
-            heirs = classes.descendants(cls)
-            names = {heir.name for heir in (cls, *heirs) if function in classes.methods(heir, "__init__")}
+            subclasses = classes.descendants(cls)
+            names = {
+                subclass.name
+                for subclass in (cls, *subclasses)
+                if function in classes.methods(subclass, "__init__")
+            }
             mentions = [node for name in sorted(names) for node in self.mentions(name)]
             mentions += [
-                node for heir in heirs for node in within(heir, ast.Attribute) if node.attr == "__init__"
+                node
+                for subclass in subclasses
+                for node in within(subclass, ast.Attribute)
+                if node.attr == "__init__"
             ]
         elif function.name == "forward" and (cls := class_of(function)):
             is_applied = self._project.classes.is_autograd_function(cls)
@@ -166,10 +192,7 @@ class Calls:
         for node in (call.func, *arguments(call)):
             name = last_name(node)
             if name in self._callable_names or (node is call.func and (not name or own_attribute(node))):
-                values = self._project.infer(node)
-                for value in values:
-                    if isinstance(value, Made) and value.name == "functools.partial" and value.call.args:
-                        values |= self._project.infer(value.call.args[0])
+                values = self._callees(node)
                 handed = [value for value in values if node is call.func or isinstance(value, Function)]
                 found += [target.node for value in handed for target in self._functions(value)]
                 if UNKNOWN in values and node is call.func and isinstance(node, ast.Attribute):
@@ -209,10 +232,10 @@ class Calls:
 
     def reach(self, roots: Iterable[ast.AST]) -> set[ast.AST]:
         """These functions or modules, and every function that they can run."""
-        queue = list(roots)
-        found = set(queue)
-        for body in queue:
-            fresh = [function for function in self.called_by(body) if function not in found]
-            found.update(fresh)
-            queue += fresh
-        return found
+        return set(reachable(roots, self.called_by))
+
+    def made_in(self, code: ast.AST) -> list[ast.Call]:
+        """The calls in a statement or an expression, and in every function that these can run."""
+        calls = within(code, ast.Call)
+        bodies = self.reach(target.node for call in calls for target in self.targets(call))
+        return [*calls, *(call for body in bodies for call in within(body, ast.Call))]

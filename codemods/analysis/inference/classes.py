@@ -72,7 +72,7 @@ class Classes:
         if cls not in self._lineages:
             order, external = self._lineages[cls] = [cls], set()
             for base in cls.bases:
-                for value in self._project.inference.on_its_own(base):
+                for value in self._project.inference.with_full_budget(base):
                     if isinstance(value, Class) and value.node is not cls:
                         inherited, outside = self._lineage(value.node)
                         order[:] = [*(known for known in order if known not in inherited), *inherited]
@@ -100,8 +100,8 @@ class Classes:
     def family(self, cls: ast.ClassDef) -> list[ast.ClassDef]:
         """Every class whose methods can share a `self` with the methods of this one."""
         if cls not in self._families:
-            heirs = (cls, *self.descendants(cls))
-            self._families[cls] = list(dict.fromkeys(base for node in heirs for base in self.mro(node)))
+            subclasses = (cls, *self.descendants(cls))
+            self._families[cls] = list(dict.fromkeys(base for node in subclasses for base in self.mro(node)))
         return self._families[cls]
 
     def is_module(self, cls: ast.ClassDef) -> bool:
@@ -148,6 +148,10 @@ class Classes:
 
     def methods(self, cls: ast.ClassDef, name: str) -> list[Def]:
         return [member for member in self.members(cls, name) if isinstance(member, Def)]
+
+    def call_methods(self, cls: ast.ClassDef) -> list[Def]:
+        """What runs when an instance is called."""
+        return self.methods(cls, "__call__") or self.methods(cls, "forward")
 
     def accesses(self, cls: ast.ClassDef, name: str | None = None) -> list[ast.Attribute]:
         """Each `self.name` in the body of this very class."""

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Literal
 
 from codemods.analysis.inference import torch_api
 from codemods.analysis.inference.classes import class_around, own_attribute
+from codemods.analysis.inference.graph import reachable
 from codemods.analysis.inference.values import (
     ANYTHING,
     NOTHING,
@@ -29,6 +30,7 @@ from codemods.analysis.source.syntax import arguments, call_of, is_load, parent,
 if TYPE_CHECKING:
     from codemods.analysis.inference.project import Project
 
+_COLLECTIONS = Container | Stream | Row
 _ADD_ONE = ("append", "appendleft", "insert", "add", "setdefault", "add_module")
 _ADD_MANY = ("extend", "update")
 _REMOVE = ("pop", "popleft", "popitem", "remove", "clear", "sort", "reverse")
@@ -56,19 +58,16 @@ class Containers:
     def references(self, value: ast.expr) -> list[ast.expr]:
         """An expression, and the reads of the variables and `self` attributes that it is assigned to."""
         if value not in self._references:
-            found = [value]
-            for reference in found:
-                is_extended = (
-                    isinstance(outer := parent(reference), ast.AugAssign) and outer.target is reference
-                )
-                for target in [reference] if is_extended else targets_of(reference):
-                    found += [read for read in self.reads(target) if read not in found]
-            self._references[value] = found
+            self._references[value] = list(reachable([value], self._next_references))
         return self._references[value]
 
-    def reads(self, target: ast.expr) -> list[ast.expr]:
-        """The reads of the variable or `self` attribute that an assignment stores to."""
-        if isinstance(target, ast.Name):
+    def _next_references(self, node: ast.expr) -> list[ast.expr]:
+        is_extended = isinstance(outer := parent(node), ast.AugAssign) and outer.target is node
+        return [read for it in ([node] if is_extended else targets_of(node)) for read in self.reads(it)]
+
+    def reads(self, target: ast.AST) -> list[ast.expr]:
+        """The reads of a parameter, or of the variable or `self` attribute that an assignment stores to."""
+        if isinstance(target, ast.Name | ast.arg):
             return list(scopes.uses(target))
         if (name := own_attribute(target)) and (cls := class_around(target)):
             accesses = self._project.classes.family_accesses(cls, name)
@@ -172,15 +171,8 @@ class Containers:
 
     def leaves(self, values: Values) -> Values:
         """The values themselves or, for collections, what they hold at any depth."""
-        seen, queue, found = set(values), list(values), set()
-        for value in queue:
-            if isinstance(value, Container | Stream | Row):
-                fresh = self._item(value, None) - seen
-                seen |= fresh
-                queue += fresh
-            else:
-                found.add(value)
-        return frozenset(found)
+        found = reachable(values, lambda it: self._item(it, None) if isinstance(it, _COLLECTIONS) else ())
+        return frozenset(it for it in found if not isinstance(it, _COLLECTIONS))
 
 
 def _has(items: list[ast.expr], index: int) -> bool:

@@ -8,6 +8,7 @@ from posixpath import join
 from typing import TYPE_CHECKING
 
 from codemods.analysis.inference import torch_api
+from codemods.analysis.inference.graph import reachable
 from codemods.analysis.inference.values import ANYTHING, NOTHING, External, Namespace, Values, one
 from codemods.analysis.source import scopes
 from codemods.analysis.source.files import Module
@@ -75,15 +76,15 @@ class Exports:
     def _find_offered(self, location: str) -> set[str] | None:
         """All that a star import may give, so that a name is not sought in every file. None: anything."""
         names: set[str] = set()
-        queue, seen = [location], {location}
-        for current in queue:
+        starts: list[str | None] = [location]
+        for current in reachable(starts, self._star_origins):
+            if current is None:
+                return None
             names.update(self._project.imports.children.get(current, ()))
             if module := self._project.module_at(current):
                 names |= scopes.may_bind(module)
-                for _, origin in self._stars(module):
-                    if origin is None:
-                        return None
-                    if origin not in seen:
-                        seen.add(origin)
-                        queue.append(origin)
         return names
+
+    def _star_origins(self, location: str | None) -> list[str | None]:
+        module = self._project.module_at(location)
+        return [origin for _, origin in self._stars(module)] if module else []

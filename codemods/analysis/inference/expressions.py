@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from codemods.analysis.inference import torch_api
 from codemods.analysis.inference.call_results import call_result
 from codemods.analysis.inference.classes import class_of, self_name
-from codemods.analysis.inference.narrowing import is_bare
+from codemods.analysis.inference.narrowing import is_unwrapped
 from codemods.analysis.inference.values import (
     ANYTHING,
     NONE,
@@ -105,7 +105,7 @@ class Inference:
         found = self._known[node] = found or ANYTHING
         return found
 
-    def afresh(self, node: ast.AST) -> Values:
+    def in_isolation(self, node: ast.AST) -> Values:
         """Infer as if no other question were open, for an answer that will be kept."""
         if known := self._known.get(node):
             return known
@@ -120,11 +120,11 @@ class Inference:
             if not self._open and not self._fresh_starts:
                 self._steps = 0
 
-    def on_its_own(self, node: ast.AST) -> Values:
-        """As `afresh`, with a full budget of steps, for an answer that all others rest on."""
+    def with_full_budget(self, node: ast.AST) -> Values:
+        """As `in_isolation`, with a full budget of steps, for an answer that all others rest on."""
         spent, self._steps = self._steps, 0
         try:
-            return self.afresh(node)
+            return self.in_isolation(node)
         finally:
             self._steps = spent
 
@@ -187,7 +187,7 @@ class Inference:
         for value in values:
             if isinstance(value, _OBJECTS) and value.call and self._project.classes.is_wrapper(value):
                 wrappers.add(value)
-        if not wrappers or not is_bare(node):
+        if not wrappers or not is_unwrapped(node):
             return values
         return values - wrappers or NOTHING.union(
             *(self._project.members.of(wrapper, "module") for wrapper in wrappers)

@@ -16,7 +16,7 @@ from posixpath import basename, dirname, join, relpath
 
 from codemods.analysis.inference.packaging import installed
 from codemods.analysis.inference.project import Project
-from codemods.analysis.source.file_kinds import acts, is_test
+from codemods.analysis.source.file_kinds import is_test, runs_code_at_import
 from codemods.analysis.source.files import Module, per_file
 from codemods.analysis.source.imports import folders_above
 from codemods.analysis.source.notebook import Notebook
@@ -35,7 +35,7 @@ def root_of_top(top: str) -> str:
     return dirname(top) if top else ABOVE
 
 
-class Loading:
+class ImportPaths:
     def __init__(self, project: Project) -> None:
         self._project, self._imports = project, project.imports
         self.absolute_imports = cache(self._absolute_imports)
@@ -146,7 +146,7 @@ class Loading:
             has_loop = any(isinstance(statement, ast.For | ast.While) for statement in module.tree.body)
             return has_loop and bool(SPLITS_A_MODEL.search(module.text))
         is_alone = self.package_top(module) == module.path.removesuffix(".py")
-        return acts(module) or (is_alone and not any(map(_defines, module.tree.body)))
+        return runs_code_at_import(module) or (is_alone and not any(map(_defines, module.tree.body)))
 
     def named_root(self, module: Module) -> str | None:
         """The root from which a shell script or the README starts a file with `-m`."""
@@ -179,24 +179,6 @@ class Loading:
 
     def modules_of(self, distribution: str) -> list[Module]:
         return [it for it in self._project.modules if self.distribution(it) == distribution]
-
-    def loaded_from(self, modules: Iterable[Module]) -> list[Module]:
-        """These modules, and all that their imports run."""
-        found = dict.fromkeys(modules)
-        for module in (queue := list(found)):
-            fresh = [it for it in map(self._project.module, self._project.imported_by(module)) if it]
-            queue += [it for it in fresh if it not in found]
-            found.update(dict.fromkeys(fresh))
-        return queue
-
-    def loaders_of(self, modules: Iterable[Module]) -> list[Module]:
-        """These modules, and all whose imports run one of them."""
-        found = dict.fromkeys(modules)
-        for module in (queue := list(found)):
-            importers = self._project.importers.get(module.path, [])
-            queue += [it for it in importers if it not in found]
-            found.update(dict.fromkeys(importers))
-        return queue
 
     def changes_path(self, module: Module, statement: ast.stmt) -> bool:
         """Whether a top-level statement can change sys.path, itself or through a file that it imports."""

@@ -43,7 +43,7 @@ from codemods.analysis.source.syntax import (
 if TYPE_CHECKING:
     from codemods.analysis.inference.project import Project
 
-_MAX_HEIRS = 48
+_MAX_SUBCLASSES = 48
 _MAX_NAME = 120
 
 
@@ -137,7 +137,7 @@ class Members:
 
     def _instance_member(self, owner: Instance, name: str) -> Values:
         classes = self._project.classes
-        if not owner.call and len(classes.descendants(owner.cls)) > _MAX_HEIRS:
+        if not owner.call and len(classes.descendants(owner.cls)) > _MAX_SUBCLASSES:
             return ANYTHING | self._bound(classes.members(owner.cls, name))
         stores, members, registrations = self._definitions(owner.cls, bool(owner.call), name)
         found = self._project.inference.union(stores)
@@ -155,7 +155,7 @@ class Members:
     def _find_definitions(
         self, cls: ast.ClassDef, is_exact: bool, name: str
     ) -> tuple[list[ast.Attribute], list[scopes.Binding], list[ast.Call]]:
-        """Where an attribute is assigned, defined and registered: for a class, or also for its heirs."""
+        """Where an attribute is assigned, defined and registered: for a class, or also for its subclasses."""
         classes = self._project.classes
         possible = [cls] if is_exact else [cls, *classes.descendants(cls)]
         family = classes.mro(cls) if is_exact else classes.family(cls)

@@ -17,7 +17,7 @@ from codemods.analysis.source.syntax import (
 _WRAPPER_WORDS = ("DataParallel", "DDP", "'module'")
 
 
-def is_bare(model: ast.Name | ast.Attribute) -> bool:
+def is_unwrapped(model: ast.Name | ast.Attribute) -> bool:
     """Whether a wrapper cannot arrive here, because the code around takes another way for one."""
     own = conditions(model)
     if any(not holds and _asks_for_wrapper(test, model) for test, holds in own):

@@ -3,7 +3,7 @@
 import ast
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache, cached_property
 from posixpath import basename
 from typing import TypeVar, cast
@@ -13,6 +13,7 @@ from codemods.analysis.inference.classes import Classes
 from codemods.analysis.inference.containers import Containers
 from codemods.analysis.inference.exports import Exports
 from codemods.analysis.inference.expressions import Inference
+from codemods.analysis.inference.graph import reachable
 from codemods.analysis.inference.members import Members
 from codemods.analysis.inference.values import External
 from codemods.analysis.source.files import Module, Source, per_file
@@ -123,6 +124,15 @@ class Project:
             for path in self.imported_by(module):
                 found.setdefault(path, []).append(module)
         return found
+
+    def loaded_from(self, modules: Iterable[Module | None]) -> list[Module]:
+        """These modules, and all that their imports run."""
+        starts = filter(None, modules)
+        return list(reachable(starts, lambda it: filter(None, map(self.module, self.imported_by(it)))))
+
+    def loaders_of(self, modules: Iterable[Module]) -> list[Module]:
+        """These modules, and all whose imports run one of them."""
+        return list(reachable(modules, lambda it: self.importers.get(it.path, ())))
 
     def fact(self, compute: "Callable[[Project], Fact]") -> Fact:
         """The result of an analysis that several rules share, computed once per index."""

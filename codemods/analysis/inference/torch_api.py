@@ -147,15 +147,16 @@ def combined(left: Value, right: Value) -> Tensor:
     )
 
 
+def is_loss(name: str) -> bool:
+    """Whether a name is that of one of torch's loss functions or classes."""
+    return bool(_LOSS.search(name))
+
+
 def reduces_loss(name: str, call: ast.Call) -> bool:
     """Whether this is a loss function or class that is left to return one number."""
     reduction = argument(call, None, "reduction")
     spelled_out = all(word.arg not in (None, "reduce") for word in call.keywords)
-    return (
-        bool(_LOSS.search(name))
-        and spelled_out
-        and (not reduction or string(reduction) not in (None, "none"))
-    )
+    return is_loss(name) and spelled_out and (not reduction or string(reduction) not in (None, "none"))
 
 
 def function_result(name: str, call: ast.Call, first: Values) -> Value | None:

@@ -9,7 +9,7 @@ from codemods.analysis.inference import torch_api
 from codemods.analysis.inference.classes import class_around, own_attribute
 from codemods.analysis.inference.project import Project
 from codemods.analysis.inference.values import NONE, UNKNOWN, External, Made, Tensor
-from codemods.analysis.pytorch.replica_tensors import is_placed
+from codemods.analysis.pytorch.replica_tensors import is_on_replica_device
 from codemods.analysis.pytorch.replicas import runs_on_replica
 from codemods.analysis.source import scopes
 from codemods.analysis.source.syntax import assigned_value, decorated, last_name, parent, returned, text
@@ -75,7 +75,7 @@ def _is_stored(project: Project, node: ast.Attribute | ast.Subscript) -> bool:
     if own_attribute(node):
         return True
     owners = project.infer(node.value)
-    if any(isinstance(owner, Tensor) for owner in owners) or is_placed(project, node.value):
+    if any(isinstance(owner, Tensor) for owner in owners) or is_on_replica_device(project, node.value):
         return False
     if all(isinstance(owner, Made) and runs_on_replica(project, owner.call) for owner in owners):
         return False  # another library's result, which may well be a tensor

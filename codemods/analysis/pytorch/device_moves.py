@@ -20,7 +20,7 @@ def is_device_aware(node: ast.AST) -> bool:
     return any(_ABOUT_DEVICES.search(ast.unparse(test)) for test, _ in conditions(node))
 
 
-def is_placement(store: ast.expr) -> bool:
+def stores_moved_tensor(store: ast.expr) -> bool:
     """Whether an assignment ends by moving what it stores, as code does that keeps it on the right GPU."""
     match value := assigned_value(store):
         case ast.ListComp(elt=value) | ast.DictComp(value=value):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from codemods.analysis.inference import torch_api
 from codemods.analysis.inference.project import Project
 from codemods.analysis.inference.values import Tensor
-from codemods.analysis.pytorch.replica_tensors import Placed
+from codemods.analysis.pytorch.replica_tensors import ReplicaTensors
 from codemods.analysis.source import scopes
 from codemods.analysis.source.syntax import (
     argument,
@@ -24,23 +24,25 @@ Calls = tuple[ast.Call, ...]
 _MAX_STEPS = 400
 
 
-class _Step(NamedTuple):
+class _Query(NamedTuple):
     node: ast.AST
     calls: Calls
     is_device: bool
 
 
-def is_placed_apart(
-    project: Project, node: ast.AST, calls: Calls, is_companion: Callable[[ast.AST], bool]
+def is_independently_on_replica(
+    project: Project, node: ast.AST, calls: Calls, shares_device: Callable[[ast.AST], bool]
 ) -> bool:
     """As `is_placed`, during these calls, and not by way of a companion of the other tensor or its device."""
-    stack = [_Step(node, calls, False)]
+    stack = [_Query(node, calls, False)]
     seen = set(stack)
     while stack and len(seen) < _MAX_STEPS:
-        step = stack.pop()
-        if not (step.is_device or project.fact(Placed).holds_for(step.node)) or is_companion(step.node):
+        query = stack.pop()
+        if not (query.is_device or project.fact(ReplicaTensors).holds_for(query.node)) or shares_device(
+            query.node
+        ):
             continue
-        sources = _of_device(project, step, is_companion) if step.is_device else _of_tensor(project, step)
+        sources = _of_device(project, query, shares_device) if query.is_device else _of_tensor(project, query)
         if sources is None:
             return True
         stack += (fresh := [source for source in sources if source not in seen])
@@ -48,49 +50,51 @@ def is_placed_apart(
     return bool(stack)
 
 
-def _of_tensor(project: Project, step: _Step) -> list[_Step] | None:
+def _of_tensor(project: Project, query: _Query) -> list[_Query] | None:
     """What decides where a tensor is; None if it is on the replica's GPU."""
-    node, calls, _ = step
-    sources = project.fact(Placed).sources(node)
+    node, calls, _ = query
+    sources = project.fact(ReplicaTensors).sources(node)
     if isinstance(sources, bool):
         if not isinstance(node, ast.Call):
             return None
         device = argument(node, 0) if last_name(node.func) == "type_as" else torch_api.device_argument(node)
-        return [_Step(device, calls, True)] if device else None
+        return [_Query(device, calls, True)] if device else None
     if isinstance(node, ast.arg):
-        return _passed(project, node, step)
+        return _passed(project, node, query)
     if isinstance(node, ast.Call) and sources and function_of(sources[0]) is not function_of(node):
         calls = calls if node in calls else (*calls, node)
-    return [_Step(source, calls, False) for source in sources]
+    return [_Query(source, calls, False) for source in sources]
 
 
-def _of_device(project: Project, step: _Step, is_companion: Callable[[ast.AST], bool]) -> list[_Step] | None:
+def _of_device(
+    project: Project, query: _Query, shares_device: Callable[[ast.AST], bool]
+) -> list[_Query] | None:
     """What a device is taken from. One that cannot be traced is taken for the replica's."""
     sources: list[ast.AST | None] = []
-    match step.node:
+    match query.node:
         case ast.Attribute(attr="device", value=tensor):
-            if project.fact(Placed).holds_for(tensor):
-                return [_Step(tensor, step.calls, False)]
+            if project.fact(ReplicaTensors).holds_for(tensor):
+                return [_Query(tensor, query.calls, False)]
             on_host = all(isinstance(value, Tensor) and value.on_host for value in project.infer(tensor))
-            return [] if is_companion(tensor) or (on_host and isinstance(tensor, ast.Name)) else None
+            return [] if shares_device(tensor) or (on_host and isinstance(tensor, ast.Name)) else None
         case ast.arg() as parameter:
-            return _passed(project, parameter, step) or None
+            return _passed(project, parameter, query) or None
         case ast.Name() as name:
             sources = [b if isinstance(b, ast.arg) else assigned_value(b) for b in scopes.bindings(name)]
         case ast.IfExp(body=first, orelse=second):
             sources = [first, second]
         case ast.Constant(value=None | "cpu"):
             return []
-    traced = [step._replace(node=source) for source in sources if source]
+    traced = [query._replace(node=source) for source in sources if source]
     return traced if traced and None not in sources else None
 
 
-def _passed(project: Project, parameter: ast.arg, step: _Step) -> list[_Step]:
+def _passed(project: Project, parameter: ast.arg, query: _Query) -> list[_Query]:
     """What a parameter is given: by the call under way, or else by any."""
-    for call in step.calls[-1:]:
+    for call in query.calls[-1:]:
         is_its_call = any(target.node is function_of(parameter) for target in project.calls.targets(call))
         if is_its_call and not is_spread(call):
             given = [node for node in arguments(call) if parameter in project.calls.receivers(node, call)]
             nodes: list[ast.expr | None] = [*given] or [scopes.default_of(parameter)]
-            return [_Step(node, step.calls[:-1], step.is_device) for node in nodes if node]
-    return [_Step(node, (), step.is_device) for node in project.calls.passed_to(parameter)[0]]
+            return [_Query(node, query.calls[:-1], query.is_device) for node in nodes if node]
+    return [_Query(node, (), query.is_device) for node in project.calls.passed_to(parameter)[0]]

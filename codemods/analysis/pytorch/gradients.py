@@ -74,7 +74,7 @@ def _next_reads(project: Project, value: ast.expr) -> list[ast.expr]:
     if isinstance(statement, ast.Expr):
         found += filled_by(project, statement.value)
     if function and (isinstance(statement, ast.Return) or isinstance(value, ast.Yield | ast.YieldFrom)):
-        found += [call for call, _ in project.calls.callers(function)]
+        found += project.calls.calls_of(function)
     return found
 
 

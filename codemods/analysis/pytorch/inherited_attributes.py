@@ -10,7 +10,7 @@ from codemods.analysis.inference.classes import is_constructor, own_attribute
 from codemods.analysis.inference.containers import mutation
 from codemods.analysis.inference.project import Project
 from codemods.analysis.inference.values import NOTHING, Container, Instance, Plain, Stream, Tensor, Values
-from codemods.analysis.pytorch.device_moves import changes_default_device, is_moved_back, is_placement
+from codemods.analysis.pytorch.device_moves import changes_default_device, is_moved_back, stores_moved_tensor
 from codemods.analysis.pytorch.replicas import replica_functions, runs_on_replica
 from codemods.analysis.pytorch.tensor_flow import Flow
 from codemods.analysis.source import scopes
@@ -85,7 +85,7 @@ class Attribute:
         """The reads on a replica that can see what it inherited."""
         written = [node for node in self.on_replica if isinstance(node.ctx, ast.Store)]
         if any(map(is_moved_back, self.on_replica)) or any(
-            is_placement(s) or self._is_fresh(s) for s in written
+            stores_moved_tensor(s) or self._is_fresh(s) for s in written
         ):
             return []
         read = (node for node in self.on_replica if is_load(node) or isinstance(parent(node), ast.AugAssign))

@@ -6,10 +6,10 @@ from functools import partial
 
 from codemods.analysis.inference import torch_api
 from codemods.analysis.inference.classes import is_self, own_attribute
-from codemods.analysis.inference.origins import Part, Path, results, taken_from, trace
 from codemods.analysis.inference.project import Project
+from codemods.analysis.inference.unpacking import Part, Path, results, taken_from, trace
 from codemods.analysis.inference.values import UNKNOWN, Made
-from codemods.analysis.pytorch.scattering import Boundary
+from codemods.analysis.pytorch.scattering import Scattering
 from codemods.analysis.source.syntax import (
     Callable,
     argument,
@@ -41,14 +41,14 @@ def upstream(project: Project, node: ast.AST, dimensions: int = 1, path: Path = 
 
 def inputs_behind(project: Project, node: ast.AST, dimensions: int = 1) -> list[ast.arg]:
     """The inputs of a wrapped model from which a tensor has its leading dimensions."""
-    inputs = project.fact(Boundary).inputs
+    inputs = project.fact(Scattering).inputs
     parts = upstream(project, node, dimensions)
     return [it for it, path in parts if isinstance(it, ast.arg) and it in inputs and _is_item(path)]
 
 
 def has_batch_rows(project: Project, node: ast.AST) -> bool:
     """Whether a tensor's rows are the samples that a wrapper has cut."""
-    return any(map(project.fact(Boundary).inputs.get, inputs_behind(project, node)))
+    return any(map(project.fact(Scattering).inputs.get, inputs_behind(project, node)))
 
 
 def elementwise_operands(body: Callable) -> list[list[ast.expr]]:
@@ -65,7 +65,7 @@ def elementwise_operands(body: Callable) -> list[list[ast.expr]]:
 def is_a_matrix(project: Project, node: ast.expr) -> bool:
     """Whether a tensor is known to have two dimensions: it was flattened, or its input is made so."""
     parts = [it for it, _ in upstream(project, node)]
-    given = ((it, call) for call in project.fact(Boundary).calls for it in arguments(call))
+    given = ((it, call) for call in project.fact(Scattering).calls for it in arguments(call))
     passed = [it for it, call in given if set(project.calls.receivers(it, call)).intersection(parts)]
     parts += [it for value in passed for it, _ in upstream(project, value)]
     ranks = {_rank(it) for it in parts if isinstance(it, ast.Call)} - {None}
@@ -99,7 +99,7 @@ def _is_item(path: Path) -> bool:
 def _step(project: Project, dimensions: int, node: ast.AST, path: Path) -> list[Part]:
     match node:
         case ast.arg():
-            boundary = project.fact(Boundary)
+            boundary = project.fact(Scattering)
             return [] if node in boundary.inputs else [(it, path) for it in boundary.passed_to(node)]
         case ast.Attribute(attr=name) if name in _WITHOUT_ROWS:
             return []

@@ -7,7 +7,7 @@ from codemods.analysis.inference import torch_api
 from codemods.analysis.inference.classes import is_constructor, method_around, own_attribute
 from codemods.analysis.inference.project import Project
 from codemods.analysis.inference.values import UNKNOWN, Container, Instance, Tensor
-from codemods.analysis.pytorch.device_moves import is_moved_back, is_placement
+from codemods.analysis.pytorch.device_moves import is_moved_back, stores_moved_tensor
 from codemods.analysis.pytorch.inherited_attributes import Attribute, all_attributes, is_set_before
 from codemods.analysis.pytorch.registry import Registry
 from codemods.analysis.pytorch.wrappers import wrapped_values, wraps
@@ -63,7 +63,7 @@ def _is_lost(attribute: Attribute, store: ast.Attribute) -> bool:
         return is_plain and not any(isinstance(value, Tensor | Container) for value in attribute.values)
     value = assigned_value(store)
     earlier = [node for node in within(value, ast.Attribute) if node in attribute.accesses] if value else []
-    return not any(map(is_moved_back, earlier)) and not (earlier and is_placement(store))
+    return not any(map(is_moved_back, earlier)) and not (earlier and stores_moved_tensor(store))
 
 
 def _reads_afterwards(attribute: Attribute, read: ast.Attribute, writes: list[ast.Attribute]) -> bool:
@@ -83,7 +83,7 @@ def _reads_afterwards(attribute: Attribute, read: ast.Attribute, writes: list[as
     reached = calls.reach([method])
     if any(function_of(write) in reached for write in writes):
         return False  # it computes the state for itself
-    callers = [function_of(call) for call, _ in calls.callers(method)]
+    callers = [function_of(call) for call in calls.calls_of(method)]
     return not callers or not all(map(is_constructor, callers))
 
 

@@ -4,6 +4,7 @@ import ast
 
 from codemods.analysis.inference import torch_api
 from codemods.analysis.inference.classes import is_self
+from codemods.analysis.inference.graph import reachable
 from codemods.analysis.inference.project import Project
 from codemods.analysis.inference.values import NOTHING, Instance, Made, Tensor, Value, Values, one
 from codemods.analysis.source.syntax import last_name, within
@@ -46,12 +47,7 @@ class Registry:
 
     def below(self, values: Values) -> Values:
         """These layers, and all that is registered in them at any depth."""
-        found, queue = set(values), list(values)
-        for value in queue:
-            fresh = self._parts(value) - found
-            found |= fresh
-            queue += fresh
-        return frozenset(found)
+        return frozenset(reachable(values, self._parts))
 
     def is_registered(self, value: Value, cls: ast.ClassDef) -> bool:
         """Whether a layer or a parameter is part of the modules of a class."""

@@ -39,7 +39,7 @@ _ONLY_TENSORS_HAVE = torch_api.words(
 )
 
 
-class Placed:
+class ReplicaTensors:
     """The search behind `is_placed`, which keeps its answers."""
 
     def __init__(self, project: Project) -> None:
@@ -74,9 +74,9 @@ class Placed:
         return is_unpacked and all(isinstance(value, Plain) for value in self._project.infer(node))
 
 
-def is_placed(project: Project, node: ast.AST) -> bool:
+def is_on_replica_device(project: Project, node: ast.AST) -> bool:
     """Whether an expression comes from the replica's inputs, parameters or buffers."""
-    return project.fact(Placed).holds_for(node)
+    return project.fact(ReplicaTensors).holds_for(node)
 
 
 def _sources(project: Project, node: ast.AST) -> bool | list[ast.AST]:
@@ -169,12 +169,12 @@ def _call_sources(project: Project, call: ast.Call) -> bool | list[ast.AST]:
     return [call.func.value] if isinstance(call.func, ast.Attribute) else False
 
 
-def anchor(project: Project, operands: list[ast.expr], place: ast.expr) -> ast.Name | None:
+def tensor_on_same_device(project: Project, operands: list[ast.expr], place: ast.expr) -> ast.Name | None:
     """A variable that at `place` is surely a tensor on the device of one of these operands."""
     queue: list[ast.AST] = [*operands]
     for node in queue:
         is_variable = isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)
-        if is_variable and isinstance(node, ast.Name) and _can_anchor(project, node, place, operands):
+        if is_variable and isinstance(node, ast.Name) and _can_give_device(project, node, place, operands):
             return node
         sources = _sources(project, node)
         if not isinstance(sources, bool) and function_of(node) is function_of(place):
@@ -192,10 +192,10 @@ def _is_input_of_layer(project: Project, node: ast.AST) -> bool:
     return call is not None and bool(project.calls.targets(call))
 
 
-def _can_anchor(project: Project, name: ast.Name, place: ast.expr, operands: list[ast.expr]) -> bool:
+def _can_give_device(project: Project, name: ast.Name, place: ast.expr, operands: list[ast.expr]) -> bool:
     if function_of(name) is not function_of(place) or place in ancestors(name):
         return False
-    if not scopes.means_the_same_at(name, place) or not is_placed(project, name):
+    if not scopes.means_the_same_at(name, place) or not is_on_replica_device(project, name):
         return False
     bindings = [binding for binding in scopes.bindings(name) if isinstance(binding, ast.Name | ast.arg)]
     is_optional = any(isinstance(binding, ast.arg) and scopes.default_of(binding) for binding in bindings)

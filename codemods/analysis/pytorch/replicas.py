@@ -5,16 +5,19 @@ def forward(self, x):
 """
 
 import ast
+from collections.abc import KeysView
+from itertools import filterfalse
 
 from codemods.analysis.inference import torch_api
 from codemods.analysis.inference.classes import is_constructor
+from codemods.analysis.inference.graph import reachable
 from codemods.analysis.inference.project import Project
 from codemods.analysis.inference.values import Function
 from codemods.analysis.pytorch.wrappers import outer_classes
 from codemods.analysis.source.syntax import Callable, Def, function_of, within
 
 
-def replica_functions(project: Project) -> dict[Callable, None]:
+def replica_functions(project: Project) -> KeysView[Callable]:
     """The functions that run on a replica, as an ordered set. Ask through `project.fact`.
 
     Constructors are left out: an object that is made in `forward` is no replica. So are the modules
@@ -22,19 +25,13 @@ def replica_functions(project: Project) -> dict[Callable, None]:
     """
     classes = project.classes
     outer = project.fact(outer_classes)
-    queue: list[Callable] = []
+    roots: list[Callable] = []
     for cls in classes.modules:
         if not classes.external_bases(cls) & torch_api.WRAPPERS and cls not in outer:
-            queue += [m for m in cls.body if isinstance(m, Def) and m.name in ("forward", "__call__")]
+            roots += [m for m in cls.body if isinstance(m, Def) and m.name in ("forward", "__call__")]
             values = project.inference.union(classes.stores([cls], "forward"))
-            queue += [value.node for value in values if isinstance(value, Function)]
-    found = dict.fromkeys(queue)
-    for function in queue:
-        for callee in project.calls.called_by(function):
-            if callee not in found and not is_constructor(callee):
-                found[callee] = None
-                queue.append(callee)
-    return found
+            roots += [value.node for value in values if isinstance(value, Function)]
+    return reachable(roots, lambda it: filterfalse(is_constructor, project.calls.called_by(it))).keys()
 
 
 def runs_on_replica(project: Project, node: ast.AST) -> bool:

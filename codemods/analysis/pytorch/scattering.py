@@ -24,7 +24,7 @@ from codemods.analysis.source.syntax import (
     within,
 )
 
-_STEPS = ("forward", "__call__", "scatter", "parallel_apply", "gather")
+_OVERRIDABLE = ("forward", "__call__", "scatter", "parallel_apply", "gather")
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Split:
     """Whether it cuts the first dimension."""
 
 
-class Boundary:
+class Scattering:
     def __init__(self, project: Project) -> None:
         self._project = project
 
@@ -47,7 +47,7 @@ class Boundary:
         """By wrap, without the wrappers that keep to one GPU or have steps of their own."""
         project, found = self._project, {}
         for wrap, wrapped in project.fact(wraps).items():
-            if any(map(self._has_own_steps, project.infer(wrap))) or _lists_one_gpu(wrap):
+            if any(map(self._overrides_torch, project.infer(wrap))) or _lists_one_gpu(wrap):
                 continue
             if _is_customised(project, wrap):
                 continue
@@ -58,9 +58,9 @@ class Boundary:
             found[wrap] = Split(models, tuple(forwards), dim is None or is_constant(dim, 0))
         return found
 
-    def _has_own_steps(self, wrapper: Value) -> bool:
+    def _overrides_torch(self, wrapper: Value) -> bool:
         if isinstance(wrapper, Instance):
-            return any(self._project.classes.methods(wrapper.cls, name) for name in _STEPS)
+            return any(self._project.classes.methods(wrapper.cls, name) for name in _OVERRIDABLE)
         return not isinstance(wrapper, Made) or wrapper.name not in torch_api.WRAPPERS
 
     @cached_property

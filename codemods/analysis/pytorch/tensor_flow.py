@@ -10,7 +10,7 @@ from codemods.analysis.inference.classes import class_of, is_constructor, own_at
 from codemods.analysis.inference.project import Project
 from codemods.analysis.inference.values import Made, Tensor
 from codemods.analysis.pytorch.device_moves import is_device_aware, is_moved_back
-from codemods.analysis.pytorch.device_sources import Calls, is_placed_apart
+from codemods.analysis.pytorch.device_sources import Calls, is_independently_on_replica
 from codemods.analysis.pytorch.replica_tensors import REARRANGING
 from codemods.analysis.source import scopes
 from codemods.analysis.source.syntax import (
@@ -59,19 +59,19 @@ class Flow:
         project: Project,
         starts: Iterable[ast.expr],
         on_host: bool = False,
-        is_made_beside: Callable[[ast.Call], bool] = lambda call: False,
+        makes_on_same_device: Callable[[ast.Call], bool] = lambda call: False,
         entered: Calls = (),
     ) -> None:
-        """`is_made_beside` tells the calls that put their result on the same device as the values."""
-        self._project, self._on_host, self._is_made_beside = project, on_host, is_made_beside
+        """`makes_on_same_device` tells the calls that put their result on the same device as the values."""
+        self._project, self._on_host, self._makes_on_same_device = project, on_host, makes_on_same_device
         self._queue: list[tuple[ast.expr, Columns, Calls]] = []
         self._seen: set[tuple[ast.AST, Calls]] = set()
-        self._holders: set[tuple[ast.AST, Calls]] = set()
-        self._is_alone = True
-        """Whether the present step holds the value and nothing else, as the `_holders` do."""
-        self._entered = entered
+        self._aliases: set[tuple[ast.AST, Calls]] = set()
+        self._is_alias = True
+        """Whether the present step holds the value and nothing else, as the `_aliases` do."""
+        self._call_stack = entered
         """The calls that have led the value to the present step, and to which it returns."""
-        self.meetings: list[ast.expr] = []
+        self.gpu_operations: list[ast.expr] = []
         """The operations that need it on the replica's GPU."""
         self.operands: list[ast.expr] = []
         """The replica's own tensors in those operations, but no index: that may also be on the CPU."""
@@ -84,20 +84,20 @@ class Flow:
         for start in starts:
             self._follow(start, ())
         for node, columns, calls in islice(self._queue, len(self._queue) + _MAX_STEPS):
-            self._entered, self._is_alone = calls, (node, calls) in self._holders
+            self._call_stack, self._is_alias = calls, (node, calls) in self._aliases
             self._step(node, columns)
 
     @property
-    def must_be_placed(self) -> bool:
+    def needs_replica_device(self) -> bool:
         """Outputs are gathered from any GPU, but not from the CPU."""
-        return bool(self.meetings or (self.returns and self._on_host))
+        return bool(self.gpu_operations or (self.returns and self._on_host))
 
     def _follow(self, node: ast.expr, columns: Columns = ()) -> None:
-        if (node, self._entered) not in self._seen:
-            self._seen.add((node, self._entered))
-            self._queue.append((node, columns, self._entered))
-            if self._is_alone and not columns and not isinstance(node, _MIXTURES):
-                self._holders.add((node, self._entered))
+        if (node, self._call_stack) not in self._seen:
+            self._seen.add((node, self._call_stack))
+            self._queue.append((node, columns, self._call_stack))
+            if self._is_alias and not columns and not isinstance(node, _MIXTURES):
+                self._aliases.add((node, self._call_stack))
 
     def _step(self, node: ast.expr, columns: Columns) -> None:
         if self._on_host and self._is_scalar(node):
@@ -116,14 +116,14 @@ class Flow:
                     if not _is_other_key(index, columns):
                         self._combine(outer, [index])
                 elif not self._on_host:  # an index may stay on the CPU
-                    self._meet(outer, [value])
+                    self._record_mixing(outer, [value])
             case ast.Compare(ops=[ast.Is() | ast.IsNot() | ast.In() | ast.NotIn()]):
                 pass
             case ast.BinOp(left=left, right=right) | ast.Compare(left=left, comparators=[right]):
                 self._combine(outer, [right if left is node else left])
             case ast.AugAssign(target=target, value=value):
                 others = [value] if target is node else self._before(target)
-                if not self._meet(node, others):
+                if not self._record_mixing(node, others):
                     self._bind(target, ())
             case ast.Tuple(elts=items):
                 self._follow(outer, (items.index(node), *columns))
@@ -159,18 +159,18 @@ class Flow:
             return [use for use in scopes.bindings(target) if isinstance(use, ast.Name)] or [target]
         return [target]
 
-    def _meet(self, operation: ast.expr, others: Iterable[ast.expr]) -> bool:
-        placed = [
+    def _record_mixing(self, operation: ast.expr, others: Iterable[ast.expr]) -> bool:
+        on_replica = [
             other
             for other in others
-            if is_placed_apart(self._project, other, self._entered, self._is_companion)
+            if is_independently_on_replica(self._project, other, self._call_stack, self._shares_device)
         ]
-        if placed and not is_device_aware(operation):
-            self.meetings.append(operation)
-            self.operands += [other for other in placed if other is not getattr(operation, "slice", None)]
-        return bool(placed)
+        if on_replica and not is_device_aware(operation):
+            self.gpu_operations.append(operation)
+            self.operands += [other for other in on_replica if other is not getattr(operation, "slice", None)]
+        return bool(on_replica)
 
-    def _is_companion(self, node: ast.AST) -> bool:
+    def _shares_device(self, node: ast.AST) -> bool:
         """Whether an expression holds the value itself, or is made on its device."""
         if (
             isinstance(node, ast.Name)
@@ -178,13 +178,13 @@ class Flow:
             and last_name(parent(node)) != "device"
         ):
             return False  # its other values decide
-        frames = (self._entered[:depth] for depth in range(len(self._entered) + 1))
-        is_holder = any((node, calls) in self._holders for calls in frames)
-        return is_holder or (isinstance(node, ast.Call) and self._is_made_beside(node))
+        frames = (self._call_stack[:depth] for depth in range(len(self._call_stack) + 1))
+        is_alias = any((node, calls) in self._aliases for calls in frames)
+        return is_alias or (isinstance(node, ast.Call) and self._makes_on_same_device(node))
 
     def _combine(self, operation: ast.expr, others: list[ast.expr]) -> None:
         self.needs_host |= any(isinstance(it, ast.Call) and last_name(it.func) == "cpu" for it in others)
-        if not self._meet(operation, others):
+        if not self._record_mixing(operation, others):
             self._follow(operation)
 
     def _member(self, member: ast.Attribute, columns: Columns) -> None:
@@ -214,7 +214,7 @@ class Flow:
         if _is_option(node, call):
             return
         if receivers := project.calls.receivers(node, call):
-            self._entered += () if call in self._entered else (call,)
+            self._call_stack += () if call in self._call_stack else (call,)
             for parameter in receivers:
                 self._read(scopes.uses(parameter), columns)
         elif (name in REARRANGING and isinstance(call.func, ast.Name)) or external & _HAND_ON:
@@ -223,12 +223,12 @@ class Flow:
                 if name == "zip" and node in call.args
                 else (1,) * (name == "enumerate")
             )
-            self._is_alone = False
+            self._is_alias = False
             self._follow(call, (*added, *columns))
         elif external & _APPLY:
             is_library_function = bool(call.args) and bool(project.names(call.args[0]))
             self.calls += [] if is_library_function else [call]
-            self._meet(call, others)
+            self._record_mixing(call, others)
         elif name in _HOST_ONLY or any(known.startswith("numpy.") for known in external):
             self.needs_host = True
         elif (
@@ -241,10 +241,10 @@ class Flow:
             isinstance(v, Made) and torch_api.is_layer(v.name) and torch_api.has_weights(v.name)
             for v in callees
         ):
-            if not self._meet(call, others) and not is_device_aware(call):
-                self.meetings.append(call)
+            if not self._record_mixing(call, others) and not is_device_aware(call):
+                self.gpu_operations.append(call)
         elif name in ("append", "extend", "insert") and isinstance(call.func, ast.Attribute):
-            holder, self._is_alone = call.func.value, False
+            holder, self._is_alias = call.func.value, False
             for target in scopes.bindings(holder) if isinstance(holder, ast.Name) else [holder]:
                 if isinstance(target, ast.expr):
                     self._bind(target, columns)
@@ -256,14 +256,14 @@ class Flow:
             self._combine(call, [*others, *self._siblings(node)])
         elif isinstance(call.func, ast.Attribute) and not external:
             if not own_attribute(call.func):
-                self._meet(call, [call.func.value])
+                self._record_mixing(call, [call.func.value])
             elif not self._on_host or _LOSS.search(name):  # an unknown layer may want lengths on the CPU
-                self._meet(call, others)
+                self._record_mixing(call, others)
 
     def _siblings(self, node: ast.expr) -> list[ast.expr]:
         """What stands beside it in the list that `torch.cat` is given."""
         if isinstance(node, ast.List | ast.Tuple):
-            return [item for item in node.elts if (item, self._entered) not in self._seen]
+            return [item for item in node.elts if (item, self._call_stack) not in self._seen]
         return []
 
     def _bind(self, target: ast.expr, columns: Columns) -> None:
@@ -286,9 +286,9 @@ class Flow:
     def _returned(self, statement: ast.Return, columns: Columns) -> None:
         function = function_of(statement)
         assert isinstance(function, Def)
-        entered, self._entered = self._entered, ()
+        entered, self._call_stack = self._call_stack, ()
         if entered and any(target.node is function for target in self._project.calls.targets(entered[-1])):
-            self._entered = entered[:-1]
+            self._call_stack = entered[:-1]
             self._follow(entered[-1], columns)
         elif function.name == "forward" and class_of(function) in self._project.classes.modules:
             self.returns += [] if is_device_aware(statement) else [statement]
@@ -296,7 +296,7 @@ class Flow:
             for read in filter(is_load, self._project.classes.family_accesses(cls, function.name)):
                 self._follow(read, columns)
         else:
-            for call, _ in self._project.calls.callers(function):
+            for call in self._project.calls.calls_of(function):
                 if not is_constructor(function_of(call)):  # that is another tensor, made before any replica
                     self._follow(call, columns)
 

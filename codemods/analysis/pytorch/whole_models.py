@@ -25,12 +25,12 @@ _NARROW_TYPE = re.compile(r"dtype|half|float(16|32|8\w*)?$|FloatTensor", re.IGNO
 
 def scripted(project: Project) -> set[ast.ClassDef]:
     """The classes that TorchScript compiles."""
-    heirs = list(filter(project.classes.is_script_module, project.classes.modules))
+    subclasses = list(filter(project.classes.is_script_module, project.classes.modules))
     models = (argument(call, 0, "obj") for call in project.calls_to("torch.jit.script"))
-    return _with_parts(project, heirs) | _classes_in(project, filter(None, models))
+    return _with_parts(project, subclasses) | _classes_in(project, filter(None, models))
 
 
-def narrowed(project: Project) -> set[ast.ClassDef]:
+def downcast(project: Project) -> set[ast.ClassDef]:
     """The classes that are cast to a type which loses digits, or the imaginary part."""
     casts = project.attributes("half", "bfloat16", "to", "type")
     return _classes_in(project, (cast.value for cast in casts if _narrows(cast)))

@@ -6,8 +6,9 @@ from collections.abc import Iterable, Iterator
 from codemods.analysis.inference import torch_api
 from codemods.analysis.inference.classes import class_around, own_attribute
 from codemods.analysis.inference.project import Project
-from codemods.analysis.inference.values import Class, Instance, Values
+from codemods.analysis.inference.values import UNKNOWN, Class, External, Instance, Value, Values
 from codemods.analysis.source import scopes
+from codemods.analysis.source.imports import SUPPORT_MODULE
 from codemods.analysis.source.syntax import (
     argument,
     call_of,
@@ -21,20 +22,27 @@ from codemods.analysis.source.syntax import (
 
 def wraps(project: Project) -> dict[ast.Call, ast.expr]:
     """Each call that makes a wrapper which replicates, with the expression that it wraps."""
-    calls: list[ast.Call] = []
-    for reference in project.references_to(*torch_api.WRAPPERS - {torch_api.DISTRIBUTED}):
-        if call := call_of(reference):
-            calls.append(call)
-        elif isinstance(cls := parent(reference), ast.ClassDef):
-            calls += [
-                call for heir in (cls, *project.classes.descendants(cls)) for call in _built(project, heir)
-            ]
+    references = project.references_to(*torch_api.WRAPPERS - {torch_api.DISTRIBUTED})
+    calls = (call for reference in references for call in wrapper_calls(project, reference))
     return {call: module for call in calls if (module := argument(call, 0, "module"))}
 
 
-def _built(project: Project, cls: ast.ClassDef) -> list[ast.Call]:
-    calls = (call_of(node) for node in project.calls.mentions(cls.name))
-    return [call for call in calls if call and Class(cls) in project.infer(call.func)]
+def wrapper_calls(project: Project, reference: ast.expr) -> list[ast.Call]:
+    """The call of a reference such as `nn.DataParallel` or, for a base class, those of its subclasses."""
+    if not isinstance(base := parent(reference), ast.ClassDef):
+        return list(filter(None, [call_of(reference)]))
+    return [
+        call
+        for cls in (base, *project.classes.descendants(base))
+        for call in map(call_of, project.calls.mentions(cls.name))
+        if call and any(_may_be(value, cls) for value in project.infer(call.func))
+    ]
+
+
+def _may_be(value: Value, cls: ast.ClassDef) -> bool:
+    """An import that could not be resolved may still lead to the project's class."""
+    is_unresolved = isinstance(value, External) and not value.name.startswith(("torch", SUPPORT_MODULE))
+    return is_unresolved or value in (Class(cls), UNKNOWN)
 
 
 def wrapper_uses(project: Project) -> list[ast.expr]:
@@ -60,7 +68,7 @@ def _next_uses(project: Project, node: ast.expr) -> Iterator[ast.expr]:
     if isinstance(outer, ast.IfExp):
         yield outer
     if function and isinstance(parent(outer) if isinstance(outer, ast.Tuple) else outer, ast.Return):
-        for caller, _ in project.calls.callers(function):
+        for caller in project.calls.calls_of(function):
             yield caller
             rows = (row.elts for row in targets_of(caller) if isinstance(row, ast.Tuple))
             yield from (read for row in rows for target in row for read in _reads(project, target))

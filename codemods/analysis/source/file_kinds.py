@@ -9,7 +9,7 @@ from codemods.analysis.source.syntax import is_main_guard
 
 
 @per_file
-def acts(module: Module) -> bool:
+def runs_code_at_import(module: Module) -> bool:
     """Whether a file does work at its top level, beyond defining things and preparing imports."""
 
     def works(statement: ast.stmt) -> bool:

@@ -154,6 +154,13 @@ def assigned_value(target: ast.AST) -> ast.expr | None:
     return None
 
 
+def source_of_target(target: ast.AST) -> ast.expr | None:
+    """As `assigned_value`, or else what a target is unpacked from, looped over or incremented by."""
+    holder = next(it for it in ancestors(target) if not isinstance(it, ast.Tuple | ast.List | ast.Starred))
+    source = assigned_value(target) or getattr(holder, "iter", None) or getattr(holder, "value", None)
+    return source if isinstance(target, ast.expr) else None
+
+
 def targets_of(value: ast.expr) -> list[ast.expr]:
     """The targets that an expression is assigned to."""
     outer = parent(value)

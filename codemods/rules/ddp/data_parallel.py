@@ -7,6 +7,7 @@ from functools import cache, partial
 
 from codemods.analysis.inference.project import SUPPORT_FILE, Project
 from codemods.analysis.inference.torch_api import words
+from codemods.analysis.pytorch.wrappers import wrapper_calls
 from codemods.analysis.source.files import Module
 from codemods.analysis.source.syntax import (
     ancestors,
@@ -23,32 +24,33 @@ from codemods.rules.base import Diagnosis, Example, Rule
 from codemods.rules.ddp.blockers.refusals import entry_obstacles, module_obstacles
 from codemods.rules.ddp.edits.changes import Change, Obstacle, has_earlier_support, is_support_call, renamed
 from codemods.rules.ddp.edits.clocks import clock_changes
-from codemods.rules.ddp.edits.conditions import condition_changes, guards_of_wraps, left_to_the_arguments
-from codemods.rules.ddp.edits.decisions import decision_changes
 from codemods.rules.ddp.edits.device_ids import device_changes
 from codemods.rules.ddp.edits.downloads import download_changes
 from codemods.rules.ddp.edits.fallback import fallback_reasons
-from codemods.rules.ddp.edits.generators import gpu_state_changes
 from codemods.rules.ddp.edits.gpu_count import count_changes
 from codemods.rules.ddp.edits.loaders import loader_changes, loading_note, unshared_loaders
+from codemods.rules.ddp.edits.metric_decisions import decision_changes
 from codemods.rules.ddp.edits.one_gpu_wraps import asks_for_one, listed_as_one, one_gpu_changes
 from codemods.rules.ddp.edits.open_files import open_changes
 from codemods.rules.ddp.edits.replica_index import replica_index_changes
 from codemods.rules.ddp.edits.reporting import inside_reporter, reporting_changes
+from codemods.rules.ddp.edits.rng_states import gpu_state_changes
 from codemods.rules.ddp.edits.seeds import hash_dependent, seed_changes
-from codemods.rules.ddp.edits.signals import signal_changes, untimed_changes
+from codemods.rules.ddp.edits.signals import signal_changes, unsynchronized_changes
 from codemods.rules.ddp.edits.threads import thread_changes
-from codemods.rules.ddp.edits.wraps import is_foreign, unused_imports, wrap_changes, wrapper_calls
+from codemods.rules.ddp.edits.wrap_conditions import condition_changes, guards_of_wraps, left_to_the_arguments
+from codemods.rules.ddp.edits.wraps import unused_imports, wrap_changes
 from codemods.rules.ddp.edits.writes import write_changes
 from codemods.rules.ddp.frameworks.own_path import OwnPath, own_path, own_path_note, skipping_code
 from codemods.rules.ddp.frameworks.rank_queries import rank_queries
 from codemods.rules.ddp.frameworks.run_managers import run_manager_changes
-from codemods.rules.ddp.frameworks.streams import stream_changes
+from codemods.rules.ddp.frameworks.shuffled_datasets import stream_changes
 from codemods.rules.ddp.frameworks.trainers import trainer_notes
-from codemods.rules.ddp.scripts.accounting import account
 from codemods.rules.ddp.scripts.dead_code import is_dead
 from codemods.rules.ddp.scripts.entry_points import EntryPoint, entry_points
-from codemods.rules.ddp.scripts.startup import setup_edits
+from codemods.rules.ddp.scripts.setup_placement import setup_edits
+from codemods.rules.ddp.scripts.unconverted import unconverted_wraps
+from codemods.rules.ddp.scripts.wrapper_references import is_foreign
 
 _FINDERS = (
     count_changes,
@@ -88,7 +90,7 @@ def _wrap_changes(project: Project) -> list[Change]:
 def _timing_changes(project: Project, entry: EntryPoint, changes: list[Change]) -> list[Change]:
     signals = [change for module in entry.reach.modules for change in signal_changes(project, module)]
     threads = [change for module in entry.reach.modules for change in thread_changes(project, module)]
-    return [*signals, *threads, *untimed_changes(project, changes)]
+    return [*signals, *threads, *unsynchronized_changes(project, changes)]
 
 
 def _is_settled(project: Project, node: ast.AST) -> bool:
@@ -104,7 +106,7 @@ def _is_settled(project: Project, node: ast.AST) -> bool:
 
 def _find(project: Project) -> Iterator[Diagnosis]:
     entries = [it for it in project.fact(entry_points) if not it.is_for_one_gpu]
-    yield from account(project, entries, RULE)
+    yield from unconverted_wraps(project, entries, RULE)
     yield from trainer_notes(project, entries)
     yield from convert_all(project, entries)
 
@@ -143,7 +145,7 @@ def _convert(
     project: Project, entry: EntryPoint, own: OwnPath, surveys: list[_Survey]
 ) -> Iterator[Diagnosis]:
     def is_due(node: ast.AST) -> bool:
-        return node in entry.reach and not _is_settled(project, node) and node not in own.dormant
+        return node in entry.reach and not _is_settled(project, node) and node not in own.disabled
 
     path = entry.script.path
     obstacles = [*entry_obstacles(project, entry), *(o for survey in surveys for o in survey.obstacles)]

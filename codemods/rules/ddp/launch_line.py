@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from codemods.analysis.inference.project import SUPPORT_FILE, Project
 from codemods.editing.edits import fix
 from codemods.rules.base import Diagnosis, Example, Rule
-from codemods.rules.ddp.edits.conditions import left_to_the_arguments
+from codemods.rules.ddp.edits.wrap_conditions import left_to_the_arguments
 from codemods.rules.ddp.frameworks.own_path import selects_own_path
 from codemods.rules.ddp.launching.commands import Launch, given_options, launches
-from codemods.rules.ddp.launching.gpus import Gpus
 from codemods.rules.ddp.launching.obstacles import obstacle
-from codemods.rules.ddp.launching.scripts import Script, user_signals
+from codemods.rules.ddp.launching.requested_gpus import Gpus
 from codemods.rules.ddp.launching.slurm import Job
+from codemods.rules.ddp.launching.started_script import Script, user_signals
 from codemods.rules.ddp.launching.torchrun import Torchrun, signal_variables
 from codemods.rules.ddp.scripts.entry_points import entry_points
 

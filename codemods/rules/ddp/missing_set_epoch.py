@@ -2,7 +2,7 @@ import ast
 from collections.abc import Iterator
 from functools import partial
 
-from codemods.analysis.inference.flow_steps import closure, next_reads
+from codemods.analysis.inference.dataflow import follow, next_reads
 from codemods.analysis.inference.project import Project
 from codemods.analysis.source.syntax import (
     ancestors,
@@ -14,7 +14,6 @@ from codemods.analysis.source.syntax import (
     module_of,
     parent,
     text,
-    within,
 )
 from codemods.rules.base import Diagnosis, Example, Rule
 
@@ -30,7 +29,7 @@ def find(project: Project) -> Iterator[Diagnosis]:
             or _may_set_epoch(project, sampler)
         ):
             continue
-        loops = (parent(use) for use in closure([sampler], partial(_onward, project)))
+        loops = (parent(use) for use in follow([sampler], partial(_onward, project)))
         for loop in loops:
             if isinstance(loop, ast.For) and _trains(project, loop) and _repeats(project, loop):
                 place = f"{module_of(loop).path}:{loop.lineno}"
@@ -49,7 +48,7 @@ def _onward(project: Project, node: ast.expr) -> list[ast.expr]:
 
 def _may_set_epoch(project: Project, sampler: ast.Call) -> bool:
     """A sampler is also reached through its loader, so any call in a file that either gets to counts."""
-    reached = {module_of(use) for use in closure([sampler], partial(_onward, project))}
+    reached = {module_of(use) for use in follow([sampler], partial(_onward, project))}
     paths = {path for module in reached for path in (module.path, *project.imported_by(module))}
     return any(
         module.path in paths and module.calls("set_epoch") for module in project.mentioning("set_epoch")
@@ -61,16 +60,11 @@ def _is_in_loop(node: ast.AST) -> bool:
 
 
 def _repeats(project: Project, loop: ast.For) -> bool:
-    function = function_of(loop)
-    return _is_in_loop(loop) or bool(
-        function and any(_is_in_loop(call) for call, _ in project.calls.callers(function))
-    )
+    return _is_in_loop(loop) or any(map(_is_in_loop, project.calls.calls_of(function_of(loop))))
 
 
 def _trains(project: Project, loop: ast.For) -> bool:
-    called = (target.node for call in within(loop, ast.Call) for target in project.calls.targets(call))
-    bodies = [loop, *project.calls.reach(called)]
-    return any(last_name(call.func) == "backward" for body in bodies for call in within(body, ast.Call))
+    return any(last_name(call.func) == "backward" for call in project.calls.made_in(loop))
 
 
 RULE = Rule(

@@ -30,7 +30,7 @@ _COLLECTIVES = ("barrier", "all_reduce", "all_gather", "broadcast")
 
 def find(project: Project) -> Iterator[Diagnosis]:
     found: dict[ast.Call, Diagnosis] = {}
-    for wrap in project.fact(wrappers.wraps):
+    for wrap in project.fact(wrappers.ddp_wraps):
         uses = wrappers.uses(project, [wrap])
         for call in filter(None, map(call_of, uses)):
             for place, is_evaluation in _places(project, call, uses).items():
@@ -49,8 +49,7 @@ def _places(project: Project, call: ast.Call, uses: list[ast.expr]) -> dict[ast.
     queue, found = [call], {call: is_without_gradients(call)}
     pass_it = set(map(call_taking, uses))
     for inner in queue:
-        function = function_of(inner)
-        callers = [caller for caller, _ in project.calls.callers(function)] if function else []
+        callers = project.calls.calls_of(function_of(inner))
         # Where the wrapper comes as an argument, another caller may pass the bare model.
         for caller in [it for it in callers if it in pass_it] or callers:
             if caller not in found:
@@ -72,9 +71,9 @@ def _waits(project: Project, wrap: ast.Call, call: ast.Call, test: ast.expr, is_
         return False
     owner = function_of(test)
     later = own_nodes(owner, ast.Call) if owner else module_of(test).calls(*_COLLECTIVES)
-    meets = any(last_name(it.func) in _COLLECTIVES and start(it) > start(test) for it in later)
+    has_collective = any(last_name(it.func) in _COLLECTIVES and start(it) > start(test) for it in later)
     is_periodic = any(isinstance(it.op, ast.Mod) for it in within(test, ast.BinOp))
-    return meets or not is_evaluation or bool(has_buffers and not is_periodic)
+    return has_collective or not is_evaluation or bool(has_buffers and not is_periodic)
 
 
 def _has_buffers(project: Project, wrap: ast.Call) -> bool | None:
@@ -84,9 +83,7 @@ def _has_buffers(project: Project, wrap: ast.Call) -> bool | None:
     model = argument(wrap, 0, "module")
     values = project.infer(model) if model else frozenset()
     makers = [it.call for it in values if isinstance(it, Instance | Made) and it.call]
-    calls = [inner for maker in makers for inner in within(maker, ast.Call)]
-    bodies = project.calls.reach(target.node for call in calls for target in project.calls.targets(call))
-    calls += [call for body in bodies for call in within(body, ast.Call)]
+    calls = [call for maker in makers for call in project.calls.made_in(maker)]
     named = [(call, name) for call in calls for name in (last_name(call.func), *project.names(call.func))]
     adding = [call for call, name in named if "BatchNorm" in name or name == "register_buffer"]
     if any(not conditions(call) or "BatchNorm" in last_name(call.func) for call in adding):

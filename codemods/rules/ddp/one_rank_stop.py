@@ -2,14 +2,13 @@ import ast
 import re
 from collections.abc import Iterator
 
-from codemods.analysis.inference.flow_steps import closure, stores_of
+from codemods.analysis.inference.dataflow import follow, stores_of
 from codemods.analysis.inference.project import Project
 from codemods.analysis.inference.values import Instance
 from codemods.analysis.source import scopes
 from codemods.analysis.source.syntax import (
     ancestors,
     arguments,
-    assigned_value,
     call_of,
     conditions,
     function_of,
@@ -17,6 +16,7 @@ from codemods.analysis.source.syntax import (
     last_name,
     parent,
     returned,
+    source_of_target,
     text,
     within,
 )
@@ -29,7 +29,7 @@ _LOOPS = ast.For | ast.While
 
 
 def find(project: Project) -> Iterator[Diagnosis]:
-    if not project.fact(wrappers.wraps):
+    if not project.fact(wrappers.ddp_wraps):
         return
     calls = set(wrappers.calls(project))
     for loop in _training_loops(project, calls):
@@ -54,21 +54,14 @@ def find(project: Project) -> Iterator[Diagnosis]:
 
 def _training_loops(project: Project, calls: set[ast.Call]) -> list[ast.For | ast.While]:
     """The loops around a call of a wrapper that `backward` follows, here or in a caller."""
-
-    def callers(call: ast.expr) -> list[ast.Call]:
-        function = function_of(call)
-        return [caller for caller, _ in project.calls.callers(function)] if function else []
-
-    around = (
-        outer for call in closure(calls, callers) for outer in ancestors(call) if isinstance(outer, _LOOPS)
-    )
+    leading = follow(calls, lambda call: project.calls.calls_of(function_of(call)))
+    around = (outer for call in leading for outer in ancestors(call) if isinstance(outer, _LOOPS))
     loops = (loop for loop in dict.fromkeys(around) if within(loop, ast.Break))
     return [loop for loop in loops if "backward" in _called_in(project, loop)]
 
 
 def _called_in(project: Project, loop: ast.stmt) -> set[str]:
-    called = (target.node for call in within(loop, ast.Call) for target in project.calls.targets(call))
-    calls = (call for body in (loop, *project.calls.reach(called)) for call in within(body, ast.Call))
+    calls = project.calls.made_in(loop)
     return {last_name(call.func) for call in calls if last_name(call.func) != "join" or not call.args}
 
 
@@ -82,7 +75,7 @@ def _shares_values(project: Project, loop: ast.stmt) -> bool:
 
 def _is_from_own_batches(project: Project, test: ast.expr, calls: set[ast.Call]) -> bool:
     """Whether a test depends on the wrapper's output for a batch that only this rank has."""
-    outputs = [it for it in closure([test], lambda node: _inputs(project, node)) if it in calls]
+    outputs = [it for it in follow([test], lambda node: _inputs(project, node)) if it in calls]
     return any(_reads_a_shard(project, output) for output in outputs)
 
 
@@ -90,7 +83,7 @@ def _reads_a_shard(project: Project, output: ast.expr) -> bool:
     """A validation without a DistributedSampler gives the same on every rank."""
     samplers = set(project.calls_to("torch.utils.data.DistributedSampler"))
     batch = arguments(output) if isinstance(output, ast.Call) else []
-    return not samplers.isdisjoint(closure(batch, lambda node: _inputs(project, node)))
+    return not samplers.isdisjoint(follow(batch, lambda node: _inputs(project, node)))
 
 
 def _inputs(project: Project, node: ast.expr) -> list[ast.expr]:
@@ -113,9 +106,7 @@ def _sources(project: Project, store: ast.AST) -> list[ast.expr]:
         return project.calls.passed_to(store)[0]
     if not isinstance(store, ast.expr):
         return []
-    holder = next(it for it in ancestors(store) if isinstance(it, ast.stmt | ast.comprehension))
-    source = assigned_value(store) or getattr(holder, "iter", None) or getattr(holder, "value", None)
-    return [*filter(None, [source]), *(test for test, _ in conditions(store))]
+    return [*filter(None, [source_of_target(store)]), *(test for test, _ in conditions(store))]
 
 
 def _fed_to(project: Project, holder: ast.Name) -> list[ast.expr]:

@@ -26,7 +26,7 @@ from codemods.rules.ddp.handwritten import wrappers
 
 
 def find(project: Project) -> Iterator[Diagnosis]:
-    wraps = project.fact(wrappers.wraps)
+    wraps = project.fact(wrappers.ddp_wraps)
     for wrap in wraps:
         for model in [*wrappers.uses(project, [wrap]), *_later_reads(project, wrap)]:
             target = _assigned_member(model)

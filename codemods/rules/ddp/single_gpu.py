@@ -12,10 +12,10 @@ from codemods.rules.base import Diagnosis, Example, Rule
 from codemods.rules.ddp.data_parallel import convert_all
 from codemods.rules.ddp.edits.distribute import insertions
 from codemods.rules.ddp.edits.fallback import reasons_in
-from codemods.rules.ddp.edits.wraps import wraps_anywhere
 from codemods.rules.ddp.scripts.dead_code import is_dead
 from codemods.rules.ddp.scripts.entry_points import EntryPoint, entry_points, own_processes, scripts_running
 from codemods.rules.ddp.scripts.trained_models import trained
+from codemods.rules.ddp.scripts.wrapper_references import wrapper_references
 
 _WAY_OUT = "To convert the script regardless, end this line with `# migrate-ddp: ignore[single-gpu]`."
 _BY_HAND = "Import `ddp_support` in the script, call its `distribute(model)`, and run this again."
@@ -26,7 +26,7 @@ def _find(project: Project) -> Iterator[Diagnosis]:
     converted = [it for it in known if it.is_for_one_gpu and (it.is_converted or it.trains)]
     yield from (it for entry in converted for it in _convert(project, entry, [], []))
     if not project.options.single_gpu:
-        if not known and not project.fact(wraps_anywhere):
+        if not known and not project.fact(wrapper_references):
             yield from _mention(project)
         return
     models = [it for it in project.fact(trained) if not _is_silenced(it)]

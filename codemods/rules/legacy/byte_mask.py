@@ -3,7 +3,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from codemods.analysis.inference import torch_api
-from codemods.analysis.inference.flow_steps import assigned, closure, next_reads
+from codemods.analysis.inference.dataflow import assigned, follow, next_reads
 from codemods.analysis.inference.project import Project
 from codemods.analysis.inference.values import Tensor
 from codemods.analysis.source.syntax import (
@@ -29,7 +29,7 @@ _COMPARISONS = torch_api.words("eq ne lt le gt ge")
 
 def find(project: Project) -> Iterator[Diagnosis]:
     if any(map(project.mentioning, _TAKE_A_MASK)):
-        tensors = closure(_byte_tensors(project), partial(_still_bytes, project))
+        tensors = follow(_byte_tensors(project), partial(_still_bytes, project))
         yield from (_diagnosis(tensor) for tensor in tensors if _is_mask(project, tensor))
     yield from _subtractions(project)
 
@@ -70,7 +70,7 @@ def _is_mask(project: Project, node: ast.expr) -> bool:
     """An inverted mask is converted before the `~`, which on bytes no longer gives 0 for 1."""
     outer = parent(node)
     if isinstance(outer, ast.UnaryOp) and isinstance(outer.op, ast.Invert):
-        later = closure([outer], partial(_still_bytes, project))
+        later = follow([outer], partial(_still_bytes, project))
         return any(_is_passed_as_mask(project, it) for it in later)
     return _is_passed_as_mask(project, node)
 

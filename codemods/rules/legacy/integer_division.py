@@ -2,7 +2,7 @@ import ast
 from collections.abc import Iterator
 from functools import cache
 
-from codemods.analysis.inference.flow_steps import assigned, closure
+from codemods.analysis.inference.dataflow import assigned, follow
 from codemods.analysis.inference.project import Project
 from codemods.analysis.source import scopes
 from codemods.analysis.source.files import Module, per_file
@@ -56,7 +56,7 @@ def _used_as_integers(module: Module) -> list[tuple[ast.BinOp, ast.expr]]:
         names = (target.id for target in targets_of(whole) if isinstance(target, ast.Name))
         if _needs_integer(whole, is_position=True) or any(map(is_read_as_index, names)):
             is_position = _is_position(division.left)
-            uses = (it for it in closure([division], _onward) if _needs_integer(it, is_position))
+            uses = (it for it in follow([division], _onward) if _needs_integer(it, is_position))
             if use := next(uses, None):
                 found.append((division, use))
     return found
@@ -125,7 +125,7 @@ def _is_position(node: ast.expr) -> bool:
             return [node.func.value] if node.func.attr in _KEEP_THE_TYPE else []
         return [node.value] if isinstance(node, ast.Subscript) else []
 
-    calls = (it.func for it in closure([node], earlier) if isinstance(it, ast.Call))
+    calls = (it.func for it in follow([node], earlier) if isinstance(it, ast.Call))
     return any(isinstance(it, ast.Attribute) and it.attr in _RANKINGS for it in calls)
 
 

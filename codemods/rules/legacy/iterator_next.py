@@ -1,7 +1,7 @@
 import ast
 from collections.abc import Iterator
 
-from codemods.analysis.inference.flow_steps import origins
+from codemods.analysis.inference.dataflow import origins
 from codemods.analysis.inference.project import Project
 from codemods.analysis.inference.values import Instance
 from codemods.analysis.source import scopes

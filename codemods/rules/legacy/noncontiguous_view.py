@@ -3,7 +3,7 @@ from collections.abc import Iterator
 
 from codemods.analysis.inference import torch_api
 from codemods.analysis.inference.containers import mutation
-from codemods.analysis.inference.flow_steps import assigned, closure, next_reads
+from codemods.analysis.inference.dataflow import assigned, follow, next_reads
 from codemods.analysis.inference.project import Project
 from codemods.analysis.pytorch.wrappers import wraps
 from codemods.analysis.source import scopes
@@ -23,7 +23,7 @@ def find(project: Project) -> Iterator[Diagnosis]:
     for view in (view for module in modules for view in module.attributes.get("view", ())):
         if _joins_dimensions(view) and _keeps_transposed_layout(view.value):
             yield _diagnosis(project, view, "keeps the layout of a transposed tensor")
-    for tensor in closure(_split_inputs(project), lambda node: next_reads(project, node)):
+    for tensor in follow(_split_inputs(project), lambda node: next_reads(project, node)):
         method = parent(tensor)
         if isinstance(method, ast.Attribute) and method.attr == "view" and _joins_dimensions(method):
             yield _diagnosis(project, method, "is a slice of the batch along a later dimension")
@@ -50,15 +50,14 @@ def _joins_dimensions(view: ast.Attribute) -> bool:
 def _has_many_dimensions(node: ast.expr) -> bool:
     """A transposed matrix can be viewed as a matrix."""
     return any(
-        isinstance(it, ast.Call) and last_name(it.func) in _TRANSPOSES[1:]
-        for it in closure([node], _operands)
+        isinstance(it, ast.Call) and last_name(it.func) in _TRANSPOSES[1:] for it in follow([node], _operands)
     )
 
 
 def _keeps_transposed_layout(tensor: ast.expr) -> bool:
     """A transposed tensor itself never could be viewed. What was computed from it used to be contiguous."""
-    computed = (it for it in closure([tensor], _operands) if _is_elementwise(it))
-    return any(map(_transposes, closure(computed, _operands)))
+    computed = (it for it in follow([tensor], _operands) if _is_elementwise(it))
+    return any(map(_transposes, follow(computed, _operands)))
 
 
 def _is_elementwise(node: ast.expr) -> bool:

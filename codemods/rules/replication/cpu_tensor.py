@@ -6,7 +6,7 @@ from codemods.analysis.inference.classes import class_around, is_self
 from codemods.analysis.inference.project import Project
 from codemods.analysis.inference.values import Class, Namespace, Tensor
 from codemods.analysis.pytorch.device_moves import changes_default_device, is_device_aware
-from codemods.analysis.pytorch.replica_tensors import is_placed
+from codemods.analysis.pytorch.replica_tensors import is_on_replica_device
 from codemods.analysis.pytorch.replicas import replica_calls, replica_functions
 from codemods.analysis.pytorch.tensor_flow import Flow
 from codemods.analysis.source import scopes
@@ -101,7 +101,7 @@ def _is_static(project: Project, node: ast.Attribute) -> bool:
 
 def _diagnosis(project: Project, node: ast.expr, problem: str, on_host: bool) -> Iterator[Diagnosis]:
     flow = Flow(project, [node], on_host)
-    is_needed = flow.meetings or (flow.must_be_placed and _is_filled(project, node))
+    is_needed = flow.gpu_operations or (flow.needs_replica_device and _is_filled(project, node))
     if is_needed and not is_device_aware(node) and not _is_only_exported(project, node):
         edits = moves(project, node, flow)
         remedy = "the fix puts it there" if edits else "move it with `.to(x.device)`"
@@ -127,7 +127,7 @@ def _is_filled(project: Project, node: ast.expr) -> bool:
     """Whether the replica's results are copied into a tensor. Others belong to modules that prepare data."""
     items = map(parent, project.containers.references(node))
     values = (assigned_value(item) for item in items if isinstance(item, ast.Subscript) and not is_load(item))
-    return any(value and is_placed(project, value) for value in values)
+    return any(value and is_on_replica_device(project, value) for value in values)
 
 
 RULE = Rule(

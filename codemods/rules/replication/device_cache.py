@@ -41,7 +41,7 @@ def find(project: Project) -> Iterator[Diagnosis]:
         yield Diagnosis(store, f"`{store.id}` {_PROBLEM}; move it where it is used, with `.to(x.device)`")
     for function in _memoised(project):
         calls = [call for call, _ in project.calls.callers(function) if runs_on_replica(project, call)]
-        if any(placing_call(it) for it in returned(function)) and Flow(project, calls).meetings:
+        if any(placing_call(it) for it in returned(function)) and Flow(project, calls).gpu_operations:
             yield Diagnosis(function, f"the cache of `{function.name}` {_PROBLEM}; pass it the device")
 
 
@@ -56,7 +56,7 @@ def _lazy_globals(project: Project) -> Iterator[ast.Name]:
                     [it for it in names if it.id == store.id and is_load(it)],
                 )
                 is_lazy = bool(conditions(store)) and not is_device_aware(store)
-                if value and is_lazy and placing_call(value) and Flow(project, reads).meetings:
+                if value and is_lazy and placing_call(value) and Flow(project, reads).gpu_operations:
                     yield store
 
 

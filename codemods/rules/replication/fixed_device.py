@@ -7,7 +7,7 @@ from codemods.analysis.inference import torch_api
 from codemods.analysis.inference.classes import class_around
 from codemods.analysis.inference.project import Project
 from codemods.analysis.pytorch.device_arguments import fixed_origins
-from codemods.analysis.pytorch.device_sources import Calls, is_placed_apart
+from codemods.analysis.pytorch.device_sources import Calls, is_independently_on_replica
 from codemods.analysis.pytorch.replicas import replica_calls, runs_on_replica
 from codemods.analysis.pytorch.tensor_flow import Flow
 from codemods.analysis.source import scopes
@@ -48,7 +48,10 @@ def _belongs_on_replica(project: Project, call: ast.Call, device: ast.expr, orig
         return is_own and _stays_beside(project, other)
 
     contexts = _calls_that_pass(project, device)
-    return any(Flow(project, [call], is_made_beside=is_beside, entered=calls).meetings for calls in contexts)
+    return any(
+        Flow(project, [call], makes_on_same_device=is_beside, entered=calls).gpu_operations
+        for calls in contexts
+    )
 
 
 def _calls_that_pass(project: Project, device: ast.expr) -> list[Calls]:
@@ -73,7 +76,7 @@ def _stays_beside(project: Project, call: ast.Call) -> bool:
         return False
     is_copy = last_name(call.func) in ("tensor", "as_tensor")
     moved = argument(call, 0) if is_copy else getattr(call.func, "value", None)
-    return not moved or not is_placed_apart(project, moved, (), partial(_may_be_on_host, project))
+    return not moved or not is_independently_on_replica(project, moved, (), partial(_may_be_on_host, project))
 
 
 def _may_be_on_host(project: Project, node: ast.AST) -> bool:

@@ -6,7 +6,7 @@ from codemods.analysis.inference.project import Project
 from codemods.analysis.pytorch.device_moves import is_device_aware
 from codemods.analysis.pytorch.inherited_attributes import Attribute, all_attributes
 from codemods.analysis.pytorch.lost_state import lost_state, may_be_replicated
-from codemods.analysis.pytorch.replica_tensors import is_placed
+from codemods.analysis.pytorch.replica_tensors import is_on_replica_device
 from codemods.analysis.source.syntax import assigned_value, module_of
 from codemods.rules.base import Diagnosis, Example, Rule
 from codemods.rules.replication.helpers.caches import caches, names_a_device
@@ -55,7 +55,7 @@ def _shared_write(attribute: Attribute) -> ast.Attribute | None:
                 item = value
             case _:
                 continue
-        if node in attribute.mutations and is_placed(attribute.project, item):
+        if node in attribute.mutations and is_on_replica_device(attribute.project, item):
             return None if any(it.slot is change for it in attribute.project.fact(caches)) else node
     return None
 

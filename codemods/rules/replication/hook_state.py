@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from codemods.analysis.inference.project import Project
 from codemods.analysis.inference.values import Instance
-from codemods.analysis.pytorch.scattering import Boundary
+from codemods.analysis.pytorch.scattering import Scattering
 from codemods.analysis.source import scopes
 from codemods.analysis.source.syntax import (
     argument,
@@ -17,18 +17,18 @@ from codemods.analysis.source.syntax import (
     within,
 )
 from codemods.rules.base import Diagnosis, Example, Rule
-from codemods.rules.replication.helpers.hooks import hook_functions, keeps_features
+from codemods.rules.replication.helpers.hooks import keeps_features
 
 _TELLS_GPUS_APART = re.compile(r"\.device\b|get_device|current_device|get_ident")
 _REGISTRATIONS = ("register_forward_hook", "register_forward_pre_hook")
 
 
 def find(project: Project) -> Iterator[Diagnosis]:
-    for method in project.attributes(*_REGISTRATIONS) if project.fact(Boundary).splits else ():
+    for method in project.attributes(*_REGISTRATIONS) if project.fact(Scattering).splits else ():
         call, layer = call_of(method), method.value
         if call is None or all(map(project.classes.is_wrapper, project.infer(layer))):
             continue  # a hook on the wrapper sees the whole batch
-        hooks = hook_functions(project, argument(call, 0, "hook"))
+        hooks = project.calls.functions(argument(call, 0, "hook"))
         is_keeping = any(
             keeps_features(project, it) and not _TELLS_GPUS_APART.search(text(it)) for it in hooks
         )
@@ -42,7 +42,7 @@ def find(project: Project) -> Iterator[Diagnosis]:
 
 def _is_wrapped(project: Project, layer: ast.expr) -> bool:
     """Whether a layer is taken from a wrapped model, through attributes, variables, loops and arguments."""
-    boundary, classes = project.fact(Boundary), project.classes
+    boundary, classes = project.fact(Scattering), project.classes
     wrapped = {it.cls for it in boundary.layers if isinstance(it, Instance)}
     queue: list[ast.AST] = [layer]
     for node in queue:
@@ -91,7 +91,7 @@ def _is_brief(project: Project, call: ast.Call) -> bool:
         function = outer
     calls = within(function, ast.Call) if function else []
     is_removed = any(last_name(it.func) == "remove" and not it.args for it in calls)
-    return is_removed and not any(it in project.fact(Boundary).calls for it in calls)
+    return is_removed and not any(it in project.fact(Scattering).calls for it in calls)
 
 
 RULE = Rule(

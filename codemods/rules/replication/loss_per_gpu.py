@@ -5,10 +5,10 @@ from functools import partial
 
 from codemods.analysis.inference import torch_api
 from codemods.analysis.inference.containers import mutation
-from codemods.analysis.inference.origins import ANY, Part, Path, makers, results, taken_from, trace
 from codemods.analysis.inference.project import Project
+from codemods.analysis.inference.unpacking import ANY, Part, Path, makers, results, taken_from, trace
 from codemods.analysis.inference.values import Made, Plain, Tensor
-from codemods.analysis.pytorch.scattering import Boundary
+from codemods.analysis.pytorch.scattering import Scattering
 from codemods.analysis.source import scopes
 from codemods.analysis.source.syntax import (
     ancestors,
@@ -32,7 +32,7 @@ _LOSS = re.compile("loss|cost|nll", re.IGNORECASE)
 
 
 def find(project: Project) -> Iterator[Diagnosis]:
-    boundary = project.fact(Boundary)
+    boundary = project.fact(Scattering)
     seen: set[ast.AST] = set()
     for tensor, use in _needing_one_number(project) if boundary.calls else ():
         steps = trace([(tensor, ())], partial(_step, project, use == "backward"))
@@ -60,7 +60,7 @@ def find(project: Project) -> Iterator[Diagnosis]:
 
 def _needing_one_number(project: Project) -> Iterator[tuple[ast.expr, str]]:
     """`item()` is common, and is followed only within its file."""
-    beside_a_wrapper = set(map(module_of, project.fact(Boundary).calls))
+    beside_a_wrapper = set(map(module_of, project.fact(Scattering).calls))
     for method in project.attributes("backward", "item"):
         is_near = method.attr == "backward" or module_of(method) in beside_a_wrapper
         if is_near and (call := call_of(method)) and not argument(call, 0, "gradient"):
@@ -86,7 +86,7 @@ def _step(project: Project, enters_calls: bool, node: ast.AST, path: Path) -> li
             return [(item, path)]
         case ast.Call(func=ast.Name(id="sum"), args=[ast.Call(func=ast.Attribute(attr="values") as method)]):
             return [(method.value, (ANY,))]
-        case ast.Call() if enters_calls and node not in project.fact(Boundary).calls:
+        case ast.Call() if enters_calls and node not in project.fact(Scattering).calls:
             return taken_from(project, node, path) or results(project, node, path)
     return taken_from(project, node, path)
 

@@ -1,10 +1,10 @@
 import ast
 from collections.abc import Iterator
 
-from codemods.analysis.inference.origins import ANY, Part, Path, makers
 from codemods.analysis.inference.project import Project
+from codemods.analysis.inference.unpacking import ANY, Part, Path, makers
 from codemods.analysis.pytorch.layouts import PACK, elementwise_operands, inputs_behind, upstream
-from codemods.analysis.pytorch.scattering import Boundary
+from codemods.analysis.pytorch.scattering import Scattering
 from codemods.analysis.source import scopes
 from codemods.analysis.source.syntax import (
     argument,
@@ -25,7 +25,7 @@ _UNPACK = "torch.nn.utils.rnn.pad_packed_sequence"
 
 
 def find(project: Project) -> Iterator[Diagnosis]:
-    boundary = project.fact(Boundary)
+    boundary = project.fact(Scattering)
     calls = project.calls_to(_UNPACK) if boundary.splits else ()
     for call in calls:
         if argument(call, 3, "total_length") or is_spread(call) or not boundary.runs_on_chunk(call):
@@ -48,7 +48,7 @@ def _is_padded_by(project: Project, node: ast.AST, call: ast.Call, path: Path = 
 
 
 def _is_returned(project: Project, call: ast.Call) -> bool:
-    results = (result for forward in project.fact(Boundary).forwards for result in returned(forward))
+    results = (result for forward in project.fact(Scattering).forwards for result in returned(forward))
     outputs: list[Part] = [(result, path) for result in results for path in ((), (ANY,))]
     # The steps may have moved to another dimension last of all, as for `cross_entropy`.
     for node, path in makers(project, outputs):
@@ -63,7 +63,7 @@ def _meets_an_input(project: Project, call: ast.Call) -> bool:
     packing = _packing(project, call)
     given = argument(packing, 1, "lengths") if packing else None
     lengths = {it.id for it in within(given, ast.Name)} if given else set()
-    for body in project.fact(Boundary).bodies:
+    for body in project.fact(Scattering).bodies:
         for group in elementwise_operands(body):
             others = [node for node in group if not _is_padded_by(project, node, call)]
             inputs = (it for node in others for it in inputs_behind(project, node, 2))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from codemods.analysis.inference.project import Project
 from codemods.analysis.pytorch.layouts import has_batch_rows, is_a_matrix
-from codemods.analysis.pytorch.scattering import Boundary
+from codemods.analysis.pytorch.scattering import Scattering
 from codemods.analysis.source import scopes
 from codemods.analysis.source.files import Module, per_file
 from codemods.analysis.source.syntax import (
@@ -24,7 +24,7 @@ _OUTER_EINSUM = re.compile(r"(\w)\w*,(?!\1)(\w)\w*->(?=\w*\1)(?=\w*\2)\w+")
 
 
 def find(project: Project) -> Iterator[Diagnosis]:
-    boundary = project.fact(Boundary)
+    boundary = project.fact(Scattering)
     for module in sorted(set(map(module_of, boundary.bodies)), key=lambda module: module.path):
         for operation, first, second in [*_products_and_distances(project, module), *_other_pairs(module)]:
             if not boundary.runs_on_chunk(operation) or _keeps_the_diagonal(operation):
@@ -39,7 +39,7 @@ def find(project: Project) -> Iterator[Diagnosis]:
 
 def _products_and_distances(project: Project, module: Module) -> Iterator[Product]:
     for operation, left, right in matrix_products(module):
-        if project.fact(Boundary).runs_on_chunk(operation):
+        if project.fact(Scattering).runs_on_chunk(operation):
             variable = scopes.bindings(right) if isinstance(right, ast.Name) else []
             sources = [
                 _transposed(project, it) if it else None for it in [*map(assigned_value, variable)] or [right]
@@ -49,7 +49,7 @@ def _products_and_distances(project: Project, module: Module) -> Iterator[Produc
     for call in module.calls("cdist"):
         if (
             len(call.args) > 1
-            and project.fact(Boundary).runs_on_chunk(call)
+            and project.fact(Scattering).runs_on_chunk(call)
             and is_a_matrix(project, call.args[0])
         ):
             yield call, call.args[0], call.args[1]

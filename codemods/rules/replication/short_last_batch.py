@@ -3,7 +3,7 @@ from collections.abc import Iterator
 
 from codemods.analysis.inference.project import Project
 from codemods.analysis.inference.values import NONE, UNKNOWN, External, Instance, Plain
-from codemods.analysis.pytorch.scattering import Boundary, Split
+from codemods.analysis.pytorch.scattering import Scattering, Split
 from codemods.analysis.source.syntax import Def, ancestors, argument, is_constant, is_spread
 from codemods.editing.edits import AddArgument, Edit, Fix, RemoveArgument, fix
 from codemods.rules.base import Diagnosis, Example, Rule
@@ -11,7 +11,7 @@ from codemods.rules.replication.helpers.batches import loaders_behind
 
 
 def find(project: Project) -> Iterator[Diagnosis]:
-    for call, split in project.fact(Boundary).calls.items():
+    for call, split in project.fact(Scattering).calls.items():
         if not call.args or not call.keywords or any(word.arg is None for word in call.keywords):
             continue
         if not all(_is_no_tensor(project, word.value) for word in call.keywords):

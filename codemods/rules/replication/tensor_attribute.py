@@ -105,7 +105,7 @@ def _set_by_name(project: Project) -> Iterator[Diagnosis]:
         lookups = [
             found for node in ast.walk(cls) if (found := _lookup(node)) and runs_on_replica(project, found)
         ]
-        if Flow(project, lookups).must_be_placed:
+        if Flow(project, lookups).needs_replica_device:
             edit = replace(
                 call,
                 call.args[0],

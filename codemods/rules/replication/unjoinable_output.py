@@ -2,10 +2,10 @@ import ast
 from collections.abc import Iterator
 from functools import partial
 
-from codemods.analysis.inference.origins import ANY, Part, Path, results, taken_from, trace
 from codemods.analysis.inference.project import Project
+from codemods.analysis.inference.unpacking import ANY, Part, Path, results, taken_from, trace
 from codemods.analysis.inference.values import NUMBER, Plain
-from codemods.analysis.pytorch.scattering import Boundary
+from codemods.analysis.pytorch.scattering import Scattering
 from codemods.analysis.source.syntax import conditions, last_name, returned, text
 from codemods.rules.base import Diagnosis, Example, Rule
 from codemods.rules.replication.helpers.records import AS_NAMED_TUPLE, as_named_tuples, object_kind
@@ -16,7 +16,7 @@ _PLAIN = {"number": "a number", "array": "a NumPy array", "string": "a string"}
 def find(project: Project) -> Iterator[Diagnosis]:
     outputs = [
         (node, kind)
-        for forward in project.fact(Boundary).forwards
+        for forward in project.fact(Scattering).forwards
         for result in returned(forward)
         if _can_be_chosen(project, result)
         for node in _leaves(project, result)
@@ -40,7 +40,7 @@ def find(project: Project) -> Iterator[Diagnosis]:
 
 def _can_be_chosen(project: Project, result: ast.expr) -> bool:
     """A result that only an argument of `forward` asks for may be meant for the bare model."""
-    boundary = project.fact(Boundary)
+    boundary = project.fact(Scattering)
     options = {parameter.arg for parameter in boundary.inputs}
     asked = {
         it.id

@@ -2,11 +2,11 @@ import ast
 from collections.abc import Iterator
 
 from codemods.analysis.inference import torch_api
-from codemods.analysis.inference.origins import ANY, Part, Path, makers, taken_from, trace
 from codemods.analysis.inference.project import Project
+from codemods.analysis.inference.unpacking import ANY, Part, Path, makers, taken_from, trace
 from codemods.analysis.inference.values import Container
 from codemods.analysis.pytorch.layouts import RECURRENT, inputs_behind, recurrent_layers
-from codemods.analysis.pytorch.scattering import Boundary
+from codemods.analysis.pytorch.scattering import Scattering
 from codemods.analysis.source import scopes
 from codemods.analysis.source.syntax import (
     argument,
@@ -34,7 +34,7 @@ _SIZED = torch_api.words("ones zeros rand randn full empty")
 
 
 def find(project: Project) -> Iterator[Diagnosis]:
-    if not project.fact(Boundary).calls:
+    if not project.fact(Scattering).calls:
         return
     yield from _recurrent_faults(project)
     for node, parameter in {(node, parameter): None for _, node, parameter in project.fact(passed)}:
@@ -44,7 +44,7 @@ def find(project: Project) -> Iterator[Diagnosis]:
                 f"DataParallel cuts the matrix `{text(node)}` by rows, like a batch, but each replica needs "
                 "all of it; make it a buffer, or build it in `forward`",
             )
-    for call, split in project.fact(Boundary).calls.items():
+    for call, split in project.fact(Scattering).calls.items():
         is_detector = any(
             getattr(it, "name", "").startswith("torchvision.models.detection.") for it in split.models
         )
@@ -61,7 +61,7 @@ def find(project: Project) -> Iterator[Diagnosis]:
 
 
 def _recurrent_faults(project: Project) -> Iterator[Diagnosis]:
-    boundary = project.fact(Boundary)
+    boundary = project.fact(Scattering)
     for layer in project.calls_to(*RECURRENT):
         for call in filter(None, map(call_of, project.containers.references(layer))):
             if not boundary.runs_on_chunk(call) or not recurrent_layers(project, call):
@@ -93,7 +93,7 @@ def _recurrent_faults(project: Project) -> Iterator[Diagnosis]:
 
 def _is_returned(project: Project, call: ast.Call) -> bool:
     """Whether a wrapper that gathers rows gets the RNN's state, or an LSTM's pair, as it is."""
-    splits = project.fact(Boundary).splits.values()
+    splits = project.fact(Scattering).splits.values()
     results = (
         it for split in splits if split.is_along_rows for body in split.forwards for it in returned(body)
     )
@@ -112,7 +112,7 @@ def _is_time_major(layer: ast.Call) -> bool:
 
 def _is_passed_in(project: Project, state: ast.expr) -> bool:
     """Whether a state arrives as it is from a wrapper that cuts rows."""
-    boundary = project.fact(Boundary)
+    boundary = project.fact(Scattering)
 
     def step(node: ast.AST, path: Path) -> list[Part]:
         match node:
@@ -127,7 +127,7 @@ def _is_passed_in(project: Project, state: ast.expr) -> bool:
 
 
 def _is_for_the_whole_batch(project: Project, node: ast.expr, parameter: ast.arg) -> bool:
-    uses = project.fact(Boundary).uses(parameter)
+    uses = project.fact(Scattering).uses(parameter)
     if any(_has_no_batch_index(project, use) for use in uses):
         return True
     if not any(_is_used_as_a_matrix(use) for use in uses):

@@ -152,7 +152,7 @@ class _Runner:
     def in_one_process(self, commit: str, side: str, targets: Sequence[_Target]) -> Tries:
         """For each target, the way that got furthest and how it ended."""
         project, file = self._ways.project, self._folder / side
-        loaded = self._ways.loading.loaded_from(filter(None, (project.module(it.path) for it in targets)))
+        loaded = project.loaded_from(project.module(it.path) for it in targets)
         needs_torch = any(re.search(r"(import|from) torch", module.text) for module in loaded)
         file.write_text(
             json.dumps(self._request | {"needs_torch": needs_torch, "targets": list(map(asdict, targets))})

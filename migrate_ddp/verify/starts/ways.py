@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from posixpath import basename, dirname, relpath
 
 from codemods import engine
-from codemods.analysis.inference.import_paths import ABOVE, Loading, has_relative_import, root_of_top
+from codemods.analysis.inference.import_paths import ABOVE, ImportPaths, has_relative_import, root_of_top
 from codemods.analysis.inference.project import SUPPORT_FILE
 from codemods.analysis.source.files import Module
 from codemods.editing.sites import Site
@@ -43,7 +43,7 @@ class Ways:
     def __init__(self, sources: Sources, run: str = "") -> None:
         self._name = sources.root.name
         self.project = engine.index(sources.files, Options(folder_name=self._name))[0]
-        self.loading = self.project.fact(Loading)
+        self.loading = self.project.fact(ImportPaths)
         self._run = Command.parse(run, sources.files) if run else None
 
     def to_start(self, path: str, will_try: bool = False) -> list[Way]:
@@ -91,7 +91,7 @@ class Ways:
     def to_import(self, module: Module) -> list[list[Way]]:
         """One list for each name that a module is imported by."""
         loading = self.loading
-        scripts = loading.loaders_of([module])
+        scripts = self.project.loaders_of([module])
         # A module may count on what its scripts have on sys.path.
         roots = [root for script in scripts for root in sorted(loading.start_roots(script))]
         roots += [root_of_top(top) for it in scripts for _, top in loading.absolute_imports(it)]

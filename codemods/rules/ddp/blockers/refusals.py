@@ -6,7 +6,6 @@ from collections.abc import Iterator
 
 from codemods.analysis.inference.project import Project
 from codemods.analysis.inference.torch_api import words
-from codemods.analysis.inference.values import Function
 from codemods.analysis.pytorch.lost_state import lost_state, may_be_replicated
 from codemods.analysis.pytorch.replicas import runs_on_replica
 from codemods.analysis.source.files import Module
@@ -23,15 +22,15 @@ from codemods.analysis.source.syntax import (
 )
 from codemods.rules.ddp.blockers.backward_draws import backward_draw_obstacles
 from codemods.rules.ddp.blockers.batch_objects import batch_object_obstacles
-from codemods.rules.ddp.blockers.replica_results import collecting_obstacles
+from codemods.rules.ddp.blockers.replica_results import replica_result_obstacles
 from codemods.rules.ddp.blockers.shared_memory import shared_memory_obstacles
 from codemods.rules.ddp.edits.changes import Obstacle
-from codemods.rules.ddp.edits.generators import repeated_draws
 from codemods.rules.ddp.edits.open_files import may_write
-from codemods.rules.ddp.edits.wraps import is_foreign, is_mmcv_on_one_gpu
+from codemods.rules.ddp.edits.rng_states import repeated_draws
 from codemods.rules.ddp.frameworks.run_managers import sweep_obstacles
 from codemods.rules.ddp.scripts.entry_points import EntryPoint
 from codemods.rules.ddp.scripts.workers import runs_in_worker
+from codemods.rules.ddp.scripts.wrapper_references import is_foreign, is_mmcv_on_one_gpu
 
 _SYNC_BATCH_NORM = words("torch.nn.SyncBatchNorm torch.nn.SyncBatchNorm.convert_sync_batchnorm")
 _DATABASES = words("sqlite3.connect shelve.open")
@@ -43,7 +42,7 @@ _STARTERS = words(
 
 
 def entry_obstacles(project: Project, entry: EntryPoint) -> Iterator[Obstacle]:
-    yield from project.fact(collecting_obstacles)
+    yield from project.fact(replica_result_obstacles)
     yield from batch_object_obstacles(project)
     yield from repeated_draws(project)
     for lost in () if entry.is_for_one_gpu else project.fact(lost_state):
@@ -72,8 +71,7 @@ def entry_obstacles(project: Project, entry: EntryPoint) -> Iterator[Obstacle]:
     for module in entry.reach.modules:
         for call in project.calls_in(module, _STARTERS):
             target = argument(call, 0 if last_name(call.func) == "spawn" else None, "target")
-            started = [v.node for v in project.infer(target) if isinstance(v, Function)] if target else []
-            reached = project.calls.reach(started)
+            reached = project.calls.reach(project.calls.functions(target))
             if any(wrap in within(body, type(wrap)) for body in reached for wrap in entry.wraps):
                 reason = "the model is wrapped in another process or thread, which is no rank"
                 yield Obstacle(call, reason, "Call the function directly.")

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from codemods.analysis.inference import torch_api
 from codemods.analysis.inference.classes import class_around, is_constructor, is_self, own_attribute
 from codemods.analysis.inference.containers import mutation
+from codemods.analysis.inference.dataflow import reads
 from codemods.analysis.inference.project import Project
-from codemods.analysis.inference.tracing import reads
-from codemods.analysis.inference.values import Container, Function, Instance, Made, Plain, Tensor
+from codemods.analysis.inference.values import Container, Plain, Tensor
 from codemods.analysis.pytorch.lost_state import may_be_replicated
-from codemods.analysis.pytorch.replica_tensors import is_placed
+from codemods.analysis.pytorch.replica_tensors import is_on_replica_device
 from codemods.analysis.pytorch.replicas import replica_functions, runs_on_replica
 from codemods.analysis.source import scopes
 from codemods.analysis.source.syntax import (
@@ -25,6 +25,7 @@ from codemods.analysis.source.syntax import (
     last_name,
     parent,
     root_of,
+    source_of_target,
     text,
     within,
 )
@@ -39,7 +40,7 @@ _REMEDY = "Return the values from `forward` instead."
 _Holder = ast.Name | ast.Attribute
 
 
-def collecting_obstacles(project: Project) -> list[Obstacle]:
+def replica_result_obstacles(project: Project) -> list[Obstacle]:
     return [*_in_hooks(project), *_in_forward(project)]
 
 
@@ -49,7 +50,7 @@ def _in_hooks(project: Project) -> Iterator[Obstacle]:
         owner = project.infer(getattr(call.func, "value", call.func))
         if all(map(project.classes.is_wrapper, owner)):
             continue  # such a hook sees the whole batch
-        if any(_collects(project, hook) for hook in _functions(project, argument(call, 0, "hook"))):
+        if any(_stores_results(project, hook) for hook in project.calls.functions(argument(call, 0, "hook"))):
             yield Obstacle(call, reason, _REMEDY)
 
 
@@ -58,7 +59,7 @@ def _in_forward(project: Project) -> Iterator[Obstacle]:
         cls = class_around(body.args)
         for node in _holders(body):
             change = mutation(node) or (None if is_load(node) else node)
-            if not change or not _is_shared(project, node, body) or not _gathers(project, change):
+            if not change or not _is_shared(project, node, body) or not _depends_on_chunk(project, change):
                 continue
             is_by_sample = isinstance(change, ast.Subscript) and _carries_data(project, change.slice)
             is_replicated = cls not in project.classes.modules or (cls and may_be_replicated(project, cls))
@@ -67,25 +68,15 @@ def _in_forward(project: Project) -> Iterator[Obstacle]:
                 yield Obstacle(node, reason, _REMEDY)
 
 
-def _functions(project: Project, hook: ast.expr | None) -> Iterator[Callable]:
-    for value in project.infer(hook) if hook else ():
-        if isinstance(value, Function):
-            yield value.node
-        elif isinstance(value, Instance):
-            yield from project.classes.methods(value.cls, "__call__")
-        elif isinstance(value, Made) and value.name == "functools.partial":
-            yield from _functions(project, argument(value.call, 0))
-
-
 def _holders(body: Callable) -> list[_Holder]:
     return [*within(body, ast.Name), *within(body, ast.Attribute)]
 
 
-def _collects(project: Project, hook: Callable) -> bool:
+def _stores_results(project: Project, hook: Callable) -> bool:
     for node in _holders(hook):
         in_place = call_of(parent(node)) if torch_api.is_in_place(last_name(parent(node))) else None
         change = mutation(node) or in_place or (None if is_load(node) else node)
-        is_kept = change and _outlives(node, hook) and _gathers(project, change, hook)
+        is_kept = change and _outlives(node, hook) and _depends_on_chunk(project, change, hook)
         if is_kept and _is_read_later(project, node, hook):
             return True
     return False
@@ -128,7 +119,7 @@ def _is_shared(project: Project, node: _Holder, body: Callable) -> bool:
     )
 
 
-def _gathers(project: Project, change: ast.AST, hook: Callable | None = None) -> bool:
+def _depends_on_chunk(project: Project, change: ast.AST, hook: Callable | None = None) -> bool:
     """Whether a change depends on the chunk, as a cache of masks by size or device does not."""
     if isinstance(change, ast.Call):
         is_added = last_name(change.func) in _ACCUMULATE
@@ -149,17 +140,11 @@ def _carries_data(project: Project, value: ast.AST, hook: Callable | None = None
             continue
         for binding in scopes.bindings(node):
             is_given = isinstance(binding, ast.arg) and not is_self(node)
-            if is_given and (function_of(binding) is hook or is_placed(project, binding)):
+            if is_given and (function_of(binding) is hook or is_on_replica_device(project, binding)):
                 return True
-            source = _source_of(binding)
+            source = source_of_target(binding)
             queue += [source] if source and function_of(source) and source not in queue else []
     return False
-
-
-def _source_of(binding: ast.AST) -> ast.expr | None:
-    while isinstance(parent(binding), ast.Tuple):
-        binding = parent(binding)
-    return assigned_value(binding) or getattr(parent(binding), "iter", None)
 
 
 def _is_read_later(project: Project, node: _Holder, writer: Callable) -> bool:

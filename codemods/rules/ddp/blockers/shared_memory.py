@@ -11,9 +11,9 @@ from collections.abc import Iterator
 
 from codemods.analysis.inference.classes import is_constructor, own_attribute
 from codemods.analysis.inference.containers import mutation
+from codemods.analysis.inference.dataflow import follow, holder_reads
 from codemods.analysis.inference.project import Project
-from codemods.analysis.inference.torch_api import is_in_place
-from codemods.analysis.inference.tracing import holders_of, is_only_logged, reads
+from codemods.analysis.inference.torch_api import is_in_place, words
 from codemods.analysis.source.files import Module
 from codemods.analysis.source.syntax import (
     call_of,
@@ -26,21 +26,11 @@ from codemods.analysis.source.syntax import (
     text,
 )
 from codemods.rules.ddp.edits.changes import Obstacle
+from codemods.rules.ddp.scripts.logging_calls import is_only_logged
 from codemods.rules.ddp.scripts.workers import runs_in_worker
 
 _MAKERS = ("Value", "Array", "RawValue", "RawArray", "Manager", "SharedMemory", "ShareableList")
-_VIEWS = (
-    "frombuffer",
-    "as_array",
-    "from_numpy",
-    "ndarray",
-    "dict",
-    "list",
-    "get_obj",
-    "numpy",
-    "reshape",
-    "view",
-)
+_VIEWS = words("frombuffer as_array from_numpy ndarray dict list get_obj numpy reshape view")
 
 
 def shared_memory_obstacles(project: Project, module: Module) -> Iterator[Obstacle]:
@@ -68,17 +58,15 @@ def shared_memory_obstacles(project: Project, module: Module) -> Iterator[Obstac
 
 
 def _uses(project: Project, made: ast.Call) -> list[ast.expr]:
-    queue: list[ast.expr] = [made]
-    for node in queue:
-        taker = call_taking(node)
-        views = [call for call in (taker, call_of(parent(node))) if call and last_name(call.func) in _VIEWS]
-        holders = holders_of(project, node)
-        found = [*views, *(read for holder in holders for read in reads(project, holder))]
+    def onward(node: ast.expr) -> Iterator[ast.expr]:
+        calls = call_taking(node), call_of(parent(node))
+        yield from (call for call in calls if call and last_name(call.func) in _VIEWS)
+        yield from holder_reads(project, node)
         # Other code reads an attribute through the dataset.
-        names = [holder.attr for holder in holders if isinstance(holder, ast.Attribute)]
-        found += [it for it in project.attributes(*names) if is_load(it) and not own_attribute(it)]
-        queue += [it for it in dict.fromkeys(found) if it not in queue]
-    return [node for node in queue if not isinstance(node, ast.Call)]
+        names = [target.attr for target in targets_of(node) if isinstance(target, ast.Attribute)]
+        yield from (it for it in project.attributes(*names) if is_load(it) and not own_attribute(it))
+
+    return [node for node in follow([made], onward) if not isinstance(node, ast.Call)]
 
 
 def _is_written(use: ast.expr) -> bool:

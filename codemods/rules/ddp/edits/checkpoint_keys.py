@@ -24,9 +24,9 @@ from codemods.analysis.source.syntax import (
 )
 from codemods.editing.edits import Code, Support, replace
 from codemods.rules.ddp.edits.changes import Change
-from codemods.rules.ddp.edits.wraps import wraps
 from codemods.rules.ddp.scripts.gpu_conditions import switch_of
 from codemods.rules.ddp.scripts.reach import Reach
+from codemods.rules.ddp.scripts.wrapper_references import convertible_references
 
 _OPPOSITES: dict[type, ast.cmpop] = {ast.LtE: ast.Gt(), ast.Lt: ast.GtE(), ast.Eq: ast.NotEq()}
 _RENAMES = re.compile(r"""["']module[."']|\[\w+:\]|\.(r?split|partition|removeprefix|replace|keys|items)\(""")
@@ -84,7 +84,11 @@ def _branches(choice: ast.If | ast.IfExp) -> str:
 
 def infers_keys_from_wrapper(project: Project, reach: Reach) -> ast.expr | None:
     """A test for the wrapper that does more than unwrap it, and so may expect `module.` in the keys."""
-    tests = [node for node in project.references_to(DATA_PARALLEL) if node not in project.fact(wraps)]
+    tests = [
+        node
+        for node in project.references_to(DATA_PARALLEL)
+        if node not in project.fact(convertible_references)
+    ]
     for module in reach.modules:
         tests += [call for call in module.calls("hasattr") if string(argument(call, 1)) == "module"]
     for test in (test for test in tests if test in reach):

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from typing import Literal
 
 from codemods.analysis.inference.classes import own_attribute
+from codemods.analysis.inference.dataflow import reads
 from codemods.analysis.inference.project import Project
 from codemods.analysis.inference.torch_api import words
-from codemods.analysis.inference.tracing import LOGGING, reads
 from codemods.analysis.source.files import Module
 from codemods.analysis.source.syntax import (
     Def,
@@ -25,6 +25,7 @@ from codemods.analysis.source.syntax import (
 )
 from codemods.rules.ddp.edits.changes import Change, is_support_call, passed_through
 from codemods.rules.ddp.edits.seeds import is_seeding
+from codemods.rules.ddp.scripts.logging_calls import LOGGING
 
 _STOPWATCHES = words(
     """time.time time.time_ns time.perf_counter time.perf_counter_ns time.monotonic time.process_time
@@ -82,8 +83,7 @@ def _follow(project: Project, source: ast.Call, first: _Stage) -> list[Change]:
             if _matters(outer) and not is_support_call(project, call_taking(outer)):
                 changes.append(passed_through(outer, "same", "the ranks' clocks would differ on this"))
         elif isinstance(outer, ast.Return) and isinstance(function := function_of(outer), Def):
-            following = [call for call, _ in project.calls.callers(function)]
-            following = following or list(project.attributes(function.name))
+            following = [*project.calls.calls_of(function)] or [*project.attributes(function.name)]
             escapes |= stage == "stamp" and not following
         elif isinstance(outer, ast.Assign | ast.AnnAssign | ast.AugAssign) and isinstance(node, ast.expr):
             targets = [outer.target] if isinstance(outer, ast.AugAssign) else targets_of(node)

@@ -10,13 +10,14 @@ from dataclasses import dataclass, field
 
 from codemods.analysis.inference.classes import own_attribute
 from codemods.analysis.inference.project import Project
-from codemods.analysis.inference.tracing import is_only_logged, options, setting_name
 from codemods.analysis.pytorch.replicas import runs_on_replica
-from codemods.analysis.source.count_tests import tested_count
+from codemods.analysis.source.count_comparisons import tested_count
 from codemods.analysis.source.files import Module, per_file
+from codemods.analysis.source.script_options import options, setting_name
 from codemods.analysis.source.syntax import call_taking, is_load, last_name, module_of, parent, string, text
 from codemods.rules.ddp.edits.changes import is_support_call
 from codemods.rules.ddp.edits.device_origins import GPU_NAME, given, is_setting
+from codemods.rules.ddp.scripts.logging_calls import is_only_logged
 
 _NUMBER = re.compile(r"""cuda(?::|["'], *)(\d+)""")
 
@@ -37,10 +38,10 @@ def comparisons(project: Project) -> Comparisons:
             continue
         is_number = any(tested_count(test)[1]) and not all(tested_count(test)[1])
         numbers = set(_NUMBER.findall(text(other)))
-        if not (is_number or numbers or _is_placed(project, subject)):
+        if not (is_number or numbers or _is_actual_device(project, subject)):
             continue
         path, ends = _trace(project, subject)
-        if all(end and _is_placed(project, end) for end in ends):
+        if all(end and _is_actual_device(project, end) for end in ends):
             if not runs_on_replica(project, test) and isinstance(test.ops[0], _Equality):
                 found.moved.setdefault(module_of(test), []).append(other)
         elif numbers and all(string(it) and set(_NUMBER.findall(string(it) or "")) <= numbers for it in ends):
@@ -79,11 +80,11 @@ def _candidates(module: Module) -> list[tuple[ast.Compare, ast.expr, ast.expr]]:
     return found
 
 
-def _is_placed(project: Project, node: ast.expr) -> bool:
+def _is_actual_device(project: Project, node: ast.expr) -> bool:
     """Whether it says where a tensor is, or which GPU is the current one."""
     match node:
         case ast.Attribute(value=inner, attr="index"):
-            return _is_placed(project, inner)
+            return _is_actual_device(project, inner)
         case ast.Attribute(attr="device"):
             return not own_attribute(node) and not is_setting(project, node)
         case ast.Call(func=function, args=[]) if last_name(function) in ("get_device", "current_device"):
@@ -99,7 +100,7 @@ def _trace(project: Project, start: ast.expr) -> tuple[list[ast.AST], list[ast.e
     for node in path:
         earlier: list[ast.expr | None] = []
         match node:
-            case _ if _is_placed(project, node):
+            case _ if _is_actual_device(project, node):
                 ends.append(node)
             case ast.IfExp(body=first, orelse=second):
                 earlier = [first, second]

@@ -3,12 +3,13 @@
 import ast
 from collections.abc import Iterator
 
+from codemods.analysis.inference.dataflow import sources
 from codemods.analysis.inference.project import Project
 from codemods.analysis.inference.torch_api import words
-from codemods.analysis.inference.tracing import LOGGING, options, setting_name, sources
 from codemods.analysis.inference.values import Made
 from codemods.analysis.source import scopes
 from codemods.analysis.source.files import Module
+from codemods.analysis.source.script_options import options, setting_name
 from codemods.analysis.source.syntax import (
     Def,
     ancestors,
@@ -35,10 +36,12 @@ from codemods.rules.ddp.edits.changes import (
     renamed,
 )
 from codemods.rules.ddp.edits.device_comparisons import Comparisons, comparisons
-from codemods.rules.ddp.edits.device_origins import Place, Search, is_device_option, numbered_device
-from codemods.rules.ddp.edits.generators import counts_gpus, gpu_of_state
-from codemods.rules.ddp.edits.wraps import pickles_wrapper, wraps
+from codemods.rules.ddp.edits.device_origins import DeviceSearch, Place, is_device_option, numbered_device
+from codemods.rules.ddp.edits.rng_states import counts_gpus, gpu_of_state
+from codemods.rules.ddp.edits.wraps import pickles_wrapper
+from codemods.rules.ddp.scripts.logging_calls import LOGGING
 from codemods.rules.ddp.scripts.workers import runs_in_worker
+from codemods.rules.ddp.scripts.wrapper_references import convertible_references
 
 _FAULT = "this may name a GPU that is not the rank's own"
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
@@ -81,7 +84,7 @@ def device_changes(project: Project, module: Module) -> Iterator[Change]:
         named += [(node, False) for node in (*_spelled_out(module), *_handed_over(project, module))]
     named = [(node, is_certain) for node, is_certain in named if not _is_only_read(project, node)]
     named += [(node, False) for node in compared.moved.get(module, ())]
-    search = Search(project, compared.kept, is_hidden)
+    search = DeviceSearch(project, compared.kept, is_hidden)
     places = dict.fromkeys(
         place
         for node, is_certain in named
@@ -212,7 +215,7 @@ def _is_only_read(project: Project, node: ast.expr) -> bool:
             case ast.Call(func=function) if last_name(function) != "device":
                 if last_name(function) in _QUERIES:  # any other number may be out of range
                     return text(node).strip("\"'") in ("0", "cuda:0")
-                if function in project.fact(wraps):
+                if function in project.fact(convertible_references):
                     return not inside(node, arguments(outer)[0])
                 return last_name(function) in _READERS
             case ast.stmt() | ast.Lambda() | ast.arguments():

@@ -5,12 +5,13 @@ import re
 from collections.abc import Collection, Sequence
 
 from codemods.analysis.inference.classes import class_around, class_of, own_attribute
+from codemods.analysis.inference.dataflow import sources
 from codemods.analysis.inference.project import Project
-from codemods.analysis.inference.tracing import SETTINGS, options, setting_name, sources
 from codemods.analysis.inference.values import Class, Instance, Made, Namespace
 from codemods.analysis.pytorch.replicas import runs_on_replica
 from codemods.analysis.source import scopes
 from codemods.analysis.source.files import Module
+from codemods.analysis.source.script_options import SETTINGS, options, setting_name
 from codemods.analysis.source.syntax import (
     Def,
     Node,
@@ -133,11 +134,11 @@ def _is_overwritten(read: ast.Attribute, stores: list[ast.Attribute]) -> bool:
 
 def _is_default(store: ast.Attribute, read: ast.Attribute) -> bool:
     """As `_C.DEVICE = "cuda"` in a file of defaults, into which the user's settings are merged."""
-    is_apart = not function_of(store) and module_of(store) is not module_of(read)
-    return is_apart and isinstance(assigned_value(store), ast.Constant)
+    is_in_other_file = not function_of(store) and module_of(store) is not module_of(read)
+    return is_in_other_file and isinstance(assigned_value(store), ast.Constant)
 
 
-class Search:
+class DeviceSearch:
     """Follows a device back to the fewest expressions that can bring in another rank's GPU."""
 
     def __init__(self, project: Project, kept: Collection[ast.AST], is_hidden: bool) -> None:
@@ -291,7 +292,7 @@ class Search:
     def _takes_settings(self, function: Def, name: str, depth: int = 3) -> bool:
         """Whether a function may get an argument from `**config`, or from a caller in another package."""
         calls = self._project.calls
-        callers = [call for call, _ in calls.callers(function)]
+        callers = calls.calls_of(function)
         if not callers and class_of(function) and function.name != "__init__":
             callers = list(filter(None, map(call_of, calls.mentions(function.name))))
         elif not callers:

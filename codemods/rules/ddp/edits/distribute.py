@@ -17,12 +17,12 @@ from codemods.editing.edits import Insert, Support
 
 
 def insertions(models: list[ast.expr]) -> list[Insert]:
-    placed: list[tuple[ast.expr, ast.stmt]] = []
+    chosen: list[tuple[ast.expr, ast.stmt]] = []
     for model in models:
         place = _place(model)
-        if not any(_covers(*earlier, model, place) for earlier in placed):
-            placed.append((model, place))
-    return [Insert(place, (Support("distribute"), f"({text(model)})")) for model, place in placed]
+        if not any(_covers(*earlier, model, place) for earlier in chosen):
+            chosen.append((model, place))
+    return [Insert(place, (Support("distribute"), f"({text(model)})")) for model, place in chosen]
 
 
 def _bindings(model: ast.expr) -> list[scopes.Binding]:

@@ -10,11 +10,12 @@ from collections.abc import Iterator
 from functools import partial
 
 from codemods.analysis.inference.classes import class_around, own_attribute
+from codemods.analysis.inference.dataflow import sources
 from codemods.analysis.inference.project import Project
 from codemods.analysis.inference.torch_api import words
-from codemods.analysis.inference.tracing import sources
 from codemods.analysis.inference.values import Instance, Tensor
 from codemods.analysis.pytorch.replicas import replica_functions, runs_on_replica
+from codemods.analysis.pytorch.wrappers import wrapper_calls
 from codemods.analysis.source import scopes
 from codemods.analysis.source.files import Module
 from codemods.analysis.source.syntax import (
@@ -32,9 +33,9 @@ from codemods.analysis.source.syntax import (
     text,
     within,
 )
-from codemods.rules.ddp.edits.wraps import SYNCHRONIZERS, wrapper_calls
 from codemods.rules.ddp.scripts.dead_code import is_dead
 from codemods.rules.ddp.scripts.entry_points import EntryPoint, entry_points
+from codemods.rules.ddp.scripts.wrapper_references import SYNCHRONIZERS
 
 _HOOKS = words(
     "register_hook register_backward_hook register_full_backward_hook register_post_accumulate_grad_hook"

@@ -3,10 +3,10 @@
 import ast
 from collections.abc import Iterator
 
+from codemods.analysis.inference.dataflow import reads, sources
 from codemods.analysis.inference.project import Project
 from codemods.analysis.inference.torch_api import words
-from codemods.analysis.inference.tracing import reads, sources
-from codemods.analysis.source.count_tests import tested_count
+from codemods.analysis.source.count_comparisons import tested_count
 from codemods.analysis.source.files import Module
 from codemods.analysis.source.syntax import (
     ancestors,
@@ -18,8 +18,8 @@ from codemods.analysis.source.syntax import (
     within,
 )
 from codemods.rules.ddp.edits.changes import Change, is_handled, passed_through, renamed
-from codemods.rules.ddp.edits.wraps import wraps
-from codemods.rules.ddp.frameworks.own_path import is_dormant
+from codemods.rules.ddp.frameworks.own_path import is_only_on_own_path
+from codemods.rules.ddp.scripts.wrapper_references import convertible_references
 
 _COUNT = words("torch.cuda.device_count torch.accelerator.device_count")
 
@@ -47,7 +47,7 @@ def comes_from_count(project: Project, node: ast.expr | None, depth: int = 4) ->
         case ast.Name() | ast.Attribute() if depth:
             given = sources(project, node)
             others = [it for it in given if not comes_from_count(project, it, depth - 1)]
-            return len(others) < len(given) and all(it and is_dormant(project, it) for it in others)
+            return len(others) < len(given) and all(it and is_only_on_own_path(project, it) for it in others)
     return False
 
 
@@ -61,7 +61,7 @@ def count_changes(project: Project, module: Module) -> Iterator[Change]:
 def _is_ignored(project: Project, call: ast.Call) -> bool:
     """Whether the count only lists a wrapper's devices, which the ranks replace."""
     takers = (outer for outer in ancestors(call) if isinstance(outer, ast.Call))
-    wrap = next((taker for taker in takers if taker.func in project.fact(wraps)), None)
+    wrap = next((taker for taker in takers if taker.func in project.fact(convertible_references)), None)
     if wrap is None or last_name(wrap.func) == "replicate":
         return False
     return not (wrap.args and call in within(wrap.args[0], ast.Call))

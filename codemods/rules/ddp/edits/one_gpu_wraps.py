@@ -8,9 +8,10 @@ import ast
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from codemods.analysis.inference.dataflow import sources
 from codemods.analysis.inference.project import Project
-from codemods.analysis.inference.tracing import options, setting_name, sources
 from codemods.analysis.source import scopes
+from codemods.analysis.source.script_options import options, setting_name
 from codemods.analysis.source.syntax import argument, is_constant, last_name, parent, string
 from codemods.rules.ddp.edits.changes import Change, is_support_call, passed_through
 from codemods.rules.ddp.scripts.gpu_conditions import Switch
@@ -23,20 +24,22 @@ class Origin(NamedTuple):
     """Whether a call hands it to a function."""
 
 
-def origins(project: Project, node: ast.expr | None, depth: int = 4, passed: bool = False) -> list[Origin]:
+def gpu_origins(
+    project: Project, node: ast.expr | None, depth: int = 4, passed: bool = False
+) -> list[Origin]:
     """Where a list of GPUs, their number or a flag comes from."""
     match node:
         case ast.Call(func=ast.Name(id="len" | "list" | "range" | "tuple"), args=[inner]):
-            return origins(project, inner, depth, passed)
+            return gpu_origins(project, inner, depth, passed)
         case ast.ListComp(generators=[ast.comprehension(iter=inner, ifs=[])]):
-            return origins(project, inner, depth, passed)
+            return gpu_origins(project, inner, depth, passed)
         case ast.Name() | ast.Attribute(value=ast.Name(id="self")) if depth:
             bindings = scopes.bindings(node) if isinstance(node, ast.Name) else ()
             passed = passed or any(isinstance(binding, ast.arg) for binding in bindings)
             given = sources(project, node)
-            return [it for source in given for it in origins(project, source, depth - 1, passed)]
+            return [it for source in given for it in gpu_origins(project, source, depth - 1, passed)]
         case ast.Subscript(value=ast.Name() as table) if depth and setting_name(node):
-            tables = origins(project, table, depth, passed)
+            tables = gpu_origins(project, table, depth, passed)
             if any(items := [_item(it.value, setting_name(node)) for it in tables]):
                 return [Origin(item, it.is_passed) for item, it in zip(items, tables, strict=True)]
     return [Origin(node, passed)]
@@ -68,7 +71,7 @@ def _is_written_by_a_caller(origin: Origin, all_origins: Sequence[Origin]) -> bo
 
 def asks_for_one(project: Project, switch: Switch) -> list[ast.expr | None]:
     """For each value that decides a test: that value if a caller writes it to mean one GPU, else None."""
-    found = origins(project, switch.node) if switch.kind != "presence" else [Origin(None, False)]
+    found = gpu_origins(project, switch.node) if switch.kind != "presence" else [Origin(None, False)]
 
     def means_one(value: ast.expr | None) -> bool:
         return _is_one(value) if switch.kind == "count" else is_constant(value, not switch.on)
@@ -86,10 +89,10 @@ def listed_as_one(project: Project, calls: Sequence[ast.Call]) -> dict[ast.Call,
 
     If all of a script's wraps have the same `[0]`, that only tells how many GPUs its author had.
     """
-    found = {call: origins(project, _bare(project, _device_ids(call))) for call in calls}
+    found = {call: gpu_origins(project, _bare(project, _device_ids(call))) for call in calls}
     values = [it.value for group in found.values() for it in group]
     names = {setting_name(value) for value in values if isinstance(value, ast.Attribute)}
-    chosen_apart = names & {name for module in project.modules for name in options(module)} if names else ()
+    option_names = names & {name for module in project.modules for name in options(module)} if names else ()
     has_several = not all(map(_is_one, values))
 
     def is_meant(origin: Origin, group: list[Origin]) -> bool:
@@ -98,8 +101,8 @@ def listed_as_one(project: Project, calls: Sequence[ast.Call]) -> dict[ast.Call,
         return _is_one(origin.value) and (has_several or (origin.is_passed and is_constant(origin.value, 1)))
 
     def has_its_own_option(group: list[Origin]) -> bool:
-        return len(chosen_apart) > 1 and any(
-            it.value and setting_name(it.value) in chosen_apart for it in group
+        return len(option_names) > 1 and any(
+            it.value and setting_name(it.value) in option_names for it in group
         )
 
     meant = {

@@ -27,7 +27,7 @@ from codemods.analysis.source.syntax import (
 from codemods.editing.edits import AddArgument, Insert, Support
 from codemods.rules.ddp.edits.changes import Change, deferred, renamed, routed
 from codemods.rules.ddp.edits.writes import FAULT
-from codemods.rules.ddp.scripts.workers import writes_apart
+from codemods.rules.ddp.scripts.workers import writes_per_rank
 
 _OPEN = words("open io.open builtins.open")
 _OTHER_OPENERS = words(
@@ -65,17 +65,17 @@ def may_write(project: Project, mode: ast.expr | None) -> bool:
 
 
 def _opened_once(project: Project, call: ast.Call, is_method: bool) -> Change:
-    is_apart = writes_apart(project, call)
-    user = None if is_apart else _only_user(call)
+    is_per_rank = writes_per_rank(project, call)
+    user = None if is_per_rank else _only_user(call)
     if user and all(last_name(other.func) in _PURE for other in within(user, ast.Call) if other is not user):
         return deferred(user, "once", FAULT)
     helper = "open_checkpoint" if _holds_a_checkpoint(call) and not is_method else "open_once"
-    edits = list(renamed(call.func, "open_atomically" if is_apart else helper, FAULT).edits)
+    edits = list(renamed(call.func, "open_atomically" if is_per_rank else helper, FAULT).edits)
     if is_method and isinstance(call.func, ast.Attribute):
         edits.append(AddArgument(call, (call.func.value,), 0))
     if user:
         edits.append(Insert(statement_of(user), (Support("barrier"), "()"), after=True))
-    if not is_apart:
+    if not is_per_rank:
         edits += _closing(call)
     return Change(call, FAULT, tuple(edits))
 

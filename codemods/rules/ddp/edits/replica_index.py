@@ -8,8 +8,8 @@ import ast
 from collections.abc import Iterator
 from functools import partial
 
+from codemods.analysis.inference.dataflow import holder_reads
 from codemods.analysis.inference.project import Project
-from codemods.analysis.inference.tracing import holders_of, reads
 from codemods.analysis.pytorch.replicas import runs_on_replica
 from codemods.analysis.source import scopes
 from codemods.analysis.source.files import Module
@@ -26,8 +26,7 @@ def replica_index_changes(project: Project, module: Module) -> Iterator[Change]:
         elif (taker := call_taking(node)) and last_name(taker.func) == "int":
             queue.append(taker)
         else:
-            holders = holders_of(project, node)
-            queue += [read for holder in holders for read in reads(project, holder) if read not in queue]
+            queue += [read for read in holder_reads(project, node) if read not in queue]
 
 
 def _is_a_position(number: ast.expr) -> bool:

@@ -73,8 +73,10 @@ def _is_reporter(name: str) -> bool:
 
 def _reporter_classes(project: Project) -> dict[str, ast.ClassDef]:
     classes = (cls for module in project.modules for cls in module.nodes(ast.ClassDef))
-    heirs = (cls for cls in classes if {"SummaryWriter", "Visdom"} & set(map(last_name, cls.bases)))
-    return {cls.name: cls for cls in heirs if any(map(_is_reporter, project.classes.external_bases(cls)))}
+    subclasses = (cls for cls in classes if {"SummaryWriter", "Visdom"} & set(map(last_name, cls.bases)))
+    return {
+        cls.name: cls for cls in subclasses if any(map(_is_reporter, project.classes.external_bases(cls)))
+    }
 
 
 def inside_reporter(project: Project, node: ast.AST) -> bool:

@@ -3,11 +3,12 @@
 import ast
 from collections.abc import Iterator
 
+from codemods.analysis.inference.dataflow import reads, sources
 from codemods.analysis.inference.project import Project
 from codemods.analysis.inference.torch_api import words
-from codemods.analysis.inference.tracing import options, reads, setting_name, sources
 from codemods.analysis.inference.values import NONE
 from codemods.analysis.source.files import Module
+from codemods.analysis.source.script_options import options, setting_name
 from codemods.analysis.source.syntax import (
     argument,
     arguments,

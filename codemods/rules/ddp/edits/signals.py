@@ -16,7 +16,7 @@ from codemods.editing.edits import Decorate, Support
 from codemods.rules.ddp.edits.changes import Change, renamed
 
 # Progress bars and logs call the first three, and the garbage collector the last.
-_UNTIMED = ("write", "flush", "emit", "__del__")
+_UNSYNCHRONIZED = ("write", "flush", "emit", "__del__")
 
 
 def signal_changes(project: Project, module: Module) -> Iterator[Change]:
@@ -27,11 +27,11 @@ def signal_changes(project: Project, module: Module) -> Iterator[Change]:
             yield renamed(call.func, "on_signal", "each rank would run this handler at another step")
 
 
-def untimed_changes(project: Project, changes: Iterable[Change]) -> Iterator[Change]:
+def unsynchronized_changes(project: Project, changes: Iterable[Change]) -> Iterator[Change]:
     """For the methods of a stream or a log that these changes make wait for other ranks."""
     functions = (function_of(change.node) for change in changes)
     for cls in dict.fromkeys(filter(None, map(class_of, functions))):
-        methods = [it for it in cls.body if isinstance(it, ast.FunctionDef) and it.name in _UNTIMED]
+        methods = [it for it in cls.body if isinstance(it, ast.FunctionDef) and it.name in _UNSYNCHRONIZED]
         is_stream = {"write", "flush"} <= {it.name for it in methods}
         for method in methods:
             reached = project.calls.reach([method])

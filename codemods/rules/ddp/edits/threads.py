@@ -7,7 +7,6 @@ import ast
 from collections.abc import Iterator
 
 from codemods.analysis.inference.project import Project
-from codemods.analysis.inference.values import Function
 from codemods.analysis.source.files import Module
 from codemods.analysis.source.syntax import argument, first_statement, last_name, text
 from codemods.editing.edits import Insert, Support
@@ -20,8 +19,7 @@ def thread_functions(project: Project, module: Module) -> Iterator[ast.FunctionD
         return
     targets = [argument(call, 1, "target") for call in module.calls("Thread")]
     targets += [argument(call, 0) for call in module.calls("submit")]
-    values = (value for target in targets if target for value in project.infer(target))
-    found: list[ast.AST] = [value.node for value in values if isinstance(value, Function)]
+    found = [function for target in targets for function in project.calls.functions(target)]
     for cls in module.nodes(ast.ClassDef):
         if any(last_name(base) == "Thread" for base in cls.bases):
             found += project.classes.methods(cls, "run")

@@ -22,7 +22,7 @@ from codemods.analysis.source.syntax import (
 )
 from codemods.editing.edits import Code, Support, replace
 from codemods.rules.ddp.edits.changes import Change, is_handled, renamed, routed
-from codemods.rules.ddp.scripts.workers import writes_apart
+from codemods.rules.ddp.scripts.workers import writes_per_rank
 
 FAULT = "every rank would write this"
 _PATH_FUNCTIONS = words(
@@ -165,7 +165,7 @@ def _is_stream(project: Project, node: ast.expr) -> bool:
 
 def _guarded(project: Project, name: str, call: ast.Call) -> Change:
     names = project.names(call.func)
-    if not writes_apart(project, call):
+    if not writes_per_rank(project, call):
         return renamed(call.func, "save", FAULT) if names == {"torch.save"} else routed(call, "once", FAULT)
     if name in _ON_THE_PATH and isinstance(call.func, ast.Attribute):
         path: ast.expr | None = call.func.value

@@ -9,9 +9,9 @@ import re
 from collections.abc import Mapping
 
 from codemods.analysis.inference.project import Project
-from codemods.analysis.inference.tracing import setting_name
+from codemods.analysis.source.script_options import setting_name
 from codemods.analysis.source.syntax import argument, assigned_value, is_load, last_name, parent, string
-from codemods.rules.ddp.scripts.dead_code import Search
+from codemods.rules.ddp.scripts.dead_code import DeadCode
 from codemods.rules.ddp.scripts.reach import Reach
 
 _DEPTH = 7
@@ -31,7 +31,7 @@ def default_of(option: ast.Call) -> ast.Constant | None:
     return None if is_converted or isinstance(value, list | tuple | dict | set) else ast.Constant(value)
 
 
-class Dormant(Search):
+class DisabledCode(DeadCode):
     """Settings are told apart by name alone, so `args.dist`, `opt["dist"]` and `self.dist` are one."""
 
     def __init__(self, project: Project, reach: Reach, pinned: Mapping[str, ast.Constant]) -> None:

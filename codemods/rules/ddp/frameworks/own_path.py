@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 
 from codemods.analysis.inference.project import Project
 from codemods.analysis.inference.torch_api import words
-from codemods.analysis.inference.tracing import options
 from codemods.analysis.source import scopes
 from codemods.analysis.source.files import Module
+from codemods.analysis.source.script_options import options
 from codemods.analysis.source.syntax import (
     argument,
     assigned_value,
@@ -30,7 +30,7 @@ from codemods.analysis.source.syntax import (
 )
 from codemods.editing.edits import Code, Support, quoted
 from codemods.rules.ddp.edits.changes import Obstacle
-from codemods.rules.ddp.frameworks.disabled_code import Dormant, default_of
+from codemods.rules.ddp.frameworks.disabled_code import DisabledCode, default_of
 from codemods.rules.ddp.frameworks.trainers import TRAINER_ADVICE, trainer_calls
 from codemods.rules.ddp.scripts.entry_points import EntryPoint, entry_points, own_processes
 
@@ -48,7 +48,7 @@ _SPAWN = words("torch.multiprocessing.spawn torch.multiprocessing.start_processe
 
 @dataclass(frozen=True)
 class OwnPath:
-    dormant: Dormant
+    disabled: DisabledCode
     """The code that only this path runs, as far as that is sure."""
     calls: list[ast.Call] = field(default_factory=list)
     """Those that start processes, and then those that wrap in DistributedDataParallel."""
@@ -57,9 +57,9 @@ class OwnPath:
     obstacles: list[Obstacle] = field(default_factory=list)
 
     def holds(self, node: ast.AST) -> bool:
-        """Whether code is dormant, or stands under the very test that leads to one of `calls`."""
+        """Whether code is disabled, or stands under the very test that leads to one of `calls`."""
         leading = {tests[0] for tests in map(_own_tests, self.calls) if len(tests) == 1}
-        return not leading.isdisjoint(_own_tests(node)) or node in self.dormant
+        return not leading.isdisjoint(_own_tests(node)) or node in self.disabled
 
 
 def rank_variables(module: Module) -> list[ast.Constant]:
@@ -72,12 +72,12 @@ def own_path(project: Project, entry: EntryPoint, ignored: Callable[[ast.AST], b
     reach = entry.reach
     found = (it for m in reach.modules for it in (*own_processes(project, m), *trainer_calls(project, m)))
     calls = sorted((call for call in found if call in reach and not ignored(call)), key=_is_wrap)
-    starts, nothing = [call for call in calls if not _is_wrap(call)], Dormant(project, reach, {})
+    starts, nothing = [call for call in calls if not _is_wrap(call)], DisabledCode(project, reach, {})
     if not calls:
         return OwnPath(nothing)
     declared = {name: it for m in reversed(reach.modules) for name, it in options(m).items() if it in reach}
     if pinned := _deciding(project, entry, declared, starts or calls, calls):
-        return OwnPath(Dormant(project, reach, pinned), calls, {name: declared[name] for name in pinned})
+        return OwnPath(DisabledCode(project, reach, pinned), calls, {name: declared[name] for name in pinned})
     variables = (node for module in reach.modules for node in rank_variables(module))
     read = [node for node in variables if node in reach and not ignored(node)]
     looks_for_ranks = any(not isinstance(parent(node), ast.Subscript) for node in read)
@@ -94,15 +94,15 @@ def own_path(project: Project, entry: EntryPoint, ignored: Callable[[ast.AST], b
     return OwnPath(nothing, calls, obstacles=[_obstacle(project, entry, calls)])
 
 
-def is_dormant(project: Project, node: ast.AST) -> bool:
+def is_only_on_own_path(project: Project, node: ast.AST) -> bool:
     """Whether code runs only on a script's own path, where the support file is off."""
-    paths = [dormant for entry, dormant in project.fact(_dormant_code) if node in entry.reach]
-    return bool(paths) and all(node in dormant for dormant in paths)
+    paths = [disabled for entry, disabled in project.fact(_disabled_code) if node in entry.reach]
+    return bool(paths) and all(node in disabled for disabled in paths)
 
 
-def _dormant_code(project: Project) -> list[tuple[EntryPoint, Dormant]]:
+def _disabled_code(project: Project) -> list[tuple[EntryPoint, DisabledCode]]:
     entries = project.fact(entry_points)
-    return [(entry, own_path(project, entry, lambda _: False).dormant) for entry in entries]
+    return [(entry, own_path(project, entry, lambda _: False).disabled) for entry in entries]
 
 
 def _is_wrap(call: ast.Call) -> bool:
@@ -121,15 +121,15 @@ def _deciding(
     setters = (call for module in entry.reach.modules for call in module.calls("set_defaults"))
     overruled = {word.arg for call in setters for word in call.keywords}
     pinned = {name: default for name, default in defaults.items() if default and name not in overruled}
-    with_all = Dormant(project, entry.reach, pinned)
+    with_all = DisabledCode(project, entry.reach, pinned)
     unreached = [call for call in calls if call in with_all]
     if not set(starts) <= set(unreached):
         return {}
     for name in sorted(pinned, key=lambda name: "parallel" not in name):
         others = {other: default for other, default in pinned.items() if other != name}
-        if all(call in Dormant(project, entry.reach, others) for call in unreached):
+        if all(call in DisabledCode(project, entry.reach, others) for call in unreached):
             pinned = others
-    return {} if all(wrap in Dormant(project, entry.reach, pinned) for wrap in entry.wraps) else pinned
+    return {} if all(wrap in DisabledCode(project, entry.reach, pinned) for wrap in entry.wraps) else pinned
 
 
 def _is_beyond_torchrun(project: Project, entry: EntryPoint, starts: list[ast.Call], read: set[str]) -> bool:
@@ -228,7 +228,7 @@ def _on(name: str, option: ast.Call) -> Iterator[str]:
 def own_path_note(project: Project, entry: EntryPoint, path: OwnPath) -> str:
     if not path.chosen_by or not _is_complete(entry, path.calls):
         return ""
-    is_by_option = all(call in path.dormant for call in path.calls if not _is_wrap(call))
+    is_by_option = all(call in path.disabled for call in path.calls if not _is_wrap(call))
     return (
         f"{entry.script.path} also has a DistributedDataParallel path of its own, which looks complete and "
         f"is left as it is. {'' if is_by_option else 'Switch it on as before. '}"

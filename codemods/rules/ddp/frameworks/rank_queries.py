@@ -5,13 +5,13 @@ from collections.abc import Iterator
 
 from codemods.analysis.inference.project import Project
 from codemods.analysis.inference.torch_api import words
-from codemods.analysis.inference.tracing import is_only_logged
 from codemods.analysis.source.files import Module
 from codemods.analysis.source.syntax import ancestors, inside, last_name, parent, statement_of, text
 from codemods.editing.edits import Support, replace
 from codemods.rules.ddp.edits.changes import Change, Obstacle, renamed
 from codemods.rules.ddp.frameworks.own_path import OwnPath, rank_variables
 from codemods.rules.ddp.scripts.entry_points import EntryPoint, has_own_processes
+from codemods.rules.ddp.scripts.logging_calls import is_only_logged
 
 _IS_INITIALIZED = words("torch.distributed.is_initialized")
 _NEED_A_GROUP = words("torch.distributed.get_rank torch.distributed.get_world_size")

@@ -9,7 +9,7 @@ from codemods.analysis.source.files import Module
 from codemods.analysis.source.syntax import module_of
 from codemods.rules.base import Diagnosis
 from codemods.rules.ddp.scripts.entry_points import EntryPoint, scripts
-from codemods.rules.ddp.scripts.reach import Graph, Reach
+from codemods.rules.ddp.scripts.reach import Reach, UsageGraph
 
 TRAINER_ADVICE = (
     "Start it with `torchrun --nproc-per-node N {script} ARGS`, and it uses DistributedDataParallel. "
@@ -42,7 +42,7 @@ def trainer_notes(project: Project, entries: list[EntryPoint]) -> Iterator[Diagn
     calls = [call for module in project.modules for call in trainer_calls(project, module)]
     for script, commands in scripts(project, set(map(module_of, calls))) if calls else ():
         if not any(entry.script is script for entry in entries):
-            reach = Reach(project.fact(Graph), script, commands)
+            reach = Reach(project.fact(UsageGraph), script, commands)
             start = f"{script.path} needs no conversion: under `python` its Trainer uses DataParallel. "
             message = start + TRAINER_ADVICE.format(script=script.path)
             yield from [Diagnosis(call, message, is_note=True) for call in calls if call in reach][:1]

@@ -3,7 +3,7 @@
 import ast
 import re
 
-from codemods.analysis.inference.flow_steps import assigned
+from codemods.analysis.inference.dataflow import assigned
 from codemods.analysis.source.syntax import guards, is_constant, last_name, parent, string
 
 _RANK = re.compile(r"(\w*_)?(rank|RANK)")

@@ -4,23 +4,23 @@ import ast
 from functools import partial
 
 from codemods.analysis.inference import torch_api
-from codemods.analysis.inference.flow_steps import closure, next_reads
+from codemods.analysis.inference.dataflow import follow, next_reads
 from codemods.analysis.inference.project import Project
 from codemods.analysis.source.syntax import call_of, parent
 
 
-def wraps(project: Project) -> list[ast.Call]:
+def ddp_wraps(project: Project) -> list[ast.Call]:
     return list(project.calls_to(torch_api.DISTRIBUTED))
 
 
 def uses(project: Project, first: list[ast.expr]) -> list[ast.expr]:
     """Every expression that can hold the same model as one of these."""
-    return closure(first, partial(_onward, project))
+    return follow(first, partial(_onward, project))
 
 
 def calls(project: Project) -> list[ast.Call]:
     """The calls of a wrapper."""
-    return list(filter(None, map(call_of, uses(project, list(project.fact(wraps))))))
+    return list(filter(None, map(call_of, uses(project, list(project.fact(ddp_wraps))))))
 
 
 def _onward(project: Project, node: ast.expr) -> list[ast.expr]:

@@ -2,9 +2,9 @@
 
 import re
 
-from codemods.rules.ddp.launching.gpus import Gpus
-from codemods.rules.ddp.launching.scripts import Script
+from codemods.rules.ddp.launching.requested_gpus import Gpus
 from codemods.rules.ddp.launching.slurm import Job
+from codemods.rules.ddp.launching.started_script import Script
 
 _COPIES = "If the tasks are meant as separate runs, put `env SLURM_STEP_NUM_TASKS=1` after srun's options."
 _FILE_INSTEAD = "Let the script leave a file when it wants to be resubmitted, and test for that."

@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from codemods.analysis.inference import torch_api
 from codemods.analysis.inference.project import Project
 from codemods.analysis.inference.torch_api import VARIABLE, words
 from codemods.analysis.inference.values import UNKNOWN, Function, Instance
@@ -290,7 +291,7 @@ def is_loss(project: Project, call: ast.Call) -> bool:
     if len(call.args) != 2 or any(isinstance(it, ast.Starred) for it in call.args):
         return False
     names = (getattr(value, "name", "") for value in project.infer(call.func))
-    return any(re.fullmatch(r"torch\.nn\..*(Loss|_loss|cross_entropy\w*|kl_div)", name) for name in names)
+    return any(name.startswith("torch.nn.") and torch_api.is_loss(name) for name in names)
 
 
 def is_model(project: Project, call: ast.Call) -> bool:

@@ -29,7 +29,7 @@ from codemods.analysis.source.syntax import (
     text,
     within,
 )
-from codemods.rules.ddp.edits.generators import generator_draws
+from codemods.rules.ddp.edits.rng_states import generator_draws
 
 _HAS_GENERATORS = re.compile(r"(?:import|from) (albumentations|imgaug|monai|batchgenerators)\b")
 _CONSUMING = ("append", "add", "extend", "pop", "popleft", "readline")

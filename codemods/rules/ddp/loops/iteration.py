@@ -9,10 +9,9 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from codemods.analysis.inference.dataflow import holders_of, reads, sources
 from codemods.analysis.inference.project import Project
-from codemods.analysis.inference.tracing import holders_of, reads, sources
 from codemods.analysis.inference.values import UNKNOWN, Instance, Made, Value
-from codemods.analysis.source import scopes
 from codemods.analysis.source.files import Module, start
 from codemods.analysis.source.syntax import argument, call_taking, last_name, parent, text
 from codemods.rules.ddp.edits.changes import is_support_call
@@ -72,8 +71,6 @@ def _is_iterator(project: Project, node: ast.expr, depth: int = 2) -> bool:
     if isinstance(node, ast.Call):
         return last_name(node.func) in (*_ITERATORS, "range", "items", "keys", "values", "shards")
     given = sources(project, node) if depth else []
-    bindings = map(parent, scopes.bindings(node)) if isinstance(node, ast.Name) else ()
-    given += [it.context_expr for it in bindings if isinstance(it, ast.withitem)]
     return any(it and _is_iterator(project, it, depth - 1) for it in given)
 
 

@@ -46,10 +46,10 @@ _COMPARISONS: dict[type, Any] = {
 
 
 def is_dead(project: Project, reach: Reach, node: ast.AST) -> bool:
-    return Search(project, reach).is_dead(node, _DEPTH)
+    return DeadCode(project, reach).is_dead(node, _DEPTH)
 
 
-class Search:
+class DeadCode:
     def __init__(self, project: Project, reach: Reach) -> None:
         self._project, self._reach = project, reach
 
@@ -150,7 +150,7 @@ class Search:
         function = function_of(parameter)
         assert function
         passed, complete = self._project.calls.passed_to(parameter)
-        callers = {call for call, _ in self._project.calls.callers(function)}
+        callers = self._project.calls.calls_of(function)
         mentions = self._mentions(function)
         is_known = mentions is not None and all(call_of(it) in callers or _is_in_super(it) for it in mentions)
         return [*passed] if complete and is_known else [None]

@@ -9,11 +9,11 @@ from posixpath import basename
 from codemods.analysis.inference.packaging import PACKAGING_FILES
 from codemods.analysis.inference.project import Project
 from codemods.analysis.inference.torch_api import words
-from codemods.analysis.source.file_kinds import acts, is_test
+from codemods.analysis.source.file_kinds import is_test, runs_code_at_import
 from codemods.analysis.source.files import Module
 from codemods.analysis.source.syntax import Def, conditions, has_main_guard, last_name, module_of
-from codemods.rules.ddp.edits.wraps import wraps
-from codemods.rules.ddp.scripts.reach import Graph, Reach, unit_of
+from codemods.rules.ddp.scripts.reach import Reach, UsageGraph, unit_of
+from codemods.rules.ddp.scripts.wrapper_references import convertible_references
 
 _CONSOLE_SCRIPT = re.compile(r"""=\s*["']?([\w.]+):(\w+)""")
 _OWN_PROCESSES = words(
@@ -43,7 +43,7 @@ class EntryPoint:
 
 
 def entry_points(project: Project) -> list[EntryPoint]:
-    found = scripts_running(project, project.fact(wraps))
+    found = scripts_running(project, project.fact(convertible_references))
     models = [model for call in project.calls_to("ddp_support.distribute") for model in call.args[:1]]
     others = (it for it in scripts_running(project, models) if all(it.script is not e.script for e in found))
     return found + [replace(it, is_for_one_gpu=True) for it in others]
@@ -54,7 +54,7 @@ def scripts_running(project: Project, everywhere: list[ast.expr]) -> list[EntryP
         return []
     found = []
     for script, commands in scripts(project, {module_of(wrap) for wrap in everywhere}):
-        reach = Reach(project.fact(Graph), script, commands)
+        reach = Reach(project.fact(UsageGraph), script, commands)
         reached = [wrap for wrap in everywhere if wrap in reach and not _is_for_training(wrap, reach)]
         if reached:
             is_converted = any(project.calls_in(script, _SETUP))
@@ -102,5 +102,7 @@ def _is_flat_script(project: Project, module: Module, wraps_itself: bool) -> boo
     if basename(module.path) == "__init__.py":
         return False
     if module.path not in project.importers:
-        return acts(module) or (wraps_itself and any(unit_of(w) is module.tree for w in project.fact(wraps)))
+        return runs_code_at_import(module) or (
+            wraps_itself and any(unit_of(w) is module.tree for w in project.fact(convertible_references))
+        )
     return wraps_itself and any(isinstance(node, ast.For | ast.While) for node in module.tree.body)

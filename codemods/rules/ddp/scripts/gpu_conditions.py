@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from codemods.analysis.inference.dataflow import sources
 from codemods.analysis.inference.project import Project
-from codemods.analysis.inference.tracing import setting_name, sources
-from codemods.analysis.source.count_tests import tested_count
+from codemods.analysis.source.count_comparisons import tested_count
+from codemods.analysis.source.script_options import setting_name
 from codemods.analysis.source.syntax import last_name, string, text
 from codemods.rules.ddp.scripts.entry_points import has_own_processes
 

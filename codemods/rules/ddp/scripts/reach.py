@@ -13,7 +13,7 @@ from codemods.analysis.inference.project import Project
 from codemods.analysis.inference.torch_api import words
 from codemods.analysis.inference.values import Class, Function, Namespace, Plain
 from codemods.analysis.source import scopes
-from codemods.analysis.source.file_kinds import acts, is_test
+from codemods.analysis.source.file_kinds import is_test, runs_code_at_import
 from codemods.analysis.source.files import Module
 from codemods.analysis.source.imports import folders_above
 from codemods.analysis.source.syntax import (
@@ -31,15 +31,7 @@ from codemods.analysis.source.syntax import (
 
 _BY_CONFIG = words("hydra.utils.instantiate hydra.utils.call hydra.utils.get_class hydra.utils.get_method")
 Definition = Def | ast.ClassDef
-_INERT_DECORATORS = (
-    "no_grad",
-    "inference_mode",
-    "dataclass",
-    "contextmanager",
-    "lru_cache",
-    "cache",
-    "script",
-)
+_INERT_DECORATORS = words("no_grad inference_mode dataclass contextmanager lru_cache cache script")
 
 
 def unit_of(node: ast.AST) -> ast.AST:
@@ -55,7 +47,7 @@ def unit_of(node: ast.AST) -> ast.AST:
     return definition or guard or module_of(node).tree
 
 
-class Graph:
+class UsageGraph:
     """Who imports and who mentions what. Shared by all the scripts of a project."""
 
     def __init__(self, project: Project) -> None:
@@ -97,7 +89,9 @@ class Graph:
             is_script = has_main_guard(module) and (
                 "hydra.main" in module.text or not module.nodes(ast.ClassDef)
             )
-            is_library = module.path.endswith(".py") and not (is_script or acts(module) or is_test(module))
+            is_library = module.path.endswith(".py") and not (
+                is_script or runs_code_at_import(module) or is_test(module)
+            )
             if module is caller or (is_library and root_of(module) == root_of(caller)):
                 yield module
 
@@ -113,7 +107,7 @@ class Graph:
             has_main_guard(it) and it.path not in self.project.importers for it in importers
         ):
             return False  # part of another program, which is started in that folder
-        is_script = acts(module) or (has_main_guard(module) and not in_package)
+        is_script = runs_code_at_import(module) or (has_main_guard(module) and not in_package)
         return not is_script and not is_test(module) and bool(module.nodes(ast.ClassDef))
 
     def reflected(self, module: Module) -> list[tuple[ast.AST, Module]]:
@@ -215,7 +209,7 @@ class Graph:
 class Reach:
     """What one script can run, starting from its top level and from `functions`."""
 
-    def __init__(self, graph: Graph, script: Module, functions: list[Def]) -> None:
+    def __init__(self, graph: UsageGraph, script: Module, functions: list[Def]) -> None:
         self._graph = graph
         self.modules: list[Module] = []
         self.unreadable: list[tuple[Module, str]] = []

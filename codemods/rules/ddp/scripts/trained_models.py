@@ -16,9 +16,7 @@ from codemods.analysis.source.file_kinds import is_test
 from codemods.analysis.source.files import Module
 from codemods.analysis.source.syntax import (
     Comprehension,
-    ancestors,
     arguments,
-    assigned_value,
     call_of,
     is_load,
     last_name,
@@ -26,12 +24,13 @@ from codemods.analysis.source.syntax import (
     parent,
     returned,
     root_of,
+    source_of_target,
     start,
     statement_of,
     text,
     within,
 )
-from codemods.rules.ddp.edits.wraps import wraps_anywhere
+from codemods.rules.ddp.scripts.wrapper_references import wrapper_references
 
 DISTRIBUTE = "ddp_support.distribute"
 _PARAMETERS = ("parameters", "named_parameters")
@@ -43,7 +42,7 @@ _MOST_STEPS = 200
 def makes_no_replicas(project: Project) -> bool:
     """Whether a project is converted, or is about to be, without DataParallel."""
     is_chosen = any(project.calls_to(DISTRIBUTE)) or (project.options.single_gpu and project.fact(trained))
-    return bool(is_chosen) and not project.fact(wraps_anywhere)
+    return bool(is_chosen) and not project.fact(wrapper_references)
 
 
 def trained(project: Project) -> list[ast.expr]:
@@ -106,7 +105,7 @@ def _origins(project: Project, node: ast.AST, owners: list[ast.expr]) -> Iterato
             if isinstance(binding, ast.arg):
                 yield from project.calls.passed_to(binding)[0]
             elif isinstance(binding, ast.Name):
-                yield from filter(None, [_source(binding)])
+                yield from filter(None, [source_of_target(binding)])
                 yield from (statement_of(it) for it in scopes.uses(binding) if _is_added_to(it))
 
 
@@ -121,15 +120,12 @@ def _is_added_to(use: ast.expr) -> bool:
     return _is_added_to(outer) if isinstance(outer, ast.Subscript) and is_load(outer) else bool(mutation(use))
 
 
-def _source(binding: ast.AST) -> ast.expr | None:
-    holder = next(it for it in ancestors(binding) if not isinstance(it, ast.Tuple | ast.List))
-    return assigned_value(binding) or getattr(holder, "iter", None) or getattr(holder, "value", None)
-
-
 def _outermost(project: Project, layer: ast.expr) -> ast.expr | None:
     """`model` for `model.head`, and for `layer` in `for layer in model.modules()`."""
     if isinstance(layer, ast.Name):
-        for source in map(_source, (it for it in scopes.bindings(layer) if isinstance(it, ast.Name))):
+        for source in map(
+            source_of_target, (it for it in scopes.bindings(layer) if isinstance(it, ast.Name))
+        ):
             if isinstance(source, ast.Call) and last_name(source.func) in _LAYERS:
                 return _outermost(project, getattr(source.func, "value", source))
     inner: ast.expr = layer

@@ -28,10 +28,10 @@ def runs_in_worker(project: Project, node: ast.AST, depth: int = 3) -> bool:
             return True
     if not depth or function.name == "__init__":
         return False
-    return any(runs_in_worker(project, call, depth - 1) for call, _ in project.calls.callers(function))
+    return any(runs_in_worker(project, call, depth - 1) for call in project.calls.calls_of(function))
 
 
-def writes_apart(project: Project, node: ast.AST) -> bool:
+def writes_per_rank(project: Project, node: ast.AST) -> bool:
     """Whether each rank comes here with samples of its own, and so has its own files to write."""
     return runs_in_worker(project, node) or runs_on_replica(project, node)
 

@@ -3,7 +3,7 @@
 import ast
 from functools import partial
 
-from codemods.analysis.inference.flow_steps import assigned, closure, next_reads
+from codemods.analysis.inference.dataflow import assigned, follow, next_reads
 from codemods.analysis.inference.project import Project
 from codemods.analysis.source.syntax import (
     argument,
@@ -20,7 +20,7 @@ from codemods.rules.legacy.checkpoints.saves import Save
 
 def read_by(project: Project, load: ast.Call, saves: list[Save]) -> list[Save]:
     """Paths mostly come from arguments, so what is done with the result is the main evidence."""
-    uses = closure([load], partial(next_reads, project))
+    uses = follow([load], partial(next_reads, project))
     keys = set(filter(None, map(_key, uses)))
     is_object = any(map(_is_used_as_object, uses))
     if keys:
@@ -67,7 +67,7 @@ def _is_same_file(load: ast.Call, save: ast.Call) -> bool:
 
 def _file_names(path: ast.expr) -> set[str]:
     """The strings in a path that end a file's name, such as `last.pt`."""
-    parts = closure(
+    parts = follow(
         [path],
         lambda node: assigned(node) or [it for it in ast.iter_child_nodes(node) if isinstance(it, ast.expr)],
     )

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, field
 
 from codemods.analysis.inference import torch_api
-from codemods.analysis.inference.flow_steps import closure, origins
+from codemods.analysis.inference.dataflow import follow, origins
 from codemods.analysis.inference.project import Project
 from codemods.analysis.inference.values import (
     Class,
@@ -62,7 +62,7 @@ def saves(project: Project) -> list[Save]:
             makers = [it.node for it in values if isinstance(it, Container) and it.kind != "record"]
             for whole in makers or [source]:
                 found.append(Save(call, set(_items(project, whole)) if makers else None))
-                closure([whole], _Contents(project, found[-1]).of)
+                follow([whole], _Contents(project, found[-1]).of)
     return found
 
 

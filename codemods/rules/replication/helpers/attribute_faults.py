@@ -61,14 +61,14 @@ def _fault(attribute: Attribute) -> Fault | None:
     if _is_made_on_replica(attribute) or lenders(attribute) or captured_by(attribute):
         return None
     flow = attribute.flow
-    if (layers and (flow.calls or flow.meetings)) or (parameters and flow.must_be_placed):
+    if (layers and (flow.calls or flow.gpu_operations)) or (parameters and flow.needs_replica_device):
         is_registered = all(registry.is_registered(item, attribute.cls) for item in (*layers, *parameters))
         if not is_registered or not holds_members(attribute):
             return "unregistered"
         return "layer alias" if layers else "parameter alias"
     if has_unknown_layers and flow.calls:
         return "layer alias"
-    if not loose or not flow.must_be_placed:
+    if not loose or not flow.needs_replica_device:
         return None
     if any(tensor.role == "trainable" for tensor in loose) or _is_given_gradients(attribute):
         return "trainable"
@@ -118,7 +118,7 @@ def _is_multiplied(attribute: Attribute) -> bool:
         _MATRIX_OPERATION.fullmatch(last_name(node.func))
         if isinstance(node, ast.Call)
         else isinstance(getattr(node, "op", None), ast.MatMult)
-        for node in attribute.flow.meetings
+        for node in attribute.flow.gpu_operations
     )
 
 

@@ -4,8 +4,8 @@ import ast
 from collections.abc import Iterator
 from functools import partial
 
-from codemods.analysis.inference.origins import Part, Path, results, taken_from, trace
 from codemods.analysis.inference.project import Project
+from codemods.analysis.inference.unpacking import Part, Path, results, taken_from, trace
 from codemods.analysis.inference.values import (
     Class,
     Container,
@@ -16,7 +16,7 @@ from codemods.analysis.inference.values import (
     Value,
     Values,
 )
-from codemods.analysis.pytorch.scattering import Boundary
+from codemods.analysis.pytorch.scattering import Scattering
 from codemods.analysis.source import scopes
 from codemods.analysis.source.syntax import argument, last_name, parent, returned
 
@@ -26,7 +26,7 @@ DATA_LOADER = "torch.utils.data.DataLoader"
 def passed(project: Project) -> list[tuple[ast.Call, ast.expr, ast.arg]]:
     """Each argument of a wrapper that cuts rows, with the parameter of `forward` that it arrives in."""
     found = []
-    for call, split in project.fact(Boundary).calls.items():
+    for call, split in project.fact(Scattering).calls.items():
         for forward in split.forwards if split.is_along_rows else ():
             places = [
                 *enumerate(scopes.parameters(forward)[1:]),

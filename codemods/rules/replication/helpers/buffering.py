@@ -16,7 +16,7 @@ from codemods.rules.replication.helpers.attribute_faults import is_needed_on_hos
 from codemods.rules.replication.helpers.replica_device import moves
 
 _TREATMENTS = {
-    whole_models.narrowed: "would be cast with the model",
+    whole_models.downcast: "would be cast with the model",
     whole_models.with_rewritten_buffers: "would be overwritten by the loop over `buffers()`",
     whole_models.scripted: "would enter the checkpoints of the scripted model",
 }
@@ -42,7 +42,7 @@ def risk_in_class(project: Project, cls: ast.ClassDef) -> str:
 
 
 def _risk(attribute: Attribute) -> str:
-    if attribute.is_on_host and all(_is_moved(attribute.project, m) for m in attribute.flow.meetings):
+    if attribute.is_on_host and all(_is_moved(attribute.project, m) for m in attribute.flow.gpu_operations):
         return "would leave the CPU, where the code expects it"
     return risk_in_class(attribute.project, attribute.cls)
 
@@ -62,7 +62,7 @@ def _moved_where_used(attribute: Attribute) -> list[Edit]:
     queue = list[ast.expr](attribute.reads)
     for read in queue:
         flow = Flow(project, [read], attribute.is_on_host)
-        if not flow.must_be_placed:
+        if not flow.needs_replica_device:
             continue
         if all(isinstance(value, Tensor) for value in project.infer(read)):
             if (found := moves(project, read, flow)) is None:

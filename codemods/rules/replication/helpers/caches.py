@@ -53,7 +53,11 @@ def caches(project: Project) -> list[Cache]:
             kind = ast.Name if isinstance(slot.value, ast.Name) else ast.Attribute
             uses: list[ast.expr] = [it for it in within(body, kind) if same(it, slot.value)]
             reads = [it for it in map(_lookup, uses) if it]
-            if reads and _outlives_the_call(project, slot.value, uses) and Flow(project, reads).meetings:
+            if (
+                reads
+                and _outlives_the_call(project, slot.value, uses)
+                and Flow(project, reads).gpu_operations
+            ):
                 found.append(Cache(slot, uses, maker))
     return found
 

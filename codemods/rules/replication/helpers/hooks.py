@@ -1,13 +1,11 @@
 """Which forward hooks keep what they are shown."""
 
 import ast
-from collections.abc import Iterator
 
 from codemods.analysis.inference import torch_api
 from codemods.analysis.inference.classes import is_self
 from codemods.analysis.inference.containers import mutation
 from codemods.analysis.inference.project import Project
-from codemods.analysis.inference.values import Function, Instance, Made
 from codemods.analysis.pytorch.replicas import runs_on_replica
 from codemods.analysis.source import scopes
 from codemods.analysis.source.syntax import (
@@ -21,17 +19,6 @@ from codemods.analysis.source.syntax import (
     parent,
     within,
 )
-
-
-def hook_functions(project: Project, hook: ast.expr | None) -> Iterator[Callable]:
-    for value in project.infer(hook) if hook else ():
-        match value:
-            case Function(node):
-                yield node
-            case Instance(cls):
-                yield from project.classes.methods(cls, "__call__")
-            case Made("functools.partial", ast.Call(args=[inner, *_])):
-                yield from hook_functions(project, inner)
 
 
 def keeps_features(project: Project, hook: Callable) -> bool:

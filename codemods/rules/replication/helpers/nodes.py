@@ -2,8 +2,8 @@
 
 import ast
 
-from codemods.analysis.inference.origins import fields
 from codemods.analysis.inference.project import Project
+from codemods.analysis.inference.unpacking import fields
 from codemods.analysis.inference.values import NOTHING, Instance, Value, Values
 from codemods.analysis.pytorch.inherited_attributes import Attribute
 from codemods.analysis.pytorch.registry import Registry

@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterable
 from functools import partial
 
-from codemods.analysis.inference.origins import fields, taken_from, trace
 from codemods.analysis.inference.project import Project
+from codemods.analysis.inference.unpacking import fields, taken_from, trace
 from codemods.analysis.inference.values import Class, Container, Instance, Made, Tensor, Value
-from codemods.analysis.pytorch.scattering import Boundary
+from codemods.analysis.pytorch.scattering import Scattering
 from codemods.analysis.source import scopes
 from codemods.analysis.source.files import Module
 from codemods.analysis.source.syntax import (
@@ -78,7 +78,7 @@ def _is_plain_dataclass(project: Project, cls: ast.ClassDef) -> bool:
 def _is_only_read(project: Project, cls: ast.ClassDef) -> bool:
     """A tuple takes no assignment, and has neither `__dict__` nor the helpers of a dataclass."""
 
-    wrapped_calls = project.fact(Boundary).calls
+    wrapped_calls = project.fact(Scattering).calls
 
     def may_be_one(node: ast.expr) -> bool:
         kinds = (object_kind(project, value) for value in project.infer(node))

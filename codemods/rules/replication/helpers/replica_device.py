@@ -7,7 +7,7 @@ from codemods.analysis.inference.classes import method_around, self_name
 from codemods.analysis.inference.project import Project
 from codemods.analysis.inference.values import Tensor
 from codemods.analysis.pytorch import whole_models
-from codemods.analysis.pytorch.replica_tensors import anchor
+from codemods.analysis.pytorch.replica_tensors import tensor_on_same_device
 from codemods.analysis.pytorch.tensor_flow import Flow
 from codemods.analysis.source import scopes
 from codemods.analysis.source.syntax import (
@@ -24,7 +24,7 @@ from codemods.editing.edits import AddArgument, Code, Edit, Support, quoted, rep
 
 def device_beside(project: Project, flow: Flow, place: ast.expr) -> Code | None:
     """`x.device`, for a tensor `x` that the value is combined with."""
-    name = anchor(project, flow.operands, place)
+    name = tensor_on_same_device(project, flow.operands, place)
     return (f"{name.id}.device",) if name else None
 
 
@@ -44,7 +44,7 @@ def moves(project: Project, node: ast.expr, flow: Flow, depth: int = 2) -> list[
     if not device and depth and (edits := _moves_in_callers(project, node, flow, depth)):
         return edits
     # A result that is only returned works on one GPU as it is, so there it must not move.
-    device = device or device_of_module(project, node, () if flow.meetings else (quoted("cpu", node),))
+    device = device or device_of_module(project, node, () if flow.gpu_operations else (quoted("cpu", node),))
     if device is None or isinstance(parent(node), ast.AugAssign):
         return None
     if isinstance(node, ast.Call) and project.names(node.func) & {
@@ -57,14 +57,18 @@ def moves(project: Project, node: ast.expr, flow: Flow, depth: int = 2) -> list[
 def _moves_in_callers(project: Project, node: ast.expr, flow: Flow, depth: int) -> list[Edit] | None:
     """A helper's result is moved where it is used, if the helper has no tensor to take the device from."""
     function = function_of(node)
-    if not function or not flow.meetings or any(inside(meeting, function) for meeting in flow.meetings):
+    if (
+        not function
+        or not flow.gpu_operations
+        or any(inside(meeting, function) for meeting in flow.gpu_operations)
+    ):
         return None
     callers = [call for call, _ in project.calls.callers(function)]
     if not all(isinstance(value, Tensor) for value in project.inference.union(callers)):
         return None
     edits: list[Edit] = []
     for call in dict.fromkeys(callers):
-        if not inside(call, function) and (further := Flow(project, [call], True)).meetings:
+        if not inside(call, function) and (further := Flow(project, [call], True)).gpu_operations:
             if (found := moves(project, call, further, depth - 1)) is None:
                 return None
             edits += found

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from codemods.analysis.inference import torch_api
 from codemods.analysis.inference.classes import own_attribute
-from codemods.analysis.inference.origins import makers
 from codemods.analysis.inference.project import Project
+from codemods.analysis.inference.unpacking import makers
 from codemods.analysis.inference.values import Container, Made, Plain, Tensor, Value, one
 from codemods.analysis.pytorch.layouts import PACK, elementwise_operands, has_batch_rows, upstream
-from codemods.analysis.pytorch.scattering import Boundary
+from codemods.analysis.pytorch.scattering import Scattering
 from codemods.analysis.pytorch.tensor_flow import Flow
 from codemods.analysis.source import scopes
 from codemods.analysis.source.syntax import (
@@ -42,7 +42,7 @@ class Unsplit:
 def unsplit_inputs(project: Project) -> list[Unsplit]:
     found: list[Unsplit] = []
     for call, node, parameter in project.fact(passed):
-        uses = project.fact(Boundary).uses(parameter)
+        uses = project.fact(Scattering).uses(parameter)
         if any(_is_used_as_a_tensor(project, use) for use in uses):
             continue
         is_alone = len(arguments(call)) == 1 and not is_spread(call)
@@ -73,7 +73,7 @@ def _objects(
     for value in values:
         if kind := object_kind(project, value):
             tensors = [it for it in fields if _holds_a_tensor(project, value, it.attr)]
-            if is_alone or is_loaded or (tensors and Flow(project, tensors).must_be_placed):
+            if is_alone or is_loaded or (tensors and Flow(project, tensors).needs_replica_device):
                 yield Unsplit(node, *kind)
 
 

@@ -7,7 +7,7 @@ from codemods.analysis.inference.project import Project
 from codemods.analysis.inference.values import NONE, Instance, Made
 from codemods.analysis.pytorch.wrappers import wraps
 from codemods.analysis.source import scopes
-from codemods.analysis.source.count_tests import tested_count
+from codemods.analysis.source.count_comparisons import tested_count
 from codemods.analysis.source.syntax import (
     ancestors,
     assigned_value,

@@ -233,10 +233,4 @@ def _top_level_calls(body: list[ast.stmt]) -> Iterator[ast.Call]:
 
 def _loads(project: Project, statement: ast.Import | ast.ImportFrom, wanted: set[Module]) -> bool:
     """Whether an import runs any of these files, at any depth."""
-    queue = project.loaded_by(statement)
-    for path in queue:
-        if module := project.module(path):
-            if module in wanted:
-                return True
-            queue += [other for other in project.imported_by(module) if other not in queue]
-    return False
+    return not wanted.isdisjoint(project.loaded_from(map(project.module, project.loaded_by(statement))))

@@ -3,8 +3,11 @@
 import ast
 from collections.abc import Collection, Iterator
 
+from codemods.analysis.inference.dataflow import holder_reads, reads
+from codemods.analysis.inference.graph import reachable
 from codemods.analysis.inference.project import Project
-from codemods.analysis.inference.tracing import holders_of, options, reads, setting_name
+from codemods.analysis.pytorch.wrappers import wrapper_calls
+from codemods.analysis.source.script_options import options, setting_name
 from codemods.analysis.source.syntax import (
     Def,
     ancestors,
@@ -28,8 +31,7 @@ from codemods.rules.ddp.edits.checkpoint_keys import (
     key_change,
 )
 from codemods.rules.ddp.edits.gpu_count import comes_from_count
-from codemods.rules.ddp.edits.one_gpu_wraps import asks_for_one, origins
-from codemods.rules.ddp.edits.wraps import wrapper_calls
+from codemods.rules.ddp.edits.one_gpu_wraps import asks_for_one, gpu_origins
 from codemods.rules.ddp.scripts.entry_points import EntryPoint
 from codemods.rules.ddp.scripts.gpu_conditions import SEVERAL, Switch, parts, switches
 
@@ -43,7 +45,7 @@ def _uses(project: Project, wrap: ast.expr) -> list[ast.Call]:
         function = function_of(call)
         if isinstance(function, Def) and len(function.body) <= 12 and function.name != "__init__":
             is_about_it = returned(function) or SEVERAL.search(function.name)
-            found += [caller for caller, _ in project.calls.callers(function) if is_about_it]
+            found += [caller for caller in project.calls.calls_of(function) if is_about_it]
     return found
 
 
@@ -161,7 +163,7 @@ def condition_changes(project: Project, entry: EntryPoint, own_options: Collecti
         key_change(call, condition) for call, condition in asked.items() if condition and has_keys(call)
     )
     keeps_keys = overruled or any(call in entry.reach for call in project.calls_to("ddp_support.unprefixed"))
-    followers = [*unwrapping, *_namesakes(project, entry, [*several, *unwrapping])]
+    followers = [*unwrapping, *_other_tests(project, entry, [*several, *unwrapping])]
     for switch in dict.fromkeys([*several, *followers, *_passed_on(project, entry, several)]):
         if switch in several or not keeps_keys or follows_the_wrap(_branching(switch.node)):
             yield from forced(switch)
@@ -169,12 +171,12 @@ def condition_changes(project: Project, entry: EntryPoint, own_options: Collecti
 
 def _is_zero_on_cpu(project: Project, switch: Switch) -> bool:
     """Whether a count is taken only where there is a GPU, as `device_count() if is_available() else 0` is."""
-    values = (it.value for it in origins(project, switch.node)) if switch.kind == "count" else ()
+    values = (it.value for it in gpu_origins(project, switch.node)) if switch.kind == "count" else ()
     counts = [call for it in values if it for call in within(it, ast.Call) if comes_from_count(project, call)]
     return bool(counts) and all(_needs_gpu(project, call) for call in counts)
 
 
-def _namesakes(project: Project, entry: EntryPoint, known: list[Switch]) -> Iterator[Switch]:
+def _other_tests(project: Project, entry: EntryPoint, known: list[Switch]) -> Iterator[Switch]:
     """The other tests of the same flags and counts, such as `if args.n_gpu > 1: loss = loss.mean()`."""
     wanted = {(switch.kind, switch.name) for switch in known if switch.name}
     for module in entry.reach.modules:
@@ -189,14 +191,12 @@ def _passed_on(project: Project, entry: EntryPoint, known: list[Switch]) -> Iter
     """The tests of the same flags under other names, as after `fit(model, averaged=args.multi_gpu)`."""
     flags = [switch for switch in known if switch.kind == "flag" and setting_name(switch.node)]
     for switch in flags:
-        starts = [switch.node, *(origin.value for origin in origins(project, switch.node) if origin.value)]
-        queue = [
-            *starts,
-            *(read for it in starts if isinstance(it, ast.Attribute) for read in reads(project, it)),
+        starts = [
+            switch.node,
+            *(origin.value for origin in gpu_origins(project, switch.node) if origin.value),
         ]
-        for node in queue:
-            holders = holders_of(project, node)
-            queue += [read for holder in holders for read in reads(project, holder) if read not in queue]
+        starts += [read for it in starts if isinstance(it, ast.Attribute) for read in reads(project, it)]
+        for node in reachable(starts, lambda it: holder_reads(project, it)):
             test = next((it.test for it in ancestors(node) if isinstance(it, ast.If | ast.IfExp)), None)
             if test and node in dict(parts(test, True)) and node in entry.reach:
                 yield Switch("flag", node, switch.on)

@@ -4,6 +4,7 @@ import ast
 from collections.abc import Callable, Iterable
 
 from codemods.analysis.inference.classes import is_self
+from codemods.analysis.inference.graph import reachable
 from codemods.analysis.inference.project import Project
 from codemods.analysis.inference.values import Class
 from codemods.analysis.source import scopes
@@ -24,18 +25,12 @@ Part = tuple[ast.AST, Path]
 ANY = "*"
 """In a path, any item."""
 _MAX_PARTS = 300
+_MAX_PATH = 6
 
 
 def trace(starts: Iterable[Part], step: Callable[[ast.AST, Path], Iterable[Part]]) -> dict[Part, Part | None]:
     """Every part that the steps reach, the nearest first, each with the one that led to it."""
-    found: dict[Part, Part | None] = dict.fromkeys(starts)
-    queue = list(found)
-    for part in queue:
-        for source in step(*part) if len(queue) < _MAX_PARTS and len(part[1]) < 6 else ():
-            if source not in found:
-                found[source] = part
-                queue.append(source)
-    return found
+    return reachable(starts, lambda part: step(*part) if len(part[1]) < _MAX_PATH else (), _MAX_PARTS)
 
 
 def taken_from(project: Project, node: ast.AST, path: Path) -> list[Part]:

@@ -3,9 +3,9 @@
 import ast
 from collections.abc import Iterator
 
+from codemods.analysis.inference.dataflow import follow, holder_reads
 from codemods.analysis.inference.project import Project
 from codemods.analysis.inference.torch_api import words
-from codemods.analysis.inference.tracing import holders_of, reads
 from codemods.analysis.pytorch.replicas import runs_on_replica
 from codemods.analysis.source import scopes
 from codemods.analysis.source.files import Module
@@ -38,15 +38,16 @@ def gpu_state_changes(project: Project, module: Module) -> Iterator[Change]:
 
 def generator_draws(project: Project) -> list[tuple[ast.Call, ast.expr]]:
     """Each draw from a generator object that is not seeded just before it, with that generator."""
+
+    def onward(use: ast.expr) -> list[ast.expr]:
+        choice = [outer] if isinstance(outer := parent(use), ast.BoolOp | ast.IfExp) else []
+        return [*choice, *holder_reads(project, use)]
+
     found = []
     for maker in project.calls_to(*_GENERATORS):
         seeded = call_of(parent(maker)) if last_name(parent(maker)) == "manual_seed" else None
-        queue: list[ast.expr] = [] if runs_on_replica(project, maker) else [seeded or maker]
-        for use in queue:
+        for use in () if runs_on_replica(project, maker) else follow([seeded or maker], onward):
             taker, outer = call_taking(use), parent(use)
-            queue += [outer] if isinstance(outer, ast.BoolOp | ast.IfExp) and outer not in queue else []
-            places = holders_of(project, use)
-            queue += [read for place in places for read in reads(project, place) if read not in queue]
             draw = taker if getattr(outer, "arg", "") == "generator" else call_of(outer)
             if draw and not _is_seeded_before(draw, use):
                 found.append((draw, use))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from codemods.analysis.inference.project import Project
-from codemods.rules.ddp.launching.gpus import ScriptOptions
+from codemods.rules.ddp.launching.requested_gpus import ScriptOptions
 from codemods.rules.ddp.scripts.entry_points import EntryPoint
 
 

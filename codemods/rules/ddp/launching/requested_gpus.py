@@ -5,10 +5,10 @@ import re
 from dataclasses import dataclass
 
 from codemods.analysis.inference.project import Project
-from codemods.analysis.inference.tracing import options, setting_name
+from codemods.analysis.source.script_options import options, setting_name
 from codemods.analysis.source.syntax import argument, string
-from codemods.rules.ddp.edits.conditions import guards_of_wraps
-from codemods.rules.ddp.edits.one_gpu_wraps import origins
+from codemods.rules.ddp.edits.one_gpu_wraps import gpu_origins
+from codemods.rules.ddp.edits.wrap_conditions import guards_of_wraps
 from codemods.rules.ddp.launching.commands import Launch, given_options
 from codemods.rules.ddp.scripts.entry_points import EntryPoint
 
@@ -35,7 +35,7 @@ class ScriptOptions:
         reach = entry.reach
         declared = [call for module in reach.modules for call in options(module).values() if call in reach]
         tests = [it for it, _ in guards_of_wraps(project, entry) if it.kind == "flag" and it.on]
-        given = (origin.value for test in tests for origin in origins(project, test.node))
+        given = (origin.value for test in tests for origin in gpu_origins(project, test.node))
         switching = {setting_name(node) for node in (*(test.node for test in tests), *given) if node}
         flags = (call for call in declared if string(argument(call, None, "action")) == "store_true")
         self._flags = {name for call in flags if switching & {*_names(call)} for name in _names(call)}

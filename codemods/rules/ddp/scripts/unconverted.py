@@ -10,8 +10,8 @@ from codemods.analysis.source.file_kinds import is_test
 from codemods.analysis.source.notebook import Notebook
 from codemods.analysis.source.syntax import module_of
 from codemods.rules.base import Diagnosis, Rule
-from codemods.rules.ddp.edits.wraps import unclear_wraps, wraps_anywhere
 from codemods.rules.ddp.scripts.entry_points import EntryPoint, has_own_processes
+from codemods.rules.ddp.scripts.wrapper_references import unclear_references, wrapper_references
 
 _NO_SCRIPT = (
     "DataParallel is kept: no script in this project runs it, so nothing can start the ranks. "
@@ -24,15 +24,15 @@ _UNCLEAR = (
 )
 
 
-def account(project: Project, entries: Sequence[EntryPoint], rule: Rule) -> Iterator[Diagnosis]:
+def unconverted_wraps(project: Project, entries: Sequence[EntryPoint], rule: Rule) -> Iterator[Diagnosis]:
     run = {wrap for entry in entries for wrap in entry.wraps}
-    unclear = unclear_wraps(project)
+    unclear = unclear_references(project)
     for source in (it for path, it in project.sources.items() if "." not in basename(path)):
         yield from (
             Diagnosis((source, it.start()), _NO_SUFFIX)
             for it in re.finditer(r"(?<!Distributed)DataParallel\(", source.text)
         )
-    for wrap in (*project.fact(wraps_anywhere), *unclear):
+    for wrap in (*project.fact(wrapper_references), *unclear):
         if reason := _why_out_of_scope(project, wrap, rule):
             yield Diagnosis(wrap, f"DataParallel is left as it is: {reason}.", is_note=True)
         elif wrap in unclear:

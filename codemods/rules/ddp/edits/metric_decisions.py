@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 
 from codemods.analysis.inference.project import Project
-from codemods.analysis.inference.tracing import SETTINGS
 from codemods.analysis.source.files import Module
+from codemods.analysis.source.script_options import SETTINGS
 from codemods.analysis.source.syntax import (
     argument,
     function_name,
