@@ -20,13 +20,16 @@ DEVICE_MISMATCH = (
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """A fault at a node, or at a character of a text. Diagnoses that share a fix stand or fall together."""
+    """A fault that a rule has found, at a node or at an offset in a file.
+
+    Diagnoses that share one `Fix` object are fixed together or not at all.
+    """
 
     place: ast.AST | tuple[Source, int]
     message: str
     fix: Fix | None = None
     is_note: bool = False
-    """Whether it only tells what is left alone on purpose."""
+    """A note says what was left alone on purpose. It does not count as a finding."""
 
 
 @dataclass(frozen=True)
@@ -41,10 +44,12 @@ class Example:
 @dataclass(frozen=True)
 class Rule:
     name: str
+    """The name of the rule's file, with `-` for `_`."""
     group: Group
     title: str
     """Imperative and short: the subject of the rule's commit."""
     finds: str
+    """The code that the rule reports, and the look-alikes that it leaves alone."""
     why: str
     """What goes wrong without the fix: the body of the rule's commit."""
     error: str
@@ -55,6 +60,7 @@ class Rule:
     find: Callable[[Project], Iterable[Diagnosis]]
 
     def is_silenced(self, line: str) -> bool:
+        """Whether a line has a `# migrate-ddp: ignore` comment that covers this rule."""
         comment = _IGNORE.search(line)
         if comment is None:
             return False

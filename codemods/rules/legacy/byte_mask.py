@@ -19,7 +19,7 @@ from codemods.editing.edits import fix, replace
 from codemods.rules.base import Diagnosis, Example, Rule
 
 _TAKE_A_MASK = torch_api.words("masked_fill masked_fill_ masked_scatter masked_scatter_ masked_select")
-_KEEP_THE_TYPE = torch_api.words(
+_KEEP_DTYPE = torch_api.words(
     """cat chunk clone contiguous cpu cuda detach expand expand_as fill_ flatten flip narrow new_ones
     new_zeros permute repeat reshape scatter_ squeeze t transpose tril tril_ triu triu_ unsqueeze view
     view_as zero_ Variable"""
@@ -29,12 +29,13 @@ _COMPARISONS = torch_api.words("eq ne lt le gt ge")
 
 def find(project: Project) -> Iterator[Diagnosis]:
     if any(map(project.mentioning, _TAKE_A_MASK)):
-        tensors = closure(_byte_tensors(project), partial(_still_bytes, project))
+        tensors = closure(_byte_tensors(project), partial(_next_byte_tensors, project))
         yield from (_diagnosis(tensor) for tensor in tensors if _is_mask(project, tensor))
     yield from _subtractions(project)
 
 
 def _byte_tensors(project: Project) -> Iterator[ast.expr]:
+    """The expressions that create a uint8 tensor."""
     yield from filter(None, map(call_of, project.attributes("byte")))
     for kind in project.references_to("torch.uint8", "torch.ByteTensor", "torch.cuda.ByteTensor"):
         call = call_of(kind) or call_taking(kind)
@@ -46,18 +47,19 @@ def _byte_tensors(project: Project) -> Iterator[ast.expr]:
             yield call
 
 
-def _still_bytes(project: Project, node: ast.expr) -> Iterator[ast.expr]:
+def _next_byte_tensors(project: Project, node: ast.expr) -> Iterator[ast.expr]:
+    """The expressions that get this tensor next, or compute another uint8 tensor from it."""
     yield from next_reads(project, node)
     match outer := parent(node):
         case ast.Attribute(attr="data" | "T"):
             yield outer
         case ast.Attribute(attr=method) if call := call_of(outer):
-            if method in _KEEP_THE_TYPE or (method == "to" and torch_api.moves(method, call)):
+            if method in _KEEP_DTYPE or (method == "to" and torch_api.moves(method, call)):
                 yield call
         case ast.Subscript(value=whole) if whole is node:
             yield outer
         case ast.Call(func=function, args=[first, *_]) if (
-            first is node and last_name(function) in _KEEP_THE_TYPE
+            first is node and last_name(function) in _KEEP_DTYPE
         ):
             yield outer
         case ast.BinOp(left=left, op=operator):
@@ -67,10 +69,13 @@ def _still_bytes(project: Project, node: ast.expr) -> Iterator[ast.expr]:
 
 
 def _is_mask(project: Project, node: ast.expr) -> bool:
-    """An inverted mask is converted before the `~`, which on bytes no longer gives 0 for 1."""
+    """Whether a tensor is used as a mask, directly or as `~tensor`.
+
+    An inverted mask must be converted before the `~`, since on uint8 `~1` is 254 and not 0.
+    """
     outer = parent(node)
     if isinstance(outer, ast.UnaryOp) and isinstance(outer.op, ast.Invert):
-        later = closure([outer], partial(_still_bytes, project))
+        later = closure([outer], partial(_next_byte_tensors, project))
         return any(_is_passed_as_mask(project, it) for it in later)
     return _is_passed_as_mask(project, node)
 
@@ -89,17 +94,17 @@ def _diagnosis(mask: ast.expr) -> Diagnosis:
             edit = replace(mask, tensor, ".bool()")
         case _:
             edit = replace(mask, mask, ".bool()")
-    message = f"`{text(mask)}` can hold bytes, and torch takes only a mask of booleans; the fix converts it"
+    message = f"`{text(mask)}` can have dtype uint8, but a mask must be boolean; the fix calls `.bool()`"
     return Diagnosis(mask, message, fix(edit))
 
 
 def _subtractions(project: Project) -> Iterator[Diagnosis]:
-    """`1 - mask`, from the time when a comparison gave bytes."""
+    """Finds `1 - mask` on a boolean tensor. It worked when comparisons returned uint8."""
     for module in project.mentioning("torch"):
         for node in module.unordered(ast.BinOp):
             if type(node.op) is ast.Sub and is_constant(node.left, 1) and _is_boolean(project, node.right):
                 message = (
-                    f"`{text(node.right)}` holds booleans, which torch does not subtract; the fix inverts it"
+                    f"`{text(node.right)}` is a boolean tensor, which cannot be subtracted; the fix uses `~`"
                 )
                 is_atom = not isinstance(node.right, ast.Compare)
                 code = ("~", node.right) if is_atom else ("~(", node.right, ")")
@@ -127,14 +132,14 @@ RULE = Rule(
     name="byte-mask",
     group="legacy",
     title="Use masks of booleans",
-    finds="""A tensor of bytes that reaches `masked_fill`, `masked_select` or `masked_scatter` as the mask,
-        and `1 - mask` on the result of a comparison. Bytes that serve as an image, an index or a number are
+    finds="""A uint8 tensor that is passed as the mask of `masked_fill`, `masked_select` or `masked_scatter`,
+        and `1 - mask` on the result of a comparison. Other uint8 tensors, such as images and indices, are
         left alone.""",
-    why="""Masks were bytes before torch 1.2, and are booleans now. These functions refuse bytes, `~` turns
-        every byte into one that counts as true, and booleans cannot be subtracted.""",
+    why="""Masks were uint8 before torch 1.2, and are boolean now. These functions reject uint8, `~` on uint8
+        inverts the bits and so leaves every element true, and boolean tensors cannot be subtracted.""",
     error="""RuntimeError: masked_fill_ only supports boolean masks, but got mask with dtype unsigned char
         RuntimeError: Subtraction, the `-` operator, with a bool tensor is not supported.""",
-    remedy="""The mask gets `.bool()` where it is used, so other code still sees bytes. `1 - mask` becomes
+    remedy="""The mask gets `.bool()` where it is used, so other code still sees uint8. `1 - mask` becomes
         `~mask`.""",
     example=Example(
         """

@@ -10,16 +10,16 @@ from codemods.editing.edits import Code, fix, quoted, replace
 from codemods.rules.base import Diagnosis, Example, Rule
 from codemods.rules.legacy.libraries import releases
 
-_MAKERS = ("pandas.DataFrame", "pandas.read_csv", "pandas.read_table", "pandas.read_excel")
-_NO_COLUMNS = torch_api.words("at attrs axes columns iat iloc index ix loc values T")
+_DATAFRAME_FACTORIES = ("pandas.DataFrame", "pandas.read_csv", "pandas.read_table", "pandas.read_excel")
+_DATAFRAME_ATTRIBUTES = torch_api.words("at attrs axes columns iat iloc index ix loc values T")
 
 
 def find(project: Project) -> Iterator[Diagnosis]:
-    for maker in project.calls_to(*_MAKERS):
+    for maker in project.calls_to(*_DATAFRAME_FACTORIES):
         for table in project.containers.references(maker):
-            if (found := _write(project, table)) and releases.is_reached(project, "pandas 3.0"):
+            if (found := _chained_write(project, table)) and releases.is_reached(project, "pandas 3.0"):
                 target, code = found
-                fault = f"since pandas 3.0, assigning to `{text(target)}` does not change the table"
+                fault = f"since pandas 3.0, assigning to `{text(target)}` does not change the DataFrame"
                 if code:
                     yield Diagnosis(target, f"{fault}; the fix uses `loc`", fix(replace(target, *code)))
                 else:
@@ -28,10 +28,13 @@ def find(project: Project) -> Iterator[Diagnosis]:
                     )
 
 
-def _write(project: Project, table: ast.expr) -> tuple[ast.Subscript, Code] | None:
-    """An assignment to a part of one of the table's columns, and its new target if that is certain."""
+def _chained_write(project: Project, table: ast.expr) -> tuple[ast.Subscript, Code] | None:
+    """Matches `table[column][row] = ...`.
+
+    Returns that target and its `loc` form, which is empty if there is no certain one.
+    """
     selection, column = parent(table), None
-    if isinstance(selection, ast.Attribute) and selection.attr not in _NO_COLUMNS:
+    if isinstance(selection, ast.Attribute) and selection.attr not in _DATAFRAME_ATTRIBUTES:
         column = quoted(selection.attr, table)
     elif not isinstance(selection, ast.Subscript) or selection.value is not table:
         return None
@@ -40,10 +43,12 @@ def _write(project: Project, table: ast.expr) -> tuple[ast.Subscript, Code] | No
     target = parent(part)
     if not (isinstance(target, ast.Subscript) and target.value is part and isinstance(target.ctx, ast.Store)):
         return None
-    if not all(isinstance(value, Made) and value.name in _MAKERS for value in project.infer(table)):
+    if not all(
+        isinstance(value, Made) and value.name in _DATAFRAME_FACTORIES for value in project.infer(table)
+    ):
         return None
     key = selection.slice if isinstance(selection, ast.Subscript) else None
-    # An array and a slice count positions, where `loc` goes by labels. A mask selects rows, not a column.
+    # `.values[i]` and slices index by position, but `loc` by label. `table[mask]` selects rows, not a column.
     is_everything = text(target.slice) == ":"
     is_label = not is_array and not isinstance(target.slice, ast.Slice | ast.Tuple)
     is_column = key is None or _is_column(project, key)
@@ -65,12 +70,12 @@ RULE = Rule(
     title="Write to pandas tables with loc",
     finds="""An assignment to a part of a DataFrame's column, such as `table.total[key] += 1` or
         `table["total"].values[:] = 0`.""",
-    why="""Since pandas 3.0 a column behaves as a copy of the table's. Writing to it leaves the table as it
-        was, and writing to its array raises.""",
+    why="""Since pandas 3.0, a column that is taken from a DataFrame behaves as a copy. Writing to it leaves
+        the DataFrame unchanged, and writing to its `values` raises.""",
     error="""ChainedAssignmentError: A value is being set on a copy of a DataFrame or Series
         ValueError: assignment destination is read-only""",
-    remedy="""The fix names the row and the column in one `loc`, which old releases have too. Slices and other
-        writes that go by position are reported.""",
+    remedy="""The fix selects the row and the column in one `loc`, which works in old releases too. Writes
+        that may index by position, such as slices, are only reported.""",
     example=Example(
         """
         import pandas as pd

@@ -18,7 +18,7 @@ from codemods.editing.edits import fix, replace
 from codemods.rules.base import Diagnosis, Example, Rule
 from codemods.rules.legacy.libraries.fallbacks import has_fallback
 
-_MAKERS = ("iter", "enumerate", "zip", "map", "open", "csv.reader", "csv.DictReader", "os.walk")
+_ITERATOR_FACTORIES = ("iter", "enumerate", "zip", "map", "open", "csv.reader", "csv.DictReader", "os.walk")
 
 
 def find(project: Project) -> Iterator[Diagnosis]:
@@ -28,7 +28,7 @@ def find(project: Project) -> Iterator[Diagnosis]:
             continue
         made = [it for it in origins(project, member.value) if not isinstance(it, ast.Constant)]
         if made and all(_makes_iterator(project, it) for it in made) and not _has_next(project, member.value):
-            fault = f"`{text(member.value)}` is an iterator, and those have no method `next` any more"
+            fault = f"`{text(member.value)}` is an iterator, which has no method `next` any more"
             if scopes.bindings_by_scope(module_of(call), "next").keys() & {
                 function_of(call),
                 module_of(call).tree,
@@ -45,13 +45,15 @@ def _makes_iterator(project: Project, node: ast.expr) -> bool:
         return isinstance(node, ast.GeneratorExp)
     return (
         last_name(node.func) == "__iter__"
-        or any(name in _MAKERS or name.startswith("itertools.") for name in project.names(node.func))
+        or any(
+            name in _ITERATOR_FACTORIES or name.startswith("itertools.") for name in project.names(node.func)
+        )
         or any(own_nodes(target.node, ast.Yield) for target in project.calls.targets(node))
     )
 
 
 def _has_next(project: Project, node: ast.expr) -> bool:
-    """One of the project's classes may be its own iterator."""
+    """Whether it is an instance of one of the project's classes that defines `next`."""
     classes = (value.cls for value in project.infer(node) if isinstance(value, Instance))
     return any(project.classes.members(cls, "next") for cls in classes)
 
@@ -62,7 +64,7 @@ RULE = Rule(
     title="Call next() on iterators",
     finds="""`batches.next()` on the result of `iter`, a generator or a reader. Objects with a `next` of their
         own, such as progress bars and prefetchers, are left alone.""",
-    why="""Python 3's iterators have no method `next`. That of a DataLoader lost it in torch 1.13.""",
+    why="Iterators have no method `next` in Python 3. A DataLoader's iterator kept one until torch 1.13.",
     error="AttributeError: '_SingleProcessDataLoaderIter' object has no attribute 'next'",
     remedy="The call becomes `next(batches)`.",
     example=Example(

@@ -21,18 +21,22 @@ _ELEMENTWISE = torch_api.words(
 def find(project: Project) -> Iterator[Diagnosis]:
     modules = dict.fromkeys(module for name in (*_TRANSPOSES, "T") for module in project.mentioning(name))
     for view in (view for module in modules for view in module.attributes.get("view", ())):
-        if _joins_dimensions(view) and _keeps_transposed_layout(view.value):
+        if _flattens(view) and _keeps_transposed_layout(view.value):
             yield _diagnosis(project, view, "keeps the layout of a transposed tensor")
-    for tensor in closure(_split_inputs(project), lambda node: next_reads(project, node)):
+    for tensor in closure(_scattered_inputs(project), lambda node: next_reads(project, node)):
         method = parent(tensor)
-        if isinstance(method, ast.Attribute) and method.attr == "view" and _joins_dimensions(method):
-            yield _diagnosis(project, method, "is a slice of the batch along a later dimension")
+        if isinstance(method, ast.Attribute) and method.attr == "view" and _flattens(method):
+            yield _diagnosis(
+                project, method, "is a chunk that DataParallel scatters along a dimension other than 0"
+            )
 
 
 def _diagnosis(project: Project, view: ast.Attribute, cause: str) -> Diagnosis:
-    fault, call = f"`{text(view.value)}` {cause}, so `view` raises", call_of(view)
+    fault, call = f"`{text(view.value)}` {cause}, so `view` fails", call_of(view)
     if call and any(map(_is_written_to, project.containers.references(call))):
-        return Diagnosis(view, f"{fault}; make it contiguous first, since a copy would not pass writes on")
+        return Diagnosis(
+            view, f"{fault}; make it contiguous first, since `reshape` may copy and this view is written to"
+        )
     return Diagnosis(view, f"{fault}; the fix uses `reshape`", fix(replace(view, view.value, ".reshape")))
 
 
@@ -40,15 +44,18 @@ def _is_written_to(tensor: ast.expr) -> bool:
     return torch_api.is_in_place(last_name(parent(tensor))) or mutation(tensor) is not None
 
 
-def _joins_dimensions(view: ast.Attribute) -> bool:
-    """`view(-1)`, `view(size, -1)` and `view(-1, size)`. Others mostly split one, which any layout allows."""
+def _flattens(view: ast.Attribute) -> bool:
+    """Matches `view(-1)`, `view(size, -1)` and `view(-1, size)`.
+
+    Other views usually split a dimension, which works with any strides.
+    """
     call = call_of(view)
     sizes = [ast.unparse(size) for size in call.args] if call and len(call.args) <= 2 else []
     return "-1" in sizes and (len(sizes) == 1 or "1" in sizes or _has_many_dimensions(view.value))
 
 
 def _has_many_dimensions(node: ast.expr) -> bool:
-    """A transposed matrix can be viewed as a matrix."""
+    """Whether it comes from `transpose` or `permute`. After `t()`, a 2-D view may just keep the shape."""
     return any(
         isinstance(it, ast.Call) and last_name(it.func) in _TRANSPOSES[1:]
         for it in closure([node], _operands)
@@ -56,7 +63,10 @@ def _has_many_dimensions(node: ast.expr) -> bool:
 
 
 def _keeps_transposed_layout(tensor: ast.expr) -> bool:
-    """A transposed tensor itself never could be viewed. What was computed from it used to be contiguous."""
+    """Whether a tensor is computed element-wise from a transposed one.
+
+    Old releases made such results contiguous. `x.t().view(-1)` itself never worked, so it is not matched.
+    """
     computed = (it for it in closure([tensor], _operands) if _is_elementwise(it))
     return any(map(_transposes, closure(computed, _operands)))
 
@@ -77,7 +87,7 @@ def _transposes(node: ast.expr) -> bool:
 
 
 def _operands(node: ast.expr) -> list[ast.expr]:
-    """What gives an expression its layout: the first tensor that it is computed from."""
+    """The operand whose strides the result of an expression inherits."""
     match node:
         case ast.Name():
             return assigned(node)
@@ -96,8 +106,11 @@ def _operands(node: ast.expr) -> list[ast.expr]:
     return []
 
 
-def _split_inputs(project: Project) -> Iterator[ast.expr]:
-    """The reads of a wrapped model's inputs, if the wrap has a `dim`. The first GPU's slice is not copied."""
+def _scattered_inputs(project: Project) -> Iterator[ast.expr]:
+    """The reads of `forward`'s arguments in a model that is wrapped with a `dim` other than 0.
+
+    The first GPU gets a view of the batch, which is then not contiguous.
+    """
     for wrap, model in project.fact(wraps).items():
         if (dim := argument(wrap, None, "dim")) and not is_constant(dim, 0):
             classes = (getattr(value, "cls", None) for value in project.infer(model))
@@ -111,14 +124,14 @@ RULE = Rule(
     name="noncontiguous-view",
     group="legacy",
     title="Reshape tensors that are no longer contiguous",
-    finds="""A `view` that joins the dimensions of a tensor which was computed element by element from a
-        transposed one, as in the usual top-k accuracy, or of an input that DataParallel splits along a
-        later dimension.""",
-    why="""Old releases of torch made these tensors contiguous. Today they keep the layout of their source,
+    finds="""A `view` that flattens a tensor which was computed element-wise from a transposed one, as in the
+        usual top-k accuracy. Also one that flattens an input which DataParallel scatters along a dimension
+        other than 0.""",
+    why="""Old releases of torch made these tensors contiguous. Today they keep the strides of their source,
         which `view` cannot flatten.""",
     error="RuntimeError: view size is not compatible with input tensor's size and stride",
-    remedy="""The fix calls `reshape`, which returns the same view where there is one, or else a copy.
-        A view that is written to is only reported.""",
+    remedy="""The fix calls `reshape`, which returns a view where possible and a copy otherwise. A view that
+        is written to is only reported.""",
     example=Example(
         """
         def hits(scores, target, k):

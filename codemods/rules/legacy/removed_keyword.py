@@ -22,7 +22,7 @@ def find(project: Project) -> Iterator[Diagnosis]:
 
 @cache
 def _keywords() -> dict[str, set[str]]:
-    """By the last part of a function's name."""
+    """The removed keywords, by the last part of their function's name."""
     found: dict[str, set[str]] = {}
     for name, entries in by_name(True).items():
         found.setdefault(name.rpartition(".")[2], set()).update(
@@ -51,8 +51,8 @@ def _diagnosis(project: Project, call: ast.Call, word: ast.keyword, entry: Entry
         edit, remedy = Splice(module, first, first + len(word.arg or ""), new[:-1]), f"passes `{new[:-1]}`"
     else:
         edit, remedy = Splice(module, first, last, new), f"passes `{new}`"
-    doubt = entry.doubt(project)
-    return Diagnosis(word, f"{fault}; the fix {remedy}{doubt}", fix(edit, safe=not doubt))
+    unsafe_reason = entry.unsafe_reason(project)
+    return Diagnosis(word, f"{fault}; the fix {remedy}{unsafe_reason}", fix(edit, safe=not unsafe_reason))
 
 
 RULE = Rule(
@@ -62,10 +62,11 @@ RULE = Rule(
     finds="""Keyword arguments that a library's function no longer takes, such as `range` of `make_grid`,
         `verbose` of a learning rate scheduler and `multichannel` in scikit-image. An argument is left alone
         if the installed release still takes it, or if the code tests the release or catches the error.""",
-    why="""Today's releases of these libraries refuse the arguments, or ignore them.""",
+    why="Today's releases of these libraries reject the arguments, or ignore them.",
     error="TypeError: make_grid() got an unexpected keyword argument 'range'",
     remedy="""The fix uses the new name, or drops an argument that does not affect results. It is unsafe if
-        the new name needs a new release and none is installed.""",
+        the new name needs a recent release and the library is not installed, so that its release is
+        unknown.""",
     example=Example(
         """
         from torchvision.utils import make_grid

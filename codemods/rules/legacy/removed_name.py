@@ -11,7 +11,7 @@ from codemods.rules.base import Diagnosis, Example, Rule
 from codemods.rules.legacy.libraries import uses
 from codemods.rules.legacy.libraries.entries import Entry
 from codemods.rules.legacy.libraries.fallbacks import has_fallback
-from codemods.rules.legacy.libraries.import_lines import Import, moved
+from codemods.rules.legacy.libraries.import_lines import Import, rewrite_import
 from codemods.rules.legacy.libraries.spelling import Spelling, Unspellable
 
 
@@ -27,54 +27,55 @@ class _Repair:
 def find(project: Project) -> Iterator[Diagnosis]:
     by_import: dict[ast.AST, list[_Repair]] = {}
     for node, entries in uses.read(project):
-        if repair := _of_use(project, node, entries):
+        if repair := _repair_use(project, node, entries):
             by_import.setdefault(_import_of(node) or node, []).append(repair)
     for origin, repairs in by_import.items():
         edits = [edit for repair in repairs for edit in repair.edits or ()]
         if isinstance(origin, ast.alias) and _is_left_unused(project, origin, repairs):
             statement = parent(origin)
             assert isinstance(statement, Import)
-            yield from _together(project, repairs, [*edits, moved(statement, {origin: ""})])
+            yield from _diagnoses(project, repairs, [*edits, rewrite_import(statement, {origin: ""})])
         else:
-            yield from (it for repair in repairs for it in _together(project, [repair], repair.edits or []))
+            yield from (it for repair in repairs for it in _diagnoses(project, [repair], repair.edits or []))
     for module in project.modules:
         yield from _imports(project, module)
 
 
 def _imports(project: Project, module: Module) -> Iterator[Diagnosis]:
-    """The names of one statement are moved by one edit."""
+    """Fixes the imports of removed names. The names of one statement share one edit."""
     groups: dict[tuple[ast.AST, bool], dict[ast.alias, _Repair]] = {}
     for alias, entries in uses.imported(project, module).items():
         entry = entries[-1]
         reads = [it for it in module.names.get(scopes.bound_name(alias), ()) if alias in scopes.bindings(it)]
         if any(it.arguments for it in entries):
-            calls = [_of_use(project, it, entries) for it in reads if not has_fallback(it)]
+            calls = [_repair_use(project, it, entries) for it in reads if not has_fallback(it)]
             if _still_exists(entry):
                 yield from (
-                    it for call in calls if call for it in _together(project, [call], call.edits or [])
+                    it for call in calls if call for it in _diagnoses(project, [call], call.edits or [])
                 )
                 continue
-            is_mended = all(call and call.edits for call in calls) and not _is_exported(project, alias)
+            is_fixed = all(call and call.edits for call in calls) and not _is_exported(project, alias)
             edits = [edit for call in calls if call for edit in call.edits or ()]
-            repair = _Repair(alias, entries[0], edits) if is_mended else _Repair(alias, entry)
+            repair = _Repair(alias, entries[0], edits) if is_fixed else _Repair(alias, entry)
         elif entry.change.new is None or ("." in entry.change.new and entry.change.new.startswith("(")):
             repair = _Repair(alias, entry)
         else:
             repair = _Repair(alias, entry, [edit for it in reads for edit in _old_defaults(it, entry)])
         if repair.edits is None:
-            yield from _together(project, [repair], [])
+            yield from _diagnoses(project, [repair], [])
         else:
-            groups.setdefault((parent(alias), not entry.doubt(project)), {})[alias] = repair
+            groups.setdefault((parent(alias), not entry.unsafe_reason(project)), {})[alias] = repair
     for (statement, _), repairs in groups.items():
         assert isinstance(statement, Import)
         targets = {
             alias: "" if it.entry.arguments else it.entry.change.new or "" for alias, it in repairs.items()
         }
         edits = [edit for repair in repairs.values() for edit in repair.edits or ()]
-        yield from _together(project, list(repairs.values()), [*edits, moved(statement, targets)])
+        yield from _diagnoses(project, list(repairs.values()), [*edits, rewrite_import(statement, targets)])
 
 
-def _of_use(project: Project, node: ast.expr, entries: list[Entry]) -> _Repair | None:
+def _repair_use(project: Project, node: ast.expr, entries: list[Entry]) -> _Repair | None:
+    """The repair for one read of a removed name. None if this call of it still works."""
     call, spelling = call_of(node), Spelling(project, node)
     for entry in entries:
         new, arguments = entry.change.new, _arguments(call, entry) if entry.arguments else {}
@@ -91,12 +92,12 @@ def _of_use(project: Project, node: ast.expr, entries: list[Entry]) -> _Repair |
 
 
 def _still_exists(entry: Entry) -> bool:
-    """Whether only some calls of the function fail."""
+    """Whether the function still exists and only some calls fail, as with `yaml.load(stream)`."""
     return bool(entry.arguments) and (entry.change.new or "").startswith(f"{entry.name}(")
 
 
 def _arguments(call: ast.Call | None, entry: Entry) -> dict[str, ast.expr] | None:
-    """By name, if the call passes just the arguments that the entry lists."""
+    """A call's arguments by name, if it passes exactly those that the entry lists."""
     names = entry.arguments.split(", ")
     if call is None or is_spread(call) or len(call.args) + len(call.keywords) != len(names):
         return None
@@ -119,6 +120,7 @@ def _import_of(node: ast.expr) -> ast.alias | None:
 
 
 def _is_left_unused(project: Project, alias: ast.alias, repairs: list[_Repair]) -> bool:
+    """Whether the repairs replace every use of an import, so that it can be removed."""
     module, name = module_of(alias), scopes.bound_name(alias)
     is_replaced = all(it.edits and alias not in it.imports_used for it in repairs)
     is_whole = len(module.names[name]) == len(repairs) and "." not in alias.name and name != "torch"
@@ -127,6 +129,7 @@ def _is_left_unused(project: Project, alias: ast.alias, repairs: list[_Repair]) 
 
 
 def _is_exported(project: Project, alias: ast.alias) -> bool:
+    """Whether another file may take this imported name from this one."""
     module, name = module_of(alias), scopes.bound_name(alias)
     statements = (
         it for other in project.importers.get(module.path, ()) for it in other.nodes(ast.ImportFrom)
@@ -139,8 +142,9 @@ def _is_exported(project: Project, alias: ast.alias) -> bool:
     )
 
 
-def _together(project: Project, repairs: list[_Repair], edits: list[Edit]) -> Iterator[Diagnosis]:
-    shared = fix(*edits, safe=not any(repair.entry.doubt(project) for repair in repairs))
+def _diagnoses(project: Project, repairs: list[_Repair], edits: list[Edit]) -> Iterator[Diagnosis]:
+    """One diagnosis for each repair. They share one fix, made of `edits`."""
+    shared = fix(*edits, safe=not any(repair.entry.unsafe_reason(project) for repair in repairs))
     for repair in repairs:
         entry = repair.entry
         new = (entry.change.new or "").replace("{", "").replace("}", "")
@@ -151,7 +155,9 @@ def _together(project: Project, repairs: list[_Repair], edits: list[Edit]) -> It
         if repair.edits is None:
             yield Diagnosis(repair.place, f"{fault}; {entry.change.advice or f'write `{new}`'}")
         else:
-            yield Diagnosis(repair.place, f"{fault}; the fix uses `{new}`{entry.doubt(project)}", shared)
+            yield Diagnosis(
+                repair.place, f"{fault}; the fix uses `{new}`{entry.unsafe_reason(project)}", shared
+            )
 
 
 RULE = Rule(
@@ -166,10 +172,10 @@ RULE = Rule(
     error="""AttributeError: module 'numpy' has no attribute 'int'.
         ImportError: cannot import name 'Iterable' from 'collections'
         TypeError: load() missing 1 required positional argument: 'Loader'""",
-    remedy="""The fix writes a replacement that computes the same, and that old releases have too where
-        there is one. It is unsafe if the replacement computes something else, as torch's `AdamW` does in
-        place of that of transformers, or if it needs a new release and none is installed. For a name
-        without a replacement, the finding says what to write.""",
+    remedy="""The fix writes an equivalent replacement, if possible one that old releases have too. It is
+        unsafe if the replacement computes something else, like torch's `AdamW` in place of the one from
+        transformers. It is also unsafe if it needs a recent release and the library is not installed. Where
+        there is no replacement, the finding says what to write.""",
     example=Example(
         """
         import fractions

@@ -34,26 +34,26 @@ def find(project: Project) -> Iterator[Diagnosis]:
         is_bare = tensor is index.value
         is_scalar = _is_scalar(project, tensor, is_bare)
         is_single = not is_bare and _has_one_element(project, tensor)
-        fault = f"`{text(tensor)}` has no dimensions, so indexing it raises IndexError"
+        fault = f"`{text(tensor)}` is a 0-dim tensor, so indexing it raises IndexError"
         if is_scalar and any(_has_tensor_member(node) for node in project.containers.references(index)):
             yield Diagnosis(index, f"{fault}; the fix drops the index", fix(replace(index, index.value)))
         elif is_scalar or (is_single and not _may_need_tensor(project, index)):
             yield Diagnosis(
                 index, f"{fault}; the fix reads `.item()`", fix(replace(index, tensor, ".item()"))
             )
-        elif (guarded := _guarded(project, index.value, tensor, is_single)) and not _is_used_as_tensor(
-            project, index
-        ):
+        elif (
+            guarded := _first_item_argument(project, index.value, tensor, is_single)
+        ) and not _is_used_as_tensor(project, index):
             message = (
-                f"`{text(tensor)}` may be a number or have no dimensions, and then indexing it raises; "
-                "the fix returns such a value as it is, and indexes any other"
+                f"`{text(tensor)}` may be a number or a 0-dim tensor, which cannot be indexed; the fix "
+                "indexes it only if it has dimensions"
             )
             yield Diagnosis(index, message, fix(replace(index, Support("first_item"), "(", guarded, ")")))
 
 
 @per_file
 def _first_items(module: Module) -> list[ast.Subscript]:
-    """Each `x.data[0]` and its like; and each `x[0]`, in a file from the time of `Variable`."""
+    """Each `x.data[0]`, `x.numpy()[0]` and similar. In a file written for `Variable`, also plain `x[0]`."""
     indexed = [n for n in module.unordered(ast.Subscript) if is_constant(n.slice, 0) and is_load(n)]
     converted = {node for node in indexed if _without_conversions(node.value) is not node.value}
     is_old = any(last_name(node.value) == "data" for node in converted) or "Variable" in module.names
@@ -66,8 +66,13 @@ def _is_result(node: ast.expr) -> bool:
     return any(isinstance(s, ast.Assign) and isinstance(s.value, ast.Call) for s in statements)
 
 
-def _guarded(project: Project, indexed: ast.expr, tensor: ast.expr, is_single: bool) -> ast.expr | None:
-    """What to guard, if the value can be a scalar. `.numpy()[0]` is mostly a batch's first item."""
+def _first_item_argument(
+    project: Project, indexed: ast.expr, tensor: ast.expr, is_single: bool
+) -> ast.expr | None:
+    """The expression to pass to `first_item`, or None if the value is unlikely to be a scalar.
+
+    `.numpy()[0]` usually takes the first sample of a batch, so it needs more evidence than `.data[0]`.
+    """
     values = project.infer(tensor)
     if isinstance(indexed, ast.Attribute) and indexed is not tensor:
         return indexed.value if is_single or any(map(_may_be_scalar, values)) else None
@@ -90,13 +95,13 @@ def _without_conversions(node: ast.expr) -> ast.expr:
 
 
 def _is_scalar(project: Project, node: ast.expr, is_bare: bool) -> bool:
-    """What has `.data` or `.cpu()` is no NumPy scalar, so that guess is dropped."""
+    """Whether it is certainly a 0-dim tensor. A NumPy scalar is ruled out if `.data` or `.cpu()` follows."""
     values = project.infer(node) - {NONE} - (set() if is_bare else {Plain("array")})
     return bool(values) and all(isinstance(value, Tensor) and value.shape == "scalar" for value in values)
 
 
 def _has_one_element(project: Project, node: ast.expr) -> bool:
-    """Such a tensor mostly has no dimensions. With the shape `(1,)`, indexing works and gives a tensor."""
+    """Whether `backward()` is called on it. Its shape is then usually `()`, but may be `(1,)`."""
     if not isinstance(node, ast.Name) or NUMBER in project.infer(node):
         return False
     bindings = scopes.bindings(node)
@@ -106,7 +111,7 @@ def _has_one_element(project: Project, node: ast.expr) -> bool:
 
 
 def _is_backpropagated(binding: ast.Name | ast.arg) -> bool:
-    """`backward()` without a gradient takes only a tensor of one element."""
+    """Whether `backward()` is called on a variable without a gradient, which needs a single element."""
     members = (parent(use) for use in scopes.uses(binding))
     calls = (call_of(member) for member in members if last_name(member) == "backward")
     return any(call and not call.args and all(w.arg != "gradient" for w in call.keywords) for call in calls)
@@ -124,7 +129,7 @@ def _has_tensor_member(node: ast.expr) -> bool:
 
 
 def _may_need_tensor(project: Project, index: ast.expr) -> bool:
-    """Whether the first item is used as a tensor or given to torch: here, by a caller, or in a list."""
+    """Whether the item is later used as a tensor or passed to torch, also by a caller or from a list."""
     queue = [(index, True)]
     for value, is_item in queue:
         if is_item and _is_used_as_tensor(project, value):
@@ -149,7 +154,7 @@ def _may_need_tensor(project: Project, index: ast.expr) -> bool:
 
 
 def _is_used_as_tensor(project: Project, node: ast.expr) -> bool:
-    """Whether the first item is indexed, unpacked or asked for a member, which no Python number could be."""
+    """Whether the item is indexed, unpacked or has an attribute read, which would fail on a number."""
     for reference in project.containers.references(node):
         outer, call = parent(reference), call_taking(reference)
         if isinstance(outer, ast.Attribute) or (
@@ -175,14 +180,14 @@ RULE = Rule(
     name="scalar-index",
     group="legacy",
     title="Read scalars with .item()",
-    finds="""`.data[0]` and `.numpy()[0]` on a value that has, or may have, no dimensions, and `[0]` on
-        one that surely has none. Assignments, batches, other items that are indexed further or used as
-        tensors, and objects with a `data` attribute of their own are left alone.""",
-    why="""Losses and reductions have no dimensions since torch 0.4, so indexing them raises.""",
+    finds="""`.data[0]` and `.numpy()[0]` on a value that is, or may be, a 0-dim tensor, and `[0]` on one that
+        certainly is. Assignments, batches, items that are indexed further or used as tensors, and objects
+        with their own `data` attribute are left alone.""",
+    why="Losses and reductions are 0-dim tensors since torch 0.4, so indexing them raises.",
     error="IndexError: invalid index of a 0-dim tensor. Use `tensor.item()` in Python",
-    remedy="""A known scalar is read with `.item()`, or only loses the index where a tensor's method
-        follows. Where the value may also be a Python number or a real batch, `first_item` decides
-        at run time, and indexes a batch as before.""",
+    remedy="""A known scalar is read with `.item()`. If a tensor method follows, the index is just dropped.
+        Where the value may also be a Python number or a batch, `first_item` decides at run time, and indexes
+        a batch as before.""",
     example=Example(
         """
         def report(errors, penalty):

@@ -36,8 +36,8 @@ RULE = Rule(
     title="Test for tensors, not for the type Variable",
     finds="""`type(x) == Variable`. A plain `Variable(x)` and `isinstance(x, Variable)` still work and
         are left alone: the call detaches its argument, so removing it could change gradients.""",
-    why="""`Variable(x)` returns a `Tensor` since torch 0.4, so the test is always false. Code that
-        takes a hidden state apart then recurses into the tensor's rows.""",
+    why="""`Variable(x)` returns a `Tensor` since torch 0.4, so the test is always false. The usual
+        `repackage_hidden` then takes a tensor for a tuple, and recurses into its rows.""",
     error="TypeError: iteration over a 0-d tensor",
     remedy="The test becomes `isinstance(x, torch.Tensor)`.",
     example=Example(

@@ -32,7 +32,9 @@ def find(project: Project) -> Iterator[Diagnosis]:
     for call in project.calls_to(torch_api.VARIABLE):
         if not (word := keyword(call, "volatile")) or is_constant(word.value, False):
             continue
-        sources = [call] if is_constant(word.value, True) else _calls_that_ask(project, call, word.value)
+        sources = (
+            [call] if is_constant(word.value, True) else _callers_passing_true(project, call, word.value)
+        )
         fixes = [_without_gradients(project, source) for source in sources]
         if not fixes or None in fixes:
             yield Diagnosis(
@@ -47,8 +49,8 @@ def find(project: Project) -> Iterator[Diagnosis]:
         )
 
 
-def _calls_that_ask(project: Project, call: ast.Call, flag: ast.expr) -> list[ast.Call]:
-    """For a helper that returns `Variable(x, volatile=flag)`, its calls that pass True."""
+def _callers_passing_true(project: Project, call: ast.Call, flag: ast.expr) -> list[ast.Call]:
+    """For a helper that returns `Variable(x, volatile=flag)`, the calls that pass True for the flag."""
     parameters = scopes.bindings(flag) if isinstance(flag, ast.Name) else []
     if len(parameters) != 1 or not isinstance(parameters[0], ast.arg) or _model_calls(project, call)[0]:
         return []
@@ -60,13 +62,16 @@ def _calls_that_ask(project: Project, call: ast.Call, flag: ast.expr) -> list[as
 
 
 def _model_calls(project: Project, source: ast.expr) -> tuple[dict[ast.Call, ast.expr], bool]:
-    """The calls that compute with a value, each with its argument, and whether it leaves its function too."""
+    """Returns the calls that compute with a value, each with the argument that holds it.
+
+    Also returns whether the value escapes its function, by being returned or stored.
+    """
     queue, calls, escapes = [source], {}, False
     for node in queue:
         outer = parent(node)
         if isinstance(outer, ast.Attribute) and (method := call_of(outer)):
             queue += [method] if outer.attr not in torch_api.METADATA | torch_api.READOUTS else []
-        elif (call := call_taking(node)) and not _only_compares(project, call, node):
+        elif (call := call_taking(node)) and not _is_loss_target(project, call, node):
             calls[call] = node
         elif isinstance(outer, ast.Tuple | ast.ListComp) and not targets_of(node):
             queue.append(outer)
@@ -82,14 +87,15 @@ def _model_calls(project: Project, source: ast.expr) -> tuple[dict[ast.Call, ast
     return calls, escapes
 
 
-def _only_compares(project: Project, call: ast.Call, node: ast.expr) -> bool:
-    """Whether a value is the target of a loss, which has no gradient to record."""
+def _is_loss_target(project: Project, call: ast.Call, node: ast.expr) -> bool:
+    """Whether a value is only the target of a loss, or passed to `len`. Neither records gradients."""
     name = last_name(call.func).lower()
     is_loss = "loss" in name or "crit" in name or project.infer(call) == {Tensor("scalar")}
     return name == "len" or (is_loss and call.args[:1] != [node])
 
 
 def _without_gradients(project: Project, source: ast.Call) -> Fix | None:
+    """The edits that put the uses of a volatile value under `torch.no_grad()`, or None if that fails."""
     calls, escapes = _model_calls(project, source)
     calls = {call: node for call, node in calls.items() if not is_without_gradients(call)}
     if not calls:
@@ -105,22 +111,23 @@ def _without_gradients(project: Project, source: ast.Call) -> Fix | None:
 
 
 def _can_be_enclosed(statement: ast.stmt) -> bool:
-    """A block around `yield` stays open while the caller runs, and would switch its gradients off too."""
+    """Whether a statement can go into a `with` block. Around a `yield`, it would affect the caller too."""
     yields = any(isinstance(node, ast.Yield | ast.YieldFrom) for node in ast.walk(statement))
     return not yields and not hasattr(statement, "body")
 
 
 def _only_evaluates(project: Project, function: ast.FunctionDef, source: ast.Call) -> bool:
+    """Whether the whole function can run under `torch.no_grad()`."""
     if conditions(source) or runs_on_replica(project, source) or function.name.startswith("__"):
         return False
     variables = (call for call in within(function, ast.Call) if last_name(call.func) == "Variable")
     if any(
         last_name(call.args[0]) == "data" and not keyword(call, "volatile") for call in variables if call.args
     ):
-        return False  # `Variable(y.data)` is how a volatile result was used for training again
+        return False  # `Variable(y.data)` was the way to train on a volatile result
     stored = [s.value for s in within(function, ast.Assign) if isinstance(s.targets[0], ast.Attribute)]
-    handed_on = [s.value for s in within(function, ast.Expr)]  # by `yield` or `append`
-    results = [*returned(function), *stored, *handed_on]
+    passed_on = [s.value for s in within(function, ast.Expr)]  # by `yield` or `append`
+    results = [*returned(function), *stored, *passed_on]
     return not runs_backward(project, function) and not any(reaches_backward(project, r) for r in results)
 
 

@@ -62,8 +62,10 @@ def _diagnosis(project: Project, load: ast.Call, read: list[Save]) -> Diagnosis:
     fault = f"`torch.load` refuses what {place} saves since {_RELEASE}, as it holds {held}"
     if not others:
         try:
-            edits, doubt = _allowing(project, load, types), releases.doubt(project, _RELEASE)
-            return Diagnosis(load, f"{fault}; the fix allows just that{doubt}", fix(*edits, safe=not doubt))
+            edits, unsafe_reason = _allowing(project, load, types), releases.unsafe_reason(project, _RELEASE)
+            return Diagnosis(
+                load, f"{fault}; the fix allows just that{unsafe_reason}", fix(*edits, safe=not unsafe_reason)
+            )
         except Unspellable:
             pass
     remedy = (

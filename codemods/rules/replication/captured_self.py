@@ -9,7 +9,7 @@ from codemods.analysis.pytorch.wrappers import outer_classes
 from codemods.analysis.source.syntax import assigned_value, root_of
 from codemods.rules.base import DEVICE_MISMATCH, Diagnosis, Example, Rule
 from codemods.rules.replication.helpers.captures import captured_by
-from codemods.rules.replication.helpers.declaring import DECLARED, REMEDY, declare, is_declared
+from codemods.rules.replication.helpers.replicated import DECLARED, REMEDY, declare, is_declared
 
 
 def find(project: Project) -> Iterator[Diagnosis]:
@@ -32,7 +32,7 @@ def find(project: Project) -> Iterator[Diagnosis]:
 
 
 def _is_method_of_layer(attribute: Attribute) -> bool:
-    """As in `self.encode = self.encoder.forward`."""
+    """Whether it is a bound method of a child layer, as in `self.encode = self.encoder.forward`."""
     project = attribute.project
     for value in map(assigned_value, attribute.stores):
         if isinstance(value, ast.Attribute) and is_self(root_of(value.value)) and not is_self(value.value):
@@ -50,7 +50,7 @@ def _is_method_of_layer(attribute: Attribute) -> bool:
 
 
 def _closes_over_locals(attribute: Attribute) -> bool:
-    """A layer in a local variable may be registered only later."""
+    """Whether it may refer to a layer in a local variable, which may be registered only later."""
     project = attribute.project
     nodes = (node for value in map(assigned_value, attribute.stores) if value for node in ast.walk(value))
     names = [node for node in nodes if isinstance(node, ast.Name) and not is_self(node)]
@@ -66,8 +66,8 @@ RULE = Rule(
     finds="""A bound method, lambda, `partial` or proxy object that `__init__` stores, and through
         which `forward` reaches the module's weights. Functions that use no weights are left
         alone.""",
-    why="""It holds on to the `self` that it was made with. On a replica that is still the original,
-        whose weights are on the first GPU.""",
+    why="""It keeps the `self` that it was created with. On a replica that is still the original module, whose
+        weights are on the first GPU.""",
     error=DEVICE_MISMATCH,
     remedy=REMEDY,
     example=Example(

@@ -30,7 +30,7 @@ from codemods.rules.replication.helpers.unwrapping import is_handled
 
 @dataclass(frozen=True)
 class _Form:
-    """One way in which a model can appear: its class, and whether its keys start with `module.`."""
+    """A model's class, and whether it is wrapped so that its keys start with `module.`."""
 
     kind: object
     is_wrapped: bool
@@ -40,7 +40,7 @@ def find(project: Project) -> Iterator[Diagnosis]:
     if not project.fact(wraps):
         return
     saves = list(_saves(project))
-    for call, model, state, is_lenient in _loads(project):
+    for call, model, state, is_non_strict in _loads(project):
         if (key := _loaded_key(project, state)) is None or is_handled(model):
             continue
         expected = _forms(project, model)
@@ -50,18 +50,17 @@ def find(project: Project) -> Iterator[Diagnosis]:
             for save, saved_key, forms in saves
             if saved_key == key and kinds & {f.kind for f in forms}
         }
-        is_chosen = any(_is_optional(project, wrap, is_lenient) for wrap in _wraps_of(project, model))
-        if matching and all(_may_differ(forms, expected, is_chosen) for forms in matching.values()):
+        is_independent = any(_is_optional(project, wrap, is_non_strict) for wrap in _wraps_of(project, model))
+        if matching and all(_may_differ(forms, expected, is_independent) for forms in matching.values()):
             save = next(iter(matching))
             message = (
-                f"{module_of(save).path}:{save.lineno} can save this model with keys that differ "
-                "by a wrapper's "
-                "`module.` prefix; the fix loads either form"
+                f"{module_of(save).path}:{save.lineno} can save this model with keys that differ from these "
+                "by the `module.` prefix; the fix loads either form"
             )
             place = _where_read(state, model)
             edit = replace(place, Support("match_prefix"), "(", text(model), ", ", place, ")")
             is_in_scope = scopes.means_the_same_at(model, place)
-            yield Diagnosis(call, message, fix(edit, safe=not is_lenient) if is_in_scope else None)
+            yield Diagnosis(call, message, fix(edit, safe=not is_non_strict) if is_in_scope else None)
 
 
 def _loads(project: Project) -> Iterator[tuple[ast.AST, ast.expr, ast.expr, bool]]:
@@ -78,7 +77,7 @@ def _loads(project: Project) -> Iterator[tuple[ast.AST, ast.expr, ast.expr, bool
 
 
 def _filtered_by(test: ast.Compare) -> ast.expr | None:
-    """The checkpoint whose keys, as they are, a loop looks up in the model's."""
+    """Finds `state` in `for key, value in state.items(): if key in model.state_dict()`."""
     is_lookup = isinstance(test.ops[0], ast.In | ast.NotIn)
     match scopes.bindings(test.left) if isinstance(test.left, ast.Name) and is_lookup else []:
         case [ast.Name() as key] if isinstance(parent(key), ast.Tuple):
@@ -90,19 +89,20 @@ def _filtered_by(test: ast.Compare) -> ast.expr | None:
 
 
 def _is_edited(key: ast.Name) -> bool:
-    """As in `key[7:]`, `key.replace(...)` and `"module." + key`."""
+    """Whether a key is changed before use, as in `key[7:]`, `key.replace(...)` and `"module." + key`."""
     outer = parent(key)
     return isinstance(outer, ast.BinOp) or (
         isinstance(outer, ast.Attribute | ast.Subscript) and outer.value is key
     )
 
 
-def _may_differ(saved: set[_Form], expected: set[_Form], is_chosen: bool) -> bool:
-    """Where both sides may be wrapped, they are usually wrapped under the same condition.
+def _may_differ(saved: set[_Form], expected: set[_Form], is_independent: bool) -> bool:
+    """Whether the saved keys and the expected keys may differ in their prefix.
 
-    `is_chosen` says not to rely on that: the callers choose, or a mismatch would pass in silence.
+    If both models may be wrapped, they are assumed to be wrapped under the same condition, unless
+    `is_independent` is set.
     """
-    if is_chosen and len({form.is_wrapped for form in expected}) > 1:
+    if is_independent and len({form.is_wrapped for form in expected}) > 1:
         return True
     return any(form.is_wrapped for form in saved) != any(form.is_wrapped for form in expected)
 
@@ -112,21 +112,24 @@ def _wraps_of(project: Project, model: ast.expr) -> list[ast.Call]:
     return [call for call in calls if call and call in project.fact(wraps)]
 
 
-def _is_optional(project: Project, wrap: ast.Call, is_lenient: bool) -> bool:
-    """Whether a builder wraps for some of its callers only. For a lenient load, any condition will do."""
+def _is_optional(project: Project, wrap: ast.Call, is_non_strict: bool) -> bool:
+    """Whether a function wraps the model for some of its callers only.
+
+    A non-strict load hides a mismatch, so for it any condition around the wrap counts.
+    """
     tests = [test for test, _ in guards(wrap) if not is_main_guard(parent(test))]
     if any("isinstance" in text(test) for test in tests):
-        return False  # it wraps whatever is not wrapped yet
+        return False  # it wraps unless the model is wrapped already
     asked = (it for test in tests for name in within(test, ast.Name) for it in scopes.bindings(name))
     choices = (project.calls.passed_to(it)[0] for it in asked if isinstance(it, ast.arg))
-    return (is_lenient and bool(tests)) or any(
+    return (is_non_strict and bool(tests)) or any(
         len(set(map(ast.unparse, passed))) > 1 and any(isinstance(it, ast.Constant) for it in passed)
         for passed in choices
     )
 
 
 def _where_read(state: ast.expr, model: ast.expr) -> ast.expr:
-    """Code that looks at the keys before the load must see the right ones too."""
+    """Where to apply `match_prefix`: at the assignment, if code reads the keys before the load."""
     match scopes.bindings(state) if isinstance(state, ast.Name) else []:
         case [ast.Name() as variable] if value := assigned_value(variable):
             others = [use for use in scopes.uses(variable) if use is not state]
@@ -155,7 +158,7 @@ def _forms(project: Project, model: ast.expr) -> set[_Form]:
 
 
 def _saves(project: Project) -> Iterator[tuple[ast.Call, str, set[_Form]]]:
-    """Each `state_dict()` that is saved as it is, with the key that it is saved under."""
+    """Each `state_dict()` that is saved unchanged, with its key in the checkpoint and the model's forms."""
     for method in project.attributes("state_dict"):
         if call := call_of(method):
             keys = (_saved_key(project, reference) for reference in project.containers.references(call))
@@ -170,7 +173,7 @@ def _saved_key(project: Project, state: ast.expr) -> str | None:
 
 
 def _loaded_key(project: Project, state: ast.expr) -> str | None:
-    """The key under which a state is read straight from a file; empty if it is the whole file."""
+    """The key under which a state dict is read unchanged from a checkpoint. Empty if it is the whole file."""
     match state:
         case ast.Call() if project.names(state.func) & {"torch.load", "ddp_support.load"}:
             return ""
@@ -192,16 +195,16 @@ RULE = Rule(
     name="checkpoint-prefix",
     group="replication",
     title="Load checkpoints with or without the wrapper's prefix",
-    finds="""A checkpoint that can be saved from a wrapper and is loaded into the bare model of the
-        same class, or the other way round. That includes one builder that wraps for some callers only,
-        and a lenient load of a model that is only sometimes wrapped. Code that edits the keys itself is
-        left alone.""",
+    finds="""A checkpoint that can be saved from a wrapper and is loaded into an unwrapped model of the same
+        class, or the other way round. That includes a function that wraps for some callers only, and a
+        non-strict load into a model that is only sometimes wrapped. Code that edits the keys itself is left
+        alone.""",
     why="""A wrapper's keys start with `module.`, so what was trained on several GPUs does not load
         on one.""",
     error='Missing key(s) in state_dict: "fc.weight". Unexpected key(s) in state_dict: "module.fc.weight".',
-    remedy="""`match_prefix` adds or removes the prefix when that fits the model better. What is saved
-        stays the same. With `strict=False`, or a filter for the keys that the model knows, the fix is unsafe:
-        such a load skipped every weight in silence, and now takes them.""",
+    remedy="""`match_prefix` adds or removes the prefix when that fits the model better. What is saved stays
+        the same. With `strict=False`, or a filter for the keys that the model knows, the fix is unsafe: such
+        a load used to skip every weight silently, and now loads them.""",
     example=Example(
         """
         import torch

@@ -24,7 +24,7 @@ from codemods.analysis.source.syntax import (
 )
 from codemods.editing.edits import fix
 from codemods.rules.base import DEVICE_MISMATCH, Diagnosis, Example, Rule
-from codemods.rules.replication.helpers.replica_device import moves
+from codemods.rules.replication.helpers.replica_device import move_to_replica
 
 _BLOCKS = torch_api.words("body orelse finalbody handlers cases")
 _EXPORTING = ("is_tracing", "is_in_onnx_export", "is_exporting")
@@ -33,31 +33,32 @@ _EXPORTING = ("is_tracing", "is_in_onnx_export", "is_exporting")
 def find(project: Project) -> Iterator[Diagnosis]:
     changes_default = project.fact(changes_default_device)
     for call in project.fact(replica_calls):
-        if _makes_host_tensor(project, call) and (
-            not changes_default or last_name(call.func) == "from_numpy"
-        ):
+        if _makes_cpu_tensor(project, call) and (not changes_default or last_name(call.func) == "from_numpy"):
             yield from _diagnosis(project, call, "this tensor is made on the CPU", on_host=True)
     for node in _shared_tensors(project):
         tensors = [value for value in project.infer(node) if isinstance(value, Tensor)]
         on_host = all(tensor.on_host for tensor in tensors)
         yield from _diagnosis(
-            project, node, f"`{text(node)}` lives outside the module, on one device", on_host
+            project, node, f"`{text(node)}` is a global or class variable on one device", on_host
         )
 
 
-def _makes_host_tensor(project: Project, call: ast.Call) -> bool:
+def _makes_cpu_tensor(project: Project, call: ast.Call) -> bool:
     name = last_name(call.func)
     if name not in torch_api.FACTORIES and not torch_api.LEGACY_FACTORY.match(f"torch.{name}"):
         return False
     if any(word.arg in (None, "out") for word in call.keywords) or (
-        name in ("tensor", "as_tensor") and _copies(project, call)
+        name in ("tensor", "as_tensor") and _takes_tensor_or_number(project, call)
     ):
         return False
     return all(isinstance(value, Tensor) and value.on_host for value in project.infer(call))
 
 
-def _copies(project: Project, call: ast.Call) -> bool:
-    """`torch.tensor(x)` keeps the device of a tensor, and has no dimensions for a number."""
+def _takes_tensor_or_number(project: Project, call: ast.Call) -> bool:
+    """Whether the data of `torch.tensor(data)` may be a tensor or a number, and not a list or an array.
+
+    A tensor keeps its device, and a 0-dim CPU tensor can be combined with tensors on any GPU.
+    """
     values = project.infer(call.args[0]) if call.args else ()
     return not all(getattr(value, "kind", "") in ("list", "tuple", "array") for value in values)
 
@@ -79,7 +80,7 @@ def _shared_tensors(project: Project) -> Iterator[ast.expr]:
 
 @per_file
 def _shared_names(module: Module) -> set[str]:
-    """What a file assigns outside its functions, other than literals."""
+    """The variables that a file assigns outside its functions, except those that are given a literal."""
     names, queue = set[str](), list[ast.AST](module.tree.body)
     for node in queue:
         if isinstance(node, ast.Assign) and not isinstance(node.value, ast.Constant):
@@ -90,6 +91,7 @@ def _shared_names(module: Module) -> set[str]:
 
 
 def _is_static(project: Project, node: ast.Attribute) -> bool:
+    """Whether an attribute is a variable of a class or of a Python module, and not of an instance."""
     cls = class_around(node)
     if cls and is_self(node.value):
         family = project.classes.family(cls)
@@ -103,8 +105,8 @@ def _diagnosis(project: Project, node: ast.expr, problem: str, on_host: bool) ->
     flow = Flow(project, [node], on_host)
     is_needed = flow.meetings or (flow.must_be_placed and _is_filled(project, node))
     if is_needed and not is_device_aware(node) and not _is_only_exported(project, node):
-        edits = moves(project, node, flow)
-        remedy = "the fix puts it there" if edits else "move it with `.to(x.device)`"
+        edits = move_to_replica(project, node, flow)
+        remedy = "the fix puts it on that GPU" if edits else "move it with `.to(x.device)`"
         yield Diagnosis(
             node,
             f"{problem}, but a replica needs it on its own GPU; {remedy}",
@@ -124,7 +126,7 @@ def _is_only_exported(project: Project, node: ast.AST, depth: int = 4) -> bool:
 
 
 def _is_filled(project: Project, node: ast.expr) -> bool:
-    """Whether the replica's results are copied into a tensor. Others belong to modules that prepare data."""
+    """Whether GPU results are copied into a tensor. If not, it may be meant to prepare data on the CPU."""
     items = map(parent, project.containers.references(node))
     values = (assigned_value(item) for item in items if isinstance(item, ast.Subscript) and not is_load(item))
     return any(value and is_placed(project, value) for value in values)
@@ -134,13 +136,13 @@ RULE = Rule(
     name="cpu-tensor",
     group="replication",
     title="Put the tensors that forward makes on the replica's device",
-    finds="""A tensor that `forward` makes without a device, or takes from a global or class variable,
-        and then combines with its inputs or weights, or fills and returns. Indices, tensors with no
-        dimensions, tensors that are moved later and code that runs only under tracing are left alone.""",
-    why="It is on the CPU, or on one GPU, whichever GPU the replica runs on.",
+    finds="""A tensor that `forward` creates without a device, or takes from a global or class variable, and
+        then combines with its inputs or weights, or fills and returns. Indices, 0-dim tensors, tensors that
+        are moved later and code that runs only under tracing are left alone.""",
+    why="The tensor is always on the CPU, or on the same GPU, but each replica runs on its own GPU.",
     error=DEVICE_MISMATCH.replace("cuda:1", "cpu"),
-    remedy="""The tensor is made on, or moved to, the device of a tensor that it is combined with, or
-        else the module's.""",
+    remedy="""The tensor is created on, or moved to, the device of a tensor that it is combined with. If there
+        is none, the module's device is used.""",
     example=Example(
         """
         import torch

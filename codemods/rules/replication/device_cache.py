@@ -25,9 +25,9 @@ from codemods.analysis.source.syntax import (
 )
 from codemods.editing.edits import Code, Edit, Fix, Imported, fix, replace
 from codemods.rules.base import DEVICE_MISMATCH, Diagnosis, Example, Rule
-from codemods.rules.replication.helpers.caches import Cache, caches, placing_call
+from codemods.rules.replication.helpers.caches import Cache, caches, gpu_call
 
-_PROBLEM = "keeps the tensor of the replica that came first, and hands it to those on other GPUs"
+_PROBLEM = "caches a tensor on the first caller's GPU, and returns it to replicas on other GPUs"
 
 
 def find(project: Project) -> Iterator[Diagnosis]:
@@ -41,11 +41,12 @@ def find(project: Project) -> Iterator[Diagnosis]:
         yield Diagnosis(store, f"`{store.id}` {_PROBLEM}; move it where it is used, with `.to(x.device)`")
     for function in _memoised(project):
         calls = [call for call, _ in project.calls.callers(function) if runs_on_replica(project, call)]
-        if any(placing_call(it) for it in returned(function)) and Flow(project, calls).meetings:
+        if any(gpu_call(it) for it in returned(function)) and Flow(project, calls).meetings:
             yield Diagnosis(function, f"the cache of `{function.name}` {_PROBLEM}; pass it the device")
 
 
 def _lazy_globals(project: Project) -> Iterator[ast.Name]:
+    """The assignments in `forward` such as `if MASK is None: MASK = torch.ones(n).cuda()`, for a global."""
     for module in project.modules:
         for statement in module.nodes(ast.Global):
             body = function_of(statement)
@@ -56,12 +57,12 @@ def _lazy_globals(project: Project) -> Iterator[ast.Name]:
                     [it for it in names if it.id == store.id and is_load(it)],
                 )
                 is_lazy = bool(conditions(store)) and not is_device_aware(store)
-                if value and is_lazy and placing_call(value) and Flow(project, reads).meetings:
+                if value and is_lazy and gpu_call(value) and Flow(project, reads).meetings:
                     yield store
 
 
 def _memoised(project: Project) -> Iterator[Def]:
-    """The functions with a cache that take no device, nor a tensor or layer that has one."""
+    """The functions with an `lru_cache` whose arguments do not decide the device."""
     for decorator in project.references_to("functools.lru_cache", "functools.cache"):
         if isinstance(function := parent(call_of(decorator) or decorator), Def):
             devices = filter(None, map(torch_api.device_argument, within(function, ast.Call)))
@@ -71,11 +72,12 @@ def _memoised(project: Project) -> Iterator[Def]:
 
 
 def _keyed_by_device(project: Project, cache: Cache) -> Fix | None:
+    """The fix that adds the device to every key. None if the dict is also used in other ways."""
     keys = [key for key in map(_key, cache.uses) if key]
     others = (it for it in project.calls.mentions(last_name(cache.slot.value)) if it not in cache.uses)
     if len(keys) < len(cache.uses) or any(last_name(parent(it)) != "clear" for it in others):
         return None
-    # One variable that serves only as the key is changed where it is set.
+    # If one variable is used only as the key, change its assignment instead of each use.
     variables = {it for key in keys for it in (scopes.bindings(key) if isinstance(key, ast.Name) else [None])}
     if len(variables) == 1 and isinstance(variable := variables.pop(), ast.Name):
         value = assigned_value(variable)
@@ -99,10 +101,10 @@ def _key(use: ast.expr) -> ast.expr | None:
 
 
 def _device(maker: ast.Call, places: list[ast.expr]) -> Code | None:
-    """An expression for the device of the new tensor, which can stand in all these places."""
+    """An expression for the cached tensor's device that is valid at all these places."""
     name, given = last_name(maker.func), torch_api.device_argument(maker)
     if name == "cuda" and given is None:
-        # Under a test for CUDA, the keys are also made on machines without it.
+        # If `.cuda()` is conditional, the key is also computed on machines without CUDA.
         return None if is_device_aware(maker) else (Imported("torch"), ".cuda.current_device()")
     tensor = maker.args[0] if name == "type_as" else getattr(maker.func, "value", None)
     source = given or tensor
@@ -126,12 +128,13 @@ RULE = Rule(
     name="device-cache",
     group="replication",
     title="Key caches of tensors by device",
-    finds="""A dict, a global or an `lru_cache` in which `forward` keeps a tensor that
-        it has made on a GPU, such as a mask or a grid, under a key without the device.""",
-    why="All replicas share the cache, so the first to fill it decides the GPU for the others.",
+    finds="""A dict, a global or an `lru_cache` in which `forward` keeps a GPU tensor, such as a mask or a
+        grid, under a key that does not include the device.""",
+    why="""All replicas share the cache. The first one to fill it puts the tensor on its own GPU, and the
+        others then get a tensor on the wrong GPU.""",
     error=DEVICE_MISMATCH,
-    remedy="""The fix adds the device to each key, if the dict is used in one function alone. Give a function
-        with an `lru_cache` the device as an argument.""",
+    remedy="""The fix adds the device to each key, if only one function uses the dict. For a function with an
+        `lru_cache`, pass the device as an argument.""",
     example=Example(
         """
         import torch

@@ -9,8 +9,8 @@ from codemods.analysis.pytorch.lost_state import lost_state, may_be_replicated
 from codemods.analysis.pytorch.replica_tensors import is_placed
 from codemods.analysis.source.syntax import assigned_value, module_of
 from codemods.rules.base import Diagnosis, Example, Rule
+from codemods.rules.replication.helpers.buffer_updates import updated_in_place
 from codemods.rules.replication.helpers.caches import caches, names_a_device
-from codemods.rules.replication.helpers.rebinding import updated_in_place
 
 
 def find(project: Project) -> Iterator[Diagnosis]:
@@ -43,7 +43,7 @@ def find(project: Project) -> Iterator[Diagnosis]:
 
 
 def _shared_write(attribute: Attribute) -> ast.Attribute | None:
-    """Where `forward` puts a tensor of its own GPU into a container that it did not make."""
+    """Finds where `forward` adds a GPU tensor to a list or dict that all replicas share."""
     stores = [node for node in attribute.on_replica if isinstance(node.ctx, ast.Store)]
     if not attribute.stores or any(assigned_value(store) for store in stores):
         return None
@@ -67,9 +67,9 @@ RULE = Rule(
     finds="""An attribute that `forward` sets and that is read afterwards, by other code or by the next
         call; and a list or dict that all replicas fill. In a project that wraps its models, only
         classes that a wrapper can hold are reported.""",
-    why="""A replica is thrown away after each call, with all that was set on it. A counter stays at
-        zero, and a loss that reads stored activations sees nothing, or those of an earlier call.
-        A container is shared instead, and mixes the replicas' tensors.""",
+    why="""A replica is discarded after each call, with every attribute that was set on it. A counter stays at
+        zero, and a loss that reads stored activations gets none, or those of an earlier call. A list or dict
+        is shared instead, and mixes the replicas' tensors.""",
     error="AttributeError: 'NoneType' object has no attribute 'backward'",
     remedy="""A buffer that is computed from its old value is updated with `copy_`, so the first replica's
         value stays, as BatchNorm's does. That is unsafe: no gradient flows through it, and a backward pass

@@ -19,7 +19,7 @@ from codemods.analysis.source.syntax import (
 from codemods.rules.base import Diagnosis, Example, Rule
 from codemods.rules.replication.helpers.hooks import hook_functions, keeps_features
 
-_TELLS_GPUS_APART = re.compile(r"\.device\b|get_device|current_device|get_ident")
+_USES_DEVICE = re.compile(r"\.device\b|get_device|current_device|get_ident")
 _REGISTRATIONS = ("register_forward_hook", "register_forward_pre_hook")
 
 
@@ -29,14 +29,12 @@ def find(project: Project) -> Iterator[Diagnosis]:
         if call is None or all(map(project.classes.is_wrapper, project.infer(layer))):
             continue  # a hook on the wrapper sees the whole batch
         hooks = hook_functions(project, argument(call, 0, "hook"))
-        is_keeping = any(
-            keeps_features(project, it) and not _TELLS_GPUS_APART.search(text(it)) for it in hooks
-        )
-        if is_keeping and _is_wrapped(project, layer) and not _is_brief(project, call):
+        is_keeping = any(keeps_features(project, it) and not _USES_DEVICE.search(text(it)) for it in hooks)
+        if is_keeping and _is_wrapped(project, layer) and not _is_temporary(project, call):
             yield Diagnosis(
                 call,
-                "every replica runs this hook on its own chunk, so what it keeps is one chunk, or all in any "
-                "order; return the features from `forward`, or keep them by `output.device`",
+                "every replica runs this hook on its own chunk, so it stores only one chunk, or all of "
+                "them in any order; return the features from `forward`, or store them by `output.device`",
             )
 
 
@@ -84,8 +82,8 @@ def _sources(project: Project, node: ast.AST) -> list[ast.AST | None]:
     return []
 
 
-def _is_brief(project: Project, call: ast.Call) -> bool:
-    """As for a summary or a count of operations: the hook is removed again before a wrapper runs."""
+def _is_temporary(project: Project, call: ast.Call) -> bool:
+    """Whether the hook is removed again before any wrapper runs, as in a model summary or a FLOP counter."""
     function = function_of(call)
     while function and (outer := function_of(function)):
         function = outer
@@ -98,10 +96,10 @@ RULE = Rule(
     name="hook-state",
     group="replication",
     title="Report hooks that keep one replica's features",
-    finds="""A forward hook on a layer of a wrapped model that keeps what it sees, for other code to
-        read. A hook that keeps it by device is left alone.""",
-    why="""Each replica calls the same hook from a thread of its own. One slot ends up with one chunk, on any
-        GPU, and a list with all chunks in any order.""",
+    finds="""A forward hook on a layer of a wrapped model that stores the layer's input or output for other
+        code to read. A hook that stores it by device is left alone.""",
+    why="""Each replica calls the same hook from its own thread. A variable ends up with one replica's chunk,
+        on any GPU, and a list with all chunks in any order.""",
     error="",
     remedy="""There is no automatic fix, because it changes the module's interface. Return the features from
         `forward`, as torchvision's `create_feature_extractor` does, so that they are gathered.""",

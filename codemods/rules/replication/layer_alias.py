@@ -3,18 +3,18 @@ from collections.abc import Iterator
 from codemods.analysis.inference.project import Project
 from codemods.rules.base import DEVICE_MISMATCH, Diagnosis, Example, Rule
 from codemods.rules.replication.helpers.attribute_faults import with_fault
-from codemods.rules.replication.helpers.declaring import DECLARED, REMEDY, declare
-from codemods.rules.replication.helpers.nodes import can_be_copied, layers_in_nodes
-from codemods.rules.replication.helpers.registration import holds_only_members
+from codemods.rules.replication.helpers.layer_holders import can_be_copied, layers_in_objects
+from codemods.rules.replication.helpers.registration import holds_only_registered
+from codemods.rules.replication.helpers.replicated import DECLARED, REMEDY, declare
 
 
 def find(project: Project) -> Iterator[Diagnosis]:
     for attribute in with_fault(project, "layer alias"):
-        found = declare(attribute, registers_later=not holds_only_members(attribute))
-        found = None if layers_in_nodes(attribute) and not can_be_copied(attribute) else found
+        found = declare(attribute, registers_later=not holds_only_registered(attribute))
+        found = None if layers_in_objects(attribute) and not can_be_copied(attribute) else found
         message = (
-            f"through `self.{attribute.name}` a replica calls the original's layers, which are on the "
-            "first GPU"
+            f"`self.{attribute.name}` refers to the original module's layers, so a replica calls layers on "
+            "the first GPU"
         )
         remedy = DECLARED if found else "call them through the attribute that registers them"
         yield Diagnosis(attribute.place, f"{message}; {remedy}", found)
@@ -24,9 +24,9 @@ RULE = Rule(
     name="layer-alias",
     group="replication",
     title="Call layers through the replica, not through an alias",
-    finds="""A plain list or dict, with any keys, of layers that are also registered: as attributes, in
-        a `ModuleList`, or through `add_module` or `setattr`. They may also lie in plain objects, such as
-        the nodes of a graph. Layers with no parameters or buffers are left alone.""",
+    finds="""A plain list or dict, with any keys, of layers that are also registered: as attributes, in a
+        `ModuleList`, or through `add_module` or `setattr`. Plain objects that hold such layers, like the
+        nodes of a graph, count too. Layers with no parameters or buffers are left alone.""",
     why="""A replica gets its own layers, but shares the container with the original. So `forward`
         calls the layers on the first GPU.""",
     error=DEVICE_MISMATCH,

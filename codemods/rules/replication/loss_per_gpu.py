@@ -34,7 +34,7 @@ _LOSS = re.compile("loss|cost|nll", re.IGNORECASE)
 def find(project: Project) -> Iterator[Diagnosis]:
     boundary = project.fact(Boundary)
     seen: set[ast.AST] = set()
-    for tensor, use in _needing_one_number(project) if boundary.calls else ():
+    for tensor, use in _scalar_uses(project) if boundary.calls else ():
         steps = trace([(tensor, ())], partial(_step, project, use == "backward"))
         for call, path in steps:
             if not isinstance(call, ast.Call) or call not in boundary.calls:
@@ -52,14 +52,17 @@ def find(project: Project) -> Iterator[Diagnosis]:
             method = "sum" if kinds == {"sum"} else "mean"
             yield Diagnosis(
                 place,
-                f"the wrapper returns this once for each GPU, so `{use}()` fails; "
-                f"the fix takes their {method}",
+                f"DataParallel returns one value for each GPU here, so `{use}()` fails; the fix takes their "
+                f"{method}",
                 fix(_reduced(place, method), safe=is_scalar and kinds == {method}),
             )
 
 
-def _needing_one_number(project: Project) -> Iterator[tuple[ast.expr, str]]:
-    """`item()` is common, and is followed only within its file."""
+def _scalar_uses(project: Project) -> Iterator[tuple[ast.expr, str]]:
+    """The tensors on which `backward()` or `item()` is called.
+
+    `item()` is common, so it counts only in files that call a wrapper.
+    """
     beside_a_wrapper = set(map(module_of, project.fact(Boundary).calls))
     for method in project.attributes("backward", "item"):
         is_near = method.attr == "backward" or module_of(method) in beside_a_wrapper
@@ -68,7 +71,7 @@ def _needing_one_number(project: Project) -> Iterator[tuple[ast.expr, str]]:
 
 
 def _step(project: Project, enters_calls: bool, node: ast.AST, path: Path) -> list[Part]:
-    """Back through what keeps the number of elements."""
+    """One step back from a value, through operations that keep its number of elements."""
     match node:
         case ast.Name() if not is_load(node) and _is_handled(node):
             return []
@@ -92,7 +95,10 @@ def _step(project: Project, enters_calls: bool, node: ast.AST, path: Path) -> li
 
 
 def _is_handled(variable: ast.Name) -> bool:
-    """Whether the code reduces the variable, as under `if n_gpu > 1:`, and does not just log its mean."""
+    """Whether the code reduces the variable itself, as under `if n_gpu > 1:`.
+
+    Logging its mean is not enough.
+    """
     for use in scopes.uses(variable):
         statement = statement_of(use)
         parts = [statement.value] if isinstance(statement, ast.Assign | ast.Expr) else [statement]
@@ -105,7 +111,7 @@ def _is_handled(variable: ast.Name) -> bool:
 
 
 def _trail(steps: dict[Part, Part | None], first: Part) -> list[Part]:
-    """From the wrapper's call to the use."""
+    """The steps from the wrapper's call to the use."""
     trail = [first]
     while later := steps[trail[-1]]:
         trail.append(later)
@@ -113,7 +119,7 @@ def _trail(steps: dict[Part, Part | None], first: Part) -> list[Part]:
 
 
 def _can_be_reduced(node: ast.AST) -> bool:
-    """An expression can, and so can a variable that an assignment unpacks into."""
+    """Whether `.mean()` can be applied here: to an expression, or to a variable after tuple unpacking."""
     if isinstance(getattr(node, "ctx", None), ast.Store):
         row = next(outer for outer in ancestors(node) if not isinstance(outer, ast.Tuple | ast.List))
         return isinstance(row, ast.Assign) and isinstance(node, ast.Name)
@@ -128,14 +134,14 @@ def _reduced(place: ast.AST, method: str) -> Edit:
 
 
 def _label(part: Part) -> str:
-    """Its key, or else its name. That of the whole does not count: `losses[0]` may be a row."""
+    """A value's key, or else its name. For `losses[0]` that is `0`, since it may be one sample's loss."""
     node, path = part
     return " ".join(map(str, path)) or last_name(node)
 
 
 def _is_scalar(project: Project, part: Part) -> bool:
     node, path = part
-    values = project.infer(node) - {Plain("array")}  # the other guess for the `mean()` of something unknown
+    values = project.infer(node) - {Plain("array")}  # `mean()` of an unknown value may be either
     return not path and {isinstance(it, Tensor) and it.shape == "scalar" for it in values} == {True}
 
 
@@ -178,7 +184,7 @@ RULE = Rule(
     title="Reduce a loss that comes back once for each GPU",
     finds="""A loss that a wrapped model returns, and that reaches `backward()` or `item()` without a
         `mean()` or `sum()`.""",
-    why="Each replica returns one number, and DataParallel stacks them into a vector.",
+    why="Each replica returns a scalar, and DataParallel gathers them into a vector.",
     error="RuntimeError: grad can be implicitly created only for scalar outputs",
     remedy="""The fix takes the mean of a loss that is a mean, and the sum of one that is a sum. On one device
         both change nothing. Where `forward` does not show which it is, the mean is an unsafe fix.

@@ -32,7 +32,7 @@ def find(project: Project) -> Iterator[Diagnosis]:
             continue
         if _is_returned(project, call):
             harm = "so their outputs cannot be gathered"
-        elif _meets_an_input(project, call):
+        elif _is_combined_with_input(project, call):
             harm = "which may be shorter than the input that it is combined with"
         else:
             continue
@@ -43,29 +43,29 @@ def find(project: Project) -> Iterator[Diagnosis]:
         yield Diagnosis(call, f"each replica pads to its own longest sequence, {harm}; {remedy}", found)
 
 
-def _is_padded_by(project: Project, node: ast.AST, call: ast.Call, path: Path = ()) -> bool:
+def _comes_from(project: Project, node: ast.AST, call: ast.Call, path: Path = ()) -> bool:
     return any(it is call and rest[:1] != (1,) for it, rest in upstream(project, node, 2, path))
 
 
 def _is_returned(project: Project, call: ast.Call) -> bool:
     results = (result for forward in project.fact(Boundary).forwards for result in returned(forward))
     outputs: list[Part] = [(result, path) for result in results for path in ((), (ANY,))]
-    # The steps may have moved to another dimension last of all, as for `cross_entropy`.
+    # Look through a final `transpose` or `permute`, as is usual before `cross_entropy`.
     for node, path in makers(project, outputs):
         match node:
             case ast.Call(func=ast.Attribute(attr="transpose" | "permute", value=tensor)) if not path:
                 outputs.append((tensor, ()))
-    return any(_is_padded_by(project, node, call, path) for node, path in outputs)
+    return any(_comes_from(project, node, call, path) for node, path in outputs)
 
 
-def _meets_an_input(project: Project, call: ast.Call) -> bool:
-    """As in `states * mask`, where the mask has the padded length of the whole batch."""
+def _is_combined_with_input(project: Project, call: ast.Call) -> bool:
+    """Matches `states * mask`, where the mask has the padded length of the whole batch."""
     packing = _packing(project, call)
     given = argument(packing, 1, "lengths") if packing else None
     lengths = {it.id for it in within(given, ast.Name)} if given else set()
     for body in project.fact(Boundary).bodies:
         for group in elementwise_operands(body):
-            others = [node for node in group if not _is_padded_by(project, node, call)]
+            others = [node for node in group if not _comes_from(project, node, call)]
             inputs = (it for node in others for it in inputs_behind(project, node, 2))
             if len(others) < len(group) and any(
                 it.arg not in lengths and not scopes.default_of(it) for it in inputs
@@ -96,16 +96,17 @@ def _with_total_length(project: Project, call: ast.Call) -> Fix | None:
     if not is_constant(batch_first, True) and not (batch_first is None or is_constant(batch_first, False)):
         return None
     size = f".size({int(is_constant(batch_first, True))})"
-    # The variable may hold the packed sequence by now. Then an earlier one with the same steps serves.
+    # The input's variable may have been reassigned. Any earlier tensor of the same length will do.
     earlier = (it for it, path in upstream(project, padded, 2) if not path and isinstance(it, ast.Name))
     for name in earlier:
         is_same = function_of(name) is function_of(call) and isinstance(name.ctx, ast.Load)
         if is_same and scopes.means_the_same_at(name, call):
             return fix(AddArgument(call, (f"total_length={name.id}{size}",)), safe=False)
-    return _with_length_noted(packing, padded, size, call)
+    return _with_length_variable(packing, padded, size, call)
 
 
-def _with_length_noted(packing: ast.Call, padded: ast.expr, size: str, call: ast.Call) -> Fix | None:
+def _with_length_variable(packing: ast.Call, padded: ast.expr, size: str, call: ast.Call) -> Fix | None:
+    """Saves the length in a new variable before packing, and passes that."""
     statement = statement_of(packing)
     is_free = not scopes.bindings_by_scope(module_of(call), "total_length")
     if not is_free or within(padded, ast.Call) or not inside(call, parent(statement)):
@@ -118,8 +119,8 @@ RULE = Rule(
     name="packed-length",
     group="replication",
     title="Pad every replica's sequences to the same length",
-    finds="""`pad_packed_sequence` without `total_length` in a model that the project wraps, if the padded
-        steps are returned or combined with an input.""",
+    finds="""`pad_packed_sequence` without `total_length` in a model that the project wraps, if its result is
+        returned or combined with an input.""",
     why="""Each replica pads to the longest sequence of its own chunk. The outputs then differ in length,
         and no longer fit the masks of the whole batch.""",
     error="RuntimeError: Input tensor at index 1 has invalid shape [2, 3, 4], but expected [2, 7, 4]",

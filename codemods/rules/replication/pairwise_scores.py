@@ -18,7 +18,7 @@ from codemods.analysis.source.syntax import (
     text,
 )
 from codemods.rules.base import Diagnosis, Example, Rule
-from codemods.rules.replication.helpers.products import Product, matrix_products
+from codemods.rules.replication.helpers.matrix_products import Product, matrix_products
 
 _OUTER_EINSUM = re.compile(r"(\w)\w*,(?!\1)(\w)\w*->(?=\w*\1)(?=\w*\2)\w+")
 
@@ -32,8 +32,8 @@ def find(project: Project) -> Iterator[Diagnosis]:
             if all(has_batch_rows(project, side) for side in (first, second)):
                 yield Diagnosis(
                     operation,
-                    "this pairs every sample with every other, but a replica has only its own chunk; "
-                    "return the features, and compare them after the call",
+                    "this compares all pairs of samples, but a replica has only its own chunk of the "
+                    "batch; return the features, and compare them after the call",
                 )
 
 
@@ -56,7 +56,7 @@ def _products_and_distances(project: Project, module: Module) -> Iterator[Produc
 
 
 def _transposed(project: Project, node: ast.AST) -> ast.expr | None:
-    """The matrix whose rows have become columns."""
+    """`x` for `x.t()`, `x.T`, `x.transpose(0, 1)` and similar."""
     match node:
         case ast.Call(func=ast.Attribute(attr="contiguous" | "detach", value=inner)):
             return _transposed(project, inner)
@@ -78,6 +78,7 @@ def _transposed(project: Project, node: ast.AST) -> ast.expr | None:
 
 @per_file
 def _other_pairs(module: Module) -> list[Product]:
+    """The `einsum` calls and broadcasts, such as `a[:, None] - b[None]`, that pair all rows."""
     found: list[Product] = []
     for call in module.calls("einsum"):
         match call.args:
@@ -85,21 +86,21 @@ def _other_pairs(module: Module) -> list[Product]:
                 (string(formula) or "").replace(" ", "")
             ):
                 found.append((call, first, second))
-    rows: list[ast.expr] = [call for call in module.calls("unsqueeze") if _widened(call, 0)]
+    rows: list[ast.expr] = [call for call in module.calls("unsqueeze") if _unsqueezed(call, 0)]
     rows += (
-        [it for it in module.unordered(ast.Subscript) if _widened(it, 0)] if "[None" in module.text else []
+        [it for it in module.unordered(ast.Subscript) if _unsqueezed(it, 0)] if "[None" in module.text else []
     )
     for row in rows:
         operation = call_taking(row) or parent(row)
         operands = operation.args if isinstance(operation, ast.Call) else ast.iter_child_nodes(operation)
-        columns = [column for operand in operands if (column := _widened(operand, 1))]
-        if columns and isinstance(operation, ast.Call | ast.BinOp) and (matrix := _widened(row, 0)):
+        columns = [column for operand in operands if (column := _unsqueezed(operand, 1))]
+        if columns and isinstance(operation, ast.Call | ast.BinOp) and (matrix := _unsqueezed(row, 0)):
             found.append((operation, columns[0], matrix))
     return found
 
 
-def _widened(node: ast.AST, dimension: int) -> ast.expr | None:
-    """The tensor that gets a new dimension at this place, as `a[:, None] - b[None]` does to make pairs."""
+def _unsqueezed(node: ast.AST, dimension: int) -> ast.expr | None:
+    """`x` for `x.unsqueeze(dimension)`, or for `x[...]` with `None` at that position."""
     match node:
         case ast.Call(func=ast.Attribute(attr="unsqueeze", value=tensor), args=[place]):
             return tensor if is_constant(place, dimension) else None

@@ -10,8 +10,8 @@ from codemods.analysis.source.syntax import assigned_value, conditions, targets_
 from codemods.editing.edits import Fix, fix, replace
 from codemods.rules.base import DEVICE_MISMATCH, Diagnosis, Example, Rule
 from codemods.rules.replication.helpers.attribute_faults import with_fault
-from codemods.rules.replication.helpers.declaring import DECLARED, REMEDY, declare
-from codemods.rules.replication.helpers.registration import holds_only_members
+from codemods.rules.replication.helpers.registration import holds_only_registered
+from codemods.rules.replication.helpers.replicated import DECLARED, REMEDY, declare
 
 _MAX_REBUILT_ITEMS = 4
 _MAX_REBUILT_USES = 3
@@ -24,17 +24,22 @@ def find(project: Project) -> Iterator[Diagnosis]:
         reads = [read for read in attribute.reads if not _contradict(facts, _flags(attribute, read))]
         if not reads:
             continue
-        message = f"`self.{attribute.name}` points at the original's tensors, which a replica cannot use"
+        message = (
+            f"`self.{attribute.name}` refers to the original module's tensors, which are on the first GPU"
+        )
         if len(stores) == 1 and (found := _rebuilt(attribute, stores[0], reads)):
             yield Diagnosis(stores[0], f"{message}; the fix builds it where it is used", found)
-        elif found := declare(attribute, registers_later=not holds_only_members(attribute)):
+        elif found := declare(attribute, registers_later=not holds_only_registered(attribute)):
             yield Diagnosis(stores[0], f"{message}; {DECLARED}", found)
         else:
             yield Diagnosis(attribute.place, f"{message}; build it in `forward`")
 
 
 def _flags(attribute: Attribute, node: ast.AST) -> dict[str, bool]:
-    """What the branches around a node say of the flags that are set once, such as `self.separable`."""
+    """The value that each flag, such as `self.separable`, must have for a node to run.
+
+    Only flags that are assigned once count.
+    """
     classes = attribute.project.classes
     found: dict[str, bool] = {}
     for test, holds in conditions(node):
@@ -52,7 +57,7 @@ def _contradict(first: dict[str, bool], second: dict[str, bool]) -> bool:
 
 
 def _rebuilt(attribute: Attribute, store: ast.Attribute, reads: list[ast.Attribute]) -> Fix | None:
-    """A short tuple of `self.a, self.b` is clearer where it is used."""
+    """The fix that writes a short `(self.a, self.b)` out at each read."""
     classes, value = attribute.project.classes, assigned_value(store)
     if (
         not isinstance(value, ast.Tuple | ast.List)

@@ -13,7 +13,7 @@ from codemods.analysis.pytorch.wrappers import outer_classes
 from codemods.analysis.source.syntax import first_statement, is_load, last_name, string, within
 from codemods.editing.edits import Fix, Insert, Support, fix, quoted
 from codemods.rules.base import DEVICE_MISMATCH, Diagnosis, Example, Rule
-from codemods.rules.replication.helpers.captures import captured_by, lenders
+from codemods.rules.replication.helpers.captures import captured_by, owners_of_shared_layers
 
 
 def find(project: Project) -> Iterator[Diagnosis]:
@@ -22,8 +22,8 @@ def find(project: Project) -> Iterator[Diagnosis]:
             if owner in project.fact(outer_classes) or _is_linked(project, owner, name):
                 continue
             message = (
-                f"`{name}` leads back to the original {owner.name}, so a replica computes with the "
-                "first GPU's weights"
+                f"`{name}` refers to the original {owner.name}, so a replica computes with the first GPU's "
+                "weights"
             )
             if found := _linked(project, owner, child, name):
                 yield Diagnosis(
@@ -34,8 +34,9 @@ def find(project: Project) -> Iterator[Diagnosis]:
 
 
 def _references(project: Project) -> Iterator[tuple[ast.ClassDef, str, ast.AST, set[ast.ClassDef]]]:
+    """Each attribute that refers to a parent module, as its class, name, place and parents."""
     for attribute in project.fact(inherited):
-        if owners := captured_by(attribute) | lenders(attribute):
+        if owners := captured_by(attribute) | owners_of_shared_layers(attribute):
             parts = project.fact(Registry).below(one(Instance(attribute.cls)))
             yield (
                 attribute.cls,
@@ -52,7 +53,7 @@ def _references(project: Project) -> Iterator[tuple[ast.ClassDef, str, ast.AST, 
 
 
 def _hidden_stores(cls: ast.ClassDef) -> Iterator[tuple[str, ast.AST, ast.expr]]:
-    """The assignments that go around nn.Module, so that the parent does not become a child."""
+    """The assignments that bypass `nn.Module.__setattr__`, which would register the parent."""
     for call in within(cls, ast.Call):
         if last_name(call.func) == "__setattr__" and len(call.args) == 3 and (name := string(call.args[1])):
             yield name, call, call.args[2]

@@ -48,7 +48,7 @@ def find(project: Project) -> Iterator[Diagnosis]:
     for patch in _patches(project):
         if is_self(patch.owner) or not _may_be_replicated(project, patch):
             continue
-        held = _held(project, patch.value, patch.owner)
+        held = _captured(project, patch.value, patch.owner)
         if own := [node for node in held if _is_part_of(node, patch.owner)]:
             found = _bound_to_replicas(project, patch, own, [node for node in held if node not in own])
             remedy = "the fix binds it to each replica" if found else "override it in a subclass instead"
@@ -61,7 +61,7 @@ def find(project: Project) -> Iterator[Diagnosis]:
 
 
 def _patches(project: Project) -> Iterator[_Patch]:
-    """Whatever is set as `forward`, and bound methods that are set under a name that replicas read."""
+    """Each assignment to `obj.forward`, or of a bound method to another name that replicas read."""
     bound = [call for method in project.attributes("__get__") if (call := call_of(method))]
     bound += project.calls_to("types.MethodType")
     stores = [*project.attributes("forward"), *(it for call in bound for it in targets_of(call))]
@@ -83,7 +83,7 @@ def _patches(project: Project) -> Iterator[_Patch]:
 def _bound_to_replicas(
     project: Project, patch: _Patch, own: list[ast.expr], others: list[ast.expr]
 ) -> Fix | None:
-    """Only what the patch carries with it can be exchanged, and only for the layer's own parts."""
+    """The `set_method` fix, if the patch refers only to the layer's own parts and not through a global."""
     is_carried = all(function_of(node) is function_of(patch.place) or _is_local(node) for node in own)
     has_other_layers = any(map(project.fact(Registry).has_weights, project.inference.union(others)))
     if not is_carried or has_other_layers or len(getattr(patch.place, "targets", ())) > 1:
@@ -99,7 +99,7 @@ def _may_be_replicated(project: Project, patch: _Patch) -> bool:
         return False
     attributes = (it for it in project.fact(inherited) if patch.place in map(parent, it.stores))
     if any(map(captured_by, attributes)):
-        return False  # captured-self has it
+        return False  # captured-self reports this one
     owners = project.infer(patch.owner)
     is_class = any(
         isinstance(it, Class) or (isinstance(it, External) and "()" not in it.name) for it in owners
@@ -109,7 +109,7 @@ def _may_be_replicated(project: Project, patch: _Patch) -> bool:
     if is_class or last_name(patch.owner) == "__class__" or any(map(project.classes.is_wrapper, owners)):
         return False
     if not all(map(project.classes.is_layer, owners)):
-        # It may be no module at all, if all that shows is a method of another name.
+        # The owner may not be a module. Assume that it is only if the method is called `forward`.
         return patch.name == "forward" and not all(isinstance(it, Instance) for it in owners)
     return any(
         project.fact(Registry).has_weights(it)
@@ -118,8 +118,8 @@ def _may_be_replicated(project: Project, patch: _Patch) -> bool:
     )
 
 
-def _held(project: Project, patch: ast.expr, owner: ast.expr) -> list[ast.expr]:
-    """The expressions whose values a patch holds on to: what it is bound to, and what it closes over."""
+def _captured(project: Project, patch: ast.expr, owner: ast.expr) -> list[ast.expr]:
+    """The expressions that a patch keeps a reference to: what it is bound to, and what it closes over."""
     queue, found = [patch], list[ast.expr]()
     for node in queue:
         fresh: list[ast.expr] = []
@@ -169,7 +169,7 @@ def _is_part_of(node: ast.expr, owner: ast.expr, depth: int = 3) -> bool:
 
 
 def _is_local(node: ast.expr) -> bool:
-    """A function finds a global by its name at each call, so that cannot be exchanged."""
+    """Whether a function captures this value. A global is looked up at each call, and cannot be rebound."""
     root = root_of(node)
     if function_of(node) is None or not isinstance(root, ast.Name) or isinstance(parent(node), ast.arguments):
         return True
@@ -177,7 +177,7 @@ def _is_local(node: ast.expr) -> bool:
 
 
 def _compares_types(project: Project) -> bool:
-    """Whether code may tell a layer's class from a subclass of it."""
+    """Whether the project tests `type(layer) == SomeClass`, which fails for a subclass."""
     tests = (parent(call) for call in project.calls_to("type"))
     kinds = (it for test in tests if isinstance(test, ast.Compare) for it in test.comparators)
     return any(
@@ -191,14 +191,16 @@ RULE = Rule(
     name="patched-forward",
     group="replication",
     title="Bind a patched forward to the replica",
-    finds="""Code outside a class that sets `forward` on one of its objects, to a bound method, a `partial` or
-        a closure that holds that object. Also any other method that is bound so, if a replica calls it.""",
+    finds="""Code that sets `forward` on a module from outside its class, to a bound method, a `partial` or a
+        closure that refers to that module. Other bound methods that are set this way count too, if a replica
+        calls them.""",
     why="""A replica inherits the patch, which still refers to the original, whose weights are on the first
         GPU.""",
     error=DEVICE_MISMATCH,
-    remedy="""`set_method` makes the same assignment, and gives each replica a copy that refers to itself.
-        The layer gets a subclass of the same name for that, so the fix is unsafe in a project that compares
-        the types of layers exactly. A patch that uses a global, or another layer's weights, is reported.""",
+    remedy="""`set_method` makes the same assignment, and gives each replica a copy that refers to the
+        replica. To do that it gives the layer a subclass of the same name, so the fix is unsafe in a project
+        that tests `type(layer) == ...`. A patch that uses a global, or another layer's weights, is only
+        reported.""",
     example=Example(
         """
         from torch import nn

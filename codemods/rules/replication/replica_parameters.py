@@ -37,9 +37,7 @@ def find(project: Project) -> Iterator[Diagnosis]:
             continue
         message = f"`{method.attr}()` finds no parameters on a replica"
         if _changes_them(project, call) or (method.attr == "state_dict" and call.args):
-            yield Diagnosis(
-                call, f"{message}, so what is done to them here has no effect; do it outside `forward`"
-            )
+            yield Diagnosis(call, f"{message}, so changing them here has no effect; do it outside `forward`")
             continue
         owner = self_name(method_around(call)) or "" if is_inherited else method.value
         edits = replace(method, Support(method.attr)), AddArgument(call, (owner,), position=0)
@@ -73,7 +71,7 @@ def _is_replica(project: Project, owner: ast.expr, method: str) -> bool:
 
 
 def _changes_them(project: Project, call: ast.Call) -> bool:
-    """A replica's copies are no leaves: they cannot be frozen or optimised, and updates to them are lost."""
+    """Whether the parameters are frozen, optimised or updated. That cannot work on a replica's copies."""
     node: ast.expr = call
     while (outer := call_taking(node)) is not None:
         if any(
@@ -99,9 +97,8 @@ RULE = Rule(
     title="List the replica's own parameters in forward",
     finds="""`parameters()`, `named_parameters()` and `state_dict()` in code that `forward` reaches,
         such as MAML's parameter dict or `next(self.parameters()).device`.""",
-    why="""A replica holds its copies of the weights as plain attributes, so these methods find
-        nothing. MAML then has nothing to adapt, and a penalty over the parameters is zero in
-        silence.""",
+    why="""A replica holds its copies of the weights as plain attributes, so these methods find nothing. MAML
+        then has nothing to adapt, and a penalty over the parameters is silently zero.""",
     error="StopIteration: Caught StopIteration in replica 0 on device 0.",
     remedy="""The functions of the same names in the support file list a replica's copies, through which
         gradients reach the original. Code that freezes, updates or optimises the parameters in

@@ -26,11 +26,12 @@ def find(project: Project) -> Iterator[Diagnosis]:
     for parameter, sites in passed.items():
         if weights := [node for _, node in sites if _holds_parameters(project, node)]:
             found = _copied(project, parameter, sites)
-            remedy = "the fix hands each replica a whole copy" if found else "build it in `forward`"
+            remedy = "the fix passes each replica a whole copy" if found else "build it in `forward`"
             for node in weights:
                 yield Diagnosis(
                     node,
-                    f"DataParallel cuts the weights in `{text(node)}` into pieces, like a batch; {remedy}",
+                    f"DataParallel splits the weights in `{text(node)}` along dimension 0, like a batch; "
+                    f"{remedy}",
                     found,
                 )
 
@@ -41,7 +42,7 @@ def _holds_parameters(project: Project, node: ast.expr) -> bool:
 
 
 def _copied(project: Project, parameter: ast.arg, sites: list[tuple[ast.Call, ast.expr]]) -> Fix | None:
-    """The calls that pass adapted weights need it as much as the one that passes the parameters."""
+    """The fix for every call that passes this argument, since others may pass weights derived from these."""
     forward = function_of(parameter)
     first = first_statement(forward) if isinstance(forward, Def) else None
     wrappers = project.inference.union(call.func for call, _ in sites)
@@ -69,8 +70,8 @@ RULE = Rule(
     why="""DataParallel splits every tensor that it is passed along the first dimension. Each replica
         then gets some rows of each weight.""",
     error="RuntimeError: mat1 and mat2 shapes cannot be multiplied",
-    remedy="""`for_each_replica` stacks a view of each weight for every replica, and `received` takes it
-        back in `forward`. Gradients reach the caller's tensors. On one device both do nothing.""",
+    remedy="""`for_each_replica` stacks one view of each weight for every replica, and `received` removes the
+        extra dimension in `forward`. Gradients reach the caller's tensors. On one device both do nothing.""",
     example=Example(
         """
         import torch

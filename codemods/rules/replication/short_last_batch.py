@@ -22,20 +22,20 @@ def find(project: Project) -> Iterator[Diagnosis]:
         if found or not _is_converted(project, call):
             yield Diagnosis(
                 call.keywords[0],
-                "if a batch has fewer chunks than there are GPUs, as the last may, the spare replicas "
-                f"get only the keywords and fail; "
-                f"{'the fix passes' if found else 'pass'} the tensors by keyword too",
+                "if a batch splits into fewer chunks than there are GPUs, as the last one may, the spare "
+                f"replicas get only the keyword arguments and fail; {'the fix passes' if found else 'pass'} "
+                "the tensors by keyword too",
                 found,
             )
 
 
 def _is_converted(project: Project, call: ast.Call) -> bool:
-    """Under torchrun a rank without a chunk does no harm."""
+    """Whether the script is converted already. Under torchrun, a rank without a chunk does not fail."""
     return any(getattr(it, "name", "").startswith("ddp_support.") for it in project.infer(call.func))
 
 
 def _is_no_tensor(project: Project, node: ast.expr) -> bool:
-    """One tensor among the keywords limits them to its own number of chunks."""
+    """Whether it is certainly not a tensor. With a tensor among the keywords, there are no spare replicas."""
     return all(
         isinstance(it, Plain) or (isinstance(it, External) and it.name.startswith("argparse."))
         for it in project.infer(node)
@@ -49,7 +49,10 @@ def _drops_last(project: Project, call: ast.Call) -> bool:
 
 
 def _by_keyword(project: Project, call: ast.Call, split: Split) -> Fix | None:
-    """A pre-hook, a decorator or `__call__` may count on the positions."""
+    """The fix that names the positional arguments.
+
+    None if a pre-hook, decorator or `__call__` may need them.
+    """
     bodies = [*split.forwards, *(target.node for target in project.calls.targets(call))]
     names = {tuple(it.arg for it in body.args.args[1 : 1 + len(call.args)]) for body in bodies}
     is_plain = all(
@@ -78,13 +81,13 @@ RULE = Rule(
     title="Pass tensors by keyword beside a wrapper's options",
     finds="""A call of a wrapper that passes its tensors by position, and only other values by keyword. A loop
         over a loader with `drop_last=True` is left alone.""",
-    why="""A batch of one sample, or of five on four GPUs, has fewer chunks than there are GPUs. DataParallel
-        still copies the keywords to every GPU, and calls the spare replicas with nothing else. So
-        training fails at the end of an epoch.""",
+    why="""A batch of one sample, or of five on four GPUs, splits into fewer chunks than there are GPUs.
+        DataParallel still copies the keyword arguments to every GPU, and calls the spare replicas with
+        nothing else. So training fails at the end of an epoch.""",
     error="TypeError: forward() missing 1 required positional argument: 'x'",
-    remedy="""The fix passes the tensors by keyword too, so that the keywords have as many chunks as they do.
-        Under torchrun the fault does not arise, so a converted script is reported only where there is
-        a fix.""",
+    remedy="""The fix passes the tensors by keyword too, so DataParallel uses only as many replicas as there
+        are chunks. The fault does not arise under torchrun, so in a converted script it is reported only if
+        there is a fix.""",
     example=Example(
         """
         import torch

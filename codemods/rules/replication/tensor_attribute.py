@@ -22,8 +22,8 @@ from codemods.analysis.source.syntax import (
 from codemods.editing.edits import Edit, Fix, fix, quoted, replace
 from codemods.rules.base import DEVICE_MISMATCH, Diagnosis, Example, Rule
 from codemods.rules.replication.helpers.attribute_faults import with_fault
-from codemods.rules.replication.helpers.buffering import buffered_or_moved, risk_in_class
-from codemods.rules.replication.helpers.declaring import declare, is_scripted, is_set_before_init
+from codemods.rules.replication.helpers.buffers import buffer_or_move, risk_in_class
+from codemods.rules.replication.helpers.replicated import declare, is_scripted, is_set_before_init
 
 
 def find(project: Project) -> Iterator[Diagnosis]:
@@ -33,7 +33,7 @@ def find(project: Project) -> Iterator[Diagnosis]:
             "replicated"
         )
         as_buffer = _registered(attribute) or declare(attribute)
-        yield buffered_or_moved(attribute, message, "the fix makes it a non-persistent buffer", as_buffer)
+        yield buffer_or_move(attribute, message, "the fix makes it a non-persistent buffer", as_buffer)
     yield from _set_by_name(project)
 
 
@@ -58,7 +58,10 @@ def _registered(attribute: Attribute) -> Fix | None:
 
 
 def _holds_only_tensors(attribute: Attribute) -> bool:
-    """A buffer takes nothing else, and a caller outside the project may pass a list or a number."""
+    """Whether the attribute is always a tensor or None, as a buffer must be.
+
+    An argument may be anything, since callers outside the project can pass a list or a number.
+    """
     project = attribute.project
     stores = [node for node in attribute.accesses if isinstance(node.ctx, ast.Store)]
     others = (n for n in project.attributes(attribute.name) if not is_load(n) and not is_self(n.value))
@@ -74,7 +77,7 @@ def _holds_only_tensors(attribute: Attribute) -> bool:
 
 
 def _first_stores(attribute: Attribute) -> list[ast.Attribute]:
-    """The assignments that can be the first. Later ones go to the buffer by themselves."""
+    """The assignments that may run first. Later ones need no change, since they assign to the buffer."""
     stores = attribute.stores
     in_constructor = [store for store in stores if is_constructor(method_around(store))]
     builders = {method_around(store) for store in in_constructor}
@@ -88,7 +91,7 @@ def _first_stores(attribute: Attribute) -> list[ast.Attribute]:
 
 
 def _set_by_name(project: Project) -> Iterator[Diagnosis]:
-    """`setattr(self, name, tensor)`, where `forward` reads with `getattr`."""
+    """Finds `setattr(self, name, tensor)` in a class whose `forward` reads it with `getattr`."""
     for call in project.calls_to("setattr"):
         method = method_around(call)
         if len(call.args) != 3 or not is_self(call.args[0]) or not method or runs_on_replica(project, call):
@@ -119,12 +122,16 @@ def _set_by_name(project: Project) -> Iterator[Diagnosis]:
                 "this plain tensor stays on one device when the module is replicated; the fix makes "
                 "it a non-persistent buffer"
             )
-            risk = "takes no dot in its name" if _may_have_dot(call.args[1]) else risk_in_class(project, cls)
+            risk = (
+                "cannot have a dot in its name"
+                if _may_have_dot(call.args[1])
+                else risk_in_class(project, cls)
+            )
             yield Diagnosis(call, message + f", which {risk}" * bool(risk), fix(edit, safe=not risk))
 
 
 def _may_have_dot(name: ast.expr) -> bool:
-    """Whether a name is built from a float, a dotted string or the path of a member."""
+    """Whether a name is built from a float, a dotted string or a name from `named_parameters` or similar."""
     queue: list[ast.AST] = [name]
     for node in (node for source in queue for node in ast.walk(source)):
         if isinstance(node, ast.Constant) and "." in str(node.value):
@@ -157,9 +164,8 @@ RULE = Rule(
     name="tensor-attribute",
     group="replication",
     title="Register plain tensor attributes as buffers",
-    finds="""A tensor in a plain attribute of a module that `forward` combines with its inputs or
-        weights. One that `forward` moves first, and a CPU tensor with no dimensions, work
-        anywhere and are left alone.""",
+    finds="""A tensor in a plain attribute of a module, which `forward` combines with its inputs or weights. A
+        tensor that `forward` moves first, and a 0-dim CPU tensor, work on any GPU and are left alone.""",
     why="""A replica gets its own parameters and buffers, but shares every other attribute with the
         original. So this tensor stays on the first GPU, or on the CPU.""",
     error=DEVICE_MISMATCH,

@@ -3,17 +3,17 @@ from collections.abc import Iterator
 from codemods.analysis.inference.project import Project
 from codemods.rules.base import DEVICE_MISMATCH, Diagnosis, Example, Rule
 from codemods.rules.replication.helpers.attribute_faults import with_fault
-from codemods.rules.replication.helpers.buffering import buffered_or_moved
-from codemods.rules.replication.helpers.declaring import declare
-from codemods.rules.replication.helpers.listed_buffers import as_listed_buffers
+from codemods.rules.replication.helpers.buffers import buffer_or_move
+from codemods.rules.replication.helpers.container_buffers import as_buffers_and_property
+from codemods.rules.replication.helpers.replicated import declare
 
 
 def find(project: Project) -> Iterator[Diagnosis]:
     for attribute in with_fault(project, "tensors"):
-        message = f"what `self.{attribute.name}` holds stays on one device when the module is replicated"
-        remedy = "the fix makes its tensors non-persistent buffers"
-        yield buffered_or_moved(
-            attribute, message, remedy, as_listed_buffers(attribute) or declare(attribute)
+        message = f"the tensors in `self.{attribute.name}` stay on one device when the module is replicated"
+        remedy = "the fix makes them non-persistent buffers"
+        yield buffer_or_move(
+            attribute, message, remedy, as_buffers_and_property(attribute) or declare(attribute)
         )
 
 
@@ -29,11 +29,11 @@ RULE = Rule(
     remedy="""Each tensor becomes a non-persistent buffer, so checkpoints keep their keys. A flat list, tuple
         or dict that only `__init__` builds gets `register_buffer` calls and a property.
 
-        Any other is declared `Replicated`, as all are in a project that pickles whole models. It stays a
-        real list or dict, so reassignment, changes in place and a hand-written `cuda()` work as before.
-        A method that adds to it in place ends with `ddp.refresh`; call that too if you add
-        tensors from elsewhere. Where buffers could change results, the tensors are moved where they are
-        used, as in [tensor-attribute](tensor-attribute.md).""",
+        Any other container is declared `Replicated`, and so is every container in a project that pickles
+        whole models. It stays a real list or dict, so reassignment, changes in place and a hand-written
+        `cuda()` work as before. A method that adds to it in place ends with `ddp.refresh`; call that too if
+        you add tensors from elsewhere. Where buffers could change results, the tensors are moved where they
+        are used, as in [tensor-attribute](tensor-attribute.md).""",
     example=Example(
         """
         import torch

@@ -12,18 +12,18 @@ from codemods.rules.replication.helpers.attribute_faults import with_fault
 def find(project: Project) -> Iterator[Diagnosis]:
     for attribute in with_fault(project, "trainable"):
         message = (
-            f"`self.{attribute.name}` holds a tensor with gradients that is no parameter, so it stays "
-            "on one device"
+            f"`self.{attribute.name}` holds a tensor that requires gradients but is not a parameter, so it "
+            "stays on one device"
         )
         if found := _kept_as_parameter(attribute):
-            remedy = "the fix moves the data instead of the Parameter, which is then trained and saved"
+            remedy = "the fix moves the data before it becomes a Parameter, so it is trained and saved"
         else:
             remedy = "make it an `nn.Parameter`, or move it where `forward` uses it, with `.to(x.device)`"
         yield Diagnosis(attribute.place, f"{message}; {remedy}", found)
 
 
 def _kept_as_parameter(attribute: Attribute) -> Fix | None:
-    """`nn.Parameter(x).cuda()` is a plain tensor again."""
+    """Rewrites `nn.Parameter(x).cuda()`, which returns a plain tensor, to `nn.Parameter(x.cuda())`."""
     match moved := assigned_value(attribute.place):
         case ast.Call(
             func=ast.Attribute(attr="cuda" | "to", value=ast.Call(args=[data, *_]) as maker) as method
@@ -41,8 +41,7 @@ RULE = Rule(
     finds="""A tensor that requires gradients, in a plain attribute or container that `forward` uses:
         architecture weights with an optimizer of their own, or `nn.Parameter(x).cuda()`, which is
         a plain tensor again.""",
-    why="""It is no parameter, so a replica shares it with the original, and it stays on the first
-        GPU.""",
+    why="It is not a parameter, so a replica shares it with the original, and it stays on the first GPU.",
     error=DEVICE_MISMATCH,
     remedy="""Such tensors are often kept out of `parameters()` on purpose, and a buffer would cut them
         off from their optimizer, so they are reported. `self.alpha.to(x.device)` in `forward`

@@ -20,18 +20,18 @@ from codemods.analysis.source.syntax import (
 )
 from codemods.editing.edits import Code, Edit, Fix, replace
 from codemods.rules.base import Diagnosis, Example, Rule
-from codemods.rules.replication.helpers.unfit_modules import Unfit, unfitness
+from codemods.rules.replication.helpers.unfit_modules import Unfit, why_unfit
 
 
 def find(project: Project) -> Iterator[Diagnosis]:
     for wrap, model in project.fact(wraps).items():
         values = project.infer(model)
         for value in values:
-            if not isinstance(value, Instance | Made) or not (unfit := unfitness(project, value)):
+            if not isinstance(value, Instance | Made) or not (unfit := why_unfit(project, value)):
                 continue
             message = (
-                f"{unfit.name} sets `{unfit.state}` in `forward` and reads it later, which a replica "
-                "cannot do"
+                f"{unfit.name} sets `{unfit.state}` in `forward` and reads it later, but a replica's "
+                "attributes are lost after the call"
             )
             if (
                 value.call
@@ -47,6 +47,7 @@ def find(project: Project) -> Iterator[Diagnosis]:
 
 
 def _moved(project: Project, wrap: ast.Call, model: ast.expr, builder: ast.Call, unfit: Unfit) -> Fix | None:
+    """The fix that moves the wrap from the whole model to one argument of its constructor."""
     assert unfit.part
     part = argument(builder, *unfit.part)
     extra = [node for node in (*wrap.args, *wrap.keywords) if node is not model and node is not parent(model)]
@@ -74,14 +75,14 @@ def _moved(project: Project, wrap: ast.Call, model: ast.expr, builder: ast.Call,
         member = parent(use)
         if last_name(member) == "module" and isinstance(member, ast.Attribute):
             if sum(map(project.classes.is_wrapper, values)) > 1:
-                return None  # other wrappers come this way too
+                return None  # this `.module` is also used for other wrappers
             edits.append(replace(member, use))
-        is_safe &= not _names_keys(member)
+        is_safe &= not _changes_checkpoint_keys(member)
     return Fix(tuple(edits), is_safe)
 
 
 def _removed(wrap: ast.Call, model: ast.expr) -> Edit:
-    """`model = DataParallel(model)` goes altogether, with an `if` that holds nothing else."""
+    """Removes the old wrap. For `model = DataParallel(model)` that is the statement, or its whole `if`."""
     if not any(same(target, model) for target in targets_of(wrap)) or isinstance(parent(wrap), ast.IfExp):
         return replace(wrap, model)
     statement = statement_of(wrap)
@@ -90,8 +91,8 @@ def _removed(wrap: ast.Call, model: ast.expr) -> Edit:
     return replace(outer if is_alone and isinstance(outer, ast.If) else statement)
 
 
-def _names_keys(member: ast.AST) -> bool:
-    """Whether checkpoints are made of the wrapper or of a part, whose prefixes change with the move."""
+def _changes_checkpoint_keys(member: ast.AST) -> bool:
+    """Whether it is a `state_dict` or `load_state_dict` whose keys change when the wrap moves."""
     names = []
     while isinstance(member, ast.Attribute):
         names.append(member.attr)

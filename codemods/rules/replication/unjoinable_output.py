@@ -8,7 +8,7 @@ from codemods.analysis.inference.values import NUMBER, Plain
 from codemods.analysis.pytorch.scattering import Boundary
 from codemods.analysis.source.syntax import conditions, last_name, returned, text
 from codemods.rules.base import Diagnosis, Example, Rule
-from codemods.rules.replication.helpers.records import AS_NAMED_TUPLE, as_named_tuples, object_kind
+from codemods.rules.replication.helpers.named_tuples import AS_NAMED_TUPLE, as_named_tuples, opaque_type
 
 _PLAIN = {"number": "a number", "array": "a NumPy array", "string": "a string"}
 
@@ -18,7 +18,7 @@ def find(project: Project) -> Iterator[Diagnosis]:
         (node, kind)
         for forward in project.fact(Boundary).forwards
         for result in returned(forward)
-        if _can_be_chosen(project, result)
+        if _is_returned_to_wrapper(project, result)
         for node in _leaves(project, result)
         if (kind := _kind(project, node))
     ]
@@ -38,8 +38,8 @@ def find(project: Project) -> Iterator[Diagnosis]:
         )
 
 
-def _can_be_chosen(project: Project, result: ast.expr) -> bool:
-    """A result that only an argument of `forward` asks for may be meant for the bare model."""
+def _is_returned_to_wrapper(project: Project, result: ast.expr) -> bool:
+    """False for a result under a flag of `forward` that no call of a wrapper passes."""
     boundary = project.fact(Boundary)
     options = {parameter.arg for parameter in boundary.inputs}
     asked = {
@@ -70,7 +70,7 @@ def _within_containers(project: Project, node: ast.AST, path: Path) -> list[Part
 
 
 def _kind(project: Project, node: ast.expr) -> tuple[str, ast.ClassDef | None] | None:
-    """What an output is called, if all that it can be defeats `gather`."""
+    """Describes an output that `gather` cannot handle, and gives its class. None if it may be a tensor."""
     values = project.infer(node)
     if isinstance(node, ast.Call) and last_name(node.func) in ("item", "numpy", "tolist"):
         return _PLAIN["array" if last_name(node.func) == "numpy" else "number"], None
@@ -78,14 +78,14 @@ def _kind(project: Project, node: ast.expr) -> tuple[str, ast.ClassDef | None] |
         kind = min(value.kind for value in values if isinstance(value, Plain))
         is_sure = NUMBER not in values or not _may_be_a_sum(project, node)
         return (_PLAIN[kind], None) if is_sure else None
-    kinds = {object_kind(project, value) for value in values}
+    kinds = {opaque_type(project, value) for value in values}
     if len(kinds) == 1 and (found := kinds.pop()) and text(node) != "self":
         return f"a `{found[0]}`", found[1]
     return None
 
 
 def _may_be_a_sum(project: Project, node: ast.expr) -> bool:
-    """Inference takes `sum(losses)` for a number if it cannot see the items."""
+    """Whether it comes from `sum(...)`, which inference takes for a number when it cannot see the items."""
     parts = trace([(node, ())], lambda it, path: taken_from(project, it, path) or results(project, it, path))
     return any(isinstance(it, ast.Call) and last_name(it.func) == "sum" for it, _ in parts)
 
@@ -96,12 +96,12 @@ RULE = Rule(
     title="Return what DataParallel can gather",
     finds="""A dataclass, a distribution, another object, a number, an array or a string among the results
         of a model that the project wraps.""",
-    why="""DataParallel joins tensors, and looks for them only in tuples, lists and dicts. Anything else
+    why="""DataParallel gathers tensors, and looks for them only in tuples, lists and dicts. Anything else
         raises an error once there are two GPUs, except a string, which comes back garbled.""",
     error="TypeError: 'Prediction' object is not iterable",
-    remedy="""A dataclass of tensors that is only built and read becomes a `NamedTuple`. That is unsafe if
-        the project asks whether such a value is a tuple. Otherwise return tensors, and call `.item()` or
-        build the object after the call.""",
+    remedy="""A dataclass of tensors that is only built and read becomes a `NamedTuple`. That is unsafe if the
+        project tests such a value with `isinstance(x, tuple)`. Otherwise return tensors, and call `.item()`
+        or build the object after the call.""",
     example=Example(
         """
         from dataclasses import dataclass

@@ -10,7 +10,7 @@ from codemods.analysis.source.syntax import assigned_value, module_of, parent
 from codemods.editing.edits import Code, Edit, Fix, Imported, fix, replace
 from codemods.rules.base import DEVICE_MISMATCH, Diagnosis, Example, Rule
 from codemods.rules.replication.helpers.attribute_faults import with_fault
-from codemods.rules.replication.helpers.registration import holds_members
+from codemods.rules.replication.helpers.registration import holds_registered
 
 _BOOKKEEPING = ("parameters", "named_parameters", "state_dict", "train")
 
@@ -18,8 +18,8 @@ _BOOKKEEPING = ("parameters", "named_parameters", "state_dict", "train")
 def find(project: Project) -> Iterator[Diagnosis]:
     for attribute in with_fault(project, "unregistered"):
         message = (
-            f"what `self.{attribute.name}` holds is not registered, so it is not replicated, trained "
-            "or saved with the module"
+            f"the layers or parameters in `self.{attribute.name}` are not registered, so they are not "
+            "replicated, trained or saved with the module"
         )
         if _is_deliberate(attribute):
             if may_be_replicated(project, attribute.cls):
@@ -27,15 +27,20 @@ def find(project: Project) -> Iterator[Diagnosis]:
                     attribute.place, f"{message}; that looks intended, so wrap the parts and not this module"
                 )
         elif found := _registered(attribute):
-            yield Diagnosis(attribute.place, f"{message}; after the fix it is trained and saved too", found)
+            yield Diagnosis(attribute.place, f"{message}; the fix registers them", found)
         else:
             yield Diagnosis(
-                attribute.place, f"{message}; keep it in an `nn.ModuleList`, `ModuleDict` or `ParameterList`"
+                attribute.place,
+                f"{message}; keep them in an `nn.ModuleList`, `ModuleDict` or `ParameterList`",
             )
 
 
 def _is_deliberate(attribute: Attribute) -> bool:
-    """A list of one is the usual way to hide a layer. A class that hides layers does their bookkeeping."""
+    """Whether the layers look unregistered on purpose.
+
+    The signs are a list of one, as in `[teacher]`, or a class that handles them in its own `parameters`,
+    `state_dict` or `train`.
+    """
     values = map(assigned_value, attribute.stores)
     if any(isinstance(value, ast.List | ast.Tuple) and len(value.elts) == 1 for value in values):
         return not attribute.mutations
@@ -44,13 +49,13 @@ def _is_deliberate(attribute: Attribute) -> bool:
 
 def _registered(attribute: Attribute) -> Fix | None:
     project, edits = attribute.project, list[Edit]()
-    if holds_members(attribute):
+    if holds_registered(attribute):
         return None  # these would be saved under two names
     for store in attribute.stores:
         value, containers = assigned_value(store), project.infer(store) - {NONE}
         if not containers:
             continue
-        if value is None or not (kind := _holder(attribute, containers)):
+        if value is None or not (kind := _container_class(attribute, containers)):
             return None
         edits.append(
             replace(value, *_spelled(project, kind, store), *(() if _is_empty(value) else (value,)), ")")
@@ -58,8 +63,8 @@ def _registered(attribute: Attribute) -> Fix | None:
     return fix(*edits, safe=False)
 
 
-def _holder(attribute: Attribute, containers: Values) -> str | None:
-    """The container of torch that can take these items."""
+def _container_class(attribute: Attribute, containers: Values) -> str | None:
+    """The name of the `nn` container that can hold these items, such as `ModuleList`."""
     project = attribute.project
     kinds = {value.kind if isinstance(value, Container) else None for value in containers}
     items = project.containers.item(containers, None) - {NONE}
@@ -100,7 +105,7 @@ def _is_empty(value: ast.expr) -> bool:
 
 
 def _spelled(project: Project, kind: str, near: ast.AST) -> Code:
-    """`nn.ModuleList(` if the file has `nn`."""
+    """`nn.ModuleList(` if the file imports `nn`, and `torch.nn.ModuleList(` otherwise."""
     uses = module_of(near).names.get("nn", [])
     if uses and all(project.names(use) == {"torch.nn"} for use in uses):
         return (f"nn.{kind}(",)
@@ -117,8 +122,8 @@ RULE = Rule(
         module. Once they are registered they are trained and saved, so results change and old
         checkpoints lack their keys.""",
     error=DEVICE_MISMATCH,
-    remedy="""The unsafe fix uses `ModuleList`, `ModuleDict`, `ParameterList` or `ParameterDict`. There
-        is none for layers that look hidden on purpose: wrap those themselves, as
+    remedy="""The unsafe fix uses `ModuleList`, `ModuleDict`, `ParameterList` or `ParameterDict`. There is no
+        fix for layers that look unregistered on purpose: wrap each of them instead of their owner, as
         [unfit-wrap](unfit-wrap.md) does.""",
     example=Example(
         """

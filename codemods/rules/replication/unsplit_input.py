@@ -3,7 +3,7 @@ from collections.abc import Iterator
 from codemods.analysis.inference.project import Project
 from codemods.analysis.source.syntax import text
 from codemods.rules.base import DEVICE_MISMATCH, Diagnosis, Example, Rule
-from codemods.rules.replication.helpers.records import AS_NAMED_TUPLE, as_named_tuples
+from codemods.rules.replication.helpers.named_tuples import AS_NAMED_TUPLE, as_named_tuples
 from codemods.rules.replication.helpers.unsplit import unsplit_inputs
 
 
@@ -14,8 +14,8 @@ def find(project: Project) -> Iterator[Diagnosis]:
         if not it.kind:
             yield Diagnosis(
                 it.node,
-                f"DataParallel does not split the list `{text(it.node)}`, so every replica reads it from its "
-                "start; pass a tensor of ids or indices instead",
+                f"DataParallel does not split the list `{text(it.node)}`, so every replica pairs its chunk "
+                "with the first items; pass a tensor of ids or indices instead",
             )
             continue
         found = fixes.get(it.cls) if it.cls else None
@@ -31,11 +31,12 @@ RULE = Rule(
     name="unsplit-input",
     group="replication",
     title="Pass what DataParallel can split",
-    finds="""A batch that a wrapper gets as an object, and a list of strings, numbers or arrays that `forward`
-        pairs with the rows of its chunk. Either may come from a loader's `collate_fn` or dataset.""",
-    why="""DataParallel cuts only tensors, and looks for them only in tuples, lists and dicts. Every replica
-        gets the rest whole: an object's tensors stay on the first GPU, and the second chunk's rows are paired
-        with the first chunk's strings, with no error.""",
+    finds="""A batch that is passed to a wrapper as an object, and a list of strings, numbers or arrays that
+        `forward` pairs with the samples of a tensor. Either may come from a loader's `collate_fn` or
+        dataset.""",
+    why="""DataParallel scatters only tensors, and looks for them only in tuples, lists and dicts. Every
+        replica gets the rest whole: an object's tensors stay on the first GPU, and the second chunk's samples
+        are silently paired with the first chunk's strings.""",
     error=DEVICE_MISMATCH,
     remedy="""A dataclass of tensors that is only built and read becomes a `NamedTuple`. Otherwise pass
         tensors: the fields of the object, or the index of each string. A script that passes such an object

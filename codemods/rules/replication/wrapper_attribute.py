@@ -11,7 +11,7 @@ from codemods.editing.edits import fix
 from codemods.rules.base import Diagnosis, Example, Rule
 from codemods.rules.replication.helpers.unwrapping import is_handled, unwrapped
 
-_OF_WRAPPERS = torch_api.MODULE_ATTRIBUTES | torch_api.words(
+_WRAPPER_ATTRIBUTES = torch_api.MODULE_ATTRIBUTES | torch_api.words(
     """module device_ids output_device dim src_device_obj scatter gather replicate parallel_apply no_sync join
     require_backward_grad_sync xpu set_submodule"""
 )
@@ -35,12 +35,12 @@ def find(project: Project) -> Iterator[Diagnosis]:
         if any(
             _may_have(project, value, name) for w in wrappers for value in project.members.of(w, "module")
         ):
-            message = f"`{text(model)}` can be a wrapper here, which {what}; the fix asks the model inside"
+            message = f"`{text(model)}` can be a DataParallel wrapper here, which {what}; the fix unwraps it"
             yield Diagnosis(use, message, fix(unwrapped(project, model)))
 
 
 def _is_for_training(wrapper: Value, model: ast.expr) -> bool:
-    """Whether another file wraps under a flag such as `is_train`, and this script does not train."""
+    """Whether another file wraps only under a flag such as `is_train`, and this script does not train."""
     wrap, module = getattr(wrapper, "call", None), module_of(model)
     if (
         wrap is None
@@ -54,7 +54,7 @@ def _is_for_training(wrapper: Value, model: ast.expr) -> bool:
 
 def _has(project: Project, wrapper: Value, name: str) -> bool:
     is_special = name.startswith("__") and name != "__getitem__"
-    if name in _OF_WRAPPERS or is_special or name.startswith(("register_", "_forward_", "_backward_")):
+    if name in _WRAPPER_ATTRIBUTES or is_special or name.startswith(("register_", "_forward_", "_backward_")):
         return True
     if not isinstance(wrapper, Instance):
         return False
@@ -64,7 +64,7 @@ def _has(project: Project, wrapper: Value, name: str) -> bool:
 
 
 def _may_have(project: Project, model: Value, name: str) -> bool:
-    """A variable that also holds other things, such as a list of models, is not asking the model."""
+    """Whether the wrapped model may have this attribute. If not, the read is meant for another value."""
     if not isinstance(model, Instance):
         return name != "__getitem__" or (isinstance(model, Made) and model.name in torch_api.LAYER_CONTAINERS)
     classes = project.classes

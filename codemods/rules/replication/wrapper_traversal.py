@@ -46,7 +46,7 @@ def find(project: Project) -> Iterator[Diagnosis]:
         if call is None or is_self(model) or isinstance(model, ast.Call) or _is_inner(model):
             continue
         if method.attr in _BY_NAME:
-            is_misled = _matches_whole_names(project, call) and not _goes_layer_by_layer(project, call)
+            is_misled = _matches_whole_names(project, call) and not _recurses_itself(project, call)
         else:
             is_misled = _stops_at_wrapper(project, call) or (
                 _is_listed(call) and may_be_wrapped(project, model)
@@ -56,8 +56,8 @@ def find(project: Project) -> Iterator[Diagnosis]:
         if may_be_wrapped(project, model) or _is_passed_by_users(project, model, set()):
             seen = "only the model itself" if method.attr in _ONE_LEVEL else "names that start with `module.`"
             message = (
-                f"if `{text(model)}` is a wrapper, this sees {seen} and skips its layers in silence; "
-                "the fix unwraps it first"
+                f"if `{text(model)}` is a wrapper, this sees {seen} and silently skips its layers; the fix "
+                "unwraps it first"
             )
             renames = method.attr in _BY_NAME and may_be_wrapped(project, model) and _keeps_names(call)
             safe = not renames and not is_wrapped_on_one_gpu(project, model)
@@ -68,14 +68,14 @@ def _is_inner(model: ast.expr) -> bool:
     return isinstance(model, ast.Attribute) and model.attr == "module"
 
 
-def _copied(call: ast.Call) -> ast.Call:
-    """A loop that changes the children goes over a list of them."""
+def _through_list(call: ast.Call) -> ast.Call:
+    """The `list(...)` around a call, or else the call."""
     outer = call_taking(call)
     return outer if outer and last_name(outer.func) == "list" else call
 
 
 def _loop_variables(call: ast.Call) -> list[ast.Name]:
-    loop = parent(_copied(call))
+    loop = parent(_through_list(call))
     return within(loop.target, ast.Name) if isinstance(loop, ast.For | ast.comprehension) else []
 
 
@@ -87,7 +87,7 @@ def _is_listed(call: ast.Call) -> bool:
 
 
 def _stops_at_wrapper(project: Project, call: ast.Call) -> bool:
-    """Whether a walk picks among the children, and does not always go on to theirs."""
+    """Whether a loop tests each child, and does not always recurse into it."""
     uses = [use for variable in _loop_variables(call) for use in scopes.uses(variable)]
     for use in uses:
         deeper = call_taking(use)
@@ -100,8 +100,11 @@ def _stops_at_wrapper(project: Project, call: ast.Call) -> bool:
     return any(map(_is_tested, uses))
 
 
-def _goes_layer_by_layer(project: Project, call: ast.Call) -> bool:
-    """Such a walk gets through a wrapper by itself, and would meet an unwrapped model twice."""
+def _recurses_itself(project: Project, call: ast.Call) -> bool:
+    """Whether a function recurses with `recurse=False`.
+
+    It passes through a wrapper by itself, and after unwrapping would visit the model twice.
+    """
     function = function_of(call)
     if function is None or not is_constant(argument(call, 1, "recurse"), False):
         return False
@@ -120,7 +123,7 @@ def _name_uses(call: ast.Call) -> list[ast.Name]:
 
 
 def _keeps_names(call: ast.Call) -> bool:
-    """Whether names are keys or are stored, and so must agree with others that keep the wrapper's prefix."""
+    """Whether the names are stored or used as keys, and so must match others with the prefix."""
     for use in _name_uses(call):
         node: ast.AST = use
         while isinstance(parent(node), ast.Tuple | ast.List | ast.BinOp | ast.FormattedValue | ast.JoinedStr):
@@ -139,7 +142,7 @@ def _keeps_names(call: ast.Call) -> bool:
 
 
 def _matches_whole_names(project: Project, call: ast.Call) -> bool:
-    """Whether names are compared from their start, with something other than the wrapper's prefix."""
+    """Whether names are compared from their start, with patterns that do not expect `module.`."""
     for use in _name_uses(call):
         outer, taker = parent(use), call_taking(use)
         if last_name(outer) == "startswith" and (test := call_of(outer)):
@@ -178,7 +181,11 @@ def _is_passed_by_users(project: Project, model: ast.AST, seen: set[ast.AST]) ->
 
 
 def _is_open_to_users(project: Project, function: Def, has_callers: bool) -> bool:
-    """A module is given parts to build on, and `apply` visits every layer. Neither gets a whole model."""
+    """Whether outside code may pass a whole model to this function.
+
+    That excludes a module's methods, which are given its parts, and callbacks such as those of `apply`, which
+    visit every layer.
+    """
     if class_of(function) in project.classes.modules or any(
         map(call_taking, project.calls.mentions(function.name))
     ):
@@ -191,11 +198,11 @@ RULE = Rule(
     name="wrapper-traversal",
     group="replication",
     title="Unwrap a model before walking its layers",
-    finds="""A walk that picks among a model's `children()`, or matches the start of its layers' names,
-        where the model can be a wrapper or is passed in by a library's users. Walks that always
-        descend are left alone.""",
-    why="""A wrapper has one child, `module`, with no weight of its own. Regularisers, constraints
-        and initialisers that pick layers find none, and are skipped in silence.""",
+    finds="""A loop that filters a model's `children()`, or matches the start of its layers' names, where the
+        model can be a wrapper or is passed in by a library's users. Loops that always recurse are left
+        alone.""",
+    why="""A wrapper has one child, `module`, and no weights of its own. Regularisers, constraints and
+        initialisers that pick layers find none, and silently do nothing.""",
     error="AttributeError: 'float' object has no attribute 'data'",
     remedy="""The walk starts from the model inside, so it picks the same layers as on one GPU. The fix
         is unsafe where the project wraps the model on one GPU too, because the walk then finds

@@ -23,8 +23,8 @@ from codemods.analysis.source.syntax import (
     text,
 )
 from codemods.rules.base import Diagnosis, Example, Rule
-from codemods.rules.replication.helpers.batches import passed, values_of
-from codemods.rules.replication.helpers.products import matrix_products
+from codemods.rules.replication.helpers.batches import scattered_arguments, values_of
+from codemods.rules.replication.helpers.matrix_products import matrix_products
 
 _MASKS = ("attn_mask", "src_mask", "tgt_mask")
 _KEEP_A_MATRIX = torch_api.words(
@@ -37,26 +37,30 @@ def find(project: Project) -> Iterator[Diagnosis]:
     if not project.fact(Boundary).calls:
         return
     yield from _recurrent_faults(project)
-    for node, parameter in {(node, parameter): None for _, node, parameter in project.fact(passed)}:
+    for node, parameter in {
+        (node, parameter): None for _, node, parameter in project.fact(scattered_arguments)
+    }:
         if _is_for_the_whole_batch(project, node, parameter):
             yield Diagnosis(
                 node,
-                f"DataParallel cuts the matrix `{text(node)}` by rows, like a batch, but each replica needs "
-                "all of it; make it a buffer, or build it in `forward`",
+                f"DataParallel splits the matrix `{text(node)}` along dimension 0, like a batch, but each "
+                "replica needs all of it; make it a buffer, or build it in `forward`",
             )
     for call, split in project.fact(Boundary).calls.items():
         is_detector = any(
             getattr(it, "name", "").startswith("torchvision.models.detection.") for it in split.models
         )
         lists = [
-            node for other, node, it in project.fact(passed) if other is call and _takes_samples(project, it)
+            node
+            for other, node, it in project.fact(scattered_arguments)
+            if other is call and _takes_samples(project, it)
         ]
         for node in call.args[:1] if is_detector else lists:
             if any(isinstance(it, Container) and it.kind == "list" for it in values_of(project, node)[0]):
                 yield Diagnosis(
                     node,
-                    f"DataParallel cuts each sample in the list `{text(node)}`, and not the list; "
-                    "pad and stack the samples into one tensor",
+                    f"DataParallel splits each sample in the list `{text(node)}`, not the list itself; pad "
+                    "and stack the samples into one tensor",
                 )
 
 
@@ -70,14 +74,15 @@ def _recurrent_faults(project: Project) -> Iterator[Diagnosis]:
             if state and _is_passed_in(project, state):
                 yield Diagnosis(
                     state,
-                    "this state has the batch in dimension 1, but DataParallel cuts and gathers dimension 0; "
-                    "pass and return it as `state.transpose(0, 1)`, and transpose it back around the RNN",
+                    "this hidden state has the batch in dimension 1, but DataParallel scatters and gathers "
+                    "along dimension 0; pass and return it as `state.transpose(0, 1)`, and transpose it "
+                    "back around the RNN",
                 )
             elif _is_returned(project, call):
                 yield Diagnosis(
                     call,
-                    "the state that this returns has the batch in dimension 1, but DataParallel gathers "
-                    "dimension 0; return it as `state.transpose(0, 1)`",
+                    "the hidden state that this returns has the batch in dimension 1, but DataParallel "
+                    "gathers along dimension 0; return it as `state.transpose(0, 1)`",
                 )
             elif (
                 steps
@@ -86,19 +91,19 @@ def _recurrent_faults(project: Project) -> Iterator[Diagnosis]:
             ):
                 yield Diagnosis(
                     steps,
-                    "this RNN has its steps in dimension 0, which DataParallel cuts; wrap with `dim=1`, "
-                    "or put the batch first and set `batch_first=True`",
+                    "this RNN has the time steps in dimension 0, which DataParallel splits; wrap with "
+                    "`dim=1`, or put the batch first and set `batch_first=True`",
                 )
 
 
 def _is_returned(project: Project, call: ast.Call) -> bool:
-    """Whether a wrapper that gathers rows gets the RNN's state, or an LSTM's pair, as it is."""
+    """Whether the RNN's hidden state is returned unchanged to a wrapper that gathers along dimension 0."""
     splits = project.fact(Boundary).splits.values()
     results = (
         it for split in splits if split.is_along_rows for body in split.forwards for it in returned(body)
     )
     parts = makers(project, [(result, path) for result in results for path in ((), (ANY,))])
-    # An index into the state of an LSTM takes one of the pair, and into any other a layer.
+    # Indexing an LSTM's state picks `h` or `c`. Indexing any other picks a layer, with the batch first.
     is_lstm = any(last_name(layer.func) == "LSTM" for layer in recurrent_layers(project, call))
     return any(
         node is call and path[:1] in ((1,), (ANY,)) and len(path) <= 1 + is_lstm for node, path in parts
@@ -111,7 +116,7 @@ def _is_time_major(layer: ast.Call) -> bool:
 
 
 def _is_passed_in(project: Project, state: ast.expr) -> bool:
-    """Whether a state arrives as it is from a wrapper that cuts rows."""
+    """Whether a hidden state arrives unchanged from a wrapper that scatters along dimension 0."""
     boundary = project.fact(Boundary)
 
     def step(node: ast.AST, path: Path) -> list[Part]:
@@ -123,7 +128,9 @@ def _is_passed_in(project: Project, state: ast.expr) -> bool:
         return taken_from(project, node, path)
 
     reached = {node for node, _ in trace([(state, ()), (state, (ANY,))], step)}
-    return any(it in reached and not is_constant(node, None) for _, node, it in project.fact(passed))
+    return any(
+        it in reached and not is_constant(node, None) for _, node, it in project.fact(scattered_arguments)
+    )
 
 
 def _is_for_the_whole_batch(project: Project, node: ast.expr, parameter: ast.arg) -> bool:
@@ -136,7 +143,7 @@ def _is_for_the_whole_batch(project: Project, node: ast.expr, parameter: ast.arg
 
 
 def _has_no_batch_index(project: Project, use: ast.Name) -> bool:
-    """Whether this matrix mixes the rows of a chunk, or a formula gives it no batch index."""
+    """Whether it is `adjacency` in `mm(adjacency, x)`, or an `einsum` operand without the batch index."""
     for _, left, right in matrix_products(module_of(use)):
         operation = parent(use)
         is_flat = isinstance(operation, ast.Call) and last_name(operation.func) in ("mm", "spmm")
@@ -207,13 +214,13 @@ def _takes_samples(project: Project, parameter: ast.arg) -> bool:
 RULE = Rule(
     name="wrong-dimension",
     group="replication",
-    title="Report inputs that are cut along the wrong dimension",
-    finds="""Inputs of a wrapper whose first dimension is not the batch: an RNN's state, the steps of an RNN
-        without `batch_first`, a mask or adjacency matrix for the whole batch, and the samples in a list.
-        Also a state that is returned.""",
-    why="""DataParallel cuts every tensor along the first dimension. So a replica gets half of the layers of a
-        state, half of a matrix, or half of each image's channels. Cut steps raise no error: each replica
-        starts in the middle of the sequence.""",
+    title="Report inputs that are scattered along the wrong dimension",
+    finds="""Inputs of a wrapper whose first dimension is not the batch: an RNN's hidden state, the input of
+        an RNN without `batch_first`, a mask or adjacency matrix for the whole batch, and the samples in a
+        list. Also a hidden state that is returned.""",
+    why="""DataParallel splits every tensor along dimension 0. On two GPUs a replica gets half of the layers
+        of a hidden state, half of a matrix, or half of each image's channels. Split time steps raise no
+        error: the second replica starts in the middle of the sequence.""",
     error="RuntimeError: Expected hidden size (2, 3, 4), got [1, 6, 4]",
     remedy="""There is no automatic fix, because it changes the module's interface. Put the batch first in all
         that is passed and returned, or wrap with `dim=1`. Keep a matrix for the whole batch in a buffer.""",

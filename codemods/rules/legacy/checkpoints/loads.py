@@ -1,4 +1,4 @@
-"""Which of a project's saves a `torch.load` reads."""
+"""Matches a `torch.load` with the `torch.save` calls whose files it reads."""
 
 import ast
 from functools import partial
@@ -19,7 +19,10 @@ from codemods.rules.legacy.checkpoints.saves import Save
 
 
 def read_by(project: Project, load: ast.Call, saves: list[Save]) -> list[Save]:
-    """Paths mostly come from arguments, so what is done with the result is the main evidence."""
+    """The saves that a load may read, among those that hold more than `torch.load` allows by default.
+
+    Paths usually come from the command line, so the main evidence is which keys are read from the result.
+    """
     uses = closure([load], partial(next_reads, project))
     keys = set(filter(None, map(_key, uses)))
     is_object = any(map(_is_used_as_object, uses))
@@ -38,6 +41,7 @@ def read_by(project: Project, load: ast.Call, saves: list[Save]) -> list[Save]:
 
 
 def _key(use: ast.expr) -> str | None:
+    """The string in `use["key"]`, `use.get("key")` or `use.pop("key")`."""
     match parent(use):
         case ast.Subscript(value=whole, slice=key, ctx=ast.Load()) if whole is use:
             return string(key)
@@ -47,6 +51,7 @@ def _key(use: ast.expr) -> str | None:
 
 
 def _is_used_as_object(use: ast.expr) -> bool:
+    """Whether the code calls a value, or reads an attribute that suggests neither a dict nor a tensor."""
     outer = parent(use)
     if isinstance(outer, ast.Attribute):
         return not hasattr(dict, outer.attr) and outer.attr not in ("shape", "size", "numpy", "view")
@@ -66,7 +71,7 @@ def _is_same_file(load: ast.Call, save: ast.Call) -> bool:
 
 
 def _file_names(path: ast.expr) -> set[str]:
-    """The strings in a path that end a file's name, such as `last.pt`."""
+    """The file names that are written out in a path, such as `last.pt`."""
     parts = closure(
         [path],
         lambda node: assigned(node) or [it for it in ast.iter_child_nodes(node) if isinstance(it, ast.expr)],

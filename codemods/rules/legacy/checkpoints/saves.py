@@ -1,4 +1,4 @@
-"""What each `torch.save` writes that `torch.load` refuses by default."""
+"""Finds the types in each `torch.save` that `torch.load` rejects by default."""
 
 import ast
 import re
@@ -34,7 +34,7 @@ from codemods.analysis.source.syntax import (
 NUMPY = "numpy"
 NAMESPACE = "argparse.Namespace"
 _PARSES = re.compile(r"(config)?argparse\.Arg\w*Parser\(\)\.parse_args")
-# torch.load rebuilds no other mapping than dict, OrderedDict and Counter, whatever it is allowed.
+# `torch.load` cannot rebuild these even after `add_safe_globals`.
 _NEVER_ALLOWED = re.compile(
     r"collections\.de(faultdict|que)|(easydict|omegaconf|yacs|munch)\..*|torch\.optim\.[\w.]+"
 )
@@ -46,15 +46,15 @@ _PLAIN_BASES = frozenset({"object", "abc.ABC", "torch.utils.data.Dataset"})
 class Save:
     call: ast.Call
     keys: set[str] | None
-    """Those of a dict. None for an object of any other class."""
+    """The keys of the saved dict, or None if something other than a dict is saved."""
     types: set[str | ast.ClassDef] = field(default_factory=set)
-    """The classes that a load can be allowed to build."""
+    """The classes that `add_safe_globals` can allow."""
     others: set[str] = field(default_factory=set)
-    """What no list of classes covers."""
+    """Descriptions of the contents that need `weights_only=False`."""
 
 
 def saves(project: Project) -> list[Save]:
-    """One for each thing that a call may be given."""
+    """One `Save` for each object that a call of `torch.save` may be given."""
     found = []
     for call in project.calls_to("torch.save", "ddp_support.save"):
         for source in (it for saved in _saved(project, call) for it in origins(project, saved)):
@@ -67,7 +67,7 @@ def saves(project: Project) -> list[Save]:
 
 
 def _saved(project: Project, call: ast.Call) -> list[ast.expr]:
-    """A helper such as `save_on_master(*args)` saves what its callers give it."""
+    """The object that a call saves. In a helper such as `save_on_master(*args)`, the callers pass it."""
     function, calls = function_of(call), [call]
     if function and function.args.vararg and not function.args.args and is_spread(call):
         calls = [caller for caller, _ in project.calls.callers(function)]
@@ -79,7 +79,7 @@ def _dicts(project: Project, node: ast.expr) -> list[ast.expr]:
 
 
 def _items(project: Project, maker: ast.expr) -> dict[str, list[ast.expr]]:
-    """What a dict is given under each key that is written out."""
+    """The values that are stored in a dict under each literal key."""
     pairs: list[tuple[str | None, ast.expr | None]] = []
     if isinstance(maker, ast.Dict):
         pairs += zip(map(string, maker.keys), maker.values, strict=True)
@@ -99,12 +99,13 @@ def _items(project: Project, maker: ast.expr) -> dict[str, list[ast.expr]]:
 
 
 class _Contents:
-    """Notes the types of an expression in a Save, and hands back the expressions that fill it."""
+    """Walks a saved object, and records the types that it contains in a `Save`."""
 
     def __init__(self, project: Project, save: Save) -> None:
         self._project, self._save = project, save
 
     def of(self, node: ast.expr) -> list[ast.expr]:
+        """Records the type of one expression, and returns the expressions that it contains or comes from."""
         project = self._project
         if (sources := origins(project, node)) != [node]:
             return sources
@@ -117,11 +118,11 @@ class _Contents:
             if results and not any(isinstance(it, ast.Tuple) for it in results):
                 return results
         if isinstance(node, ast.Subscript) and (dicts := _dicts(project, node.value)):
-            # Inference gives all of a dict's values for any key.
+            # Look the key up here, since inference merges all the values of a dict.
             items = (_items(project, maker).get(string(node.slice) or "", []) for maker in dicts)
             return [value for values in items for value in values]
         values = project.infer(node)
-        # `x.mean()` of an unknown `x` is taken for both a tensor and an array.
+        # For `x.mean()` of an unknown `x`, inference gives both a tensor and an array. That is no proof.
         if Plain("array") in values and not any(isinstance(value, Tensor) for value in values):
             self._save.types.add(NUMPY)
         if (

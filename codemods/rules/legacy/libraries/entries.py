@@ -16,18 +16,18 @@ class Entry:
     release: str
     name: str
     arguments: str
-    """What stands in the brackets of the table's key."""
+    """The text in the parentheses of the table's key, such as `stream` or `range=`."""
     change: Change
 
     @property
     def removed_in(self) -> str:
         return self.release.partition(" until ")[0]
 
-    def doubt(self, project: Project) -> str:
-        """Why the fix is unsafe, as the end of a sentence about it. Empty if it is safe."""
+    def unsafe_reason(self, project: Project) -> str:
+        """Why the fix is unsafe, as a clause that ends the finding's message. Empty if the fix is safe."""
         if self.change.advice:
             return f", which {self.change.advice}"
-        return releases.doubt(project, self.release) if self.change.is_recent else ""
+        return releases.unsafe_reason(project, self.release) if self.change.is_recent else ""
 
 
 @cache
@@ -49,7 +49,7 @@ def _entries() -> list[Entry]:
 
 @cache
 def by_name(of_keywords: bool) -> dict[str, list[Entry]]:
-    """The entries for keywords by their function, or else all the others by their name."""
+    """The table's entries by dotted name: those for removed keywords, or else all the others."""
     found: dict[str, list[Entry]] = {}
     for entry in _entries():
         if ("=" in entry.arguments) == of_keywords:

@@ -11,7 +11,7 @@ _CATCHES_ALL = re.compile(r"(Base)?Exception")
 
 
 def has_fallback(node: ast.AST) -> bool:
-    """Whether a node stands under a test of the release, or in a `try` that expects it to fail."""
+    """Whether a node is under a version check, or in a `try` that expects it to fail."""
     tests = [test for test, _ in guards(node)]
     tests += [outer.values[0] for outer in ancestors(node) if isinstance(outer, ast.BoolOp)]
     attempts = (outer for outer in ancestors(node) if isinstance(outer, ast.Try))
@@ -21,7 +21,7 @@ def has_fallback(node: ast.AST) -> bool:
 
 
 def _expects_failure(attempt: ast.Try, statement: ast.stmt) -> bool:
-    """A `try` around a whole program is there for other errors."""
+    """Whether a `try` guards against a removed name. A long one is assumed to be there for other errors."""
     is_import = isinstance(statement, ast.Import | ast.ImportFrom)
     is_short = (attempt.body[-1].end_lineno or 0) - attempt.lineno <= 3
     caught = [text(handler.type) if handler.type else "Exception" for handler in attempt.handlers]

@@ -10,32 +10,35 @@ from codemods.editing.edits import Replace, replace
 Import = ast.Import | ast.ImportFrom
 
 
-def moved(statement: Import, targets: Mapping[ast.alias, str]) -> Replace:
-    """Each name keeps its spelling in the file, and is bound to its target. An empty target drops it."""
+def rewrite_import(statement: Import, targets: Mapping[ast.alias, str]) -> Replace:
+    """Rewrites an import so that each alias is bound to its new dotted name in `targets`.
+
+    The names that the file uses stay the same. An empty target removes the alias.
+    """
     module, lines = module_of(statement), text(statement)
-    offset, home = module.span(statement)[0], getattr(statement, "module", None)
-    homes = {_home(targets.get(alias, f"{home}.{alias.name}")) for alias in statement.names}
-    new_home = homes.pop() if home and len(homes) == 1 and "" not in homes else home
+    offset, old_module = module.span(statement)[0], getattr(statement, "module", None)
+    modules = {_module_of(targets.get(alias, f"{old_module}.{alias.name}")) for alias in statement.names}
+    new_module = modules.pop() if old_module and len(modules) == 1 and "" not in modules else old_module
     added, kept = [], len(statement.names)
     for alias in reversed(statement.names):
         if (target := targets.get(alias)) is None:
             continue
         first, last = (place - offset for place in module.span(alias))
         name = alias.asname or alias.name
-        if home and _home(target) == new_home:
+        if old_module and _module_of(target) == new_module:
             lines = lines[:first] + _as(target.rpartition(".")[2], name) + lines[last:]
         else:
             first, last = item_span(lines, first, last)
             lines, kept = lines[:first] + lines[last:], kept - 1
-            added.append(_binding(name, target, is_from=bool(home)))
-    if home and new_home != home:
-        lines = lines.replace(home, new_home or "", 1)
+            added.append(_binding(name, target, is_from=bool(old_module)))
+    if old_module and new_module != old_module:
+        lines = lines.replace(old_module, new_module or "", 1)
     statements = [re.sub(r"\r\n?", "\n", lines)] * bool(kept) + _joined(filter(None, reversed(added)))
     return replace(statement, *filter(None, ["\n".join(statements)]))
 
 
 def _joined(statements: Iterable[str]) -> list[str]:
-    """One statement for the names that come from one module."""
+    """Merges the statements that import from the same module."""
     found: dict[str, str] = {}
     for statement in statements:
         head, _, name = statement.partition(" import ")
@@ -44,7 +47,7 @@ def _joined(statements: Iterable[str]) -> list[str]:
 
 
 def item_span(code: str, first: int, last: int) -> tuple[int, int]:
-    """An item of a list with one of its commas, or with its line if it has one to itself."""
+    """The span to delete for one item of a list: with a comma, or its whole line if it is alone there."""
     before = code[:first].rstrip(" \t")
     starts_line = before.endswith("\n") and not before.rstrip().endswith("\\")
     if starts_line and (rest := re.compile(r",?[ \t]*\r?\n").match(code, last)):
@@ -58,7 +61,8 @@ def item_span(code: str, first: int, last: int) -> tuple[int, int]:
     return first, after.end() if after else last
 
 
-def _home(target: str) -> str:
+def _module_of(target: str) -> str:
+    """The module that a dotted name belongs to. Empty if the target is another kind of expression."""
     return target.rpartition(".")[0] if re.fullmatch(r"[\w.*]+", target) else ""
 
 
@@ -67,14 +71,15 @@ def _as(name: str, spelling: str) -> str:
 
 
 def _binding(name: str, target: str, is_from: bool) -> str:
+    """The statement that binds `name` to `target`. Empty if none is needed."""
     if not target or target == name:
         return f"import {name}" if target in MODULES else ""
     if "." in name:
         return f"import {target}"
     if target in MODULES or not is_from:
         return f"import {_as(target, name)}"
-    if home := _home(target):
-        return f"from {home} import {_as(target.rpartition('.')[2], name)}"
+    if module := _module_of(target):
+        return f"from {module} import {_as(target.rpartition('.')[2], name)}"
     return f"{name} = {target}"
 
 

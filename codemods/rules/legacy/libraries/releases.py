@@ -12,18 +12,23 @@ _METADATA = re.compile(r"([\w.]+)-(\d+)\.(\d+).*\.(dist|egg)-info")
 
 
 def is_reached(project: Project, release: str) -> bool:
-    """For `NumPy 2.0` or `NumPy 1.24 until 2.0`. A library that is not installed counts as today's."""
+    """Whether the installed library is in a range such as `NumPy 2.0` or `NumPy 1.24 until 2.0`.
+
+    A library that is not installed is assumed to be the latest release.
+    """
     first, *end = ((int(major), int(minor)) for major, minor in re.findall(r"(\d+)\.(\d+)", release))
     installed = _version(project, release)
     return not end if installed is None else first <= installed and all(installed < it for it in end)
 
 
-def doubt(project: Project, release: str) -> str:
-    """For a fix that an old release could not run: the end of a sentence, if the release is not known."""
+def unsafe_reason(project: Project, release: str) -> str:
+    """Why a fix that needs a new release is unsafe, as a clause. Empty if the installed release is known."""
     if _version(project, release):
         return ""
     library = release.split()[0]
-    return f", which fails on an old {library}; none is installed, so name your environment with --python"
+    return (
+        f", which fails on an old {library}; {library} was not found, so name your environment with --python"
+    )
 
 
 def _version(project: Project, release: str) -> Version | None:

@@ -1,4 +1,4 @@
-"""Writes a library's name with the imports that a file has, and adds one where it must."""
+"""Writes a dotted name with the imports that a file has, and adds an import if none fits."""
 
 import ast
 import re
@@ -24,11 +24,14 @@ _LOAD_THEIR_SUBMODULES = ("numpy", "torch", "torchvision")
 
 
 class Unspellable(Exception):
-    """The file uses the name that is needed for something else."""
+    """The name cannot be written here, for instance because the file uses it for something else."""
 
 
 class Spelling:
-    """For new code at `place`. `imports` collects the statements that it needs."""
+    """Spells names for new code at `place`.
+
+    `imports` collects the imports to add, and `used` those reused.
+    """
 
     def __init__(self, project: Project, place: ast.AST) -> None:
         self._project, self._place, self._module = project, place, module_of(place)
@@ -41,7 +44,7 @@ class Spelling:
         self.used: set[ast.alias] = set()
 
     def code(self, template: str, arguments: Mapping[str, ast.expr]) -> Code:
-        """A template's names as the file spells them, and each `{name}` as that argument."""
+        """Fills a template: names are spelled for this file, and `{name}` becomes that argument."""
         parts: list[Part] = []
         for number, piece in enumerate(_PIECES.split(template)):
             is_name = number % 2 and piece[0] != "{"
@@ -49,18 +52,19 @@ class Spelling:
         return tuple(parts)
 
     def name(self, dotted: str) -> str:
+        """The shortest way to write a dotted name, such as `np.inf` for `numpy.inf`."""
         top = dotted.partition(".")[0]
         if top == dotted and top not in MODULES:
             if self._meanings(top):
                 raise Unspellable(top)
             return top
-        home = dotted.rpartition(".")[0] or dotted
-        is_loaded = top in _LOAD_THEIR_SUBMODULES or any(it.name == home for it in self._aliases)
-        is_loaded |= any(old.rpartition(".")[0] == home for old in self._project.names(self._place))
+        package = dotted.rpartition(".")[0] or dotted
+        is_loaded = top in _LOAD_THEIR_SUBMODULES or any(it.name == package for it in self._aliases)
+        is_loaded |= any(old.rpartition(".")[0] == package for old in self._project.names(self._place))
         spellings = {}
         for alias in self._aliases:
             name, origin = scopes.bound_name(alias), _origin(alias)
-            reaches = f"{dotted}.".startswith(f"{origin}.") and (is_loaded or len(origin) >= len(home))
+            reaches = f"{dotted}.".startswith(f"{origin}.") and (is_loaded or len(origin) >= len(package))
             if reaches and self._meanings(name) == {origin} and self._project.names(alias):
                 spellings[name + dotted.removeprefix(origin)] = alias
         if spellings:
@@ -76,10 +80,10 @@ class Spelling:
             and function not in scopes.bindings_by_scope(self._module, top)
         ):
             raise Unspellable(top)  # an import here would make the name local to the function
-        if (usual := _USUAL_ALIASES.get(home)) and usual not in self._module.identifiers:
-            self._add_import(f"import {home} as {usual}")
-            return usual + dotted.removeprefix(home)
-        self._add_import(f"import {top if top in _LOAD_THEIR_SUBMODULES else home}")
+        if (usual := _USUAL_ALIASES.get(package)) and usual not in self._module.identifiers:
+            self._add_import(f"import {package} as {usual}")
+            return usual + dotted.removeprefix(package)
+        self._add_import(f"import {top if top in _LOAD_THEIR_SUBMODULES else package}")
         return dotted
 
     def _add_import(self, statement: str) -> None:
@@ -89,7 +93,10 @@ class Spelling:
             self.imports.append(Insert(statement_of(self._place), (statement,)))
 
     def _meanings(self, name: str) -> set[str]:
-        """What a name stands for at the place. Anything but an import counts as ''."""
+        """The dotted names that a variable is bound to at `place`.
+
+        A binding that is not an import gives ''.
+        """
         owners = scopes.bindings_by_scope(self._module, name)
         visible = (it for scope in owners if inside(self._place, scope) for it in owners[scope])
         return {_origin(it) if isinstance(it, ast.alias) else "" for it in visible}

@@ -3,12 +3,11 @@
 | Entry | Meaning |
 |---|---|
 | `"a.old": "b.new"` | A name or a module has moved. The new one may also be a builtin or a constant. |
-| `"a.old(x, y)": "b.new({y}, {x})"` | A call with just these arguments is written anew. |
+| `"a.old(x, y)": "b.new({y}, {x})"` | A call with exactly these arguments is rewritten. |
 | `"a.f(old=)": "new="` | A keyword has another name. With `""` it is dropped; `old=True` matches one value. |
 | `"a.Maker().old": "a.Maker().new"` | A method of what `a.Maker` returns has another name. |
 
-Choose a replacement that the old release has too. Otherwise mark it as `recent`. One that computes something
-else `differs`, which makes the fix unsafe, and `by_hand` gives advice in place of a fix.
+Prefer a replacement that old releases have too. For other cases, see `recent`, `differs` and `by_hand`.
 """
 
 from codemods.rules.legacy.libraries.changes import Change, by_hand, differs, recent
@@ -157,7 +156,7 @@ REMOVED: dict[str, dict[str, str | Change]] = {
     },
     "SciPy 1.14": {
         "scipy.integrate.cumtrapz": "scipy.integrate.cumulative_trapezoid",
-        "scipy.integrate.simps": by_hand("use `simpson`, which treats an even number of samples otherwise"),
+        "scipy.integrate.simps": by_hand("use `simpson`, which differs for an even number of samples"),
         "scipy.integrate.trapz": "scipy.integrate.trapezoid",
         "scipy.interpolate.interp2d": by_hand("use `RectBivariateSpline` or `RegularGridInterpolator`"),
     },
@@ -176,7 +175,7 @@ REMOVED: dict[str, dict[str, str | Change]] = {
         "skimage.color.rgb2grey": "skimage.color.rgb2gray",
         "skimage.draw.circle(r, c, radius)": "skimage.draw.disk(({r}, {c}), {radius})",
         "skimage.draw.circle(r, c, radius, shape)": "skimage.draw.disk(({r}, {c}), {radius}, shape={shape})",
-        # Code in which `circle` was only renamed.
+        # For code that renamed `circle` to `disk` and kept the old arguments.
         "skimage.draw.disk(r, c, radius)": "skimage.draw.disk(({r}, {c}), {radius})",
         "skimage.draw.disk(r, c, radius, shape)": "skimage.draw.disk(({r}, {c}), {radius}, shape={shape})",
         "skimage.morphology.watershed": "skimage.segmentation.watershed",

@@ -15,12 +15,12 @@ from codemods.rules.legacy.libraries.fallbacks import has_fallback
 
 
 def imported(project: Project, module: Module) -> dict[ast.alias, list[Entry]]:
-    """The imports of what is in the table, or lies in a module that is."""
+    """The imports of a name or module that the table lists, or of a member of such a module."""
     found = {}
     for alias, dotted, entries in _imported(module):
         is_own = project.imports.root(module.path, dotted.partition(".")[0]) is not None
-        if not is_own and (due := _due(project, entries, alias)):
-            found[alias] = due
+        if not is_own and (applicable := _applicable(project, entries, alias)):
+            found[alias] = applicable
     return found
 
 
@@ -47,7 +47,7 @@ def _within(entry: Entry, dotted: str) -> Entry:
 
 
 def read(project: Project) -> Iterator[tuple[ast.expr, list[Entry]]]:
-    """Each `library.name` that is in the table, and each such name that a star import was to give."""
+    """Each read of a `library.name` that the table lists, including names from a star import."""
     spellings: dict[str, set[str]] = {}
     for module in project.modules:
         for name, others in module.renamed.items():
@@ -68,9 +68,9 @@ def read(project: Project) -> Iterator[tuple[ast.expr, list[Entry]]]:
             for node in nodes:
                 for name in by_name(False).keys() & _names(project, node):
                     if not is_load(node):
-                        restored.add(name)  # as by `np.int = int`
-                    elif due := _due(project, by_name(False)[name], node):
-                        found[node] = due
+                        restored.add(name)  # the project patches it back, as in `np.int = int`
+                    elif applicable := _applicable(project, by_name(False)[name], node):
+                        found[node] = applicable
     for place, entries in found.items():
         if (
             entries[0].name not in restored
@@ -87,7 +87,7 @@ def _names(project: Project, node: ast.Name | ast.Attribute) -> set[str]:
 
 
 def _is_imported(project: Project, node: ast.expr) -> bool:
-    """Whether it is read from a module whose import is mended, as in `from torch import _six`."""
+    """Whether it is read through an import that is fixed itself, as in `from torch import _six`."""
     root = root_of(node)
     bindings = scopes.bindings(root) if isinstance(root, ast.Name) else []
     aliases = imported(project, module_of(node))
@@ -100,7 +100,7 @@ def _is_imported(project: Project, node: ast.expr) -> bool:
 
 @cache
 def _owners() -> dict[str, set[str]]:
-    """For the last part of each name in the table, the parts that can come before it."""
+    """Maps the last part of each name in the table to the parts before it, as in `{"Inf": {"numpy"}}`."""
     found: dict[str, set[str]] = {}
     for *outer, last in (name.split(".") for name in by_name(False)):
         if outer:
@@ -108,5 +108,6 @@ def _owners() -> dict[str, set[str]]:
     return found
 
 
-def _due(project: Project, entries: list[Entry], node: ast.AST) -> list[Entry]:
+def _applicable(project: Project, entries: list[Entry], node: ast.AST) -> list[Entry]:
+    """The entries, or none if the installed release still has the name or the code has a fallback."""
     return entries if releases.is_reached(project, entries[0].release) and not has_fallback(node) else []

@@ -1,4 +1,4 @@
-"""Sorts the attributes that a replica inherits by what is wrong with them. Each has at most one fault."""
+"""Classifies the plain attributes that a replica shares with its original. Each gets at most one fault."""
 
 import ast
 import re
@@ -24,16 +24,21 @@ from codemods.analysis.source.syntax import (
     text,
     within,
 )
-from codemods.rules.replication.helpers.captures import captured_by, lenders
-from codemods.rules.replication.helpers.declaring import is_declared
-from codemods.rules.replication.helpers.nodes import layers_in_nodes
-from codemods.rules.replication.helpers.registration import holds_members, holds_only_members, written_items
+from codemods.rules.replication.helpers.captures import captured_by, owners_of_shared_layers
+from codemods.rules.replication.helpers.layer_holders import layers_in_objects
+from codemods.rules.replication.helpers.registration import (
+    holds_only_registered,
+    holds_registered,
+    written_items,
+)
+from codemods.rules.replication.helpers.replicated import is_declared
 
 Fault = Literal["unregistered", "trainable", "layer alias", "parameter alias", "tensors", "tensor"]
 _MATRIX_OPERATION = re.compile(r"matmul|b?mm|spmm|einsum|linear|conv(_transpose)?\dd")
 
 
 def with_fault(project: Project, fault: Fault) -> list[Attribute]:
+    """The attributes that have this fault. Each fault has its own rule."""
     return [attribute for attribute, found in project.fact(_faults).items() if found == fault]
 
 
@@ -50,34 +55,34 @@ def _fault(attribute: Attribute) -> Fault | None:
     layers = [item for item in attribute.items if registry.has_weights(item)]
     tensors = [value for value in attribute.values | attribute.items if isinstance(value, Tensor)]
     parameters = [item for item in attribute.items if isinstance(item, Tensor) and item.role == "parameter"]
-    loose = [t for t in tensors if t.role != "parameter" and not (t.shape == "scalar" and t.on_host)]
-    has_unknown_layers = any(map(_may_be_layer, attribute.items)) and holds_members(attribute)
-    if not (layers or parameters or loose or has_unknown_layers):
-        if (held := layers_in_nodes(attribute)) and not captured_by(attribute):
-            return _fault_of_nodes(attribute, held)
+    plain_tensors = [t for t in tensors if t.role != "parameter" and not (t.shape == "scalar" and t.on_host)]
+    has_unknown_layers = any(map(_may_be_layer, attribute.items)) and holds_registered(attribute)
+    if not (layers or parameters or plain_tensors or has_unknown_layers):
+        if (held := layers_in_objects(attribute)) and not captured_by(attribute):
+            return _fault_of_holders(attribute, held)
         return "tensors" if _is_multiplied(attribute) else None
     if any(map(attribute.project.classes.is_wrapper, layers)):
         return None  # a module that holds wrappers is not replicated itself
-    if _is_made_on_replica(attribute) or lenders(attribute) or captured_by(attribute):
+    if _is_made_on_replica(attribute) or owners_of_shared_layers(attribute) or captured_by(attribute):
         return None
     flow = attribute.flow
     if (layers and (flow.calls or flow.meetings)) or (parameters and flow.must_be_placed):
         is_registered = all(registry.is_registered(item, attribute.cls) for item in (*layers, *parameters))
-        if not is_registered or not holds_members(attribute):
+        if not is_registered or not holds_registered(attribute):
             return "unregistered"
         return "layer alias" if layers else "parameter alias"
     if has_unknown_layers and flow.calls:
         return "layer alias"
-    if not loose or not flow.must_be_placed:
+    if not plain_tensors or not flow.must_be_placed:
         return None
-    if any(tensor.role == "trainable" for tensor in loose) or _is_given_gradients(attribute):
+    if any(tensor.role == "trainable" for tensor in plain_tensors) or _is_given_gradients(attribute):
         return "trainable"
     if not attribute.items:
         return "tensor"
-    return "parameter alias" if holds_only_members(attribute) else "tensors"
+    return "parameter alias" if holds_only_registered(attribute) else "tensors"
 
 
-def _fault_of_nodes(attribute: Attribute, layers: list[Value]) -> Fault | None:
+def _fault_of_holders(attribute: Attribute, layers: list[Value]) -> Fault | None:
     if any(map(attribute.project.classes.is_wrapper, layers)) or _is_made_on_replica(attribute):
         return None
     is_registered = all(attribute.project.fact(Registry).is_registered(it, attribute.cls) for it in layers)
@@ -85,15 +90,15 @@ def _fault_of_nodes(attribute: Attribute, layers: list[Value]) -> Fault | None:
 
 
 def _is_made_on_replica(attribute: Attribute) -> bool:
-    """Whether its whole module, or all that it holds, is made while `forward` runs."""
+    """Whether the attribute's module, or everything in the attribute, is created during `forward`."""
     project = attribute.project
     builders = project.calls.constructions(attribute.cls)
     items = written_items(attribute) if attribute.mutations else []
     return any(nodes and all(runs_on_replica(project, it) for it in nodes) for nodes in (builders, items))
 
 
-def is_needed_on_host(attribute: Attribute) -> bool:
-    """A buffer follows `cuda()`, which NumPy code that runs after the constructor would not expect."""
+def is_needed_on_cpu(attribute: Attribute) -> bool:
+    """Whether code after `__init__` needs the tensor on the CPU, as NumPy does. A buffer would be moved."""
     later = (n for n in attribute.all_accesses if not is_constructor(method_around(n)))
     is_moved = any(
         isinstance(value, Tensor) and not value.on_host for value in attribute.values | attribute.items
@@ -108,7 +113,7 @@ def _may_be_layer(value: Value) -> bool:
 
 
 def _is_multiplied(attribute: Attribute) -> bool:
-    """For what a caller outside the project passes in: whether `forward` uses it as only a tensor can be."""
+    """Whether an argument of unknown type is used in a matrix operation, like a tensor."""
     values = [value for value in map(assigned_value, attribute.stores) if isinstance(value, ast.Name)]
     if attribute.values - {NONE} != {UNKNOWN} or len(values) < len(attribute.stores):
         return False
@@ -123,7 +128,7 @@ def _is_multiplied(attribute: Attribute) -> bool:
 
 
 def _is_spread(node: ast.AST) -> bool:
-    """As in `**self.options` and `**self.options[level]`."""
+    """Matches `**self.options` and `**self.options[level]`."""
     while isinstance(outer := parent(node), ast.Subscript):
         node = outer
     return isinstance(outer, ast.keyword) and outer.arg is None
@@ -146,7 +151,7 @@ def _is_given_gradients(attribute: Attribute) -> bool:
 
 
 def _spellings(node: ast.expr) -> set[str]:
-    """A tensor as it is written, and the container that it is taken from."""
+    """A tensor's source text, and that of each container that it is taken from."""
     if isinstance(node, ast.Subscript):
         return {text(node), *_spellings(node.value)}
     loops = map(parent, scopes.bindings(node)) if isinstance(node, ast.Name) else ()

@@ -1,4 +1,4 @@
-"""What a wrapper is given, followed back through a loader to the code that collates it."""
+"""Traces the arguments of a wrapper back through a DataLoader to its dataset or `collate_fn`."""
 
 import ast
 from collections.abc import Iterator
@@ -23,8 +23,8 @@ from codemods.analysis.source.syntax import argument, last_name, parent, returne
 DATA_LOADER = "torch.utils.data.DataLoader"
 
 
-def passed(project: Project) -> list[tuple[ast.Call, ast.expr, ast.arg]]:
-    """Each argument of a wrapper that cuts rows, with the parameter of `forward` that it arrives in."""
+def scattered_arguments(project: Project) -> list[tuple[ast.Call, ast.expr, ast.arg]]:
+    """Each argument that a wrapper scatters along dimension 0, with its call and `forward`'s parameter."""
     found = []
     for call, split in project.fact(Boundary).calls.items():
         for forward in split.forwards if split.is_along_rows else ():
@@ -37,7 +37,7 @@ def passed(project: Project) -> list[tuple[ast.Call, ast.expr, ast.arg]]:
 
 
 def values_of(project: Project, node: ast.expr) -> tuple[Values, bool]:
-    """What an argument can hold, and whether it comes from a loader. That lists a dataset's strings."""
+    """What an argument can hold, and whether it comes from a DataLoader."""
     found, is_loaded = set(project.infer(node)), False
     for variable, path in trace([(node, ())], partial(_step, project)):
         for loader, rest in loaders_behind(project, variable, path):
@@ -69,6 +69,7 @@ def _step(project: Project, node: ast.AST, path: Path) -> list[Part]:
 
 
 def _collated(project: Project, loader: ast.Call, path: Path) -> Iterator[Value]:
+    """What a loader yields at `path` in a batch. The default `collate_fn` turns strings into a list."""
     collate, dataset = argument(loader, 6, "collate_fn"), argument(loader, 0, "dataset")
     source = collate or dataset
     for value in project.infer(source) if source else ():

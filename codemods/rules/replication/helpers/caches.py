@@ -1,4 +1,4 @@
-"""Dicts in which `forward` keeps a tensor for later calls, under a key that does not name its device."""
+"""Finds dicts in which `forward` caches a GPU tensor under a key that does not include the device."""
 
 import ast
 import re
@@ -33,7 +33,7 @@ _NAMES_A_DEVICE = re.compile("device|gpu|cuda|ident", re.IGNORECASE)
 @dataclass(frozen=True)
 class Cache:
     slot: ast.Subscript
-    """Where it is filled."""
+    """The `cache[key]` that is assigned to."""
     uses: list[ast.expr]
     """Each mention of the dict in that function."""
     maker: ast.Call
@@ -48,7 +48,7 @@ def caches(project: Project) -> list[Cache]:
             body, value = function_of(slot), assigned_value(slot)
             if body is None or value is None or not conditions(slot) or names_a_device(slot.slice):
                 continue
-            if not (maker := placing_call(value)):
+            if not (maker := gpu_call(value)):
                 continue
             kind = ast.Name if isinstance(slot.value, ast.Name) else ast.Attribute
             uses: list[ast.expr] = [it for it in within(body, kind) if same(it, slot.value)]
@@ -77,8 +77,8 @@ def _lookup(use: ast.expr) -> ast.expr | None:
     return call_of(outer) if last_name(outer) == "get" else None
 
 
-def placing_call(value: ast.expr) -> ast.Call | None:
-    """A call that puts what an expression computes on a GPU."""
+def gpu_call(value: ast.expr) -> ast.Call | None:
+    """The call, such as `.cuda()` or `x.new_ones()`, that puts an expression's result on a GPU."""
     queue: list[ast.AST] = [value]
     for node in queue:
         for call in within(node, ast.Call):

@@ -1,4 +1,4 @@
-"""Which modules a function, a partial or a helper object holds on to."""
+"""Finds the modules that a closure, a bound method, a `partial` or a helper object keeps a reference to."""
 
 import ast
 
@@ -18,13 +18,13 @@ from codemods.analysis.source.syntax import (
     targets_of,
     within,
 )
-from codemods.rules.replication.helpers.registration import holds_members
+from codemods.rules.replication.helpers.registration import holds_registered
 
 _HOLD_THEIR_ARGUMENTS = ("functools.partial", "weakref.ref", "weakref.proxy", "types.MethodType")
 
 
 def captured_by(attribute: Attribute) -> set[ast.ClassDef]:
-    """The module classes whose `self`, with its weights, an attribute holds in some indirect way."""
+    """The module classes whose weights an attribute reaches through such a reference."""
     direct = {value for value in attribute.values if not attribute.project.classes.is_layer(value)}
     return {cls for value in direct | attribute.items for cls in _captured(attribute.project, value, set())}
 
@@ -51,13 +51,16 @@ def _captured(project: Project, value: Value, seen: set[Value]) -> list[ast.Clas
 
 
 def _is_kept_layer(project: Project, node: ast.expr, call: ast.Call) -> bool:
-    """Whether a helper object keeps this argument, a module, as it is."""
+    """Whether this argument is a module, and the constructor stores it."""
     uses = (use for parameter in project.calls.receivers(node, call) for use in scopes.uses(parameter))
     return any(map(project.classes.is_layer, project.infer(node))) and any(map(targets_of, uses))
 
 
-def lenders(attribute: Attribute) -> set[ast.ClassDef]:
-    """The classes that build an attribute's module, and themselves register what it holds."""
+def owners_of_shared_layers(attribute: Attribute) -> set[ast.ClassDef]:
+    """The parent classes that register the layers which this attribute only refers to.
+
+    An example is `Child(self.shared)`, where the child stores `[shared]`.
+    """
     project, classes = attribute.project, attribute.project.classes
     registry = project.fact(Registry)
     items = [
@@ -67,7 +70,7 @@ def lenders(attribute: Attribute) -> set[ast.ClassDef]:
     ]
     if (
         not items
-        or holds_members(attribute)
+        or holds_registered(attribute)
         or any(item in registry.below(one(Instance(attribute.cls))) for item in items)
     ):
         return set()

@@ -1,4 +1,4 @@
-"""Which forward hooks keep what they are shown."""
+"""Finds forward hooks that store a layer's input or output."""
 
 import ast
 from collections.abc import Iterator
@@ -35,10 +35,10 @@ def hook_functions(project: Project, hook: ast.expr | None) -> Iterator[Callable
 
 
 def keeps_features(project: Project, hook: Callable) -> bool:
-    """Whether a hook leaves its layer's input or output where other code reads it."""
+    """Whether a hook stores its layer's input or output where other code reads it."""
     given = [it for it in scopes.parameters(hook) if not scopes.default_of(it)]
     seen = [use for parameter in given[-2:] for use in scopes.uses(parameter)]
-    for use in seen:  # with the variables that are computed from them
+    for use in seen:  # add the variables that are computed from them
         statement = next(it for it in ancestors(use) if isinstance(it, ast.stmt | ast.Lambda))
         targets = getattr(statement, "targets", ())
         seen += [
@@ -66,12 +66,12 @@ def _is_read(project: Project, holder: ast.Name | ast.Attribute, hook: Callable)
     if isinstance(holder, ast.Name):
         bindings = scopes.bindings(holder)
         if any(isinstance(it, ast.arg) and not inside(it, hook) for it in bindings):
-            return True  # it belongs to whoever made the hook
+            return True  # the code that created the hook passed it in, and can read it
         reads: list[ast.expr] = [
             it for name in bindings if isinstance(name, ast.Name) for it in scopes.uses(name)
         ]
     else:
         reads = [it for it in project.attributes(holder.attr) if is_load(it)]
-        if not is_self(holder.value):  # on the hook's layer, where that replica finds its own
+        if not is_self(holder.value):  # stored on the layer, so each replica reads its own value
             reads = [it for it in reads if not runs_on_replica(project, it)]
     return any(not inside(it, hook) and (not mutation(it) or "pop" in last_name(parent(it))) for it in reads)

@@ -1,6 +1,6 @@
-"""Whether what a container holds is registered too, going by how the code is written.
+"""Decides from the syntax whether the items of a container are also registered with the module.
 
-Inference alone cannot tell: all that one factory makes looks the same to it.
+Inference cannot decide this, since it does not distinguish the layers that one factory function creates.
 """
 
 import ast
@@ -19,7 +19,7 @@ _REGISTERS = (*REGISTERING, "ModuleList", "ModuleDict", "Sequential", "Parameter
 
 
 def _makers(attribute: Attribute) -> list[ast.expr]:
-    """The expressions that make its containers, and the containers in those."""
+    """The expressions that create an attribute's containers, including nested ones."""
     queue = [value for value in attribute.values if isinstance(value, Container)]
     for container in queue:
         inner = attribute.project.containers.item(frozenset({container}), None)
@@ -28,15 +28,15 @@ def _makers(attribute: Attribute) -> list[ast.expr]:
 
 
 def written_items(attribute: Attribute) -> list[ast.expr]:
-    """The expressions that its containers are filled with, one item or several at a time."""
+    """The expressions that fill an attribute's containers."""
     makers, contents = _makers(attribute), attribute.project.containers.contents
     nodes = (node for maker in makers for group in contents(maker) for node in group)
     items = (assigned_value(node) or node if isinstance(node, ast.Subscript) else node for node in nodes)
     return [item for item in items if item not in makers]
 
 
-def holds_only_members(attribute: Attribute) -> bool:
-    """Whether all that it holds is taken from `self`, and so was registered before."""
+def holds_only_registered(attribute: Attribute) -> bool:
+    """Whether every item is taken from `self`, and so is registered already."""
     items = written_items(attribute)
     return bool(items) and all(map(_is_member, items))
 
@@ -51,7 +51,7 @@ def _is_member(node: ast.expr) -> bool:
 
 
 def _taken_from(node: ast.AST) -> Sequence[ast.AST | None]:
-    """The expressions that a value is part of, or a collection of. What a method makes is new."""
+    """The expressions that a value is taken from or collected from. Other calls create new values."""
     match node:
         case ast.Tuple(elts=items) | ast.List(elts=items):
             return items
@@ -79,8 +79,8 @@ def _source(binding: ast.AST) -> ast.expr | None:
     return loop.iter if isinstance(loop, ast.For | ast.comprehension) else assigned_value(binding)
 
 
-def holds_members(attribute: Attribute) -> bool:
-    """Whether an item comes from `self`, or it or its container is registered somewhere."""
+def holds_registered(attribute: Attribute) -> bool:
+    """Whether an item comes from `self`, or an item or the container is registered somewhere."""
     containers, items = attribute.project.containers, written_items(attribute)
     if any(map(_is_member, items)):
         return True
@@ -104,7 +104,7 @@ def holds_members(attribute: Attribute) -> bool:
 
 
 def _loop_uses(node: ast.expr) -> list[ast.Name]:
-    """Where the variables of a loop over this are read."""
+    """The reads of the variables of a loop over this expression."""
     loop = next((outer for outer in ancestors(node) if not isinstance(outer, ast.expr)), None)
     variables = ast.walk(loop.target) if isinstance(loop, ast.For | ast.comprehension) else ()
     return [use for name in variables if isinstance(name, ast.Name) for use in scopes.uses(name)]

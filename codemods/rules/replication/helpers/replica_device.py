@@ -1,4 +1,4 @@
-"""What the rules about devices share: how to name the replica's GPU, and bring a tensor there."""
+"""Writes an expression for the replica's device, and the edits that move a tensor there."""
 
 import ast
 
@@ -22,28 +22,31 @@ from codemods.analysis.source.syntax import (
 from codemods.editing.edits import AddArgument, Code, Edit, Support, quoted, replace
 
 
-def device_beside(project: Project, flow: Flow, place: ast.expr) -> Code | None:
+def device_of_operand(project: Project, flow: Flow, place: ast.expr) -> Code | None:
     """`x.device`, for a tensor `x` that the value is combined with."""
     name = anchor(project, flow.operands, place)
     return (f"{name.id}.device",) if name else None
 
 
 def device_of_module(project: Project, place: ast.expr, otherwise: Code = ()) -> Code | None:
-    """The replica's device, and `otherwise` on a module that is no replica. TorchScript cannot compile it."""
+    """`ddp.device_of(self, otherwise)`. None outside a module, or in one that TorchScript compiles."""
     instance, cls = self_name(method_around(place)), project.classes.module_around(place)
     if instance is None or cls is None or cls in project.fact(whole_models.scripted):
         return None
     return (Support("device_of"), f"({instance}", *((", ", *otherwise) if otherwise else ()), ")")
 
 
-def moves(project: Project, node: ast.expr, flow: Flow, depth: int = 2) -> list[Edit] | None:
-    """The edits that bring a tensor to the replica's GPU where it is made or read."""
+def move_to_replica(project: Project, node: ast.expr, flow: Flow, depth: int = 2) -> list[Edit] | None:
+    """The edits that put a tensor on the replica's GPU where it is created or read.
+
+    None if that is unsafe.
+    """
     if flow.needs_host or (not isinstance(node, ast.Call) and _is_changed_in_place(project, node)):
         return None
-    device = device_beside(project, flow, node)
+    device = device_of_operand(project, flow, node)
     if not device and depth and (edits := _moves_in_callers(project, node, flow, depth)):
         return edits
-    # A result that is only returned works on one GPU as it is, so there it must not move.
+    # A CPU tensor that is only returned works on one GPU, so outside a replica it must stay on the CPU.
     device = device or device_of_module(project, node, () if flow.meetings else (quoted("cpu", node),))
     if device is None or isinstance(parent(node), ast.AugAssign):
         return None
@@ -55,7 +58,7 @@ def moves(project: Project, node: ast.expr, flow: Flow, depth: int = 2) -> list[
 
 
 def _moves_in_callers(project: Project, node: ast.expr, flow: Flow, depth: int) -> list[Edit] | None:
-    """A helper's result is moved where it is used, if the helper has no tensor to take the device from."""
+    """Moves a helper's result in its callers, for a helper that has no tensor to take the device from."""
     function = function_of(node)
     if not function or not flow.meetings or any(inside(meeting, function) for meeting in flow.meetings):
         return None
@@ -65,14 +68,14 @@ def _moves_in_callers(project: Project, node: ast.expr, flow: Flow, depth: int) 
     edits: list[Edit] = []
     for call in dict.fromkeys(callers):
         if not inside(call, function) and (further := Flow(project, [call], True)).meetings:
-            if (found := moves(project, call, further, depth - 1)) is None:
+            if (found := move_to_replica(project, call, further, depth - 1)) is None:
                 return None
             edits += found
     return edits
 
 
 def _is_changed_in_place(project: Project, node: ast.expr) -> bool:
-    """A change to a tensor that outlives the call, or to a view of it, would reach only the moved copy."""
+    """Whether a tensor, or a view of it, is changed in place. After a move, only the copy would change."""
     queue = [node]
     for use in (use for view in queue for use in project.containers.references(view)):
         outer, call = parent(use), call_taking(use)

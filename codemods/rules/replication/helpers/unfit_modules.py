@@ -1,4 +1,4 @@
-"""Which modules cannot be wrapped whole, and which of their constructor's arguments can."""
+"""Finds modules that lose state when replicated, and the constructor argument to wrap instead."""
 
 import ast
 from dataclasses import dataclass, replace
@@ -20,13 +20,14 @@ _MAX_LIBRARY_FILES = 300
 class Unfit:
     name: str
     state: str
-    """The attribute that `forward` sets for later."""
+    """The attribute that `forward` sets and other code reads."""
     part: tuple[int, str] | None
-    """The position and name of the constructor's argument that takes the batch."""
+    """The position and name of the constructor's argument that `forward` calls with the batch."""
     is_part_registered: bool
 
 
-def unfitness(project: Project, model: Value) -> Unfit | None:
+def why_unfit(project: Project, model: Value) -> Unfit | None:
+    """Why a model cannot be replicated, or None if it can. Its class may be in an installed package."""
     if isinstance(model, Instance):
         return _of_class(project, model.cls)
     if not isinstance(model, Made) or model.name.startswith("torch"):
@@ -41,7 +42,7 @@ def unfitness(project: Project, model: Value) -> Unfit | None:
 
 
 def _library(project: Project, package: str) -> Project | None:
-    """An index of an installed package. One of hundreds of files is a framework, and made to be wrapped."""
+    """An index of an installed package. Large ones are skipped, and assumed to support DataParallel."""
     known = project.fact(_libraries)
     if package not in known:
         known[package] = None
@@ -56,6 +57,7 @@ def _library(project: Project, package: str) -> Project | None:
 
 
 def _libraries(project: Project) -> dict[str, Project | None]:
+    """The cache of `_library`. It is a fact so that it lasts as long as the project's index."""
     return {}
 
 
@@ -77,7 +79,7 @@ def _of_class(project: Project, cls: ast.ClassDef) -> Unfit | None:
 
 
 def _registers(project: Project, parameter: ast.arg) -> bool:
-    """Whether an argument is assigned as it is, here or in the constructor of a base class."""
+    """Whether a constructor assigns an argument unchanged, itself or through a base class."""
     for use in scopes.uses(parameter):
         call = parent(use)
         further = project.calls.receivers(use, call) if isinstance(call, ast.Call) else []

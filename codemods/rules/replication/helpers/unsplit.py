@@ -1,4 +1,4 @@
-"""Arguments that `scatter` hands whole to every replica, although they hold one item for each sample."""
+"""Finds arguments with one item for each sample that `scatter` does not split, such as lists of strings."""
 
 import ast
 from collections.abc import Iterator
@@ -25,8 +25,8 @@ from codemods.analysis.source.syntax import (
     string,
     targets_of,
 )
-from codemods.rules.replication.helpers.batches import passed, values_of
-from codemods.rules.replication.helpers.records import object_kind
+from codemods.rules.replication.helpers.batches import scattered_arguments, values_of
+from codemods.rules.replication.helpers.named_tuples import opaque_type
 
 _OF_STRINGS = torch_api.words("lower upper strip startswith endswith replace encode")
 
@@ -41,7 +41,7 @@ class Unsplit:
 
 def unsplit_inputs(project: Project) -> list[Unsplit]:
     found: list[Unsplit] = []
-    for call, node, parameter in project.fact(passed):
+    for call, node, parameter in project.fact(scattered_arguments):
         uses = project.fact(Boundary).uses(parameter)
         if any(_is_used_as_a_tensor(project, use) for use in uses):
             continue
@@ -56,7 +56,7 @@ def unsplit_inputs(project: Project) -> list[Unsplit]:
 
 
 def _is_used_as_a_tensor(project: Project, use: ast.Name) -> bool:
-    """The common case, which spares following the argument back."""
+    """A cheap test for the common case, so that the argument need not be traced back."""
     call = call_taking(use)
     layers = project.infer(call.func) if call and own_attribute(call.func) else ()
     is_given_to_torch = any(
@@ -71,7 +71,7 @@ def _objects(
 ) -> Iterator[Unsplit]:
     values, is_loaded = values_of(project, node)
     for value in values:
-        if kind := object_kind(project, value):
+        if kind := opaque_type(project, value):
             tensors = [it for it in fields if _holds_a_tensor(project, value, it.attr)]
             if is_alone or is_loaded or (tensors and Flow(project, tensors).must_be_placed):
                 yield Unsplit(node, *kind)
@@ -130,7 +130,7 @@ def _gives_lengths(project: Project, use: ast.Name) -> bool:
 
 
 def _items_made_into_rows(project: Project, use: ast.Name) -> list[ast.expr]:
-    """Strings that are looked up one by one, for a tensor that is then added or joined to the chunk."""
+    """Matches `x + torch.tensor([table[name] for name in names])`, and returns the reads of `name`."""
     loop, body = parent(use), function_of(use)
     if not isinstance(loop, ast.comprehension) or body is None or not (maker := call_taking(parent(loop))):
         return []
@@ -143,14 +143,15 @@ def _items_made_into_rows(project: Project, use: ast.Name) -> list[ast.expr]:
 
 
 def _is_rows(project: Project, node: ast.expr) -> bool:
-    """A chunk's rows, and not a second list that is passed whole."""
+    """Whether it is a tensor with the batch in dimension 0, and not another list."""
     bindings = scopes.bindings(node) if isinstance(node, ast.Name) else []
-    given = [it for _, it, parameter in project.fact(passed) if parameter in bindings]
+    given = [it for _, it, parameter in project.fact(scattered_arguments) if parameter in bindings]
     is_list = any(isinstance(value, Container) for value in project.inference.union([node, *given]))
     return not is_list and has_batch_rows(project, node)
 
 
 def _counts_rows(project: Project, index: ast.expr) -> bool:
+    """Whether an index loops over the samples of a tensor."""
     for binding in scopes.bindings(index) if isinstance(index, ast.Name) else ():
         target = parent(binding) if isinstance(parent(binding), ast.Tuple) else binding
         match getattr(parent(target), "iter", None):

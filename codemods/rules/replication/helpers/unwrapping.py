@@ -1,4 +1,4 @@
-"""What the rules about wrappers share: whether a model is wrapped at some place, and how to get inside."""
+"""Tells whether a model is wrapped at some place in the code, and writes the edit that unwraps it."""
 
 import ast
 import re
@@ -25,7 +25,7 @@ _PARALLEL_OPTION = re.compile("multi|parallel|mgpu", re.IGNORECASE)
 
 
 def may_be_wrapped(project: Project, model: ast.expr) -> bool:
-    """A project that uses only DistributedDataParallel is left alone."""
+    """Whether it may be a wrapper. Always false in a project that uses only DistributedDataParallel."""
     return bool(project.fact(wraps)) and any(map(project.classes.is_wrapper, project.infer(model)))
 
 
@@ -36,7 +36,7 @@ def is_always_wrapped(project: Project, model: ast.expr) -> bool:
 
 
 def is_wrapped_on_one_gpu(project: Project, model: ast.expr) -> bool:
-    """Whether one of the wraps that a model comes from does not wait for several GPUs."""
+    """Whether a model may be wrapped on a machine with a single GPU too."""
     made = (value.call for value in project.infer(model) if isinstance(value, Instance | Made))
     return is_always_wrapped(project, model) or any(
         call and call in project.fact(wraps) and not _needs_several_gpus(project, call) for call in made
@@ -53,7 +53,7 @@ def _needs_several_gpus(project: Project, wrap: ast.Call) -> bool:
 
 
 def _means_several(project: Project, test: ast.expr, holds: bool, depth: int = 3) -> bool:
-    """Whether this outcome of a test says that a count is above one, or that the user asks for that."""
+    """Whether this outcome of a test implies several GPUs, by a count or by a flag such as `multi_gpu`."""
     match test:
         case ast.UnaryOp(op=ast.Not(), operand=operand):
             return _means_several(project, operand, not holds, depth)
@@ -73,7 +73,7 @@ def _means_several(project: Project, test: ast.expr, holds: bool, depth: int = 3
 
 
 def is_handled(model: ast.expr) -> bool:
-    """Whether the code around a use asks what the model is, or is ready for it to fail."""
+    """Whether a use is guarded by `isinstance` or `hasattr` on the model, or by a fitting `try`."""
     for outer in ancestors(model):
         if outer is function_of(model):
             break
@@ -92,7 +92,10 @@ def is_handled(model: ast.expr) -> bool:
 
 
 def unwrapped(project: Project, model: ast.expr) -> Replace:
-    """`.module` is plainer, but a function may have callers that the project does not show."""
+    """Writes `model.module` for a local variable that is always wrapped, and `ddp.unwrap(model)` otherwise.
+
+    A parameter always gets `unwrap`, since the function may have callers outside the project.
+    """
     is_local = isinstance(model, ast.Name) and all(isinstance(b, ast.Name) for b in scopes.bindings(model))
     if is_local and is_always_wrapped(project, model):
         return replace(model, model, ".module")

@@ -1,4 +1,4 @@
-"""The matrix products of a file, however they are spelled."""
+"""Finds the matrix products in a file: `@`, `mm`, `matmul` and `spmm`."""
 
 import ast
 

@@ -1,4 +1,4 @@
-"""Makes loose tensors buffers, unless that would change what a program does on one device."""
+"""Chooses the fix for a plain tensor: make it a buffer, or move it where `forward` uses it."""
 
 import ast
 
@@ -12,19 +12,22 @@ from codemods.analysis.source import scopes
 from codemods.analysis.source.syntax import call_of, parent
 from codemods.editing.edits import Edit, Fix, fix
 from codemods.rules.base import Diagnosis
-from codemods.rules.replication.helpers.attribute_faults import is_needed_on_host
-from codemods.rules.replication.helpers.replica_device import moves
+from codemods.rules.replication.helpers.attribute_faults import is_needed_on_cpu
+from codemods.rules.replication.helpers.replica_device import move_to_replica
 
-_TREATMENTS = {
+_BUFFER_RISKS = {
     whole_models.narrowed: "would be cast with the model",
     whole_models.with_rewritten_buffers: "would be overwritten by the loop over `buffers()`",
     whole_models.scripted: "would enter the checkpoints of the scripted model",
 }
 
 
-def buffered_or_moved(attribute: Attribute, problem: str, remedy: str, as_buffer: Fix | None) -> Diagnosis:
-    """A move at each use costs a copy in every step, so it is the second choice."""
-    as_buffer = None if is_needed_on_host(attribute) else as_buffer
+def buffer_or_move(attribute: Attribute, problem: str, remedy: str, as_buffer: Fix | None) -> Diagnosis:
+    """Proposes `as_buffer`, unless a buffer would change results on one device.
+
+    The second choice is to move the tensor at each use, which costs a copy in every step.
+    """
+    as_buffer = None if is_needed_on_cpu(attribute) else as_buffer
     risk = _risk(attribute)
     if as_buffer and not risk:
         return Diagnosis(attribute.place, f"{problem}; {remedy}", as_buffer)
@@ -37,8 +40,8 @@ def buffered_or_moved(attribute: Attribute, problem: str, remedy: str, as_buffer
 
 
 def risk_in_class(project: Project, cls: ast.ClassDef) -> str:
-    """What would befall any new buffer of a class, or nothing."""
-    return next((risk for fact, risk in _TREATMENTS.items() if cls in project.fact(fact)), "")
+    """How the project would change any new buffer of this class, as a clause. Empty if it would not."""
+    return next((risk for fact, risk in _BUFFER_RISKS.items() if cls in project.fact(fact)), "")
 
 
 def _risk(attribute: Attribute) -> str:
@@ -48,7 +51,7 @@ def _risk(attribute: Attribute) -> str:
 
 
 def _is_moved(project: Project, result: ast.expr) -> bool:
-    """An operation whose result is sent to the GPU is meant to run on the CPU."""
+    """Whether a result is moved to a GPU afterwards, and so is computed on the CPU on purpose."""
     for node in project.containers.references(result):
         while isinstance(method := parent(node), ast.Attribute) and (call := call_of(method)):
             if method.attr in ("to", "cuda") and torch_api.moves(method.attr, call):
@@ -65,7 +68,7 @@ def _moved_where_used(attribute: Attribute) -> list[Edit]:
         if not flow.must_be_placed:
             continue
         if all(isinstance(value, Tensor) for value in project.infer(read)):
-            if (found := moves(project, read, flow)) is None:
+            if (found := move_to_replica(project, read, flow)) is None:
                 return []
             edits += found
         elif items := _items(read):
@@ -76,7 +79,7 @@ def _moved_where_used(attribute: Attribute) -> list[Edit]:
 
 
 def _items(collection: ast.expr) -> list[ast.expr]:
-    """The expressions that hold what is taken out of a collection here."""
+    """The expressions that take an item from a collection, by index or in a loop."""
     match outer := parent(collection):
         case ast.Subscript(value=value, ctx=ast.Load()) if value is collection:
             return [outer]

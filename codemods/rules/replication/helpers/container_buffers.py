@@ -1,4 +1,4 @@
-"""The plain PyTorch fix for a list or dict of tensors that is built once: buffers, and a property."""
+"""The plain PyTorch fix for a list or dict of tensors: `register_buffer` for each, and a property."""
 
 import ast
 import builtins
@@ -24,14 +24,14 @@ from codemods.analysis.source.syntax import (
     within,
 )
 from codemods.editing.edits import Code, Edit, Fix, Insert, fix, quoted, replace
-from codemods.rules.replication.helpers.declaring import is_scripted, is_set_before_init
-from codemods.rules.replication.helpers.registration import holds_members
+from codemods.rules.replication.helpers.registration import holds_registered
+from codemods.rules.replication.helpers.replicated import is_scripted, is_set_before_init
 
 _MOST_WRITTEN_OUT = 4
 _MODEL = re.compile(r"(model|net|network|module)\w?$", re.IGNORECASE)
 
 
-def as_listed_buffers(attribute: Attribute) -> Fix | None:
+def as_buffers_and_property(attribute: Attribute) -> Fix | None:
     built = _built_once(attribute)
     if built is None or not _is_free(attribute) or attribute.project.fact(_pickles_models):
         return None
@@ -39,9 +39,9 @@ def as_listed_buffers(attribute: Attribute) -> Fix | None:
     builder = parent(statement)
     assert isinstance(builder, Def)
     instance = text(attribute.stores[0].value)
-    if written := _written_out(attribute, statement, instance):
+    if written := _registered_one_by_one(attribute, statement, instance):
         edits, result = written
-    elif looped := _in_a_loop(attribute, statement, container, instance):
+    elif looped := _registered_in_a_loop(attribute, statement, container, instance):
         edits, result = looped
     else:
         return None
@@ -50,7 +50,7 @@ def as_listed_buffers(attribute: Attribute) -> Fix | None:
 
 
 def _built_once(attribute: Attribute) -> tuple[ast.Assign, Container] | None:
-    """The one assignment, if `__init__` alone makes and fills the container, and with nothing but tensors."""
+    """The assignment and its container, if only `__init__` builds it and it holds only tensors."""
     project, (store, *others) = attribute.project, attribute.stores
     statement, builder = parent(store), function_of(store)
     if (
@@ -76,7 +76,9 @@ def _built_once(attribute: Attribute) -> tuple[ast.Assign, Container] | None:
     ):
         return None
     items = project.containers.item(attribute.values, None)
-    if not all(isinstance(it, Tensor) and it.role == "constant" for it in items) or holds_members(attribute):
+    if not all(isinstance(it, Tensor) and it.role == "constant" for it in items) or holds_registered(
+        attribute
+    ):
         return None
     named = [
         it
@@ -93,11 +95,16 @@ def _built_once(attribute: Attribute) -> tuple[ast.Assign, Container] | None:
         function_of(it) is not builder or (start(it) > start(store) and it not in attribute.accesses)
         for it in changes
     )
-    return None if any(is_late) or any(_is_handed_on(project, it) for it in uses) else (statement, container)
+    return (
+        None if any(is_late) or any(_may_be_mutated(project, it) for it in uses) else (statement, container)
+    )
 
 
-def _is_handed_on(project: Project, use: ast.expr) -> bool:
-    """To code that may change it, as `random.shuffle` does. The property makes a new one each time."""
+def _may_be_mutated(project: Project, use: ast.expr) -> bool:
+    """Whether it is returned, or passed to code that may change it, such as `random.shuffle`.
+
+    The property builds a new container at each read, so such a change would be lost.
+    """
     call = call_taking(use)
     names = project.names(call.func) if call and not isinstance(parent(use), ast.Starred) else {"torch."}
     return isinstance(parent(use), ast.Return) or not any(
@@ -125,7 +132,7 @@ def _is_generated(suffix: str) -> bool:
 
 
 def _pickles_models(project: Project) -> bool:
-    """A model that was pickled whole has the attribute, and no buffers for the property to find."""
+    """Whether the project pickles whole models. An old pickle lacks the buffers that the property reads."""
     calls = project.calls_to("torch.save", "ddp_support.save", "pickle.dump")
     saved = [node for call in calls if (node := argument(call, 0, "obj"))]
     saved += [value for node in saved if isinstance(node, ast.Dict) for value in node.values]
@@ -140,8 +147,10 @@ def _registration(instance: str, name: str, tensor: ast.expr | str) -> Code:
     return f"{instance}.register_buffer({name}, ", tensor, ", persistent=False)"
 
 
-def _written_out(attribute: Attribute, statement: ast.Assign, instance: str) -> tuple[list[Edit], str] | None:
-    """For a few tensors that are listed on one line each: one call for each."""
+def _registered_one_by_one(
+    attribute: Attribute, statement: ast.Assign, instance: str
+) -> tuple[list[Edit], str] | None:
+    """For a short literal: one `register_buffer` for each tensor, and the property's result."""
     value = statement.value
     items = value.values if isinstance(value, ast.Dict) else getattr(value, "elts", [])
     keys = [key for key in getattr(value, "keys", ()) if isinstance(key, ast.Constant)]
@@ -173,10 +182,10 @@ def _written_out(attribute: Attribute, statement: ast.Assign, instance: str) -> 
     return [replace(statement, *code)], result
 
 
-def _in_a_loop(
+def _registered_in_a_loop(
     attribute: Attribute, statement: ast.Assign, container: Container, instance: str
 ) -> tuple[list[Edit], str] | None:
-    """The container is built in a variable, whose tensors are then registered."""
+    """For any other container: the edits with a loop over its tensors, and the property's result."""
     project, name, builder = attribute.project, attribute.name, parent(statement)
     last = max((statement, *(_top_statement(it, builder) for it in attribute.mutations)), key=start)
     before_the_end = [

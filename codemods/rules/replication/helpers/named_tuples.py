@@ -1,4 +1,4 @@
-"""Objects that carry tensors across a wrapper, and the fix that makes a dataclass a named tuple."""
+"""Objects that `scatter` and `gather` cannot look into, and the fix that makes a dataclass a `NamedTuple`."""
 
 import ast
 import re
@@ -27,8 +27,8 @@ AS_NAMED_TUPLE = "the fix makes it a `NamedTuple`"
 _FOR_DATACLASSES = ("asdict", "astuple", "fields", "replace", "is_dataclass")
 
 
-def object_kind(project: Project, value: Value) -> tuple[str, ast.ClassDef | None] | None:
-    """The type's name and class, for an object that `scatter` and `gather` cannot look into."""
+def opaque_type(project: Project, value: Value) -> tuple[str, ast.ClassDef | None] | None:
+    """If `scatter` and `gather` cannot look into a value, its type's name and the project's class, if any."""
     classes = project.classes
     if isinstance(value, Container) and value.kind == "record" and isinstance(value.node, ast.Call):
         maker = min(project.infer(value.node.func), key=lambda it: not isinstance(it, Class))
@@ -46,7 +46,7 @@ def object_kind(project: Project, value: Value) -> tuple[str, ast.ClassDef | Non
 
 
 def as_named_tuples(project: Project, classes: Iterable[ast.ClassDef | None]) -> dict[ast.ClassDef, Fix]:
-    """The classes of one file share a fix, since they share its imports."""
+    """The fix for each class that can become a `NamedTuple`. Those in one file share a fix and its import."""
     by_module: dict[Module, list[ast.ClassDef]] = {}
     for cls in dict.fromkeys(classes):
         if cls is None or not _is_plain_dataclass(project, cls) or not _is_only_read(project, cls):
@@ -57,7 +57,7 @@ def as_named_tuples(project: Project, classes: Iterable[ast.ClassDef | None]) ->
     for module, group in by_module.items():
         if (imports := _import_edits(module, group)) is not None:
             edits = [*imports, *(edit for cls in group for edit in _header_edits(module, cls))]
-            found |= dict.fromkeys(group, Fix(tuple(edits), safe=not _asks_for_tuples(project)))
+            found |= dict.fromkeys(group, Fix(tuple(edits), safe=not _checks_for_tuples(project)))
     return found
 
 
@@ -76,12 +76,15 @@ def _is_plain_dataclass(project: Project, cls: ast.ClassDef) -> bool:
 
 
 def _is_only_read(project: Project, cls: ast.ClassDef) -> bool:
-    """A tuple takes no assignment, and has neither `__dict__` nor the helpers of a dataclass."""
+    """Whether no instance is assigned to, or used with `vars`, `asdict` or similar.
+
+    A tuple allows neither.
+    """
 
     wrapped_calls = project.fact(Boundary).calls
 
     def may_be_one(node: ast.expr) -> bool:
-        kinds = (object_kind(project, value) for value in project.infer(node))
+        kinds = (opaque_type(project, value) for value in project.infer(node))
         sources = (it for it, _ in trace([(node, ())], partial(taken_from, project)))
         return any(kind and kind[1] is cls for kind in kinds) or any(it in wrapped_calls for it in sources)
 
@@ -105,8 +108,8 @@ def _is_only_read(project: Project, cls: ast.ClassDef) -> bool:
     return not any(map(may_be_one, others))
 
 
-def _asks_for_tuples(project: Project) -> bool:
-    """Whether code may tell a tuple from other objects, and so take another way afterwards."""
+def _checks_for_tuples(project: Project) -> bool:
+    """Whether an `isinstance(x, tuple)` in the project may give another result after the fix."""
     tests = (
         call_taking(parent(it) if isinstance(parent(it), ast.Tuple) else it)
         for it in project.calls.mentions("tuple")

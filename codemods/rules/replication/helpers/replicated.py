@@ -1,4 +1,4 @@
-"""The fix that several rules share: an attribute is declared `Replicated` in its class."""
+"""The fix that several rules share: `name = ddp.Replicated()` in the attribute's class."""
 
 import ast
 
@@ -18,13 +18,21 @@ REMEDY = """The class declares the attribute `Replicated`. It stays a real list,
 
 def is_declared(attribute: Attribute) -> bool:
     project = attribute.project
-    members = (member for cls in _homes(attribute) for member in project.classes.members(cls, attribute.name))
+    members = (
+        member
+        for cls in _declaring_classes(attribute)
+        for member in project.classes.members(cls, attribute.name)
+    )
     values = filter(None, map(_declared_value, members))
     return any(isinstance(v, ast.Call) and "ddp_support.Replicated" in project.names(v.func) for v in values)
 
 
-def _homes(attribute: Attribute) -> list[ast.ClassDef]:
-    """The classes to declare it in. nn.Module's own `forward` would hide that of a mixin."""
+def _declaring_classes(attribute: Attribute) -> list[ast.ClassDef]:
+    """The classes to declare it in.
+
+    For a mixin's `forward` those are the modules that inherit it. `nn.Module.forward` would otherwise hide
+    the declaration.
+    """
     classes = attribute.project.classes
     if classes.is_module(attribute.cls) or attribute.name != "forward":
         return [attribute.cls]
@@ -36,12 +44,15 @@ def _declared_value(member: scopes.Binding) -> ast.expr | None:
 
 
 def is_scripted(attribute: Attribute) -> bool:
-    """TorchScript knows neither descriptors nor buffers that are left out of checkpoints."""
+    """Whether it is in a ScriptModule, which supports neither descriptors nor non-persistent buffers."""
     return attribute.project.classes.is_script_module(attribute.cls)
 
 
 def declare(attribute: Attribute, registers_later: bool = False) -> Fix | None:
-    """`registers_later` says that what it holds may be registered only after it is assigned."""
+    """The fix that declares an attribute `Replicated`, or None if that is not possible.
+
+    Set `registers_later` if its layers may be registered only after it is assigned.
+    """
     classes, name = attribute.project.classes, attribute.name
     members = [member for cls in classes.family(attribute.cls) for member in classes.members(cls, name)]
     is_taken = any(not isinstance(parent(m), ast.AnnAssign) or _declared_value(m) for m in members)
@@ -51,7 +62,7 @@ def declare(attribute: Attribute, registers_later: bool = False) -> Fix | None:
         return None
     edits: list[Edit] = [
         Insert(first, (f"{name} = ", Support("Replicated"), "()" + "\n" * isinstance(first, Def)))
-        for first in map(first_statement, _homes(attribute))
+        for first in map(first_statement, _declaring_classes(attribute))
         if first
     ]
     for method, last in _last_changes(attribute, registers_later).items():
@@ -61,7 +72,7 @@ def declare(attribute: Attribute, registers_later: bool = False) -> Fix | None:
 
 
 def is_set_before_init(attribute: Attribute) -> bool:
-    """Before `nn.Module.__init__` has run there is nowhere to register a buffer."""
+    """Whether it is assigned before `super().__init__()`, when no buffer can be registered yet."""
     calls = [
         node
         for node in ast.walk(attribute.cls)
@@ -75,7 +86,7 @@ def is_set_before_init(attribute: Attribute) -> bool:
 
 
 def _last_changes(attribute: Attribute, registers_later: bool) -> dict[Def, ast.stmt]:
-    """For each method that changes the attribute in place, the statement after which it is done."""
+    """For each method that changes the attribute in place, the statement after which to call `refresh`."""
     changes: list[ast.AST] = [node for node in attribute.mutations if is_self(node.value)]
     for maker in (value.node for value in attribute.values if isinstance(value, Container)):
         uses = [use for use in attribute.project.containers.references(maker) if mutation(use)]

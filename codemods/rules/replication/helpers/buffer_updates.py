@@ -1,4 +1,4 @@
-"""The fix for a buffer that `forward` assigns anew: it is updated in place."""
+"""The fix for a buffer that `forward` reassigns: `self.mean = new` becomes `self.mean.copy_(new)`."""
 
 import ast
 
@@ -35,7 +35,7 @@ _KEEP_THE_SHAPE = (
 
 
 def updated_in_place(attribute: Attribute) -> Fix | None:
-    """Unsafe, since an earlier graph may need the old values, and a gradient no longer flows through them."""
+    """Always unsafe: an earlier graph may need the old values, and no gradient flows through the buffer."""
     classes = attribute.project.classes
     calls = classes.registrations(classes.family(attribute.cls), "register_buffer")
     values = [
