@@ -14,8 +14,14 @@ from tests.helpers import as_files, findings, rewritten, write
 INSTALLED = (Path(sysconfig.get_path("purelib")),)
 
 
+def old_program(*lines):
+    """These lines, after the imports that code for torch 0.3 starts with."""
+    imports = ["import torch", "from torch import nn", "from torch.autograd import Variable"]
+    return as_files("\n".join([*imports, *lines, ""]).encode())
+
+
 def result_of(files):
-    """The variable `result` of model.py. What it imports and allows is forgotten afterwards."""
+    """The variable `result` of model.py. Its imports and safe globals are undone afterwards."""
     allowed = torch.serialization.get_safe_globals()
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(write(Path(folder), files))
@@ -29,7 +35,7 @@ def result_of(files):
             torch.serialization.add_safe_globals(allowed)
 
 
-def mended(sources, rule, error=Exception, **options):
+def fixed(sources, rule, error=Exception, **options):
     """The result after the fix, for a sample that fails without it."""
     with pytest.raises(error):
         result_of(as_files(sources))

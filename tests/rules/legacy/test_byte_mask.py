@@ -1,6 +1,6 @@
 import pytest
 
-from tests.rules.legacy.running import is_left_alone, mended
+from tests.rules.legacy.running import fixed, is_left_alone
 
 RULE = "byte-mask"
 HEAD = "import torch\nfrom torch import nn\nx = torch.tensor([1.0, 2.0])\n"
@@ -30,7 +30,7 @@ result = Net()(x)
     ],
 )
 def test_it_runs_after_the_fix(code, expected):
-    assert mended(HEAD + code, RULE, RuntimeError).tolist() == expected
+    assert fixed(HEAD + code, RULE, RuntimeError).tolist() == expected
 
 
 @pytest.mark.parametrize(

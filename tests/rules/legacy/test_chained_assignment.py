@@ -1,7 +1,7 @@
 import pytest
 
 from tests.helpers import findings, rewritten
-from tests.rules.legacy.running import installed, is_left_alone, mended
+from tests.rules.legacy.running import fixed, installed, is_left_alone
 
 RULE = "chained-assignment"
 HEAD = "import pandas as pd\ntable = pd.DataFrame(index=['loss'], columns=['total'])\n"
@@ -18,7 +18,7 @@ def test_it_names_row_and_column_at_once(tmp_path):
 
 def test_it_runs_after_the_fix():
     pytest.importorskip("pandas", minversion="3.0")
-    assert mended(WRITES + "result = table.total['loss']", RULE, ValueError) == 0.5
+    assert fixed(WRITES + "result = table.total['loss']", RULE, ValueError) == 0.5
 
 
 @pytest.mark.parametrize("code", ["table.total[1:3] = 0", "table[table.total > 0]['total'] = 0"])

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.rules.legacy.running import is_left_alone, mended
+from tests.rules.legacy.running import fixed, is_left_alone
 
 RULE = "integer-division"
 HEAD = "import torch\nn, x = 5, torch.arange(6.0)\n"
@@ -17,7 +17,7 @@ HEAD = "import torch\nn, x = 5, torch.arange(6.0)\n"
     ],
 )
 def test_it_runs_after_the_fix(code, expected):
-    assert mended(HEAD + code, RULE, (TypeError, IndexError, RuntimeError)) == expected
+    assert fixed(HEAD + code, RULE, (TypeError, IndexError, RuntimeError)) == expected
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.rules.legacy.running import is_left_alone, mended
+from tests.rules.legacy.running import fixed, is_left_alone
 
 RULE = "iterator-next"
 
@@ -25,7 +25,7 @@ RULE = "iterator-next"
     ],
 )
 def test_it_runs_after_the_fix(source):
-    assert mended(source, RULE, AttributeError) == 1
+    assert fixed(source, RULE, AttributeError) == 1
 
 
 @pytest.mark.parametrize(

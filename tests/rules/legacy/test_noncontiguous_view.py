@@ -1,7 +1,7 @@
 import pytest
 
 from tests.helpers import findings
-from tests.rules.legacy.running import is_left_alone, mended
+from tests.rules.legacy.running import fixed, is_left_alone
 
 RULE = "noncontiguous-view"
 HEAD = "import torch\nfrom torch import nn\nx = torch.arange(6).view(2, 3)\n"
@@ -23,7 +23,7 @@ model = nn.DataParallel(Net(){})
     ],
 )
 def test_it_runs_after_the_fix(code, expected):
-    assert mended(HEAD + code, RULE, RuntimeError).tolist() == expected
+    assert fixed(HEAD + code, RULE, RuntimeError).tolist() == expected
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.helpers import findings, rewritten
-from tests.rules.legacy.running import installed, is_left_alone, mended
+from tests.rules.legacy.running import fixed, installed, is_left_alone
 
 RULE = "removed-keyword"
 HEAD = "import json, numpy as np, torch\nfrom torch.optim.lr_scheduler import StepLR as Steps\n"
@@ -19,7 +19,7 @@ SGD = "sgd = torch.optim.SGD([torch.ones(1)], 1.0)\n"
     ],
 )
 def test_it_runs_after_the_fix(code, expected):
-    assert mended(HEAD + code, RULE, TypeError) == expected
+    assert fixed(HEAD + code, RULE, TypeError) == expected
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 from codemods.rules.legacy.libraries import releases
 from codemods.rules.legacy.libraries.entries import by_name
 from tests.helpers import findings, project_of, rewritten
-from tests.rules.legacy.running import INSTALLED, installed, is_left_alone, mended
+from tests.rules.legacy.running import INSTALLED, fixed, installed, is_left_alone
 
 RULE = "removed-name"
 FAILING = {
@@ -59,7 +59,7 @@ LOOK_ALIKES = [
 
 @pytest.mark.parametrize(("sources", "expected"), FAILING.values(), ids=FAILING)
 def test_it_runs_after_the_fix(sources, expected):
-    assert mended(sources, RULE, (AttributeError, ImportError, NameError, TypeError)) == expected
+    assert fixed(sources, RULE, (AttributeError, ImportError, NameError, TypeError)) == expected
 
 
 @pytest.mark.parametrize("sources", LOOK_ALIKES)

@@ -3,7 +3,7 @@ import pickle
 import pytest
 
 from tests.helpers import findings, rewritten
-from tests.rules.legacy.running import INSTALLED, installed, is_left_alone, mended, result_of
+from tests.rules.legacy.running import INSTALLED, fixed, installed, is_left_alone, result_of
 
 RULE = "weights-only"
 HEAD = "import argparse, torch\nimport numpy as np\nnet = torch.nn.Linear(1, 1)\n"
@@ -49,7 +49,7 @@ WHOLE_MODEL = HEAD + "torch.save(net, 'a')\npath = 'a'\nresult = torch.load(path
     ],
 )
 def test_it_loads_after_the_fix(sources, expected):
-    assert mended(sources, RULE, pickle.UnpicklingError) == expected
+    assert fixed(sources, RULE, pickle.UnpicklingError) == expected
 
 
 def test_other_types_are_still_refused():
@@ -62,7 +62,7 @@ def test_other_types_are_still_refused():
 
 def test_switching_the_check_off_is_unsafe():
     assert [finding.fix for finding in findings(WHOLE_MODEL, RULE, libraries=INSTALLED)] == ["unsafe"]
-    assert mended(WHOLE_MODEL, RULE, pickle.UnpicklingError, unsafe_fixes=True) == 1
+    assert fixed(WHOLE_MODEL, RULE, pickle.UnpicklingError, unsafe_fixes=True) == 1
 
 
 def test_it_holds_on_a_line_that_the_conversion_rewrites():
@@ -70,7 +70,7 @@ def test_it_holds_on_a_line_that_the_conversion_rewrites():
     source = HEAD + train + RELOAD.format("argparse.Namespace(lr=1)") + "result = it.lr"
     converted_earlier = rewritten(source, "ddp")
     assert b"ddp.load(" in converted_earlier["model.py"]
-    assert mended(converted_earlier, RULE, pickle.UnpicklingError) == 1
+    assert fixed(converted_earlier, RULE, pickle.UnpicklingError) == 1
     assert result_of(rewritten(source, libraries=INSTALLED)) == 1
 
 

@@ -1,0 +1,31 @@
+from tests.rules.replication.programs import assert_only_reported, each, each_sample_case, module, program
+
+RULE = "cpu-tensor"
+
+
+@each_sample_case(RULE)
+def test_sample(two_gpus, case):
+    two_gpus.sample_fixed(RULE, case)
+
+
+@each(
+    a_global_that_is_changed_in_place=module(
+        "pass", "self.total.data.add_(x.sum(0)); return x", "total = torch.zeros(4)"
+    ),
+    lengths_that_must_stay_on_the_cpu=module(
+        "pass",
+        "n = torch.ones(len(x)); return nn.utils.rnn.pack_padded_sequence(x, n), x[:, 0, 0] / n",
+    ),
+    combined_with_a_cpu_tensor_first=module("pass", "sizes = x.cpu() * torch.ones(4); return x + sizes"),
+)
+def test_reported_without_a_fix(case):
+    assert_only_reported(case, RULE)
+
+
+def test_table_that_is_also_a_parameter_is_left_alone(two_gpus):
+    case = program(
+        "return x + table().to(x.device) + self.table",
+        setup="self.table = nn.Parameter(table())",
+        above="def table(): return torch.ones(4)",
+    )
+    two_gpus.left_alone(case)
