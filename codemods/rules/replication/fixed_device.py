@@ -7,7 +7,7 @@ from codemods.analysis.inference import torch_api
 from codemods.analysis.inference.classes import class_around
 from codemods.analysis.inference.project import Project
 from codemods.analysis.pytorch.device_arguments import fixed_origins
-from codemods.analysis.pytorch.device_sources import Calls, is_placed_apart
+from codemods.analysis.pytorch.device_sources import Calls, is_independently_on_replica
 from codemods.analysis.pytorch.replicas import replica_calls, runs_on_replica
 from codemods.analysis.pytorch.tensor_flow import Flow
 from codemods.analysis.source import scopes
@@ -53,7 +53,8 @@ def _belongs_on_replica(project: Project, call: ast.Call, device: ast.expr, orig
 
     contexts = _calls_that_pass(project, device)
     return any(
-        Flow(project, [call], is_made_beside=is_on_same_device, entered=calls).meetings for calls in contexts
+        Flow(project, [call], makes_on_same_device=is_on_same_device, entered=calls).gpu_operations
+        for calls in contexts
     )
 
 
@@ -79,7 +80,7 @@ def _is_made_on_saved_device(project: Project, call: ast.Call) -> bool:
         return False
     is_copy = last_name(call.func) in ("tensor", "as_tensor")
     moved = argument(call, 0) if is_copy else getattr(call.func, "value", None)
-    return not moved or not is_placed_apart(project, moved, (), partial(_may_be_on_cpu, project))
+    return not moved or not is_independently_on_replica(project, moved, (), partial(_may_be_on_cpu, project))
 
 
 def _may_be_on_cpu(project: Project, node: ast.AST) -> bool:
