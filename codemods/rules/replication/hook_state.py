@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from codemods.analysis.inference.project import Project
 from codemods.analysis.inference.values import Instance
-from codemods.analysis.pytorch.scattering import Boundary
+from codemods.analysis.pytorch.scattering import Scattering
 from codemods.analysis.source import scopes
 from codemods.analysis.source.syntax import (
     argument,
@@ -17,32 +17,30 @@ from codemods.analysis.source.syntax import (
     within,
 )
 from codemods.rules.base import Diagnosis, Example, Rule
-from codemods.rules.replication.helpers.hooks import hook_functions, keeps_features
+from codemods.rules.replication.helpers.hooks import keeps_features
 
-_TELLS_GPUS_APART = re.compile(r"\.device\b|get_device|current_device|get_ident")
+_USES_DEVICE = re.compile(r"\.device\b|get_device|current_device|get_ident")
 _REGISTRATIONS = ("register_forward_hook", "register_forward_pre_hook")
 
 
 def find(project: Project) -> Iterator[Diagnosis]:
-    for method in project.attributes(*_REGISTRATIONS) if project.fact(Boundary).splits else ():
+    for method in project.attributes(*_REGISTRATIONS) if project.fact(Scattering).splits else ():
         call, layer = call_of(method), method.value
         if call is None or all(map(project.classes.is_wrapper, project.infer(layer))):
             continue  # a hook on the wrapper sees the whole batch
-        hooks = hook_functions(project, argument(call, 0, "hook"))
-        is_keeping = any(
-            keeps_features(project, it) and not _TELLS_GPUS_APART.search(text(it)) for it in hooks
-        )
-        if is_keeping and _is_wrapped(project, layer) and not _is_brief(project, call):
+        hooks = project.calls.functions(argument(call, 0, "hook"))
+        is_keeping = any(keeps_features(project, it) and not _USES_DEVICE.search(text(it)) for it in hooks)
+        if is_keeping and _is_wrapped(project, layer) and not _is_temporary(project, call):
             yield Diagnosis(
                 call,
-                "every replica runs this hook on its own chunk, so what it keeps is one chunk, or all in any "
-                "order; return the features from `forward`, or keep them by `output.device`",
+                "every replica runs this hook on its own chunk, so it stores only one chunk, or all of "
+                "them in any order; return the features from `forward`, or store them by `output.device`",
             )
 
 
 def _is_wrapped(project: Project, layer: ast.expr) -> bool:
     """Whether a layer is taken from a wrapped model, through attributes, variables, loops and arguments."""
-    boundary, classes = project.fact(Boundary), project.classes
+    boundary, classes = project.fact(Scattering), project.classes
     wrapped = {it.cls for it in boundary.layers if isinstance(it, Instance)}
     queue: list[ast.AST] = [layer]
     for node in queue:
@@ -84,24 +82,24 @@ def _sources(project: Project, node: ast.AST) -> list[ast.AST | None]:
     return []
 
 
-def _is_brief(project: Project, call: ast.Call) -> bool:
-    """As for a summary or a count of operations: the hook is removed again before a wrapper runs."""
+def _is_temporary(project: Project, call: ast.Call) -> bool:
+    """Whether the hook is removed again before any wrapper runs, as in a model summary or a FLOP counter."""
     function = function_of(call)
     while function and (outer := function_of(function)):
         function = outer
     calls = within(function, ast.Call) if function else []
     is_removed = any(last_name(it.func) == "remove" and not it.args for it in calls)
-    return is_removed and not any(it in project.fact(Boundary).calls for it in calls)
+    return is_removed and not any(it in project.fact(Scattering).calls for it in calls)
 
 
 RULE = Rule(
     name="hook-state",
     group="replication",
     title="Report hooks that keep one replica's features",
-    finds="""A forward hook on a layer of a wrapped model that keeps what it sees, for other code to
-        read. A hook that keeps it by device is left alone.""",
-    why="""Each replica calls the same hook from a thread of its own. One slot ends up with one chunk, on any
-        GPU, and a list with all chunks in any order.""",
+    finds="""A forward hook on a layer of a wrapped model that stores the layer's input or output for other
+        code to read. A hook that stores it by device is left alone.""",
+    why="""Each replica calls the same hook from its own thread. A variable ends up with one replica's chunk,
+        on any GPU, and a list with all chunks in any order.""",
     error="",
     remedy="""There is no automatic fix, because it changes the module's interface. Return the features from
         `forward`, as torchvision's `create_feature_extractor` does, so that they are gathered.""",
