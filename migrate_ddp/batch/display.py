@@ -60,6 +60,7 @@ def show(summary: Summary, output: Path, console: Console) -> None:
             details = [
                 *result.error.splitlines(),
                 *[it for it in result.reasons if it != common][:1],
+                result.next_command and f"Next: {result.next_command}",
                 result.shared,
             ]
             for detail in filter(None, details):
@@ -75,9 +76,11 @@ def show(summary: Summary, output: Path, console: Console) -> None:
 def _facts(result: Result, dry_run: bool) -> list[str]:
     fixed = sum(result.fixed.values())
     facts = [
+        f"{result.verdict} on {result.gpus} GPUs" if result.gpus else result.verdict or "",
+        "with stand-in data or weights" if result.stand_ins else "",
+        f"command from {result.command_source}" if result.command_source else "",
         f"branch {result.branch}" if result.branch else "",
         f"{fixed} {'to fix' if dry_run else 'fixed'}" if fixed else "",
         f"{result.left} left" if result.left else "",
-        f"{result.verdict} on {result.gpus} GPUs" if result.gpus else "",
     ]
     return list(filter(None, facts))

@@ -90,7 +90,7 @@ class Plan:
                 records.write(file, record | {"result": asdict(result), "shared": wish})
         if result.branch and record.get("commit") not in (None, repository.branch_tip(result.branch)):
             return result.of_moved_branch()
-        if result.branch and result.verdict == "failed":
+        if result.branch:
             later = repository.report_folder(result.branch, "verify") / "report.json"
             if later.exists() and later.stat().st_mtime > file.stat().st_mtime:
                 return result.of_later_verification(json.loads(later.read_bytes()), record.get("commit"))

@@ -32,6 +32,12 @@ TONES: dict[Outcome, Tone] = {
     "nothing to do": "plain",
 }
 _PENDING: tuple[Outcome, ...] = "would be converted", "would be fixed"
+_REPLACED_BY = {
+    "failed": ("partly verified", "passed"),
+    "not verified": ("failed", "partly verified", "passed"),
+    "partly verified": ("failed", "passed"),
+    "passed": ("failed",),
+}
 _MOST_REASONS = 3
 
 
@@ -62,6 +68,11 @@ class Result:
     reused: bool = False
     training_scripts: Sequence[str] = ()
     """Those that run on several ranks."""
+    next_command: str = ""
+    """The command that would improve the verdict."""
+    command_source: str = ""
+    """Where the training command was found, if none was given."""
+    stand_ins: Sequence[str] = ()
 
     @property
     def left(self) -> int:
@@ -84,6 +95,8 @@ class Result:
             reasons += dict.fromkeys(text for it in doubts for text in it.gaps or [it.summary])
         else:
             outcome = "nothing to do"
+        if machine and machine.patch:
+            reasons.append(f"Both sides had the patch {machine.patch}.")
         if not report.training_scripts and outcome not in ("failed", "needs a hand"):
             reasons = [*_kept(report.out_of_scope), *reasons]
         fixed = (finding for change in report.changes for finding in change.fixed)
@@ -92,29 +105,38 @@ class Result:
             branch=report.branch,
             verdict=verification.verdict if report.branch else None,
             gpus=f"{machine.gpus} {machine.kind}" if machine else None,
+            command_source=verification.training.command_source if verification.training else "",
+            stand_ins=verification.training.stand_ins if verification.training else (),
             launch_commands=report.launch_commands,
             training_scripts=report.training_scripts,
             folder=report.folder,
+            next_command=report.next_command,
         )
 
     def of_moved_branch(self) -> "Result":
         """A verdict holds for the commit that was verified, not for what has become of its branch."""
         reason = f"{self.branch} has changed since this report. Check it with `migrate-ddp verify`."
         outcome = _unverified(self.training_scripts) if self.outcome == "verified" else self.outcome
-        return replace(
-            self, outcome=outcome, verdict="not verified", gpus=None, reasons=[reason, *self.reasons]
-        )
+        moved = replace(self, outcome=outcome, verdict="not verified", gpus=None, next_command="")
+        return replace(moved, reasons=[reason, *self.reasons])
 
     def of_later_verification(self, stored: dict[str, Any], commit: str | None) -> "Result":
-        """A pass that `verify` has stored for the same commit replaces a failure."""
-        if stored["commit"] != commit or stored["verdict"] not in ("passed", "partly verified"):
+        """What `verify` has stored for the same commit counts if it is a failure, or shows more."""
+        verdict, machine = stored["verdict"], stored["verification"]["machine"]
+        if stored["commit"] != commit or verdict not in _REPLACED_BY.get(self.verdict or "", ()):
             return self
-        outcome: Outcome = "verified" if stored["verdict"] == "passed" else _unverified(self.training_scripts)
+        training = stored["verification"]["training"] or {}
+        outcome: Outcome = "verified" if verdict == "passed" else _unverified(self.training_scripts)
+        outcome = "failed" if verdict == "failed" else "needs a hand" if stored["needs_a_hand"] else outcome
         return replace(
             self,
-            outcome="needs a hand" if stored["needs_a_hand"] else outcome,
-            verdict=stored["verdict"],
-            reasons=[f"A later `verify` replaced the failure in this report: see {stored['folder']}."],
+            outcome=outcome,
+            verdict=verdict,
+            gpus=f"{machine['gpus']} {machine['kind']}" if machine else None,
+            reasons=[f'A later `verify` replaced "{self.verdict}" in this report: see {stored["folder"]}.'],
+            next_command=stored.get("next_command", ""),
+            command_source=training.get("command_source", ""),
+            stand_ins=training.get("stand_ins", ()),
         )
 
     def of_survey(self, rewrite: Rewrite) -> "Result":

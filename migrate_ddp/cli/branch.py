@@ -156,12 +156,12 @@ def demo(folder: Path | None, python: str | None) -> None:
     example.require_torch(interpreter.choose(python))
     folder = folder or Path(tempfile.mkdtemp(prefix="migrate-ddp-demo-"))
     example.create(folder)
-    click.echo(f"{example.INTRODUCTION}\n\n$ migrate-ddp migrate {folder} --run train.py")
+    click.echo(f"{example.INTRODUCTION}\n$ migrate-ddp migrate {folder} --run {example.SCRIPT}")
     # The example is ours, and writes only into its own folder.
-    job = open_job(str(folder), python, {"run": "train.py", "allow_unprotected": True})
+    job = open_job(str(folder), python, {"run": example.SCRIPT, "allow_unprotected": True})
     report = pipeline.migrate(job)
-    example.show_diff(job.repository, report)
-    present(report, "text")
+    example.show(job.repository, report)
+    _name_stored_report(report)
     sys.exit(int(report.needs_a_hand or report.verification.verdict != "passed"))
 
 
@@ -203,4 +203,8 @@ def present(report: "Report", form: str) -> None:
     else:
         render = store.as_json if form == "json" else markdown.render
         click.echo(click.format_filename(render(report)), nl=False)
-    click.echo(f"\nReport: {click.format_filename(Path(report.folder, 'report.html'))}", err=form != "text")
+    _name_stored_report(report, err=form != "text")
+
+
+def _name_stored_report(report: "Report", err: bool = False) -> None:
+    click.echo(f"\nReport: {click.format_filename(Path(report.folder, 'report.html'))}", err=err)

@@ -72,6 +72,9 @@ def _environment() -> Environment:
         rules=RULES,
     )
     environment.filters.update(
+        advice=outline.advice,
+        conditions=outline.conditions,
+        training_facts=outline.training_facts,
         protection=outline.protection,
         start_failure=outline.start_failure,
         missing_packages=outline.missing_packages,

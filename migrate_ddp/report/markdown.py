@@ -1,6 +1,7 @@
 """The report in Markdown, as the description of a pull request."""
 
 import re
+import shlex
 from collections.abc import Iterator, Sequence
 
 from migrate_ddp.report import outline
@@ -15,22 +16,20 @@ _SECTION_LIMIT = 16_000
 
 
 def render(report: Report) -> str:
-    blocks = [f"# {_title(report)}", _lead(report)]
+    blocks = [f"# {_title(report)}", *_lead(report)]
     left = outline.left_by_hand(report)
     blocks += [f"## {left.title}", *_within_limit([_entry(entry) for entry in left.entries])]
     if report.branch:
-        verification = outline.verification(report.verification)
-        blocks += [f"## {verification.title}", *_within_limit([_entry(it) for it in verification.entries])]
+        checks = outline.checks(report.verification)
+        blocks += [f"## {checks.title}", *_within_limit([_entry(it) for it in checks.entries])]
     if report.strategy:
         strategy = outline.strategy(report.strategy)
         blocks += [f"## {strategy.title}", *_within_limit([_entry(it) for it in strategy.entries])]
     if report.changes:
         blocks += ["## Changes", *_within_limit([_change(change) for change in report.changes])]
     if report.launch_commands:
-        commands = "\n".join(report.launch_commands[:50])
-        fence = _longer_than_any_backticks(commands) + "``"
         advice = "The old commands still work. For one process on each GPU, followed by your usual arguments:"
-        blocks += ["## Launching", advice, f"{fence}sh\n{commands}\n{fence}"]
+        blocks += ["## Launching", advice, _commands(report.launch_commands[:50])]
     if notes := outline.notes(report).entries:
         blocks += ["## Notes", *_within_limit([_entry(entry) for entry in notes])]
     return re.sub(r"(?m)^(- .*\n)\n(?=- )", r"\1", "\n\n".join(blocks) + "\n")
@@ -42,15 +41,37 @@ def _title(report: Report) -> str:
     return "Make the code safe to run on several GPUs" if report.changes else "migrate-ddp report"
 
 
-def _lead(report: Report) -> str:
+def _lead(report: Report) -> list[str]:
     if not report.branch:
-        return "migrate-ddp found nothing to rewrite."
-    verdict = f"Verification: **{report.verification.verdict}**."
-    if not report.changes:
-        return f"migrate-ddp compared {_code(report.branch)} with {report.base[:12]}. {verdict}"
+        return ["migrate-ddp found nothing to rewrite."]
     fixed = count(sum(len(change.fixed) for change in report.changes), "finding")
     files = count(len({path for change in report.changes for path in change.files}), "file")
-    return f"migrate-ddp fixed {fixed} in {files}. {verdict}"
+    done = (
+        f"fixed {fixed} in {files}"
+        if report.changes
+        else f"compared {_code(report.branch)} with {report.base[:12]}"
+    )
+    lead = outline.lead(report)
+    return [
+        f"Verification: **{report.verification.verdict}**. migrate-ddp {done}.",
+        *_within_limit([_entry(entry) for entry in lead.entries]),
+        *([_commands([_without_local_paths(report)])] if lead.commands else []),
+    ]
+
+
+def _without_local_paths(report: Report) -> str:
+    """The report's next command for the readers of a pull request, who have other folders."""
+    words = ["." if word == report.project else word for word in shlex.split(report.next_command)]
+    for option, placeholder in (("--python", "ENVIRONMENT"), ("--patch", "FILE")):
+        if option in words:
+            words[words.index(option) + 1] = placeholder
+    return shlex.join(words)
+
+
+def _commands(commands: Sequence[str]) -> str:
+    text = "\n".join(commands)
+    fence = _longer_than_any_backticks(text) + "``"
+    return f"{fence}sh\n{text}\n{fence}"
 
 
 def _change(change: Change) -> str:

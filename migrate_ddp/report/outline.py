@@ -1,11 +1,21 @@
 """What a report says and in which order, for the forms that people read."""
 
+import os
 import shlex
 from dataclasses import dataclass
 from typing import Literal
 
 from codemods.results import Finding, Problem
-from migrate_ddp.results import ComparedTest, Difference, Machine, Report, Start, Strategy, Verification
+from migrate_ddp.results import (
+    ComparedTest,
+    Difference,
+    Machine,
+    Report,
+    Start,
+    Strategy,
+    Training,
+    Verification,
+)
 from migrate_ddp.wording import count, description, place, some
 
 Tone = Literal["good", "doubtful", "bad", "plain"]
@@ -32,19 +42,17 @@ class Section:
 
 
 def sections(report: Report) -> list[Section]:
-    found = [left_by_hand(report)]
+    found = [lead(report), left_by_hand(report)]
     if report.branch:
-        found += [verification(report.verification), _branch(report, report.branch)]
-    else:
-        found.append(Section("No branch", (Entry("There was nothing to rewrite, so nothing was run."),)))
+        found += [checks(report.verification), _branch(report, report.branch)]
     if report.strategy:
         found.append(strategy(report.strategy))
     if report.launch_commands:
-        advice = Entry("Start training like this, followed by your usual arguments:")
-        found.append(Section("New launch command", (advice,), report.launch_commands))
-    if report.verify_commands:
-        advice = Entry("To show that it trains as before, put your own arguments in place of ARGS:")
-        found.append(Section("Compare the training", (advice,), report.verify_commands))
+        hint = Entry("Start training like this, followed by your usual arguments:")
+        found.append(Section("New launch command", (hint,), report.launch_commands))
+    if others := tuple(it for it in report.verify_commands if it != report.next_command):
+        hint = Entry("To show that it trains as before, put your own arguments in place of ARGS:")
+        found.append(Section("Compare the training", (hint,), others))
     if (section := notes(report)).entries:
         found.append(section)
     return found
@@ -60,8 +68,8 @@ def start_failure(start: Start) -> str:
         before = f"stopped with {start.error_before}" if start.error_before else "did not"
         return f"`{start.command}` fails with {start.error_after}. The original {before}."
     is_missing = start.error_after.startswith("ModuleNotFoundError") and not start.missing_packages
-    advice = " Install what is missing, or name the project's interpreter with --python." * is_missing
-    return f"It crashes at import, as the original does: {start.error_after}.{advice}"
+    hint = " Install what is missing, or name the project's interpreter with --python." * is_missing
+    return f"It crashes at import, as the original does: {start.error_after}.{hint}"
 
 
 def missing_packages(report: Report) -> str:
@@ -82,23 +90,84 @@ def left_by_hand(report: Report) -> Section:
     return Section("Left to do by hand", tuple(entries) or (Entry("Nothing."),))
 
 
-def verification(result: Verification) -> Section:
-    entries = []
-    if machine := result.machine:
-        gpus = count(machine.gpus, f"{machine.kind} GPU") + " (emulated on the CPU)" * (
-            machine.kind != "real"
+def lead(report: Report) -> Section:
+    """The verdict, the main reason for it, and the command that would improve it."""
+    result = report.verification
+    if not report.branch:
+        return Section("No branch", (Entry("There was nothing to rewrite, so nothing was run."),))
+    texts = [main_reason(result), conditions(result), advice(report)]
+    entries = tuple(map(Entry, filter(None, texts)))
+    commands = (report.next_command,) if report.next_command else ()
+    return Section(f"Verification: {result.verdict}", entries, commands, tone(result.verdict))
+
+
+def main_reason(result: Verification) -> str:
+    """What the failed check found, or else the first that did not pass, or else the first."""
+    first = min(result.evidence, key=lambda it: (it.verdict != "failed", it.verdict == "passed"))
+    differences = result.training.differences if result.training and first.name == "training" else ()
+    details = [*(f"{it.subject}: {it.detail}".removeprefix(": ") for it in differences), *first.gaps]
+    return " ".join([f"{first.name.capitalize()}: {first.summary}", *details[:1]])
+
+
+def conditions(result: Verification) -> str:
+    """What the verdict rests on, other than the user's own GPUs, code and data."""
+    if not (machine := result.machine):
+        return ""
+    gpus = count(machine.gpus, f"{machine.kind} GPU") + " (emulated on the CPU)" * (machine.kind != "real")
+    text = f"It ran on {gpus}, with torch {machine.torch}."
+    if result.training and result.training.stand_ins:
+        text += " Random stand-ins replaced missing data or weights."
+    if machine.patch:
+        text += (
+            f" Both sides had the patch {os.path.basename(machine.patch)}, which the branch does not hold."
         )
+    return text
+
+
+def advice(report: Report) -> str:
+    """What goes before the report's `next_command`."""
+    if not report.next_command:
+        return ""
+    if report.verification.verdict == "failed":
+        return "Commit a fix to the branch, and verify again:"
+    if "ARGS" in report.next_command:
+        return "To improve the verdict, put your own arguments in place of ARGS:"
+    if report.verification.training and report.verification.training.stand_ins:
+        return "To improve the verdict, run this with your data in place:"
+    return "To improve the verdict, mend that or adapt this command:"
+
+
+def checks(result: Verification) -> Section:
+    entries = []
+    if result.machine:
         commands = [result.training.command_after if result.training else "", result.test_command]
-        what = " and ".join(filter(None, commands)) or "the checks"
-        entries.append(Entry(f"Ran {what} on {gpus}, with torch {machine.torch}."))
-        entries.append(Entry(protection(machine)))
+        what = " and ".join(filter(None, commands))
+        entries.append(Entry(f"Ran {what}. " * bool(what) + protection(result.machine)))
     for evidence in result.evidence:
         entries.append(
             Entry(f"{evidence.name}: {evidence.summary}", evidence.verdict, "", tone(evidence.verdict))
         )
         entries += _details(evidence.name, result)
         entries += [Entry(gap, "not verified", tone="doubtful") for gap in evidence.gaps]
-    return Section(f"Verification: {result.verdict}", tuple(entries), tone=tone(result.verdict))
+    return Section("Checks", tuple(entries))
+
+
+def training_facts(training: Training) -> list[Entry]:
+    """Where the command and the data came from, and how far the comparison got."""
+    reached = (
+        f"{count(len(training.steps), 'step')}, {count(training.evaluation_calls, 'evaluation call')} "
+        f"and {count(training.checkpoints, 'saved checkpoint')}."
+    )
+    if training.converted_lines and not training.lines_not_run:
+        reached += " Every converted line in the files that it imports ran."
+    facts = {
+        "command": training.command_source
+        and f"`{training.command_before}`, from {training.command_source}.",
+        "stand-ins": "; ".join(training.stand_ins) + "." * bool(training.stand_ins),
+        "covered": "" if training.differences else reached,
+        "resuming": training.resuming,
+    }
+    return [Entry(text, label) for label, text in facts.items() if text]
 
 
 def protection(machine: Machine) -> str:
@@ -136,7 +205,8 @@ def _details(check: str, result: Verification) -> list[Entry]:
         held = Entry(f"{'; '.join(result.training.held_fixed)}.", "held fixed")
         crash = [Entry(error, "the original crashes")] if (error := result.training.original_error) else []
         timed = [Entry(text, "step time")] if (text := step_time(result)) else []
-        return [*crash, *map(_difference, result.training.differences), held, *timed]
+        differences = map(_difference, result.training.differences)
+        return [*crash, *differences, *training_facts(result.training), held, *timed]
     return []
 
 

@@ -13,7 +13,12 @@ VERSION = 1
 
 
 def as_json(report: Report) -> str:
-    head = {"version": VERSION, "verdict": report.verification.verdict, "needs_a_hand": report.needs_a_hand}
+    head = {
+        "version": VERSION,
+        "verdict": report.verification.verdict,
+        "next_command": report.next_command,
+        "needs_a_hand": report.needs_a_hand,
+    }
     return json.dumps(head | asdict(report), indent=2) + "\n"
 
 

@@ -1,12 +1,13 @@
 """The report in a terminal."""
 
 import re
+from collections.abc import Iterable
 from itertools import groupby
 
 from rich.console import Console
 from rich.text import Text
 
-from migrate_ddp.report.outline import Entry, sections
+from migrate_ddp.report.outline import Entry, Section, sections
 from migrate_ddp.results import Report
 
 COLOURS = {"good": "green", "doubtful": "yellow", "bad": "red", "plain": "cyan"}
@@ -20,11 +21,15 @@ def line(*parts: tuple[str, str]) -> Text:
 
 
 def show(report: Report, console: Console) -> None:
+    show_sections(sections(report), console)
+
+
+def show_sections(shown: Iterable[Section], console: Console) -> None:
     def say(*parts: tuple[str, str]) -> None:
         # The terminal wraps, so that commands and paths can be copied whole.
         console.print(line(*parts), soft_wrap=True)
 
-    for section in sections(report):
+    for section in shown:
         console.print()
         say((section.title, "bold" if section.tone == "plain" else f"bold {COLOURS[section.tone]}"))
         for _, kind in groupby(section.entries, lambda entry: entry.label):

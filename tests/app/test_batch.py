@@ -16,6 +16,7 @@ import pytest
 from migrate_ddp.migration import pipeline
 from migrate_ddp.results import Evidence, Verification
 from migrate_ddp.verify import machine
+from migrate_ddp.verify.checks import Checks
 from tests.app.helpers import BROKEN, COMMAND, FIXED, cli, commit, git, report_of, snapshot, write
 from tests.app.lab import TRAINING, UNSAFE, is_over, on_branch, program, stand_in_gh, wait_for, with_remote
 
@@ -100,6 +101,27 @@ def test_a_verdict_does_not_pass_to_commits_that_were_added_later(tmp_path, monk
     assert (result["outcome"], result["verdict"]) == ("fixed but not converted", "not verified")
     arguments, body = calls()[-1].values()
     assert "--draft" in arguments and body.startswith("The branch has changed since this report")
+
+
+def test_a_later_verification_supersedes_the_stored_verdict(monkeypatch):
+    [project] = lab("a")
+    with monkeypatch.context() as patched:
+        verifying_by(patched, lambda _: "failed")
+        assert batch("lab")[1]["a"]["outcome"] == "failed"
+    for verdict, outcome in (("not verified", "failed"), ("passed", "verified")):
+        found = Verification((Evidence("tests", verdict, "."),))
+        monkeypatch.setattr(Checks, "all", lambda *_, found=found: found)
+        cli("verify", project)
+        assert batch("lab")[1]["a"]["outcome"] == outcome
+    # The first format of version 1 had none of these fields.
+    for file in (*OUTPUT.glob(".batch/*.json"), project / ".git/migrate-ddp/migrate-ddp/verify/report.json"):
+        stored = json.loads(file.read_text())
+        for name in ("next_command", "command_source", "stand_ins"):
+            stored.get("result", stored).pop(name, None)
+        file.write_text(json.dumps(stored))
+    os.utime(file, (2**31, 2**31))
+    status, results = batch("lab")
+    assert (status, results["a"]["verdict"], results["a"]["reused"]) == (0, "passed", True)
 
 
 def test_a_branch_of_the_users_own_is_not_taken_for_ours():

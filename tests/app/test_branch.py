@@ -54,11 +54,11 @@ def test_the_checkout_is_untouched_and_uncommitted_work_is_left_out(project):
     assert "Uncommitted changes were left out: loss.py, staged.py, new.py." in result.stdout
 
 
-def test_the_report_is_stored_and_starts_with_what_is_left(project):
+def test_the_report_is_stored_and_starts_with_the_verdict(project):
     result = cli("migrate", commit(project, {"loss.py": BROKEN, "bad.py": "import torch(\n"}))
     assert result.exit_code == 1
-    assert result.stdout.split()[:8] == ["Left", "to", "do", "by", "hand", "to", "do", "bad.py:1"]
-    assert "Verification: not verified" in result.stdout
+    assert result.stdout.startswith("\nVerification: not verified")
+    assert "Left to do by hand\n  to do  bad.py:1" in result.stdout
     assert "The project has no tests" in result.stdout
     folder = project / ".git/migrate-ddp/migrate-ddp/migrate"
     assert json.loads((folder / "report.json").read_text())["version"] == 1

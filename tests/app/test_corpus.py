@@ -26,12 +26,13 @@ def test_the_demo(project):
         "on 2 virtual GPUs",
         "Verification: passed",
         "torchrun --nproc-per-node 2 train.py",
-        "+++ b/train.py",
+        "model = ddp.parallelize(",
         "matches the original on one virtual GPU over 6 steps",
-        "Smoother.filters[0] is on cuda:0",
     ):
         assert text in result.stdout
+    assert len(result.stdout.splitlines()) <= 25
     report = json.loads((project / ".git/migrate-ddp/migrate-ddp/migrate/report.json").read_text())
+    assert "Smoother.filters[0] is on cuda:0" in report["verification"]["training"]["original_error"]
     assert [name for name, effect in effects(report).items() if effect == "fixed"] == [
         "test_smoother_on_two_gpus",
         "test_learner_on_two_gpus",

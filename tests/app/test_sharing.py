@@ -60,7 +60,7 @@ def test_a_pull_request_gets_the_summary(project, tmp_path, monkeypatch, files, 
     arguments, body = calls()[-1].values()
     assert {"create", "--head=migrate-ddp", "--base=main", f"--repo={remote}"} < set(arguments)
     assert ("--draft" in arguments, "- [ ] `net.py:" in body) == (draft, draft)
-    assert body.startswith("migrate-ddp fixed 1 finding in 1 file. Verification: **not verified**.")
+    assert body.startswith("Verification: **not verified**. migrate-ddp fixed 1 finding in 1 file.")
     assert str(tmp_path) not in body
 
 

@@ -1,3 +1,4 @@
+from migrate_ddp.verify.training import coverage
 from tests.app.helpers import reasons, report_of
 
 
@@ -8,7 +9,10 @@ def verified(migration, project, *options):
 def assert_no_alarm(status, report):
     training = report["verification"]["training"]
     assert (status, training["differences"]) == (0, [])
-    assert report["verdict"] == "passed", reasons(report)
+    # A run that --steps ends early leaves converted lines out, which is a gap of its own.
+    others = [it for it in report["verification"]["evidence"] if it["name"] != coverage.NAME]
+    assert {it["verdict"] for it in others} == {"passed"}, reasons(report)
+    assert {it["reason"] for it in training["lines_not_run"]} <= {coverage.NOT_REACHED}
     assert [step["loss_after"] for step in training["steps"]].count(None) == 0 < len(training["steps"])
 
 

@@ -1,6 +1,7 @@
 """What counts as a difference between two files of results."""
 
 import pickle
+import struct
 
 import numpy as np
 import pytest
@@ -40,6 +41,19 @@ def test_a_database_is_measured_by_what_it_holds(tmp_path):
         return binaries.read(tmp_path / "data.mdb")
 
     assert binaries.fault(written(100), written(200)) and not binaries.fault(written(100), written(101))
+
+
+def test_an_lmdb_is_measured_by_the_records_of_its_last_transaction(tmp_path):
+    def written(*records):
+        pages = (
+            struct.pack("<16xI20xI76xQ16xQ", 0xBEEFC0DE, 4096, count, transaction).ljust(4096, b"\0")
+            for transaction, count in enumerate(records)
+        )
+        (tmp_path / "data.mdb").write_bytes(b"".join(pages))
+        return binaries.read(tmp_path / "data.mdb")
+
+    assert "(4,), and had (2,)" in binaries.fault(written(0, 2), written(2, 4))
+    assert not binaries.fault(written(0, 2), written(1, 2))
 
 
 @pytest.mark.parametrize(

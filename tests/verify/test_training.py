@@ -1,5 +1,7 @@
 """A representative part of every_migration.py, and what surrounds a comparison."""
 
+from dataclasses import replace
+
 import pytest
 
 from migrate_ddp.verify.training import comparison
@@ -63,6 +65,11 @@ def test_a_gradient_that_adam_hides_is_caught(project):
 def test_a_checkpoint_that_every_rank_saves_is_caught(project):
     migration = WRONG["every rank saves"]
     assert_caught(migration, *verified(migration, project))
+
+
+def test_a_branch_that_cannot_resume_is_caught_and_a_librarys_warning_is_not(project):
+    broken, warns = WRONG["resumes into the bare model"], RIGHT["textbook, a library warns on each rank"]
+    assert_caught(broken, *verified(replace(broken, both=broken.both + warns.both), project, "--steps", "3"))
 
 
 def test_a_hang_is_ended_and_placed(project, monkeypatch):
