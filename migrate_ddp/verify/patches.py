@@ -1,6 +1,8 @@
 """`--patch`: edits that both sides get for verification, and that no branch holds."""
 
+import re
 import tempfile
+from collections.abc import Sequence
 from difflib import SequenceMatcher
 from functools import cache
 from pathlib import Path
@@ -9,9 +11,11 @@ from migrate_ddp.errors import Refusal
 from migrate_ddp.git.repository import Repository
 from migrate_ddp.verify.line_numbers import shared_lines
 
+_WORD = re.compile(rb"\w+|\s+|.")
+
 
 class Patch:
-    """A patch against HEAD. It also fits a commit that changes the very next line, which git would refuse."""
+    """A patch against HEAD. Unlike git, it also fits a commit that changes other parts of the same lines."""
 
     def __init__(self, repository: Repository, file: Path) -> None:
         self._repository, self._file = repository, file
@@ -57,15 +61,37 @@ class Patch:
     def _merged(self, path: str, *contents: bytes) -> bytes:
         old, new, target = (content.splitlines(keepends=True) for content in contents)
         moved = {-1: -1, **shared_lines(old, target), len(old): len(target)}
-        edits = SequenceMatcher(None, old, new, autojunk=False).get_opcodes()
-        for kind, first, end, start, stop in reversed(edits):
-            if kind == "equal":
+        for first, end, lines in reversed(_edits(old, new)):
+            is_appended = first == end and first - 1 in moved
+            place = moved[first - 1] + 1 if is_appended else moved.get(first)
+            if place is not None and target[place : place + end - first] == old[first:end]:
+                target[place : place + end - first] = lines
                 continue
-            place = moved[first - 1] + 1 if kind == "insert" and first - 1 in moved else moved.get(first)
-            if place is None or target[place : place + end - first] != old[first:end]:
+            start = moved[max(index for index in moved if index < first)] + 1
+            stop = moved[min(index for index in moved if index >= end)]
+            text = _merged_words(b"".join(old[first:end]), b"".join(lines), b"".join(target[start:stop]))
+            if text is None:
                 raise Refusal(
                     f"--patch: {self._file} and the migration both change {path}:{first + 1}. "
-                    "Make that edit on another line, or commit it."
+                    "Make that edit in another place, or commit it."
                 )
-            target[place : place + end - first] = new[start:stop]
+            target[start:stop] = text.splitlines(keepends=True)
         return b"".join(target)
+
+
+def _edits(old: Sequence[bytes], new: Sequence[bytes]) -> list[tuple[int, int, Sequence[bytes]]]:
+    """Each range of `old` that changes, and what takes its place."""
+    opcodes = SequenceMatcher(None, old, new, autojunk=False).get_opcodes()
+    return [(first, end, new[start:stop]) for kind, first, end, start, stop in opcodes if kind != "equal"]
+
+
+def _merged_words(old: bytes, new: bytes, target: bytes) -> bytes | None:
+    """For lines that both change: each edit needs the words beside it, in exactly one place of `target`."""
+    words = _WORD.findall(old)
+    for first, end, replacement in _edits(words, _WORD.findall(new)):
+        before, after = b"".join(words[max(first - 2, 0) : first]), b"".join(words[end : end + 1]).strip()
+        wanted = b"".join([before, *words[first:end], after])
+        if not before or target.count(wanted) != 1:
+            return None
+        target = target.replace(wanted, b"".join([before, *replacement, after]))
+    return target

@@ -30,7 +30,14 @@ def test_a_patch_fits_next_to_a_converted_line(project, end):
     assert git(project, "show", f"{patched}:data.bin") == "\0\1"
 
 
-def test_a_patch_of_a_converted_line_is_refused(project):
+def test_a_patch_fits_within_a_converted_line(project):
+    with_branch(project, {"a.py": 'x\ngpus = "0"\ny\n'}, {"a.py": 'x\nnew\ngpus = ddp.visible("0")\ny\n'})
+    patch = Patch(Repository(project), patch_of(project, {"a.py": 'x\ngpus = "0,1"\ny\n'}))
+    patched = patch.applied_to(git(project, "rev-parse", "migrate-ddp"))
+    assert git(project, "show", f"{patched}:a.py") == 'x\nnew\ngpus = ddp.visible("0,1")\ny'
+
+
+def test_a_patch_of_converted_words_is_refused(project):
     with_branch(project, {"a.py": "a\nb\n"}, {"a.py": "a\nB\n"})
     patch = Patch(Repository(project), patch_of(project, {"a.py": "a\nsmall\n"}))
     with pytest.raises(Refusal, match=r"both change a\.py:2"):

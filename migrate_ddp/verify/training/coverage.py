@@ -137,11 +137,18 @@ def _walk(
     body: Sequence[ast.stmt], blocks: tuple[_Block, ...]
 ) -> Iterator[tuple[ast.stmt, tuple[_Block, ...]]]:
     for node in filter(_is_code, body):
-        if not isinstance(node, ast.Import | ast.ImportFrom | ast.Pass):
-            yield node, blocks
+        if _is_import(node) or isinstance(node, ast.Pass):
+            continue
+        yield node, blocks
         for inner, condition in _bodies(node):
             if first := next(filter(_is_code, inner), None):
                 yield from _walk(inner, (*blocks, _Block(node, first, condition)))
+
+
+def _is_import(node: ast.stmt) -> bool:
+    """Also the `if not __package__:` by which a file finds the support file when it is started by its path."""
+    finds_support = isinstance(node, ast.If) and ast.unparse(node.test) == "not __package__"
+    return finds_support or isinstance(node, ast.Import | ast.ImportFrom)
 
 
 def _is_code(node: ast.stmt) -> bool:
