@@ -18,7 +18,9 @@ def runs_code_at_import(module: Module) -> bool:
         if isinstance(statement, ast.Try):
             return any(map(works, statement.body))
         if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):
-            return not ast.unparse(statement.value.func).startswith(("sys.", "warnings.", "matplotlib."))
+            return not ast.unparse(statement.value.func).startswith(
+                ("sys.", "warnings.", "matplotlib.", "torch.serialization.")
+            )
         return isinstance(statement, ast.For | ast.While | ast.With)
 
     return any(map(works, module.tree.body))

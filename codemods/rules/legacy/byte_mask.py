@@ -13,6 +13,7 @@ from codemods.analysis.source.syntax import (
     is_constant,
     last_name,
     parent,
+    root_of,
     text,
 )
 from codemods.editing.edits import fix, replace
@@ -103,25 +104,30 @@ def _subtractions(project: Project) -> Iterator[Diagnosis]:
     for module in project.mentioning("torch"):
         for node in module.unordered(ast.BinOp):
             if type(node.op) is ast.Sub and is_constant(node.left, 1) and _is_boolean(project, node.right):
-                message = (
-                    f"`{text(node.right)}` is a boolean tensor, which cannot be subtracted; the fix uses `~`"
-                )
-                is_atom = not isinstance(node.right, ast.Compare)
-                code = ("~", node.right) if is_atom else ("~(", node.right, ")")
-                yield Diagnosis(node, message, fix(replace(node, *code)))
+                yield _subtraction(node)
+
+
+def _subtraction(node: ast.BinOp) -> Diagnosis:
+    fault = f"`{text(node.right)}` is a boolean tensor, which cannot be subtracted"
+    outer = parent(node)
+    if isinstance(outer, ast.BinOp) and isinstance(outer.op, ast.Add | ast.Sub):
+        # On booleans `+` is a logical or, and `-` raises.
+        edit = replace(node.right, node.right, ".byte()")
+        return Diagnosis(node, f"{fault}; the fix calls `.byte()`", fix(edit))
+    code = ("~(", node.right, ")") if isinstance(node.right, ast.Compare) else ("~", node.right)
+    return Diagnosis(node, f"{fault}; the fix uses `~`", fix(replace(node, *code)))
 
 
 def _is_boolean(project: Project, node: ast.expr) -> bool:
     def compares(made: ast.expr) -> bool:
         if isinstance(made, ast.Compare):
             return all(isinstance(value, Tensor) for value in project.infer(made))
-        return (
-            isinstance(made, ast.Call)
-            and isinstance(made.func, ast.Attribute)
-            and (
-                made.func.attr in _COMPARISONS
-                and not any(name.startswith("operator.") for name in project.names(made.func))
-            )
+        if not isinstance(made, ast.Call) or not isinstance(made.func, ast.Attribute):
+            return False
+        # pandas and `operator` have functions of the same names, whose results can be subtracted.
+        owners = (getattr(value, "name", "") for value in project.infer(root_of(made)))
+        return made.func.attr in _COMPARISONS and not any(
+            it.startswith(("operator", "pandas")) for it in owners
         )
 
     made = assigned(node) or [node]
@@ -140,7 +146,7 @@ RULE = Rule(
     error="""RuntimeError: masked_fill_ only supports boolean masks, but got mask with dtype unsigned char
         RuntimeError: Subtraction, the `-` operator, with a bool tensor is not supported.""",
     remedy="""The mask gets `.bool()` where it is used, so other code still sees uint8. `1 - mask` becomes
-        `~mask`.""",
+        `~mask`, or `1 - mask.byte()` in a sum.""",
     example=Example(
         """
         import torch

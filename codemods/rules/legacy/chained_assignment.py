@@ -3,9 +3,9 @@ from collections.abc import Iterator
 
 from codemods.analysis.inference import torch_api
 from codemods.analysis.inference.project import Project
-from codemods.analysis.inference.values import Made, Plain
+from codemods.analysis.inference.values import NUMBER, Made, Plain
 from codemods.analysis.source import scopes
-from codemods.analysis.source.syntax import parent, text
+from codemods.analysis.source.syntax import argument, parent, text
 from codemods.editing.edits import Code, fix, quoted, replace
 from codemods.rules.base import Diagnosis, Example, Rule
 from codemods.rules.legacy.libraries import releases
@@ -51,10 +51,18 @@ def _chained_write(project: Project, table: ast.expr) -> tuple[ast.Subscript, Co
     # `.values[i]` and slices index by position, but `loc` by label. `table[mask]` selects rows, not a column.
     is_everything = text(target.slice) == ":"
     is_label = not is_array and not isinstance(target.slice, ast.Slice | ast.Tuple)
+    is_label = is_label and not _may_be_position(project, table, target.slice)
     is_column = key is None or _is_column(project, key)
     if not (is_column and (is_everything or is_label)):
         return target, ()
     return target, (table, ".loc[", ":" if is_everything else target.slice, ", ", key or column or "", "]")
+
+
+def _may_be_position(project: Project, table: ast.expr, row: ast.expr) -> bool:
+    """Old releases took an integer for a position if the labels were strings. `loc` would add a row."""
+    calls = (value.call for value in project.infer(table) if isinstance(value, Made))
+    has_labels = any(argument(it, 1, "index") or argument(it, None, "index_col") for it in calls)
+    return has_labels and NUMBER in project.infer(row)
 
 
 def _is_column(project: Project, key: ast.expr) -> bool:

@@ -4,7 +4,7 @@ from functools import cache
 
 from codemods.analysis.inference.project import Project
 from codemods.analysis.source.syntax import keyword, module_of, text
-from codemods.editing.edits import Splice, fix
+from codemods.editing.edits import Fix, Splice, fix
 from codemods.rules.base import Diagnosis, Example, Rule
 from codemods.rules.legacy.libraries import releases
 from codemods.rules.legacy.libraries.entries import Entry, by_name
@@ -15,9 +15,10 @@ from codemods.rules.legacy.libraries.import_lines import item_span
 def find(project: Project) -> Iterator[Diagnosis]:
     for function, removed in _keywords().items():
         for call in (call for module in project.mentioning(function) for call in module.calls(function)):
-            for word in call.keywords:
-                if word.arg in removed and (entry := _entry(project, call, word)):
-                    yield _diagnosis(project, call, word, entry)
+            words = (word for word in call.keywords if word.arg in removed)
+            entries = {word: entry for word in words if (entry := _entry(project, call, word))}
+            removals = _removals(call, [word for word, entry in entries.items() if entry.change.new == ""])
+            yield from (_diagnosis(project, call, word, entry, removals) for word, entry in entries.items())
 
 
 @cache
@@ -39,15 +40,33 @@ def _entry(project: Project, call: ast.Call, word: ast.keyword) -> Entry | None:
     return entry if entry and releases.is_reached(project, entry.release) and not has_fallback(call) else None
 
 
-def _diagnosis(project: Project, call: ast.Call, word: ast.keyword, entry: Entry) -> Diagnosis:
+def _removals(call: ast.Call, dropped: list[ast.keyword]) -> dict[ast.keyword, Fix]:
+    """Neighbours are removed by one edit, since two edits would both take the comma between them."""
+    module, runs = module_of(call), list[list[ast.keyword]]()
+    for word in dropped:
+        gap = module.text[module.span(runs[-1][-1])[1] : module.span(word)[0]] if runs else ""
+        if gap.strip() == ",":
+            runs[-1].append(word)
+        else:
+            runs.append([word])
+    found: dict[ast.keyword, Fix] = {}
+    for run in runs:
+        span = item_span(module.text, module.span(run[0])[0], module.span(run[-1])[1])
+        found |= dict.fromkeys(run, fix(Splice(module, *span, "")))
+    return found
+
+
+def _diagnosis(
+    project: Project, call: ast.Call, word: ast.keyword, entry: Entry, removals: dict[ast.keyword, Fix]
+) -> Diagnosis:
     module, new = module_of(call), entry.change.new
     first, last = module.span(word)
     fault = f"`{text(call.func)}` takes no `{word.arg}` since {entry.removed_in}"
     if new is None or keyword(call, new.partition("=")[0]):
         return Diagnosis(word, f"{fault}; {entry.change.advice or 'remove it'}")
     if not new:
-        edit, remedy = Splice(module, *item_span(module.text, first, last), ""), "removes it"
-    elif new.endswith("="):
+        return Diagnosis(word, f"{fault}; the fix removes it", removals[word])
+    if new.endswith("="):
         edit, remedy = Splice(module, first, first + len(word.arg or ""), new[:-1]), f"passes `{new[:-1]}`"
     else:
         edit, remedy = Splice(module, first, last, new), f"passes `{new}`"

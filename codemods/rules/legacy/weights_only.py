@@ -2,133 +2,98 @@ import ast
 from collections.abc import Iterator
 
 from codemods.analysis.inference.project import Project
-from codemods.analysis.inference.values import Class
-from codemods.analysis.source import scopes
-from codemods.analysis.source.syntax import (
-    argument,
-    function_of,
-    is_spread,
-    module_of,
-    parent,
-    start,
-    statement_of,
-)
-from codemods.editing.edits import AddArgument, Imported, Insert, Part, Support, fix
+from codemods.analysis.source.files import Module
+from codemods.analysis.source.syntax import argument, function_of, is_spread, module_of, start
+from codemods.editing.edits import AddArgument, Fix, fix
 from codemods.rules.base import Diagnosis, Example, Rule
 from codemods.rules.legacy.checkpoints.loads import read_by
-from codemods.rules.legacy.checkpoints.saves import NUMPY, Save, saves
+from codemods.rules.legacy.checkpoints.safe_globals import allow_at_top, allow_before, allowed_types
+from codemods.rules.legacy.checkpoints.saves import NUMPY, Save, SavedType, saves, type_name
 from codemods.rules.legacy.libraries import releases
-from codemods.rules.legacy.libraries.spelling import Spelling, Unspellable
 
 _RELEASE = "torch 2.6"
+_LOADS = ("torch.load", "ddp_support.load")
 _ALLOWS = ("torch.serialization.add_safe_globals", "torch.serialization.safe_globals")
 
 
 def find(project: Project) -> Iterator[Diagnosis]:
-    loads = list(filter(_takes_the_default, project.calls_to("torch.load", "ddp_support.load")))
+    loads = list(filter(_takes_the_default, project.calls_to(*_LOADS)))
     if not (loads and releases.is_reached(project, _RELEASE) and (written := saves(project))):
         return
-    allowing = list(project.calls_to(*_ALLOWS))
+    failing: dict[Module, dict[ast.Call, list[Save]]] = {}
     for load in loads:
-        if (read := read_by(project, load, written)) and not any(
-            _covers(project, it, load) for it in allowing
-        ):
-            yield _diagnosis(project, load, read)
+        if (read := read_by(project, load, written)) and not _is_allowed(project, load, read, written):
+            failing.setdefault(module_of(load), {})[load] = read
+    unsafe_reason = releases.unsafe_reason(project, _RELEASE)
+    for in_one_file in failing.values():
+        fixes = _allowing_fixes(project, in_one_file, safe=not unsafe_reason)
+        for load, read in in_one_file.items():
+            if load in fixes:
+                yield Diagnosis(
+                    load, f"{_fault(read)}; the fix allows these types{unsafe_reason}", fixes[load]
+                )
+            else:
+                yield Diagnosis(
+                    load,
+                    f"{_fault(read)}; the fix passes `weights_only=False`, which runs code from the file, so "
+                    "use it on your own files only",
+                    fix(AddArgument(load, ("weights_only=False",)), safe=False),
+                )
 
 
 def _takes_the_default(load: ast.Call) -> bool:
     return not (is_spread(load) or argument(load, None, "weights_only") or argument(load, 2, "pickle_module"))
 
 
-def _covers(project: Project, allowing: ast.Call, load: ast.Call) -> bool:
-    """Whether a list of allowed types may be in force at a load."""
-    source, module = module_of(allowing), module_of(load)
-    if source is module:
-        return function_of(allowing) in (None, function_of(load)) or not _has_own_load(project, allowing)
-    is_near = source.path in project.imported_by(module) or module.path in project.imported_by(source)
-    return is_near and not _has_own_load(project, allowing)
+def _types(read: list[Save]) -> set[SavedType]:
+    return {kind for save in read for kind in save.types}
 
 
-def _has_own_load(project: Project, allowing: ast.Call) -> bool:
-    loads = project.calls_in(module_of(allowing), frozenset({"torch.load", "ddp_support.load"}))
-    return any(function_of(load) is function_of(allowing) for load in loads)
+def _is_allowed(project: Project, load: ast.Call, read: list[Save], written: list[Save]) -> bool:
+    """Whether the project already allows what a load needs. A list with unknown types is assumed to do so."""
+    allowed: set[SavedType] = set()
+    for call in project.calls_to(*_ALLOWS):
+        if _may_run_before(project, call, load):
+            types = allowed_types(project, call)
+            if types is None or not types <= _types(written):
+                return True
+            allowed |= types
+    return _types(read) <= allowed and not any(save.others for save in read)
 
 
-def _diagnosis(project: Project, load: ast.Call, read: list[Save]) -> Diagnosis:
-    types = sorted({it for save in read for it in save.types}, key=_name)
-    others = sorted({it for save in read for it in save.others})
-    held = ", ".join(others or ["NumPy values" if it == NUMPY else f"`{_name(it)}`" for it in types])
-    place = f"{module_of(read[0].call).path}:{read[0].call.lineno}"
-    fault = f"`torch.load` refuses what {place} saves since {_RELEASE}, as it holds {held}"
-    if not others:
-        try:
-            edits, unsafe_reason = _allowing(project, load, types), releases.unsafe_reason(project, _RELEASE)
-            return Diagnosis(
-                load, f"{fault}; the fix allows just that{unsafe_reason}", fix(*edits, safe=not unsafe_reason)
-            )
-        except Unspellable:
-            pass
-    remedy = (
-        "the fix passes `weights_only=False`, which runs code from the file, so use it on your own files only"
+def _may_run_before(project: Project, allowing: ast.Call, load: ast.Call) -> bool:
+    """A call in a function that has a load of its own is assumed to serve only that one."""
+    source, module, function = module_of(allowing), module_of(load), function_of(allowing)
+    if source is module and function in (None, function_of(load)):
+        return True
+    if any(function_of(it) is function for it in project.calls_in(source, frozenset(_LOADS))):
+        return False
+    return (
+        source is module
+        or source.path in project.imported_by(module)
+        or module.path in project.imported_by(source)
     )
-    return Diagnosis(load, f"{fault}; {remedy}", fix(AddArgument(load, ("weights_only=False",)), safe=False))
 
 
-def _name(kind: str | ast.ClassDef) -> str:
-    return kind if isinstance(kind, str) else kind.name
+def _allowing_fixes(project: Project, loads: dict[ast.Call, list[Save]], safe: bool) -> dict[ast.Call, Fix]:
+    """For the loads of one file that a list of types can fix: one call at the top, or else one at each."""
+    needs = {load: _types(read) for load, read in loads.items() if not any(save.others for save in read)}
+    fixes = {
+        load: fix(*edits, safe=safe)
+        for load, types in needs.items()
+        if (edits := allow_before(project, load, types))
+    }
+    types = {kind for load in fixes for kind in needs[load]}
+    if fixes and (edits := allow_at_top(project, min(fixes, key=start), types)):
+        return dict.fromkeys(fixes, fix(*edits, safe=safe))
+    return fixes
 
 
-def _allowing(project: Project, load: ast.Call, types: list[str | ast.ClassDef]) -> list[Insert]:
-    statement, spelling = statement_of(load), Spelling(project, load)
-    while (
-        isinstance(outer := parent(statement), ast.If)
-        and outer.orelse == [statement]
-        and outer.col_offset == statement.col_offset
-    ):
-        statement = outer  # nothing can stand before an `elif`
-    listed: list[Part] = []
-    imports: list[str] = []
-    for kind in sorted(types, key=lambda it: it == NUMPY):
-        if kind == NUMPY:
-            listed += [", ", "*", Support("numpy_types"), f"({spelling.name(NUMPY)})"]
-        else:
-            listed += [
-                ", ",
-                spelling.name(kind) if isinstance(kind, str) else _own_class(project, kind, load, imports),
-            ]
-    items = listed[2:] if types == [NUMPY] else ["[", *listed[1:], "]"]
-    allow = Insert(statement, (Imported("torch"), ".serialization.add_safe_globals(", *items, ")"))
-    return [*spelling.imports, *(Insert(statement, (line,)) for line in imports), allow]
-
-
-def _own_class(project: Project, cls: ast.ClassDef, load: ast.Call, imports: list[str]) -> str:
-    """The name of one of the project's classes. Its import goes beside the load, where it makes no cycle."""
-    module = module_of(load)
-    owners = scopes.bindings_by_scope(module, cls.name)
-    bindings = owners.get(module.tree, [])
-    is_ready = all(function_of(load) or start(it) < start(load) for it in bindings)
-    if len(owners) == 1 and bindings and is_ready and project.inference.union(bindings) == {Class(cls)}:
-        return cls.name
-    if (
-        not owners
-        and (reads := module.names.get(cls.name))
-        and project.inference.union(reads) == {Class(cls)}
-    ):
-        return cls.name  # from a star import
-    for other in (
-        () if cls.name in module.identifiers or owners else project.importers.get(module_of(cls).path, ())
-    ):
-        for statement in other.nodes(ast.ImportFrom):
-            location = (
-                None if statement.level else project.imports.absolute(module.path, statement.module or "")
-            )
-            if (
-                project.module_at(location) is module_of(cls) is not module
-                and cls in module_of(cls).tree.body
-            ):
-                imports.append(f"from {statement.module} import {cls.name}")
-                return cls.name
-    raise Unspellable(cls.name)
+def _fault(read: list[Save]) -> str:
+    others = sorted({it for save in read for it in save.others})
+    types = ["NumPy values" if it == NUMPY else f"`{it}`" for it in sorted(map(type_name, _types(read)))]
+    place = f"{module_of(read[0].call).path}:{read[0].call.lineno}"
+    return f"{place} saves {', '.join(others or types)}, which `torch.load` rejects since {_RELEASE}"
 
 
 RULE = Rule(
@@ -141,10 +106,13 @@ RULE = Rule(
     why="""Since torch 2.6, `torch.load` builds only the types that it was told to allow. A run can then write
         a checkpoint that it cannot resume from.""",
     error="_pickle.UnpicklingError: Weights only load failed.",
-    remedy="""The fix allows just the saved types, with `torch.serialization.add_safe_globals`. For NumPy,
-        `ddp.numpy_types` lists them. For a whole model, a function, a subclass of `dict` or a class that
-        cannot be imported, the fix passes `weights_only=False`. That runs code from the file, so it is
-        unsafe; saving a `state_dict()` avoids it.""",
+    remedy="""The fix allows just the saved types, with one call of `torch.serialization.add_safe_globals`
+        below the file's imports. For NumPy, `ddp.numpy_types` lists them. The call goes directly before the
+        load if a class cannot be imported at the top.
+
+        For a whole model, a function, a subclass of `dict` or a class that cannot be imported at all, the fix
+        passes `weights_only=False`. That runs code from the file, so it is unsafe; saving a `state_dict()`
+        avoids it.""",
     example=Example(
         """
         import argparse
@@ -161,11 +129,12 @@ RULE = Rule(
         import argparse
         import torch
 
+        torch.serialization.add_safe_globals([argparse.Namespace])
+
         def save(model, path):
             torch.save({"model": model.state_dict(), "args": argparse.Namespace(lr=0.1)}, path)
 
         def resume(model, path):
-            torch.serialization.add_safe_globals([argparse.Namespace])
             checkpoint = torch.load(path)
             model.load_state_dict(checkpoint["model"])
         """,

@@ -1,6 +1,7 @@
 import ast
 from collections.abc import Iterator
 
+from codemods.analysis.inference import torch_api
 from codemods.analysis.inference.classes import is_constructor, is_self, method_around
 from codemods.analysis.inference.project import Project
 from codemods.analysis.inference.values import NONE, UNKNOWN, Tensor
@@ -40,6 +41,8 @@ def find(project: Project) -> Iterator[Diagnosis]:
 def _registered(attribute: Attribute) -> Fix | None:
     if not _holds_only_tensors(attribute) or is_scripted(attribute) or is_set_before_init(attribute):
         return None
+    if attribute.name in torch_api.MODULE_ATTRIBUTES:
+        return None  # `register_buffer` rejects a name such as `half` or `type`
     edits: list[Edit] = []
     for store in _first_stores(attribute):
         match statement := parent(store):

@@ -3,7 +3,7 @@ from collections.abc import Iterator
 
 from codemods.analysis.inference.project import Project
 from codemods.analysis.pytorch.inherited_attributes import Attribute
-from codemods.analysis.source.syntax import assigned_value
+from codemods.analysis.source.syntax import assigned_value, text
 from codemods.editing.edits import Fix, fix, replace
 from codemods.rules.base import DEVICE_MISMATCH, Diagnosis, Example, Rule
 from codemods.rules.replication.helpers.attribute_faults import with_fault
@@ -29,7 +29,7 @@ def _kept_as_parameter(attribute: Attribute) -> Fix | None:
             func=ast.Attribute(attr="cuda" | "to", value=ast.Call(args=[data, *_]) as maker) as method
         ):
             if "torch.nn.Parameter" in attribute.project.names(maker.func):
-                given = ", ".join(map(ast.unparse, (*moved.args, *moved.keywords)))
+                given = ", ".join(map(text, (*moved.args, *moved.keywords)))
                 return fix(replace(moved, maker), replace(data, data, f".{method.attr}({given})"), safe=False)
     return None
 

@@ -1,18 +1,21 @@
 import ast
 from collections.abc import Iterator
 
+from codemods.analysis.inference import torch_api
 from codemods.analysis.inference.classes import method_around
 from codemods.analysis.inference.project import Project
 from codemods.analysis.inference.values import NONE, Container, Plain, Tensor, Values
 from codemods.analysis.pytorch.inherited_attributes import Attribute
 from codemods.analysis.pytorch.lost_state import may_be_replicated
-from codemods.analysis.source.syntax import assigned_value, module_of, parent
+from codemods.analysis.source.syntax import assigned_value, last_name, module_of, parent
 from codemods.editing.edits import Code, Edit, Fix, Imported, fix, replace
 from codemods.rules.base import DEVICE_MISMATCH, Diagnosis, Example, Rule
 from codemods.rules.replication.helpers.attribute_faults import with_fault
 from codemods.rules.replication.helpers.registration import holds_registered
 
 _BOOKKEEPING = ("parameters", "named_parameters", "state_dict", "train")
+_NO_KEYS = torch_api.MODULE_ATTRIBUTES | torch_api.words("clear items keys pop update values")
+"""`ModuleDict` rejects the names of its own attributes as keys."""
 
 
 def find(project: Project) -> Iterator[Diagnosis]:
@@ -51,6 +54,8 @@ def _registered(attribute: Attribute) -> Fix | None:
     project, edits = attribute.project, list[Edit]()
     if holds_registered(attribute):
         return None  # these would be saved under two names
+    if attribute.name in torch_api.MODULE_ATTRIBUTES:
+        return None  # `self.modules` would be the method again
     for store in attribute.stores:
         value, containers = assigned_value(store), project.infer(store) - {NONE}
         if not containers:
@@ -77,6 +82,10 @@ def _container_class(attribute: Attribute, containers: Values) -> str | None:
     if kinds <= {"list", "tuple"}:
         is_added_to = any(isinstance(parent(node), ast.BinOp) for node in attribute.accesses)
         return None if is_added_to else f"{prefix}List"
+    if prefix == "Module" and any(
+        last_name(parent(node)) in ("get", "setdefault") for node in attribute.accesses
+    ):
+        return None  # `ModuleDict` lacks these
     return f"{prefix}Dict" if kinds == {"dict"} and _has_string_keys(attribute, containers) else None
 
 
@@ -96,7 +105,11 @@ def _has_string_keys(attribute: Attribute, containers: Values) -> bool:
         ]
     values = attribute.project.inference.union(key for key in keys if key)
     return all(
-        isinstance(value, Plain) and value.kind == "string" and "." not in value.text for value in values
+        isinstance(value, Plain)
+        and value.kind == "string"
+        and "." not in value.text
+        and value.text not in _NO_KEYS
+        for value in values
     )
 
 

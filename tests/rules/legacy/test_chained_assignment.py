@@ -21,9 +21,22 @@ def test_it_runs_after_the_fix():
     assert fixed(WRITES + "result = table.total['loss']", RULE, ValueError) == 0.5
 
 
-@pytest.mark.parametrize("code", ["table.total[1:3] = 0", "table[table.total > 0]['total'] = 0"])
+@pytest.mark.parametrize(
+    "code",
+    [
+        "table.total[1:3] = 0",
+        "table.total[0] = 1",
+        "for row in range(1): table.total[row] = 1",
+        "table[table.total > 0]['total'] = 0",
+    ],
+)
 def test_positions_and_rows_are_reported(code):
     assert [finding.fix for finding in findings(HEAD + code, RULE)] == [None]
+
+
+def test_an_integer_is_a_label_in_the_default_index():
+    source = "import pandas as pd\ntable = pd.read_csv('a')\ntable.total[0] = 1"
+    assert b"table.loc[0, 'total'] = 1" in rewritten(source, RULE)["model.py"]
 
 
 def test_look_alikes():

@@ -46,3 +46,12 @@ def test_the_value_and_the_release_decide(tmp_path):
     ]
     assert [finding.fix for finding in findings(source, RULE)] == ["unsafe", "safe", None]
     assert not findings(source, RULE, libraries=installed(tmp_path / "old", "scikit_image-0.18.3"))
+
+
+@pytest.mark.parametrize("call", ["AdamW(p, {}, {})", "AdamW(p, {}, lr=1, {})", "AdamW(p,\n  {},\n  {},\n)"])
+def test_two_arguments_of_one_call_are_dropped(call):
+    source = "from torch.optim import AdamW\n" + call.format(
+        "correct_bias=True", "no_deprecation_warning=True"
+    )
+    after = rewritten(source.encode(), RULE)["model.py"].decode()
+    assert after.endswith(call.replace(", {}", "").replace("\n  {},", ""))

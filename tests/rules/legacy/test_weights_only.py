@@ -2,7 +2,8 @@ import pickle
 
 import pytest
 
-from tests.helpers import findings, rewritten
+from codemods.analysis.source.file_kinds import runs_code_at_import
+from tests.helpers import findings, project_of, rewritten
 from tests.rules.legacy.running import INSTALLED, fixed, installed, is_left_alone, result_of
 
 RULE = "weights-only"
@@ -91,3 +92,74 @@ def test_an_old_torch_needs_nothing(tmp_path):
 )
 def test_look_alikes(code):
     assert is_left_alone(HEAD + code, RULE)
+
+
+LIBRARY = """\
+import argparse
+
+import torch
+
+
+def save(state):
+    torch.save(state, "a")
+
+
+def arguments():
+    return torch.load("a")["args"]
+
+
+def best():
+    return torch.load("a")["best"]
+"""
+SAVES = """
+import argparse, numpy as np, library
+library.save({"args": argparse.Namespace(lr=2), "best": np.float32(3)})
+result = library.best() * library.arguments().lr
+"""
+
+
+def test_one_call_below_the_imports_serves_every_load():
+    sources = {"model.py": SAVES, "library.py": LIBRARY.encode()}
+    assert fixed(sources, RULE, pickle.UnpicklingError) == 6
+    files = rewritten(sources, RULE, libraries=INSTALLED)
+    assert files["library.py"].decode() == LIBRARY.replace(
+        "import torch\n",
+        "import torch\nimport ddp_support as ddp\nimport numpy as np\n\n"
+        "torch.serialization.add_safe_globals([argparse.Namespace, *ddp.numpy_types(np)])\n",
+    )
+    assert not runs_code_at_import(project_of(files).module("library.py"))
+
+
+def own_class(words_head=""):
+    resume = "def resume():\n    return torch.load('a')['words']\n"
+    main = "if __name__ == '__main__':\n    import data\n    data.save()\n    result = resume().size"
+    return {
+        "model.py": f"import torch\n{resume}{main}",
+        "data.py": "import torch\nfrom words import Words\ndef save(): torch.save({'words': Words()}, 'a')",
+        "words.py": f"{words_head}class Words: size = 1",
+    }
+
+
+@pytest.mark.parametrize(
+    ("sources", "indent"),
+    [(own_class(), ""), (own_class(words_head="import model\n"), "    ")],
+    ids=["at the top", "beside the load, to avoid a cycle"],
+)
+def test_where_a_class_is_imported(sources, indent):
+    assert fixed(sources, RULE, pickle.UnpicklingError) == 1
+    lines = rewritten(sources, RULE, libraries=INSTALLED)["model.py"].decode().splitlines()
+    assert f"{indent}from words import Words" in lines
+    assert f"{indent}torch.serialization.add_safe_globals([Words])" in lines
+
+
+def test_the_call_follows_a_class_of_the_same_file():
+    source = HEAD + "class Words:\n    size = 1\n" + RELOAD.format("Words()") + "result = it.size"
+    assert fixed(source, RULE, pickle.UnpicklingError) == 1
+
+
+@pytest.mark.parametrize(("held", "safety"), [("np.ones(1)", "safe"), ("net", "unsafe")])
+def test_a_list_for_one_load_does_not_hide_another(held, safety):
+    allowed = "torch.serialization.add_safe_globals([argparse.Namespace])\n"
+    other = f"torch.save({{'other': {held}}}, 'b.pt')\ntorch.load('b.pt')['other']"
+    source = HEAD + allowed + RELOAD.format("argparse.Namespace()") + other
+    assert [finding.fix for finding in findings(source, RULE, libraries=INSTALLED)] == [safety]

@@ -29,3 +29,8 @@ def test_table_that_is_also_a_parameter_is_left_alone(two_gpus):
         above="def table(): return torch.ones(4)",
     )
     two_gpus.left_alone(case)
+
+
+def test_a_draw_from_a_cpu_generator_is_moved_afterwards(two_gpus):
+    case = program("return x + torch.rand(4, generator=torch.Generator().manual_seed(0))")
+    assert "manual_seed(0)).to(x.device)" in two_gpus.fixed(case, RULE)

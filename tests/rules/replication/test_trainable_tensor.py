@@ -1,3 +1,4 @@
+from tests.helpers import rewritten
 from tests.rules.replication.programs import (
     assert_only_reported,
     assert_unsafe_fix_adds_parameters,
@@ -33,3 +34,10 @@ def test_moved_parameter_is_registered_by_an_unsafe_fix():
 def test_parameter_made_float_is_left_alone(two_gpus):
     case = program("return x * self.gain", setup="self.gain = nn.Parameter(torch.ones(4)).float()")
     two_gpus.left_alone(case)
+
+
+def test_the_move_keeps_its_spelling():
+    source = module('self.gain = nn.Parameter(torch.ones(4)).to(device="cuda")', "return x * self.gain")
+    assert (
+        b'nn.Parameter(torch.ones(4).to(device="cuda"))' in rewritten(source, unsafe_fixes=True)["model.py"]
+    )

@@ -29,6 +29,11 @@ def test_registered_by_an_unsafe_fix(case):
     under_keys_that_moduledict_rejects=module(
         "self.layers = {}; self.layers[0, 1] = nn.Linear(4, 4)", "return self.layers[0, 1](x)"
     ),
+    named_like_a_method=module("self.modules = [nn.Linear(4, 4), nn.Tanh()]", "return self.modules[0](x)"),
+    key_named_like_a_method=module(
+        "self.heads = {'train': nn.Linear(4, 4)}", "return self.heads['train'](x)"
+    ),
+    read_with_get=module("self.heads = {'a': nn.Linear(4, 4)}", "return self.heads.get('a')(x)"),
     hidden_on_purpose=module("self.teacher = [nn.Linear(4, 4)]", "return self.teacher[0](x)"),
 )
 def test_reported_without_a_fix(case):

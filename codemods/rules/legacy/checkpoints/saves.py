@@ -31,6 +31,8 @@ from codemods.analysis.source.syntax import (
     text,
 )
 
+SavedType = str | ast.ClassDef
+"""A dotted name, one of the project's classes, or `NUMPY` for NumPy's arrays and scalars."""
 NUMPY = "numpy"
 NAMESPACE = "argparse.Namespace"
 _PARSES = re.compile(r"(config)?argparse\.Arg\w*Parser\(\)\.parse_args")
@@ -47,10 +49,14 @@ class Save:
     call: ast.Call
     keys: set[str] | None
     """The keys of the saved dict, or None if something other than a dict is saved."""
-    types: set[str | ast.ClassDef] = field(default_factory=set)
+    types: set[SavedType] = field(default_factory=set)
     """The classes that `add_safe_globals` can allow."""
     others: set[str] = field(default_factory=set)
     """Descriptions of the contents that need `weights_only=False`."""
+
+
+def type_name(kind: SavedType) -> str:
+    return kind if isinstance(kind, str) else kind.name
 
 
 def saves(project: Project) -> list[Save]:

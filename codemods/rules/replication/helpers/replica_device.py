@@ -50,11 +50,15 @@ def move_to_replica(project: Project, node: ast.expr, flow: Flow, depth: int = 2
     device = device or device_of_module(project, node, () if flow.gpu_operations else (quoted("cpu", node),))
     if device is None or isinstance(parent(node), ast.AugAssign):
         return None
-    if isinstance(node, ast.Call) and project.names(node.func) & {
-        f"torch.{name}" for name in torch_api.FACTORIES
-    }:
+    if isinstance(node, ast.Call) and _takes_device(project, node):
         return [AddArgument(node, ("device=", *device))]
     return [replace(node, node, ".to(", *device, ")")]
+
+
+def _takes_device(project: Project, call: ast.Call) -> bool:
+    """Whether it is a factory such as `torch.zeros`. With `generator` or `pin_memory` it needs the CPU."""
+    is_factory = any(f"torch.{name}" in project.names(call.func) for name in torch_api.FACTORIES)
+    return is_factory and not any(word.arg in ("generator", "pin_memory") for word in call.keywords)
 
 
 def _moves_in_callers(project: Project, node: ast.expr, flow: Flow, depth: int) -> list[Edit] | None:

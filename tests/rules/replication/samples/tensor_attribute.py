@@ -271,3 +271,12 @@ class CaseLossWeight(Module):
 
     def forward(self, x):
         return F.cross_entropy(x, x.argmax(1), weight=self.w, reduction="none")
+
+
+class CaseNamedLikeAMethod(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.half = torch.full((4,), 0.5)
+
+    def forward(self, x):
+        return x * self.half
