@@ -2,6 +2,7 @@ import ast
 import re
 from collections.abc import Iterator
 
+from codemods.analysis.inference.graph import reachable
 from codemods.analysis.inference.project import Project
 from codemods.analysis.inference.values import Instance
 from codemods.analysis.pytorch.scattering import Scattering
@@ -38,25 +39,16 @@ def find(project: Project) -> Iterator[Diagnosis]:
             )
 
 
-def _is_wrapped(project: Project, layer: ast.expr) -> bool:
+def _is_wrapped(project: Project, layer: ast.AST) -> bool:
     """Whether a layer is taken from a wrapped model, through attributes, variables, loops and arguments."""
-    boundary, classes = project.fact(Scattering), project.classes
-    wrapped = {it.cls for it in boundary.layers if isinstance(it, Instance)}
-    queue: list[ast.AST] = [layer]
-    for node in queue:
-        for value in project.infer(node):
-            is_of_wrapped_class = (
-                isinstance(value, Instance)
-                and not value.call
-                and wrapped.intersection(classes.family(value.cls))
-            )
-            if (
-                value in boundary.layers
-                or is_of_wrapped_class
-                or getattr(value, "call", None) in boundary.splits
-            ):
-                return True
-        queue += [source for source in _sources(project, node) if source and source not in queue]
+    scattering, classes = project.fact(Scattering), project.classes
+    wrapped = {it.cls for it in scattering.layers if isinstance(it, Instance)}
+    sources = reachable([layer], lambda it: filter(None, _sources(project, it)))
+    for value in (value for source in sources for value in project.infer(source)):
+        if value in scattering.layers or getattr(value, "call", None) in scattering.splits:
+            return True
+        if isinstance(value, Instance) and not value.call and wrapped.intersection(classes.family(value.cls)):
+            return True  # the `self` of a wrapped class
     return False
 
 

@@ -32,16 +32,16 @@ _LOSS = re.compile("loss|cost|nll", re.IGNORECASE)
 
 
 def find(project: Project) -> Iterator[Diagnosis]:
-    boundary = project.fact(Scattering)
+    scattering = project.fact(Scattering)
     seen: set[ast.AST] = set()
-    for tensor, use in _scalar_uses(project) if boundary.calls else ():
+    for tensor, use in _scalar_uses(project) if scattering.calls else ():
         steps = trace([(tensor, ())], partial(_step, project, use == "backward"))
         for call, path in steps:
-            if not isinstance(call, ast.Call) or call not in boundary.calls:
+            if not isinstance(call, ast.Call) or call not in scattering.calls:
                 continue
             trail = _trail(steps, (call, path))
             place = next(node for node, rest in trail if not rest and _can_be_reduced(node))
-            forwards = boundary.calls[call].forwards
+            forwards = scattering.calls[call].forwards
             losses = makers(project, [(it, path) for forward in forwards for it in returned(forward)])
             is_named = use == "backward" and any(_LOSS.search(_label(part)) for part in trail)
             is_scalar = bool(losses) and all(_is_scalar(project, loss) for loss in losses)

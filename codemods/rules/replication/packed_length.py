@@ -25,10 +25,10 @@ _UNPACK = "torch.nn.utils.rnn.pad_packed_sequence"
 
 
 def find(project: Project) -> Iterator[Diagnosis]:
-    boundary = project.fact(Scattering)
-    calls = project.calls_to(_UNPACK) if boundary.splits else ()
+    scattering = project.fact(Scattering)
+    calls = project.calls_to(_UNPACK) if scattering.splits else ()
     for call in calls:
-        if argument(call, 3, "total_length") or is_spread(call) or not boundary.runs_on_chunk(call):
+        if argument(call, 3, "total_length") or is_spread(call) or not scattering.runs_on_chunk(call):
             continue
         if _is_returned(project, call):
             harm = "so their outputs cannot be gathered"

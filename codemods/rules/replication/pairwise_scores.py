@@ -24,10 +24,10 @@ _OUTER_EINSUM = re.compile(r"(\w)\w*,(?!\1)(\w)\w*->(?=\w*\1)(?=\w*\2)\w+")
 
 
 def find(project: Project) -> Iterator[Diagnosis]:
-    boundary = project.fact(Scattering)
-    for module in sorted(set(map(module_of, boundary.bodies)), key=lambda module: module.path):
+    scattering = project.fact(Scattering)
+    for module in sorted(set(map(module_of, scattering.bodies)), key=lambda module: module.path):
         for operation, first, second in [*_products_and_distances(project, module), *_other_pairs(module)]:
-            if not boundary.runs_on_chunk(operation) or _keeps_the_diagonal(operation):
+            if not scattering.runs_on_chunk(operation) or _keeps_the_diagonal(operation):
                 continue
             if all(has_batch_rows(project, side) for side in (first, second)):
                 yield Diagnosis(

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from codemods.analysis.inference.classes import is_self
+from codemods.analysis.inference.graph import reachable
 from codemods.analysis.inference.project import Project
 from codemods.analysis.inference.torch_api import DISTRIBUTED
 from codemods.analysis.inference.values import Class, External, Function, Instance
@@ -120,31 +121,23 @@ def _may_be_replicated(project: Project, patch: _Patch) -> bool:
 
 def _captured(project: Project, patch: ast.expr, owner: ast.expr) -> list[ast.expr]:
     """The expressions that a patch keeps a reference to: what it is bound to, and what it closes over."""
-    queue, found = [patch], list[ast.expr]()
-    for node in queue:
-        fresh: list[ast.expr] = []
+
+    def step(node: ast.expr) -> Iterator[ast.expr]:
         if isinstance(node, ast.Call):
-            fresh += (
-                arguments(node) if last_name(node.func) in _BINDERS or project.calls.targets(node) else []
-            )
-            fresh += (
-                [node.func.value]
-                if isinstance(node.func, ast.Attribute) and node.func.attr == "__get__"
-                else []
-            )
+            if last_name(node.func) in _BINDERS or project.calls.targets(node):
+                yield from arguments(node)
+            if isinstance(node.func, ast.Attribute) and node.func.attr == "__get__":
+                yield node.func.value
         elif isinstance(node, ast.Lambda):
-            fresh += _free_variables(node)
-        elif isinstance(node, ast.Name | ast.Attribute | ast.Subscript):
-            found.append(node)
-            for binding in (
-                scopes.bindings(node) if isinstance(node, ast.Name) and not same(node, owner) else ()
-            ):
+            yield from _free_variables(node)
+        elif isinstance(node, ast.Name) and not same(node, owner):
+            for binding in scopes.bindings(node):
                 if isinstance(binding, ast.FunctionDef):
-                    fresh += _free_variables(binding)
+                    yield from _free_variables(binding)
                 elif isinstance(value := assigned_value(binding), ast.Attribute | ast.Subscript | ast.Lambda):
-                    fresh.append(value)
-        queue += [it for it in fresh if it not in queue]
-    return found
+                    yield value
+
+    return [it for it in reachable([patch], step) if isinstance(it, ast.Name | ast.Attribute | ast.Subscript)]
 
 
 def _free_variables(function: Callable) -> list[ast.expr]:

@@ -1,8 +1,9 @@
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from codemods.analysis.inference import torch_api
 from codemods.analysis.inference.classes import is_constructor, is_self, method_around
+from codemods.analysis.inference.graph import reachable
 from codemods.analysis.inference.project import Project
 from codemods.analysis.inference.values import NONE, UNKNOWN, Tensor
 from codemods.analysis.pytorch.inherited_attributes import Attribute
@@ -23,7 +24,7 @@ from codemods.analysis.source.syntax import (
 from codemods.editing.edits import Edit, Fix, fix, quoted, replace
 from codemods.rules.base import DEVICE_MISMATCH, Diagnosis, Example, Rule
 from codemods.rules.replication.helpers.attribute_faults import with_fault
-from codemods.rules.replication.helpers.buffers import buffer_or_move, risk_in_class
+from codemods.rules.replication.helpers.buffers import buffer_or_move, register_buffer, risk_in_class
 from codemods.rules.replication.helpers.replicated import declare, is_scripted, is_set_before_init
 
 
@@ -49,11 +50,8 @@ def _registered(attribute: Attribute) -> Fix | None:
             case ast.Assign(targets=[_], value=value) | ast.AnnAssign(value=ast.expr() as value) if is_self(
                 store.value
             ):
-                name = quoted(attribute.name, store)
                 edits.append(
-                    replace(
-                        statement, store.value, f".register_buffer({name}, ", value, ", persistent=False)"
-                    )
+                    replace(statement, *register_buffer(store.value, quoted(attribute.name, store), value))
                 )
             case _:
                 return None
@@ -112,15 +110,7 @@ def _set_by_name(project: Project) -> Iterator[Diagnosis]:
             found for node in ast.walk(cls) if (found := _lookup(node)) and runs_on_replica(project, found)
         ]
         if Flow(project, lookups).needs_replica_device:
-            edit = replace(
-                call,
-                call.args[0],
-                ".register_buffer(",
-                call.args[1],
-                ", ",
-                call.args[2],
-                ", persistent=False)",
-            )
+            edit = replace(call, *register_buffer(*call.args))
             message = (
                 "this plain tensor stays on one device when the module is replicated; the fix makes "
                 "it a non-persistent buffer"
@@ -133,17 +123,18 @@ def _set_by_name(project: Project) -> Iterator[Diagnosis]:
             yield Diagnosis(call, message + f", which {risk}" * bool(risk), fix(edit, safe=not risk))
 
 
-def _may_have_dot(name: ast.expr) -> bool:
+def _may_have_dot(name: ast.AST) -> bool:
     """Whether a name is built from a float, a dotted string or a name from `named_parameters` or similar."""
-    queue: list[ast.AST] = [name]
-    for node in (node for source in queue for node in ast.walk(source)):
-        if isinstance(node, ast.Constant) and "." in str(node.value):
-            return True
-        if last_name(node).startswith("named_"):
-            return True
-        for binding in scopes.bindings(node) if isinstance(node, ast.Name) and is_load(node) else ():
-            queue += [source for source in _sources(binding) if source not in queue]
-    return False
+
+    def step(node: ast.AST) -> Iterable[ast.AST]:
+        if isinstance(node, ast.Name) and is_load(node):
+            return (source for binding in scopes.bindings(node) for source in _sources(binding))
+        return ast.iter_child_nodes(node)
+
+    return any(
+        last_name(part).startswith("named_") or (isinstance(part, ast.Constant) and "." in str(part.value))
+        for part in reachable([name], step)
+    )
 
 
 def _sources(binding: ast.AST) -> list[ast.expr]:

@@ -40,8 +40,8 @@ def find(project: Project) -> Iterator[Diagnosis]:
 
 def _is_returned_to_wrapper(project: Project, result: ast.expr) -> bool:
     """False for a result under a flag of `forward` that no call of a wrapper passes."""
-    boundary = project.fact(Scattering)
-    options = {parameter.arg for parameter in boundary.inputs}
+    scattering = project.fact(Scattering)
+    options = {parameter.arg for parameter in scattering.inputs}
     asked = {
         it.id
         for test, holds in conditions(result)
@@ -49,7 +49,7 @@ def _is_returned_to_wrapper(project: Project, result: ast.expr) -> bool:
         for it in ast.walk(test)
         if isinstance(it, ast.Name)
     }
-    passed = {word.arg for call in boundary.calls for word in call.keywords}
+    passed = {word.arg for call in scattering.calls for word in call.keywords}
     return not (asked & options) - passed
 
 

@@ -26,6 +26,7 @@ from codemods.rules.base import Diagnosis, Example, Rule
 from codemods.rules.replication.helpers.batches import scattered_arguments, values_of
 from codemods.rules.replication.helpers.matrix_products import matrix_products
 
+_CAUSAL_MASK = "generate_square_subsequent_mask"
 _MASKS = ("attn_mask", "src_mask", "tgt_mask")
 _KEEP_A_MATRIX = torch_api.words(
     "to cuda float bool triu tril triu_ tril_ softmax masked_fill detach contiguous type_as t"
@@ -65,10 +66,10 @@ def find(project: Project) -> Iterator[Diagnosis]:
 
 
 def _recurrent_faults(project: Project) -> Iterator[Diagnosis]:
-    boundary = project.fact(Scattering)
+    scattering = project.fact(Scattering)
     for layer in project.calls_to(*RECURRENT):
         for call in filter(None, map(call_of, project.containers.references(layer))):
-            if not boundary.runs_on_chunk(call) or not recurrent_layers(project, call):
+            if not scattering.runs_on_chunk(call) or not recurrent_layers(project, call):
                 continue
             state, steps = argument(call, 1, "hx"), argument(call, 0, "input")
             if state and _is_passed_in(project, state):
@@ -87,7 +88,7 @@ def _recurrent_faults(project: Project) -> Iterator[Diagnosis]:
             elif (
                 steps
                 and _is_time_major(layer)
-                and any(map(boundary.inputs.get, inputs_behind(project, steps, 2)))
+                and any(map(scattering.inputs.get, inputs_behind(project, steps, 2)))
             ):
                 yield Diagnosis(
                     steps,
@@ -117,12 +118,12 @@ def _is_time_major(layer: ast.Call) -> bool:
 
 def _is_passed_in(project: Project, state: ast.expr) -> bool:
     """Whether a hidden state arrives unchanged from a wrapper that scatters along dimension 0."""
-    boundary = project.fact(Scattering)
+    scattering = project.fact(Scattering)
 
     def step(node: ast.AST, path: Path) -> list[Part]:
         match node:
-            case ast.arg() if node not in boundary.inputs:
-                return [(it, path) for it in boundary.passed_to(node)]
+            case ast.arg() if node not in scattering.inputs:
+                return [(it, path) for it in scattering.passed_to(node)]
             case ast.Call(func=ast.Attribute(attr="detach" | "contiguous" | "to" | "cuda", value=value)):
                 return [(value, path)]
         return taken_from(project, node, path)
@@ -167,7 +168,7 @@ def _is_used_as_a_matrix(use: ast.Name) -> bool:
 
 def _is_square(project: Project, node: ast.AST, depth: int = 4) -> bool:
     """Whether a tensor is made with two equal sizes, as a causal mask or an adjacency matrix is."""
-    if isinstance(node, ast.Call) and last_name(node.func) == "generate_square_subsequent_mask":
+    if isinstance(node, ast.Call) and last_name(node.func) == _CAUSAL_MASK:
         return True
     found = makers(project, [(node, ())]) if depth else []
     return bool(found) and all(not path and _makes_a_square(project, it, depth - 1) for it, path in found)
@@ -186,7 +187,7 @@ def _makes_a_square(project: Project, node: ast.AST, depth: int) -> bool:
         return source is not None and _is_square(project, source, depth + 1)
     sizes = getattr(node.args[0], "elts", node.args) if node.args else []
     is_sized = name in _SIZED and len(sizes) == 2 and same(*sizes)
-    return name == "generate_square_subsequent_mask" or (is_function and (name == "eye" or is_sized))
+    return name == _CAUSAL_MASK or (is_function and (name == "eye" or is_sized))
 
 
 def _takes_samples(project: Project, parameter: ast.arg) -> bool:

@@ -35,11 +35,11 @@ class Spelling:
 
     def __init__(self, project: Project, place: ast.AST) -> None:
         self._project, self._place, self._module = project, place, module_of(place)
-        root = root_of(place)
-        bindings = scopes.bindings(root) if isinstance(root, ast.Name) else []
-        self._own = [it for it in bindings if isinstance(it, ast.alias)][:1]
         early = (it for it in self._module.nodes(ast.alias) if start(it) < start(place))
-        self._aliases = [*(it for it in early if parent(parent(it)) is self._module.tree), *self._own]
+        self._aliases = [
+            *(it for it in early if parent(parent(it)) is self._module.tree),
+            *imports_behind(place)[:1],
+        ]
         self.imports: list[Insert] = []
         self.used: set[ast.alias] = set()
 
@@ -100,6 +100,13 @@ class Spelling:
         owners = scopes.bindings_by_scope(self._module, name)
         visible = (it for scope in owners if inside(self._place, scope) for it in owners[scope])
         return {_origin(it) if isinstance(it, ast.alias) else "" for it in visible}
+
+
+def imports_behind(node: ast.AST) -> list[ast.alias]:
+    """The imports that can have bound `np` in an expression such as `np.random.rand`."""
+    root = root_of(node)
+    bindings = scopes.bindings(root) if isinstance(root, ast.Name) else []
+    return [it for it in bindings if isinstance(it, ast.alias)]
 
 
 def _origin(alias: ast.alias) -> str:

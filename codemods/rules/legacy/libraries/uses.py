@@ -8,10 +8,11 @@ from functools import cache
 from codemods.analysis.inference.project import Project
 from codemods.analysis.source import scopes
 from codemods.analysis.source.files import Module, per_file
-from codemods.analysis.source.syntax import is_load, last_name, module_of, parent, root_of
+from codemods.analysis.source.syntax import is_load, last_name, module_of, parent
 from codemods.rules.legacy.libraries import releases
 from codemods.rules.legacy.libraries.entries import Entry, by_name
 from codemods.rules.legacy.libraries.fallbacks import has_fallback
+from codemods.rules.legacy.libraries.spelling import imports_behind
 
 
 def imported(project: Project, module: Module) -> dict[ast.alias, list[Entry]]:
@@ -88,13 +89,9 @@ def _names(project: Project, node: ast.Name | ast.Attribute) -> set[str]:
 
 def _is_imported(project: Project, node: ast.expr) -> bool:
     """Whether it is read through an import that is fixed itself, as in `from torch import _six`."""
-    root = root_of(node)
-    bindings = scopes.bindings(root) if isinstance(root, ast.Name) else []
     aliases = imported(project, module_of(node))
     return any(
-        it in aliases and aliases[it][-1].change.new and "." not in it.name
-        for it in bindings
-        if isinstance(it, ast.alias)
+        it in aliases and aliases[it][-1].change.new and "." not in it.name for it in imports_behind(node)
     )
 
 

@@ -2,6 +2,8 @@
 
 import ast
 
+from codemods.analysis.inference.graph import reachable
+from codemods.analysis.inference.torch_api import words
 from codemods.analysis.pytorch.inherited_attributes import Attribute
 from codemods.analysis.pytorch.lost_state import computed_from
 from codemods.analysis.source.syntax import (
@@ -19,19 +21,7 @@ from codemods.analysis.source.syntax import (
 )
 from codemods.editing.edits import Edit, Fix, fix, replace
 
-_KEEP_THE_SHAPE = (
-    "lerp",
-    "where",
-    "maximum",
-    "minimum",
-    "max",
-    "min",
-    "add",
-    "mul",
-    "clamp",
-    "detach",
-    "clone",
-)
+_KEEP_THE_SHAPE = words("add clamp clone detach lerp max maximum min minimum mul where")
 
 
 def updated_in_place(attribute: Attribute) -> Fix | None:
@@ -57,7 +47,7 @@ def updated_in_place(attribute: Attribute) -> Fix | None:
             return None
         if _mentions(attribute, value) and not _is_update(attribute, store):
             return None  # it may grow, as a queue does
-        is_detached = _is_without_gradients(store) or text(value).endswith(".detach()")
+        is_detached = _is_under_no_grad(store) or text(value).endswith(".detach()")
         edits.append(replace(statement, text(store), ".copy_(", value, ".detach()" * (not is_detached), ")"))
     return fix(*edits, safe=False)
 
@@ -76,21 +66,23 @@ def _mentions(attribute: Attribute, node: ast.expr) -> bool:
 
 def _is_update(attribute: Attribute, store: ast.Attribute) -> bool:
     """Whether the new value is computed from the old one, element by element."""
-    queue: list[ast.AST] = [*filter(None, [assigned_value(store)])]
-    for node in queue:
-        match node:
-            case ast.Attribute() if node in attribute.accesses:
-                return True
-            case ast.Name():
-                queue += [it for it in computed_from(node) if it not in queue]
-            case ast.BinOp(left=left, right=right) if not isinstance(node.op, ast.MatMult):
-                queue += [left, right]
-            case ast.Call(func=ast.Attribute(attr=name, value=owner), args=given) if name in _KEEP_THE_SHAPE:
-                queue += [owner, *given]
-    return False
+    parts = reachable(filter(None, [assigned_value(store)]), _elementwise_operands)
+    return any(part in attribute.accesses for part in parts)
 
 
-def _is_without_gradients(node: ast.AST) -> bool:
+def _elementwise_operands(node: ast.expr) -> list[ast.expr]:
+    match node:
+        case ast.Name():
+            return list(computed_from(node))
+        case ast.BinOp(left=left, right=right) if not isinstance(node.op, ast.MatMult):
+            return [left, right]
+        case ast.Call(func=ast.Attribute(attr=name, value=owner), args=given) if name in _KEEP_THE_SHAPE:
+            return [owner, *given]
+    return []
+
+
+def _is_under_no_grad(node: ast.AST) -> bool:
+    """Stricter than `is_without_gradients`, which also accepts `set_grad_enabled(flag)`."""
     outers = list(ancestors(node))
     managers = [item.context_expr for it in outers if isinstance(it, ast.With) for item in it.items]
     managers += [decorator for it in outers for decorator in getattr(it, "decorator_list", ())]

@@ -10,7 +10,7 @@ from codemods.analysis.pytorch.inherited_attributes import Attribute
 from codemods.analysis.pytorch.tensor_flow import Flow
 from codemods.analysis.source import scopes
 from codemods.analysis.source.syntax import call_of, parent
-from codemods.editing.edits import Edit, Fix, fix
+from codemods.editing.edits import Code, Edit, Fix, Part, fix
 from codemods.rules.base import Diagnosis
 from codemods.rules.replication.helpers.attribute_faults import is_needed_on_cpu
 from codemods.rules.replication.helpers.replica_device import move_to_replica
@@ -20,6 +20,11 @@ _BUFFER_RISKS = {
     whole_models.with_rewritten_buffers: "would be overwritten by the loop over `buffers()`",
     whole_models.scripted: "would enter the checkpoints of the scripted model",
 }
+
+
+def register_buffer(instance: Part, name: Part, tensor: Part) -> Code:
+    """The buffer is non-persistent, so that checkpoints keep their keys."""
+    return instance, ".register_buffer(", name, ", ", tensor, ", persistent=False)"
 
 
 def buffer_or_move(attribute: Attribute, problem: str, remedy: str, as_buffer: Fix | None) -> Diagnosis:

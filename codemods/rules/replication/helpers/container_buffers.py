@@ -12,7 +12,6 @@ from codemods.analysis.inference.values import Container, Tensor
 from codemods.analysis.pytorch.inherited_attributes import Attribute
 from codemods.analysis.source.syntax import (
     Def,
-    ancestors,
     argument,
     call_taking,
     function_of,
@@ -23,9 +22,10 @@ from codemods.analysis.source.syntax import (
     text,
     within,
 )
-from codemods.editing.edits import Code, Edit, Fix, Insert, fix, quoted, replace
+from codemods.editing.edits import Edit, Fix, Insert, Part, fix, quoted, replace
+from codemods.rules.replication.helpers.buffers import register_buffer
 from codemods.rules.replication.helpers.registration import holds_registered
-from codemods.rules.replication.helpers.replicated import is_scripted, is_set_before_init
+from codemods.rules.replication.helpers.replicated import is_scripted, is_set_before_init, statement_in
 
 _MOST_WRITTEN_OUT = 4
 _MODEL = re.compile(r"(model|net|network|module)\w?$", re.IGNORECASE)
@@ -143,10 +143,6 @@ def _pickles_models(project: Project) -> bool:
     )
 
 
-def _registration(instance: str, name: str, tensor: ast.expr | str) -> Code:
-    return f"{instance}.register_buffer({name}, ", tensor, ", persistent=False)"
-
-
 def _registered_one_by_one(
     attribute: Attribute, statement: ast.Assign, instance: str
 ) -> tuple[list[Edit], str] | None:
@@ -167,9 +163,9 @@ def _registered_one_by_one(
     ):
         return None
     names = [f"{attribute.name}_{index}" for index in range(len(items))]
-    code: list[ast.expr | str] = []
+    code: list[Part] = []
     for name, item in zip(names, items, strict=True):
-        code += ["\n" * bool(code), *_registration(instance, quoted(name, statement), item)]  # type: ignore[list-item]
+        code += ["\n" * bool(code), *register_buffer(instance, quoted(name, statement), item)]
     reads = [f"{instance}.{name}" for name in names]
     if isinstance(value, ast.Dict):
         result = "{" + ", ".join(f"{text(key)}: {read}" for key, read in zip(keys, reads, strict=True)) + "}"
@@ -187,16 +183,16 @@ def _registered_in_a_loop(
 ) -> tuple[list[Edit], str] | None:
     """For any other container: the edits with a loop over its tensors, and the property's result."""
     project, name, builder = attribute.project, attribute.name, parent(statement)
-    last = max((statement, *(_top_statement(it, builder) for it in attribute.mutations)), key=start)
+    last = max((statement, *(statement_in(it, builder) for it in attribute.mutations)), key=start)
     before_the_end = [
         it
         for it in attribute.accesses
-        if method_around(it) is builder and start(_top_statement(it, builder)) <= start(last)
+        if method_around(it) is builder and start(statement_in(it, builder)) <= start(last)
     ]
     calls = [
         it
         for it in within(builder, ast.Call)
-        if start(statement) < start(it) and start(_top_statement(it, builder)) <= start(last)
+        if start(statement) < start(it) and start(statement_in(it, builder)) <= start(last)
     ]
     reached = project.calls.reach(target.node for call in calls for target in project.calls.targets(call))
     if any(function_of(it) in reached for it in attribute.accesses) or any(
@@ -225,13 +221,9 @@ def _registered_in_a_loop(
         result = f"[{listed}]" if container.kind == "list" else f"tuple({listed})"
     loop = (
         f"{size}\nfor {index}, {tensor} in enumerate({tensors}):\n    ",
-        *_registration(instance, buffer, tensor),
+        *register_buffer(instance, buffer, tensor),
     )
     return [*edits, Insert(last, loop, after=True)] if edits else [replace(statement, *loop)], result
-
-
-def _top_statement(node: ast.AST, builder: ast.AST) -> ast.stmt:
-    return next(it for it in ancestors(node) if isinstance(it, ast.stmt) and parent(it) is builder)
 
 
 def _unused(name: str, taken: set[str]) -> str:

@@ -7,7 +7,8 @@ import ast
 from collections.abc import Sequence
 
 from codemods.analysis.inference.classes import is_self, own_attribute
-from codemods.analysis.inference.values import Container
+from codemods.analysis.inference.graph import reachable
+from codemods.analysis.inference.values import Container, Values, one
 from codemods.analysis.pytorch.inherited_attributes import Attribute
 from codemods.analysis.pytorch.registry import REGISTERING
 from codemods.analysis.pytorch.replica_tensors import REARRANGING
@@ -20,11 +21,14 @@ _REGISTERS = (*REGISTERING, "ModuleList", "ModuleDict", "Sequential", "Parameter
 
 def _makers(attribute: Attribute) -> list[ast.expr]:
     """The expressions that create an attribute's containers, including nested ones."""
-    queue = [value for value in attribute.values if isinstance(value, Container)]
-    for container in queue:
-        inner = attribute.project.containers.item(frozenset({container}), None)
-        queue += [value for value in inner if isinstance(value, Container) and value not in queue]
-    return [container.node for container in queue]
+
+    def containers(values: Values) -> list[Container]:
+        return [value for value in values if isinstance(value, Container)]
+
+    item = attribute.project.containers.item
+    return [
+        it.node for it in reachable(containers(attribute.values), lambda it: containers(item(one(it), None)))
+    ]
 
 
 def written_items(attribute: Attribute) -> list[ast.expr]:
@@ -41,13 +45,8 @@ def holds_only_registered(attribute: Attribute) -> bool:
     return bool(items) and all(map(_is_member, items))
 
 
-def _is_member(node: ast.expr) -> bool:
-    queue: list[ast.AST] = [node]
-    for part in queue:
-        if is_self(part):
-            return True
-        queue += [source for source in _taken_from(part) if source and source not in queue]
-    return False
+def _is_member(node: ast.AST) -> bool:
+    return any(map(is_self, reachable([node], lambda it: filter(None, _taken_from(it)))))
 
 
 def _taken_from(node: ast.AST) -> Sequence[ast.AST | None]:

@@ -64,11 +64,7 @@ def _takes_device(project: Project, call: ast.Call) -> bool:
 def _moves_in_callers(project: Project, node: ast.expr, flow: Flow, depth: int) -> list[Edit] | None:
     """Moves a helper's result in its callers, for a helper that has no tensor to take the device from."""
     function = function_of(node)
-    if (
-        not function
-        or not flow.gpu_operations
-        or any(inside(meeting, function) for meeting in flow.gpu_operations)
-    ):
+    if not function or not flow.gpu_operations or any(inside(it, function) for it in flow.gpu_operations):
         return None
     callers = [call for call, _ in project.calls.callers(function)]
     if not all(isinstance(value, Tensor) for value in project.inference.union(callers)):

@@ -85,6 +85,11 @@ def is_set_before_init(attribute: Attribute) -> bool:
     )
 
 
+def statement_in(node: ast.AST, method: ast.AST) -> ast.stmt:
+    """The statement directly in a method's body that contains a node."""
+    return next(it for it in ancestors(node) if isinstance(it, ast.stmt) and parent(it) is method)
+
+
 def _last_changes(attribute: Attribute, registers_later: bool) -> dict[Def, ast.stmt]:
     """For each method that changes the attribute in place, the statement after which to call `refresh`."""
     changes: list[ast.AST] = [node for node in attribute.mutations if is_self(node.value)]
@@ -97,7 +102,7 @@ def _last_changes(attribute: Attribute, registers_later: bool) -> dict[Def, ast.
     last: dict[Def, ast.stmt] = {}
     for node in sorted(changes, key=start):
         if method := method_around(node):
-            last[method] = next(s for s in ancestors(node) if isinstance(s, ast.stmt) and parent(s) is method)
+            last[method] = statement_in(node, method)
     if registers_later:
         methods = [method for node in (*attribute.stores, *changes) if (method := method_around(node))]
         builders = attribute.project.classes.methods(attribute.cls, "__init__")
