@@ -65,9 +65,8 @@ def prepare(
     destination = destination or NumberedBranch(repository, chosen.branch)
     destination.require_possible()
     if chosen.run:
-        Command.parse(
-            chosen.run, repository.sources(destination.base).files
-        )  # refuses before the work begins
+        # Refuses a malformed command before the work begins.
+        Command.parse(chosen.run, repository.sources(destination.base).files)
     result = rewrite(repository, destination.base, chosen, interpreter, decisions)
     is_on_trial = chosen.strategy == "auto" and any(step.rule == SHARDING.name for step in result.steps)
     options = _options(repository, chosen, interpreter)
@@ -96,7 +95,7 @@ def prepare(
         training_scripts=result.training_scripts,
         out_of_scope=result.notes,
         not_sharded=result.not_sharded,
-        exact=exact if is_on_trial and chosen.run else None,
+        exact=exact if is_on_trial else None,
     )
 
 

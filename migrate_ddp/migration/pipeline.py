@@ -19,7 +19,7 @@ from migrate_ddp.project.interpreter import Interpreter
 from migrate_ddp.project.settings import PERMISSIONS, Settings
 from migrate_ddp.report import store
 from migrate_ddp.report.checkout_lines import CheckoutLines
-from migrate_ddp.results import Report, Verification
+from migrate_ddp.results import Evidence, Report, Verification
 from migrate_ddp.verify.checks import Checks
 from migrate_ddp.verify.sandbox import Sandbox
 from migrate_ddp.verify.starts.ways import Way, Ways
@@ -51,6 +51,7 @@ def migrate(job: Job, verify: bool = True, draft: Draft | None = None) -> Report
                 "--no-verify was given." if draft.tip else "Nothing changed."
             )
         draft = draft.published(verification)
+        verification = _with_next_commands(job, draft.branch, verification, checks)
         # A run that made no branch must not replace the report of one that an earlier run made.
         kind = "migrate" if draft.branch or not repository.branch_tip(job.settings.branch) else "unchanged"
         sources = repository.sources(draft.tip or draft.base)
@@ -98,7 +99,7 @@ def verify(job: Job, base_name: str | None) -> Report:
     entry_points = original.entry_points if converted else ()
     with _sandbox(job) as sandbox:
         checks = Checks(sandbox, base)
-        verification = checks.all(commit, entry_points)
+        verification = _with_next_commands(job, branch, checks.all(commit, entry_points), checks)
         ways = _ways(job, sources, entry_points, checks)
         lines = CheckoutLines(repository.project, sources.files)
         report = Report(
@@ -142,18 +143,39 @@ def _launch_commands(ways: dict[str, Way], settings: Settings) -> tuple[str, ...
     return tuple(way.command(torchrun(settings.gpus, settings.run)) for way in ways.values())
 
 
-def _verify_commands(job: Job, branch: str, ways: dict[str, Way], done: Verification) -> tuple[str, ...]:
+def _verify_command(job: Job, branch: str, *more: str) -> str:
+    """The command that verifies the branch again with the options of this run."""
     start = ["migrate-ddp", "verify", str(job.repository.project)]
     is_found = branch == latest(job.repository, Settings.branch) and job.settings.branch == Settings.branch
     start += [] if is_found else ["--branch", branch]
     start += ["--gpus", str(job.settings.gpus)] if job.settings.gpus != Settings.gpus else []
     start += ["--launcher", job.settings.launcher] if job.settings.launcher else []
     start += [f"--{it.replace('_', '-')}" for it in PERMISSIONS if getattr(job.settings, it)]
-    if ways and job.interpreter != interpreter.choose(None):
+    if job.interpreter != interpreter.choose(None):
         start += ["--python", str(job.interpreter.executable)]
+    return shlex.join([*start, *more])
+
+
+def _verify_commands(job: Job, branch: str, ways: dict[str, Way], done: Verification) -> tuple[str, ...]:
     compared = done.training.script if done.training else ""
     calls = (way.command(()) for path, way in ways.items() if path != compared)
-    return tuple(shlex.join([*start, "--run", f"{call} ARGS"]) for call in calls)
+    return tuple(_verify_command(job, branch, "--run", f"{call} ARGS") for call in calls)
+
+
+def _with_next_commands(job: Job, branch: str | None, done: Verification, checks: Checks) -> Verification:
+    """A training that was found, stood in for or not compared improves with the user's own command."""
+    run = checks.found.candidate.run if checks.found else job.settings.run
+
+    def improved(it: Evidence) -> Evidence:
+        if it.next_command or not branch:
+            return it
+        if it.name == "training" and (not done.training or done.training.stand_ins or checks.found):
+            return replace(it, next_command=_verify_command(job, branch, "--run", run))
+        if it.name == "tests" and it.verdict == "not verified" and not (done.test_command or run):
+            return replace(it, next_command=_verify_command(job, branch, "--test", "COMMAND"))
+        return it
+
+    return replace(done, evidence=tuple(map(improved, done.evidence)))
 
 
 def _history_notes(repository: Repository, base: str, commit: str, done: Verification) -> Iterator[str]:

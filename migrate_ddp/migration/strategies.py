@@ -19,7 +19,9 @@ def settle(draft: Draft, settings: Settings, checks: Checks | None) -> tuple[Dra
     """Under `auto`, a sharded draft gives way to the exact one if the training comparison doubts it."""
     loops = [it for change in draft.changes if change.rule == SHARDING.name for it in change.fixed]
     others = list(dict.fromkeys(f"{it.path}: {it.message}" for it in draft.not_sharded))
-    compared = checks.training(draft.tip) if checks and draft.exact and draft.tip else None
+    compared = None
+    if checks and draft.exact and draft.tip:
+        compared = checks.training(draft.tip, draft.entry_points)
     if compared and draft.exact and (doubt := _doubt(*compared)):
         return draft.exact(), Strategy("exact", (f"Sharding was not confirmed. {doubt}", *others))
     if loops:
@@ -35,9 +37,11 @@ def _doubt(evidence: Evidence, training: Training | None) -> str:
     """A comparison that could not be made says nothing against sharding."""
     if training is None:
         return ""
+    if training.command_source and not training.differences:
+        return ""  # its gaps come from the guess
     if evidence.verdict in ("failed", "not verified"):
         return " ".join([evidence.summary, *(it.detail for it in training.differences[:1])])
-    # That one is the same under either strategy.
+    # The original needs its repairs under either strategy.
     return next((gap for gap in evidence.gaps if gap != REPAIRED), "")
 
 

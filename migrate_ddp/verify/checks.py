@@ -14,16 +14,20 @@ from migrate_ddp.verify.sandbox import Sandbox
 from migrate_ddp.verify.starts.check import verify_by_starting
 from migrate_ddp.verify.starts.ways import Way
 from migrate_ddp.verify.testing.suite import verify_by_tests
+from migrate_ddp.verify.training import labels
+from migrate_ddp.verify.training.budget import OutOfTime
 from migrate_ddp.verify.training.command import Command
 from migrate_ddp.verify.training.comparison import verify_by_training
+from migrate_ddp.verify.training.finding.search import Found, search
 from migrate_ddp.verify.training.runs import Runner
+from migrate_ddp.verify.training.shortening import shortened
 from migrate_ddp.wording import some
 
 _CODE = (".py", ".ipynb", *SHELL_SUFFIXES)
 
 
 class Checks:
-    """Of branches that share a base and differ in their conversion alone. No run is made twice."""
+    """Checks branches that share a base and differ only in their conversion. No run is made twice."""
 
     def __init__(self, sandbox: Sandbox, base: str) -> None:
         self._sandbox, self._base = sandbox, base
@@ -31,20 +35,40 @@ class Checks:
         run = sandbox.settings.run
         command = Command.parse(run, sandbox.repository.sources(base).files) if run else None
         self._runner = Runner(sandbox, command, ()) if command else None
-        self._trained: dict[str, tuple[Evidence, Training | None]] = {}
+        self.found: Found | None = None
+        """The training command that was found, if none was given."""
+        self._trained: dict[str, tuple[Evidence, Training | None] | None] = {}
         self.ways: dict[str, Way] = {}
         """How each converted script was started."""
         self._targets: dict[str, tuple[Sequence[Target], dict[str, Any]]] = {}
 
-    def training(self, commit: str) -> tuple[Evidence, Training | None]:
-        sandbox, base = self._sandbox, self._base
-        assert self._runner
+    def training(self, commit: str, entry_points: Sequence[str]) -> tuple[Evidence, Training | None] | None:
+        """None if no command is given and no converted script trains."""
         if commit not in self._trained:
             self._probed(commit)
-            watched = [*sandbox.repository.changed_files(base, commit), self._runner.command.script]
-            trained, training = verify_by_training(replace(self._runner, watched=watched), base, commit)
-            self._trained[commit] = _with_intended_changes(trained, training, sandbox, base, commit), training
+            self._trained[commit] = self._train(commit, entry_points)
         return self._trained[commit]
+
+    def _train(self, commit: str, entry_points: Sequence[str]) -> tuple[Evidence, Training | None] | None:
+        sandbox, base = self._sandbox, self._base
+        changed = sandbox.repository.changed_files(base, commit)
+        if not (self._runner or self.found):
+            self.found = search(sandbox, base, commit, entry_points, changed)
+            self._runner = self.found.runner if self.found else None
+        if not self._runner:
+            return (labels.untrained(self.found.candidate, self.found.reason), None) if self.found else None
+        runner = replace(self._runner, watched=[*changed, self._runner.command.script])
+        try:
+            trained, training = verify_by_training(runner, base, commit)
+        except OutOfTime as error:
+            assert self.found
+            return labels.untrained(self.found.candidate, str(error)), None
+        if training:
+            runner, original = shortened(runner, base, commit)  # from the runs that were made
+            trained, training = labels.with_stand_ins(trained, training, original)
+            if self.found:
+                trained, training = labels.as_found(trained, training, self.found, original, commit)
+        return _with_intended_changes(trained, training, sandbox, base, commit), training
 
     def all(self, commit: str, entry_points: Sequence[str]) -> Verification:
         sandbox, base = self._sandbox, self._base
@@ -53,15 +77,17 @@ class Checks:
         tested, on_ranks = verify_by_tests(sandbox, base, commit, changed, entry_points)
         evidence, training = list(tested.evidence), None
         scripts, trained_on_ranks = entry_points, ""
-        if self._runner:
-            trained, training = self.training(commit)
+        compared = self.training(commit, entry_points)
+        # A search that led nowhere takes nothing from tests that ran every script on ranks.
+        if compared and (compared[1] or not self.found or not on_ranks.issuperset(entry_points)):
+            trained, training = compared
             evidence.insert(0, trained)
             if training and training.command_after != training.command_before:
                 entry_points = [path for path in entry_points if path != training.script]
                 trained_on_ranks = training.script
         elif not evidence:
-            advice = "If it has, name their command with --test."
-            evidence.append(Evidence("tests", "not verified", f"The project has no tests. {advice}"))
+            summary = "The project has no tests. If it has, name their command with --test."
+            evidence.append(Evidence("tests", "not verified", f"{summary} No converted script trains."))
         probes: tuple[Probe, ...] = ()
         if targets:
             probed, probes = verify_by_probes(sandbox, base, commit, targets, defaults)
@@ -82,7 +108,7 @@ class Checks:
         )
 
     def _probed(self, commit: str) -> tuple[Sequence[Target], dict[str, Any]]:
-        """Asked before any run, so that each notes how these classes are built and called."""
+        """Call this before any run, so that each run records how the changed classes are used."""
         if commit not in self._targets:
             self._targets[commit] = find(self._sandbox.repository, self._base, commit)
             if len(self._targets) == 1 and self._targets[commit][0]:

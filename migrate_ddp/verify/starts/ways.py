@@ -26,13 +26,14 @@ class Way:
     installed: tuple[str, ...] = ()
     """If given, an import sees these packages and nothing else of the project, as after `pip install`."""
 
-    def command(self, program: Sequence[str]) -> str:
+    def command(self, program: Sequence[str], variables: str = "") -> str:
+        """`variables` are assignments, already quoted, to put in front of the program."""
         move = f"cd {shlex.quote(_as_path(self.folder))} && " if self.folder else ""
         path = ":".join(relpath(root or ".", self.folder or ".") for root in self.roots)
         words = [*program, *self.target]
         if "--" in program and self.target[0] == "-m":  # torchrun must still read `-m` as its own
             words = [*program[:-1], "-m", "--", self.target[1]]
-        return move + (f"PYTHONPATH={shlex.quote(path)} " if path else "") + shlex.join(words)
+        return move + variables + (f"PYTHONPATH={shlex.quote(path)} " if path else "") + shlex.join(words)
 
 
 def _as_path(path: str) -> str:
@@ -47,7 +48,7 @@ class Ways:
         self._run = Command.parse(run, sources.files) if run else None
 
     def to_start(self, path: str, will_try: bool = False) -> list[Way]:
-        """A caller that `will_try` each starts with the plainest, which must go on working if it does."""
+        """With `will_try`, the plainest way comes first: if it worked before, it must still work."""
         module, loading = self.project.module(path), self.loading
         by_path = Way((_as_path(path),))
         if module is None:

@@ -29,8 +29,7 @@ def verify_by_training(runner: Runner, base: str, commit: str) -> tuple[Evidence
 def _compare(runner: Runner, base: str, commit: str) -> tuple[Evidence, Training | None]:
     if obstacle := runner.sandbox.obstacle():
         return Evidence("training", "not verified", obstacle), None
-    runner = shortened(runner, base, commit)
-    chosen = reference.find(runner, base, commit)
+    runner, chosen = shortened(runner, base, commit)
     if reason := reference.why_useless(runner, chosen):
         return Evidence("training", "not verified", reason), None
     comparison = _Comparison(runner, chosen, commit, _ranks(runner, base, commit))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import chain
 
 from migrate_ddp.verify.repairs import with_legacy_fixes, with_safe_fixes
+from migrate_ddp.verify.training import missing
 from migrate_ddp.verify.training.runs import Request, Runner
 from migrate_ddp.verify.training.traces import Trace
 from migrate_ddp.wording import count, some
@@ -36,9 +37,11 @@ def find(runner: Runner, base: str, branch: str) -> Reference:
             candidate = replace(candidate, original_error=tried[0].trace.error)
         if candidate.trace.stalled or candidate.trace.run.exit.status in (0, _USAGE_ERROR):
             return candidate
+        if not candidate.trace.all("at work") and missing.names_a_file(candidate.trace):
+            return candidate  # no fix brings a file back
         tried.append(candidate)
     furthest = max(tried, key=lambda candidate: len(candidate.trace.first.steps))
-    # With no step at all, the error that is left once it is repaired tells what to mend.
+    # If none made a step, the error of the repaired one is what the user has to mend.
     return furthest if furthest.trace.first.steps or not tried[-1].is_repaired else tried[-1]
 
 
@@ -87,5 +90,7 @@ def why_useless(runner: Runner, reference: Reference) -> str:
     if trace.finished:
         return f"{runner.command.script} ended without calling a model or changing a parameter."
     without = f" It ran without {some(left_out)}." if left_out else ""
+    if lacking := missing.described(runner.sandbox, reference.commit, trace):
+        return f"{lacking} The original failed before its first step: {trace.error}.{without}"
     repaired = ", even with the fixes that are to make it run," * reference.is_repaired
     return f"The original{repaired} failed before its first step: {trace.error}.{without}"

@@ -5,16 +5,18 @@ import json
 import os
 import shlex
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from migrate_ddp.verify.sandbox import Sandbox
 from migrate_ddp.verify.training import binaries
+from migrate_ddp.verify.training.budget import Budget
 from migrate_ddp.verify.training.command import Command
 from migrate_ddp.verify.training.traces import Rank, Trace
 
-# Stands where `python` would. The hash seed differs between ranks, as it would in earnest.
+# Takes the place of `python`. The hash seed differs between ranks, as it does in a real job.
 _PROGRAM = """\
 export MIGRATE_DDP_PROGRAM="{rank} $$" PYTHONHASHSEED="${{PYTHONHASHSEED:-{rank}}}"
 exec python -u "$@" {more} >> {folder}/output-{rank} 2>&1
@@ -54,6 +56,14 @@ class Runner:
     done: dict[tuple[str, str], Trace] = field(default_factory=dict)
     limits: dict[str, int] = field(default_factory=dict)
     """To how many batches, epochs and so on every run is shortened."""
+    is_settled: bool = False
+    """Whether the limits are final."""
+    budget: Budget | None = None
+    """Only a command that was found, and not given, has one."""
+    step_budget: float = 0
+    """If given, a run makes no more steps once they have taken this many CPU seconds."""
+    steps: int | None = None
+    """Fewer than `--steps`, if the original ran out of its step budget."""
 
     def run(self, commit: str, name: str, title: str, request: Request, like: Trace | None = None) -> Trace:
         """A DistributedSampler shuffles as the run `like` did."""
@@ -77,20 +87,30 @@ class Runner:
         program = "/bin/sh", str(folder / "program")
         start = shlex.join(sandbox.on_each_gpu(*program) if request.ranks > 1 else program)
         variables = self._variables(folder, request)
+        last_tick = time.monotonic()
         with sandbox.progress(title) as update:
 
-            def show_step() -> None:
+            def tick() -> None:
+                nonlocal last_tick
+                waited, last_tick = time.monotonic() - last_tick, time.monotonic()
+                if self.budget and sandbox.started.exists():  # a scheduler's queue does not count
+                    self.budget.spend(waited)
                 if (events := folder / "events-0").exists():
                     update(f"step {events.read_bytes().count(_STEP_EVENT)}")
 
             command = self.command.started_by(start)
-            run = sandbox.run(commit, command, f"{name}.log", self.watched, variables, show_step)
-        ranks = tuple(Rank.read(folder, index) for index in range(request.ranks))
-        for index, process in enumerate(ranks):
-            with (sandbox.logs / f"{name}{f'-rank-{index}' * (request.ranks > 1)}.log").open("ab") as log:
-                log.write(process.output + process.stacks.encode())
+            try:
+                run = sandbox.run(commit, command, f"{name}.log", self.watched, variables, tick)
+            finally:
+                ranks = tuple(Rank.read(folder, index) for index in range(request.ranks))
+                self._keep_output(name, ranks)
         private = "/" if sandbox.equipment.protection else str(sandbox.scratch)
         return Trace(ranks, run, str(sandbox.copy.project), private, self._written())
+
+    def _keep_output(self, name: str, ranks: Sequence[Rank]) -> None:
+        for index, process in enumerate(ranks):
+            with (self.sandbox.logs / f"{name}{f'-rank-{index}' * (len(ranks) > 1)}.log").open("ab") as log:
+                log.write(process.output + process.stacks.encode())
 
     def _variables(self, folder: Path, request: Request) -> dict[str, str]:
         sandbox, settings = self.sandbox, self.sandbox.settings
@@ -100,7 +120,9 @@ class Runner:
             "project": str(sandbox.copy.top),
             "started": str(sandbox.started),
             "timeout": settings.timeout,
-            "steps": settings.steps,
+            "steps": self.steps or settings.steps,
+            "step_budget": self.step_budget,
+            "network": settings.network,
             "gpus": settings.gpus,
             "limits": self.limits,
             "keep_hash_seed": "PYTHONHASHSEED" in os.environ or "PYTHONHASHSEED=" in self.command.setup,

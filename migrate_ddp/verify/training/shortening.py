@@ -2,26 +2,59 @@
 
 from dataclasses import replace
 
-from migrate_ddp.verify.training import reference
+from migrate_ddp.project.settings import Settings
+from migrate_ddp.verify.training import missing, reference
+from migrate_ddp.verify.training.reference import Reference
 from migrate_ddp.verify.training.runs import Runner
 
+_STEP_BUDGET = 8
+"""The CPU seconds after which the original stops, if its command was found and not given."""
+_FRAGILE = ("loader_batch_size", "image_size")
+"""A script may use the size that these replace in another place too."""
 
-def shortened(runner: Runner, base: str, commit: str) -> Runner:
-    """The runner as it is, if the original runs worse once it is shortened."""
-    sandbox, settings = runner.sandbox, runner.sandbox.settings
-    if not settings.shorten:
-        return runner
-    limits = {"batches": max(3, settings.steps // 4), "epochs": 3, "interval": 2}
-    # A branch that was made by hand may count its batch size for each rank.
-    is_by_tool = b"ddp_support" in sandbox.repository.sources(commit).files.get(runner.command.script, b"")
-    if is_by_tool and sandbox.machine.kind == "virtual":
-        limits["batch_size"] = 4 * settings.gpus
+
+def shortened(runner: Runner, base: str, commit: str) -> tuple[Runner, Reference]:
+    """The runner for all further runs, and its reference. A cut is undone if the original runs worse."""
+    if runner.is_settled:
+        return runner, reference.find(runner, base, commit)
+    limits = _limits(runner, commit) if runner.sandbox.settings.shorten else {}
+    if runner.budget:
+        has_own_steps = runner.sandbox.settings.steps != Settings.steps
+        runner = replace(runner, step_budget=0 if has_own_steps else _STEP_BUDGET)
     short = replace(runner, limits=limits)
     found = reference.find(short, base, commit)
-    if all(_quality(found)) or found.trace.stalled or not found.trace.shortened:
-        return short
-    return runner if _quality(reference.find(runner, base, commit)) > _quality(found) else short
+    if _may_be_hurt(runner, found):
+        milder = {name: it for name, it in limits.items() if runner.budget and name not in _FRAGILE}
+        longer = replace(runner, limits=milder)
+        if _quality(other := reference.find(longer, base, commit)) > _quality(found):
+            short, found = longer, other
+    steps = next((event["steps"] for event in found.trace.all("out of budget")), None)
+    return replace(short, steps=steps, step_budget=0, is_settled=True), found
 
 
-def _quality(found: reference.Reference) -> tuple[bool, bool]:
+def _limits(runner: Runner, commit: str) -> dict[str, int]:
+    sandbox, settings = runner.sandbox, runner.sandbox.settings
+    # A branch that was made by hand may count its batch size for each rank.
+    is_by_tool = b"ddp_support" in sandbox.repository.sources(commit).files.get(runner.command.script, b"")
+    may_shrink = is_by_tool and sandbox.machine.kind == "virtual"
+    limits = {"batches": max(3, settings.steps // 4), "epochs": 3, "interval": 2}
+    if runner.budget:
+        limits |= {"batches": 2, "epochs": 2}
+    if may_shrink and runner.budget:
+        size = 2 * settings.gpus
+        return limits | {"batch_size": size, "loader_batch_size": size, "image_size": 256, "workers": 0}
+    return limits | ({"batch_size": 4 * settings.gpus} if may_shrink else {})
+
+
+def _may_be_hurt(runner: Runner, found: Reference) -> bool:
+    trace = found.trace
+    if all(_quality(found)) or trace.stalled or not trace.shortened:
+        return False
+    if not trace.first.steps and (missing.package(trace) or missing.path(trace)):
+        return False
+    # A found command has no time for a longer run once it trains at all.
+    return not runner.budget or (not trace.first.steps and bool(trace.all("at work")))
+
+
+def _quality(found: Reference) -> tuple[bool, bool]:
     return found.trace.finished, not found.request.one_device

@@ -5,13 +5,15 @@ from __future__ import annotations
 import importlib
 
 from ..hooks import after_import
-from . import entropy, shortening, trace
+from . import absent, entropy, shortening, stand_ins, trace
 
 
 def start() -> None:
     trace.start()
     entropy.install()
     shortening.shorten_options()
+    absent.install()
+    stand_ins.install()
     after_import("torch", _watch_torch)
 
 

@@ -1,7 +1,7 @@
 """Gives an unseeded program the same random numbers, and the same unset memory, in every run.
 
-Only rank 0 gets the original's. Other ranks get their own, as they would in earnest, so that a migration
-which relies on ranks agreeing by luck is found out.
+Only rank 0 gets the original's seed. The other ranks get their own, as in a real job, so that a migration
+that needs equal seeds by accident fails.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from contextlib import suppress
 from typing import Any
 
 from ..hooks import Function, after_import, wrap
+from .own_files import is_own
 from .trace import RANK, REQUEST
 
 SEED = 1_234_567 + 1000 * RANK
@@ -56,18 +57,14 @@ def _seed_python(seed: Function, *args: Any, **kwargs: Any) -> Any:
     return seed(*args, **kwargs)
 
 
-def _is_own(file: str) -> bool:
-    return file.startswith(REQUEST["project"]) or [file] == getattr(sys, "argv", [])[:1]
-
-
 def _urandom(urandom: Function, size: int) -> Any:
-    if _is_own(sys._getframe(2).f_code.co_filename):
+    if is_own(sys._getframe(2).f_code.co_filename):
         return (SEED % 256**size).to_bytes(size, "big")
     return urandom(size)
 
 
 class _FixedForSeeds:
-    """A clock or a process number, which stands still on a line of the project that speaks of a seed."""
+    """Wraps a clock or `getpid`. It returns a constant to a line of the project that contains "seed"."""
 
     def __init__(self, read: Function, kind: type) -> None:
         self._read, self._kind = read, kind
@@ -76,7 +73,7 @@ class _FixedForSeeds:
     def __call__(self) -> Any:
         frame = sys._getframe().f_back
         file = frame.f_code.co_filename if frame else ""
-        if frame and _is_own(file) and "seed" in linecache.getline(file, frame.f_lineno).lower():
+        if frame and is_own(file) and "seed" in linecache.getline(file, frame.f_lineno).lower():
             return self._kind(SEED)
         return self._read()
 

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import inspect
 import re
+import sys
+import time
 from collections import deque
 from contextlib import suppress
 from itertools import islice
@@ -17,7 +20,9 @@ _OPTIONS = {
     "epochs": r"(n|nb?_|num_|max_|total_|end_)?(train_)?epochs|(n|nb?_|num_|max_|total_|end_)epoch",
     "interval": r"(save|val|valid|eval|test|ckpt|checkpoint|snapshot)_(\w+_)?(freq\w*|interval|every|steps)",
     "batch_size": r"((train|test|val|valid|eval)_?)?batch_?size",
+    "image_size": r"(load|fine|crop|base|im|img|image)_?size",
 }
+_FOR_WORKERS = ("num_workers", "timeout", "prefetch_factor", "persistent_workers", "multiprocessing_context")
 _ENDLESS = 10**6  # batches, from which on a sampler is meant never to end
 _shortened: set[type] = set()
 
@@ -28,10 +33,26 @@ def shorten_options() -> None:
 
 
 def install() -> None:
+    from torch.optim.optimizer import register_optimizer_step_post_hook
     from torch.utils.data import DataLoader
 
+    if REQUEST["step_budget"]:
+        register_optimizer_step_post_hook(_Pace().after_step)
     if REQUEST["limits"]:
         wrap(DataLoader, "__init__", _make_loader)
+
+
+class _Pace:
+    """Lowers the number of steps once they have used their budget of CPU time, which no other job slows."""
+
+    began: float | None = None
+
+    def after_step(self, *_: Any) -> None:
+        now, steps = time.process_time() / sys.modules["torch"].get_num_threads(), trace.Progress.steps
+        self.began = now if self.began is None else self.began
+        if now - self.began > REQUEST["step_budget"] and 2 <= steps < REQUEST["steps"]:
+            REQUEST["steps"] = steps
+            trace.write("out of budget", steps=steps)
 
 
 def _parse(parse: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -46,12 +67,28 @@ def _parse(parse: Function, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _make_loader(initialise: Function, loader: Any, /, *args: Any, **kwargs: Any) -> None:
+    if not sys._getframe(2).f_globals.get("__name__", "").endswith("ddp_support"):
+        given = inspect.signature(initialise).bind(loader, *args, **kwargs)
+        _shrink_loader(given.arguments)
+        args, kwargs = given.args[1:], given.kwargs
     initialise(loader, *args, **kwargs)
     kind = type(loader.batch_sampler)
     is_the_scripts = not kind.__module__.endswith(("ddp_support", "builtins"))
     if is_the_scripts and hasattr(kind, "__len__") and kind not in _shortened:
         with suppress(TypeError):  # a built-in type
             _shorten(kind)
+
+
+def _shrink_loader(arguments: dict[str, Any]) -> None:
+    """For the sizes that are written in the code or in a configuration file."""
+    limits = REQUEST["limits"]
+    if (arguments.get("batch_size") or 0) > limits.get("loader_batch_size", float("inf")):
+        arguments["batch_size"] = limits["loader_batch_size"]
+        trace.fact("shortened", what=f"{arguments['batch_size']} samples in a batch")
+    if arguments.get("num_workers") and limits.get("workers") == 0:
+        for name in _FOR_WORKERS:
+            arguments.pop(name, None)
+        trace.fact("shortened", what="no loader workers")
 
 
 def _shorten(kind: Any) -> None:

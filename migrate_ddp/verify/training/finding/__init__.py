@@ -1,0 +1,1 @@
+"""Finds a command that trains, for when no `--run` is given."""

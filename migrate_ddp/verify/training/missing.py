@@ -1,0 +1,80 @@
+"""Names the one thing for want of which the original did not train."""
+
+import posixpath
+import re
+
+from migrate_ddp.errors import Refusal
+from migrate_ddp.verify.sandbox import Sandbox
+from migrate_ddp.verify.training.traces import Trace
+
+_NO_MODULE = re.compile(r"(?:ModuleNotFound|Import)Error: No module named '([\w.]+)'")
+_NO_FILE = re.compile(r"(?:No such file or directory|Read-only file system|Permission denied): '([^']+)'")
+# What a program says when the data that it has just looked for is not there.
+_NO_DATA = re.compile(
+    r"^AssertionError|^exit code|num_samples|not (be )?found|not exist|no such|found 0|\bempty|'NoneType'",
+    re.I,
+)
+_PLACE = re.compile(r" \((\S+:\d+)\)$")
+
+
+def package(trace: Trace) -> str:
+    found = _NO_MODULE.match(trace.error)
+    return found[1] if found else ""
+
+
+def names_a_file(trace: Trace) -> bool:
+    return bool(_NO_FILE.search(trace.error))
+
+
+def path(trace: Trace) -> str:
+    error = trace.error
+    if named := _NO_FILE.search(error):
+        return named[1]
+    absent: list[str] = [event["path"] for event in trace.all("absent")]
+    mentioned = [it for it in absent if it in error]
+    return max(mentioned, key=len) if mentioned else absent[-1] if absent and _NO_DATA.search(error) else ""
+
+
+def described(sandbox: Sandbox, commit: str, trace: Trace) -> str:
+    """A sentence, or nothing if the run failed for another reason."""
+    error, place = trace.error, _PLACE.search(trace.error)
+    at = f" ({place[1]})" if place else ""
+    if name := package(trace):
+        top = name.partition(".")[0]
+        own = {it.removesuffix(".py") for it in "/".join(sandbox.repository.sources(commit).files).split("/")}
+        if "." in name or top in own:
+            return f"The module `{name}` is missing{at}."
+        return f"The package `{name}` is missing from {sandbox.interpreter.executable}{at}."
+    if error.startswith("EOFError: EOF when reading a line"):
+        return f"The script asks a question{at}. It needs the option that turns the prompt off."
+    if (downloads := trace.all("download")) and "URLError" in error:
+        return f"The weights at {downloads[-1]['url']} are missing{at}. --network allows the download."
+    if "URLError" in error or "ConnectionError" in error or "couldn't connect" in error:
+        return f"A download is missing{at}. --network allows it."
+    if file := path(trace):
+        return f"`{file}` is missing{at}. {_pointer(sandbox, commit, trace, file)}".strip()
+    if (variable := re.match(r"KeyError: '([A-Z][A-Z_\d]+)'", error)) and b"environ" in trace.first.output:
+        return f"The environment variable {variable[1]} is missing{at}."
+    return ""
+
+
+def _pointer(sandbox: Sandbox, commit: str, trace: Trace, file: str) -> str:
+    """The option whose value leads to the file, or else the line of the project that names it."""
+    wanted = posixpath.normpath(file)
+    values = {posixpath.normpath(it["value"]): it["flag"] for it in trace.all("option")}
+    if leading := [it for it in values if f"{wanted}/".startswith(f"{it}/")]:
+        flag = values[max(leading, key=len)]
+        return f"{flag if flag.startswith('-') else f'The argument `{flag}`'} points to it."
+    parts = wanted.split("/")
+    for text in ("/".join(parts[:end]) for end in range(len(parts), min(1, len(parts) - 1), -1)):
+        try:
+            lines = sandbox.repository.git(
+                *("grep", "-InF", "--no-color", "--full-name", "-e", text, commit, "--"),
+                *(f":(glob)**/*.{suffix}" for suffix in ("py", "yaml", "yml", "json", "toml")),
+            )
+        except Refusal:  # git found nothing
+            continue
+        configured = [line for line in lines.splitlines() if any(f":{it}:" in line for it in values)]
+        first = (configured or lines.splitlines())[0]
+        return f"No option points to it: {':'.join(first.split(':')[1:3])} names it."
+    return ""
