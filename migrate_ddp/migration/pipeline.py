@@ -23,6 +23,7 @@ from migrate_ddp.results import Evidence, Report, Verification
 from migrate_ddp.verify.checks import Checks
 from migrate_ddp.verify.sandbox import Sandbox
 from migrate_ddp.verify.starts.ways import Way, Ways
+from migrate_ddp.verify.training import coverage
 from migrate_ddp.verify.training.command import torchrun
 from migrate_ddp.wording import count, some
 
@@ -153,6 +154,7 @@ def _verify_command(job: Job, branch: str, *more: str) -> str:
     start += [f"--{it.replace('_', '-')}" for it in PERMISSIONS if getattr(job.settings, it)]
     if job.interpreter != interpreter.choose(None):
         start += ["--python", str(job.interpreter.executable)]
+    start += ["--patch", str(job.settings.patch_file)] if job.settings.patch else []
     return shlex.join([*start, *more])
 
 
@@ -163,12 +165,18 @@ def _verify_commands(job: Job, branch: str, ways: dict[str, Way], done: Verifica
 
 
 def _with_next_commands(job: Job, branch: str | None, done: Verification, checks: Checks) -> Verification:
-    """A training that was found, stood in for or not compared improves with the user's own command."""
+    """Gives each check the command that would improve its verdict."""
     run = checks.found.candidate.run if checks.found else job.settings.run
+    again = ["--run", run] if run else []
 
     def improved(it: Evidence) -> Evidence:
         if it.next_command or not branch:
             return it
+        if it.verdict == "failed":  # for after a fix
+            return replace(it, next_command=_verify_command(job, branch, *again))
+        if it.name == coverage.NAME and any(coverage.NOT_REACHED in gap for gap in it.gaps):
+            steps = "--steps", str(5 * job.settings.steps)
+            return replace(it, next_command=_verify_command(job, branch, *again, *steps))
         if it.name == "training" and (not done.training or done.training.stand_ins or checks.found):
             return replace(it, next_command=_verify_command(job, branch, "--run", run))
         if it.name == "tests" and it.verdict == "not verified" and not (done.test_command or run):

@@ -14,7 +14,7 @@ from migrate_ddp.verify.sandbox import Sandbox
 from migrate_ddp.verify.starts.check import verify_by_starting
 from migrate_ddp.verify.starts.ways import Way
 from migrate_ddp.verify.testing.suite import verify_by_tests
-from migrate_ddp.verify.training import labels
+from migrate_ddp.verify.training import coverage, labels
 from migrate_ddp.verify.training.budget import OutOfTime
 from migrate_ddp.verify.training.command import Command
 from migrate_ddp.verify.training.comparison import verify_by_training
@@ -81,7 +81,7 @@ class Checks:
         # A search that led nowhere takes nothing from tests that ran every script on ranks.
         if compared and (compared[1] or not self.found or not on_ranks.issuperset(entry_points)):
             trained, training = compared
-            evidence.insert(0, trained)
+            evidence[:0] = [trained, *coverage.evidence(training)]
             if training and training.command_after != training.command_before:
                 entry_points = [path for path in entry_points if path != training.script]
                 trained_on_ranks = training.script

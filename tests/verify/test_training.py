@@ -95,9 +95,9 @@ def test_a_command_that_names_no_script_is_refused(project, command):
     assert "train.py" in result.stderr
 
 
-def test_without_a_command_the_report_offers_one(project):
+def test_without_a_comparison_the_report_offers_one(project):
     git(Migration().commit_to(project), "branch", "-D", "migrate-ddp")
-    _, report = report_of("migrate", project)
+    _, report = report_of("migrate", project, "--no-verify")
     assert report["verdict"] == "not verified"
     assert report["verify_commands"] == [f"migrate-ddp verify '{project}' --run 'train.py ARGS'"]
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from migrate_ddp.results import Evidence, Training
+from migrate_ddp.verify.training.conversion import is_by_tool
 from migrate_ddp.verify.training.finding.candidates import Candidate
 from migrate_ddp.verify.training.finding.search import Found
 from migrate_ddp.verify.training.reference import Reference
@@ -33,8 +34,7 @@ def as_found(
     evidence = replace(evidence, summary=f"{evidence.summary} The command is from {source}.")
     if evidence.verdict != "failed":
         return evidence, training
-    files = found.runner.sandbox.repository.sources(commit).files
-    if b"ddp_support" not in files.get(training.script, b""):
+    if not is_by_tool(found.runner, commit):
         doubt = "The branch was made by hand, and may need other arguments than the original."
     elif original.on_one_device and not original.request.one_device and "GPUs" in training.reference:
         doubt = "The original never split a batch between GPUs. It may need an argument for that."

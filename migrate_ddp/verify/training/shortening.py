@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from migrate_ddp.project.settings import Settings
 from migrate_ddp.verify.training import missing, reference
+from migrate_ddp.verify.training.conversion import is_by_tool
 from migrate_ddp.verify.training.reference import Reference
 from migrate_ddp.verify.training.runs import Runner
 
@@ -35,8 +36,7 @@ def shortened(runner: Runner, base: str, commit: str) -> tuple[Runner, Reference
 def _limits(runner: Runner, commit: str) -> dict[str, int]:
     sandbox, settings = runner.sandbox, runner.sandbox.settings
     # A branch that was made by hand may count its batch size for each rank.
-    is_by_tool = b"ddp_support" in sandbox.repository.sources(commit).files.get(runner.command.script, b"")
-    may_shrink = is_by_tool and sandbox.machine.kind == "virtual"
+    may_shrink = is_by_tool(runner, commit) and sandbox.machine.kind == "virtual"
     limits = {"batches": max(3, settings.steps // 4), "epochs": 3, "interval": 2}
     if runner.budget:
         limits |= {"batches": 2, "epochs": 2}

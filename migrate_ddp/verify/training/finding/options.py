@@ -5,10 +5,10 @@ import re
 from dataclasses import dataclass
 
 from codemods.analysis.inference.project import Project
-from codemods.analysis.inference.tracing import options, setting_name
+from codemods.analysis.source.script_options import options, setting_name
 from codemods.analysis.source.syntax import argument, last_name, string
-from codemods.rules.ddp.edits.conditions import guards_of_wraps
 from codemods.rules.ddp.edits.one_gpu_wraps import origins
+from codemods.rules.ddp.edits.wrap_conditions import guards_of_wraps
 from codemods.rules.ddp.scripts.entry_points import EntryPoint
 
 

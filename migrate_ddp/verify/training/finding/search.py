@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from codemods.analysis.source.files import Source
 from codemods.options import MAX_SOURCE_BYTES
+from migrate_ddp.errors import Refusal
 from migrate_ddp.verify.sandbox import Sandbox
 from migrate_ddp.verify.training import missing, reference, shortening
 from migrate_ddp.verify.training.budget import Budget, OutOfTime
@@ -28,12 +29,15 @@ def search(
     sandbox: Sandbox, base: str, commit: str, scripts: Collection[str], watched: Collection[str]
 ) -> Found | None:
     """If none trains, the likeliest command and what it lacks. None if no script trains at all."""
-    ranked = _candidates(sandbox, commit, scripts)
-    if not ranked:
+    if not scripts:
+        return None
+    files, failures = sandbox.repository.sources(base).files, list[Found]()
+    # The original may not parse, and a branch that was made by hand has no DataParallel to go by.
+    ranked = _candidates(sandbox, commit, scripts) or _candidates(sandbox, base, scripts)
+    if not (ranked := [it for it in ranked if _is_runnable(it, files)]):
         return None
     if obstacle := sandbox.obstacle() or _why_unsafe(sandbox):
         return Found(ranked[0], None, obstacle)
-    files, failures = sandbox.repository.sources(base).files, list[Found]()
     runner = Runner(sandbox, Command.parse(ranked[0].run, files), (), budget=Budget.of(sandbox.settings))
     hopeless: set[str] = set()
     for candidate in _varied(ranked):
@@ -56,6 +60,13 @@ def search(
     return failures[0]
 
 
+def _is_runnable(candidate: Candidate, files: Collection[str]) -> bool:
+    try:
+        return Command.parse(candidate.run, files).script == candidate.script
+    except Refusal:
+        return False
+
+
 def _why_unsafe(sandbox: Sandbox) -> str:
     if sandbox.equipment.protection:
         return ""
@@ -63,8 +74,6 @@ def _why_unsafe(sandbox: Sandbox) -> str:
 
 
 def _candidates(sandbox: Sandbox, commit: str, scripts: Collection[str]) -> list[Candidate]:
-    if not scripts:
-        return []
     repository = sandbox.repository
     tree = {
         path.removeprefix(repository.prefix): entry.sha
