@@ -28,6 +28,8 @@ def names_a_file(trace: Trace) -> bool:
 
 def path(trace: Trace) -> str:
     error = trace.error
+    if folders := [event["folder"] for event in trace.all("stand-in") if "folder" in event]:
+        return str(folders[0])  # random images could not replace it
     if named := _NO_FILE.search(error):
         return named[1]
     absent: list[str] = [event["path"] for event in trace.all("absent")]

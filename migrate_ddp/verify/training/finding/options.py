@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from codemods.analysis.inference.project import Project
 from codemods.analysis.source.script_options import options, setting_name
 from codemods.analysis.source.syntax import argument, last_name, string
-from codemods.rules.ddp.edits.one_gpu_wraps import origins
+from codemods.rules.ddp.edits.one_gpu_wraps import gpu_origins
 from codemods.rules.ddp.edits.wrap_conditions import guards_of_wraps
 from codemods.rules.ddp.scripts.entry_points import EntryPoint
 
@@ -69,5 +69,5 @@ def declared(entry: EntryPoint) -> list[Option]:
 def switching_on(project: Project, entry: EntryPoint) -> set[str]:
     """The names of the settings that must be true for the script to wrap its model."""
     tests = [it.node for it, _ in guards_of_wraps(project, entry) if it.kind != "count" and it.on]
-    given = (origin.value for test in tests for origin in origins(project, test))
+    given = (origin.value for test in tests for origin in gpu_origins(project, test))
     return {setting_name(node) for node in (*tests, *given) if node}

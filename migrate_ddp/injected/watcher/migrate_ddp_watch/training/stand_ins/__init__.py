@@ -6,10 +6,11 @@ program's generators. The libraries are patched when the program imports them, a
 
 from __future__ import annotations
 
-from . import archives, folders, weights
+from . import archives, folders, own_folders, weights
 
 
 def install() -> None:
     archives.install()
     folders.install()
+    own_folders.install()
     weights.install()

@@ -1,0 +1,66 @@
+"""A project's own version of `ImageFolder`: a data set that lists a folder for the images in it."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import re
+import sys
+import traceback
+from contextlib import suppress
+from typing import Any
+
+from ...hooks import Function, wrap
+from .. import trace
+from ..own_files import as_written, is_own
+from .folders import image_files
+
+
+def install() -> None:
+    sys.addaudithook(_audit)
+    wrap(os.path, "isdir", _isdir)
+
+
+def _audit(event: str, arguments: tuple[Any, ...]) -> None:
+    if event in ("os.listdir", "os.scandir"):
+        _provide(arguments[0])
+
+
+def _isdir(isdir: Function, *args: Any, **kwargs: Any) -> Any:
+    """Only under `assert`. Any other test may be a choice between layouts."""
+    caller = sys._getframe(2)
+    if (
+        args
+        and is_own(file := caller.f_code.co_filename)
+        and "assert " in linecache.getline(file, caller.f_lineno)
+    ):
+        _provide(args[0])
+    return isdir(*args, **kwargs)
+
+
+def _provide(folder: Any) -> None:
+    if not isinstance(folder, (str, os.PathLike)) or os.path.lexists(folder) or not _is_wanted_for_images():
+        return
+    # Only in the run's own copy of the project, never through a link into the user's files.
+    path = os.path.realpath(os.fsdecode(folder))
+    if path.startswith(trace.REQUEST["project"] + os.sep):
+        images = os.path.dirname(image_files(256)[0])
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        with suppress(FileExistsError):  # another rank was first
+            os.symlink(images, path)
+        trace.fact("stand-in", what=f"random images in {as_written(path)}", folder=as_written(path))
+
+
+def _is_wanted_for_images() -> bool:
+    """Whether a Dataset is being built, and the project's code that asks names PNG files."""
+    dataset = getattr(sys.modules.get("torch.utils.data"), "Dataset", None)
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+    own = [frame for frame in frames if is_own(frame.f_code.co_filename)]
+    if not (own and dataset and "PIL.Image" in sys.modules):
+        return False
+    is_building = any(
+        it.f_code.co_name == "__init__" and isinstance(it.f_locals.get("self"), dataset) for it in own
+    )
+    return is_building and bool(
+        re.search(r"png['\"]", "".join(linecache.getlines(own[0].f_code.co_filename)))
+    )
