@@ -1,4 +1,4 @@
-"""`python restricted.py LIMIT... -- COMMAND...` runs a command as a poorer machine would.
+"""`python restricted.py LIMIT... -- COMMAND...` runs a command with fewer privileges or kernel features.
 
 `user` drops root's privileges. `container` refuses the calls that Docker's default profile refuses, and
 `old-kernel` those of Landlock.

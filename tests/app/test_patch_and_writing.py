@@ -1,5 +1,6 @@
 import errno
 import os
+from itertools import count
 
 import pytest
 
@@ -47,18 +48,29 @@ def test_all_is_written_and_modes_are_kept(project, files):
 
 @pytest.mark.parametrize("function", ["fsync", "replace"])
 @pytest.mark.parametrize("failure", [OSError(errno.ENOSPC, "No space left"), KeyboardInterrupt()])
-def test_nothing_is_written_if_the_last_file_fails(project, files, monkeypatch, function, failure):
-    real, calls = getattr(os, function), iter(range({"fsync": 4, "replace": 2}[function], -9, -1))
+def test_nothing_is_written_whichever_call_fails(project, files, monkeypatch, function, failure):
+    real = getattr(os, function)
 
-    def failing(*arguments):
-        if next(calls) == 0:
-            raise failure
-        return real(*arguments)
+    def failing_at(number):
+        calls = count()
 
-    monkeypatch.setattr(os, function, failing)
-    with pytest.raises((Refusal, KeyboardInterrupt)):
-        writing.apply(*files)
-    assert on_disk(project) == files[0]
+        def call(*arguments):
+            if next(calls) == number:
+                raise failure
+            return real(*arguments)
+
+        return call
+
+    for number in range(100):
+        monkeypatch.setattr(os, function, failing_at(number))
+        try:
+            writing.apply(*files)
+        except (Refusal, KeyboardInterrupt):
+            assert on_disk(project) == files[0]
+        else:
+            break
+    assert number > 0, "no call failed"
+    assert on_disk(project) == files[1]
 
 
 @pytest.mark.parametrize(("name", "cause"), [("new.py", "in the way"), ("b.py", "changed by something else")])
