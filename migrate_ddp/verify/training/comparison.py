@@ -24,8 +24,7 @@ _PLAINLY_WRONG = 0.05
 def verify_by_training(runner: Runner, base: str, commit: str) -> tuple[Evidence, Training | None]:
     if obstacle := runner.sandbox.obstacle():
         return Evidence("training", "not verified", obstacle), None
-    runner = shortened(runner, base, commit)
-    chosen = reference.find(runner, base, commit)
+    runner, chosen = shortened(runner, base, commit)
     if reason := reference.why_useless(runner, chosen):
         return Evidence("training", "not verified", reason), None
     ranks, coverage = count_ranks(runner, base, commit), Coverage(runner.sandbox, base, commit)
