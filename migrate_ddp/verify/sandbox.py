@@ -7,7 +7,7 @@ import shlex
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
@@ -129,14 +129,13 @@ class Sandbox:
         return self._patch.applied_to(commit) if self._patch else commit
 
     @contextmanager
-    def continuing(self, files: Path, steps: int) -> Iterator[None]:
-        """Meanwhile, runs start among `files` from `written`, and train for at most `steps`."""
-        settings = self.settings
-        self._earlier_files, self.settings = files, replace(settings, steps=min(steps, settings.steps))
+    def continuing(self, files: Path) -> Iterator[None]:
+        """Meanwhile, runs start among `files` from `written`."""
+        self._earlier_files = files
         try:
             yield
         finally:
-            self._earlier_files, self.settings = None, settings
+            self._earlier_files = None
 
     def obstacle(self, needs_pytest: bool = False, least_gpus: int = 2) -> str:
         """Why nothing can be run, if so."""

@@ -146,7 +146,7 @@ def _walk(
 
 
 def _is_import(node: ast.stmt) -> bool:
-    """Also the `if not __package__:` by which a file finds the support file when it is started by its path."""
+    """Also the `if not __package__:` by which a script finds the support file."""
     finds_support = isinstance(node, ast.If) and ast.unparse(node.test) == "not __package__"
     return finds_support or isinstance(node, ast.Import | ast.ImportFrom)
 

@@ -3,11 +3,12 @@
 import os
 import shlex
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from migrate_ddp.results import Difference
+from migrate_ddp.verify.training.budget import OutOfTime
 from migrate_ddp.verify.training.outcome import Outcome
 from migrate_ddp.verify.training.runs import Runner
 from migrate_ddp.verify.training.traces import Event, Trace
@@ -41,7 +42,13 @@ class Resuming:
             return Resumed()
         if not original.all("resume option"):
             return Resumed(f"{_ALIKE} No run was resumed, since the script has no option such as --resume.")
-        written = self.runner.sandbox.written
+        with suppress(OutOfTime):
+            if not (self.runner.budget and self.runner.budget.is_half_spent):
+                return self._resume()
+        return Resumed(f"{_ALIKE} No run was resumed, for lack of time. Give the command with --run.")
+
+    def _resume(self) -> Resumed:
+        original, branch, written = self.outcome.original, self.outcome.branch, self.runner.sandbox.written
         old, new = (self._checkpoint(*it) for it in ((original, self.base), (branch, self.commit)))
         if not (old and new):
             return Resumed(f"{_ALIKE} No run was resumed, since no checkpoint was left in the project.")
@@ -109,8 +116,10 @@ class Resuming:
         path = shlex.quote(os.path.join(".", os.path.relpath(checkpoint, runner.command.folder)))
         call = " ".join([runner.command.call, option["name"], *[path] * option["takes_path"]])
         limits = {name: most + (name == "epochs") for name, most in runner.limits.items()}
-        with runner.sandbox.continuing(files, _STEPS):
-            yield replace(runner, command=replace(runner.command, call=call), limits=limits, done={})
+        with runner.sandbox.continuing(files):
+            yield replace(
+                runner, command=replace(runner.command, call=call), limits=limits, steps=_STEPS, done={}
+            )
 
 
 def _has_resumed(trace: Trace, files: Path) -> bool:

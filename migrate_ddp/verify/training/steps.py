@@ -77,7 +77,7 @@ def _by_how_much(name: str, expected: Sketches, found: Sketches, allowed: float)
         return "has another shape, or is finite on one side only"
     if not size:
         return f"is {apart:.2g} away from zero"
-    return f"differs by {apart / size:.2g} of its length, where noise explains {allowed / size:.2g}"
+    return f"has a relative error of {apart / size:.2g}, where rounding explains {allowed / size:.2g}"
 
 
 @dataclass

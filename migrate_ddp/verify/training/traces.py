@@ -1,6 +1,5 @@
 """What a watched training run left behind."""
 
-import json
 import os
 import re
 from dataclasses import dataclass, field
@@ -9,6 +8,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from migrate_ddp.verify.process import json_lines
 from migrate_ddp.verify.sandbox import Run
 from migrate_ddp.verify.training.binaries import Binary
 
@@ -39,7 +39,7 @@ class Rank:
     def read(cls, folder: Path, index: int) -> "Rank":
         files = [folder / f"{name}-{index}" for name in ("events", "output", "stacks")]
         events, output, stacks = (file.read_bytes() if file.exists() else b"" for file in files)
-        rank = cls(list(map(json.loads, events.split(b"\n")[:-1])), output, stacks.decode(errors="replace"))
+        rank = cls(list(json_lines(events)), output, stacks.decode(errors="replace"))
         for event in rank.events:
             if event["event"] == "call":
                 rank.calls[-1].append(event)
