@@ -107,6 +107,7 @@ REMOVED: dict[str, dict[str, str | Change]] = {
         "numpy.asfarray(a)": "numpy.asarray({a}, dtype=float)",
         "numpy.asfarray": by_hand("use `numpy.asarray` with a floating-point `dtype`"),
         "numpy.bool8": "numpy.bool_",
+        "numpy.cfloat": "numpy.complex128",
         "numpy.complex_": "numpy.complex128",
         "numpy.cumproduct": "numpy.cumprod",
         "numpy.float_": "numpy.float64",
