@@ -81,7 +81,7 @@ class _Distributed(_Wrapper, DistributedDataParallel):  # type: ignore[misc]
         if nodes is not self._nodes:
             _stop("parameters were frozen between a forward and its backward. Wrap with ddp.DataParallel.")
         if _Job.debug or _Job.shares_errors:
-            _exchange("a backward pass", kind="check")
+            _exchange("a backward pass", sync_rng=False)
         before, self.require_backward_grad_sync = self.require_backward_grad_sync, synchronize
         with torch.enable_grad():
             self._ddp_forward(nn.Identity(), None)

@@ -67,7 +67,7 @@ def _remind(number: int, arrived: float) -> None:
 
 
 def _handle_at_exit() -> None:
-    if _Job.is_alone:
+    if _Job.has_lost_rank:
         time.sleep(1)  # torchrun is about to send SIGTERM, since a rank has died
         with suppress(SystemExit, KeyboardInterrupt):
             list(map(_run_handler, [*_Signals.arrived]))
@@ -83,7 +83,7 @@ def on_signal(number: int, handler: Any) -> Any:
 
 
 def _terminate(number: int, _: Any) -> None:
-    if not _Job.is_alone:  # or torchrun is ending the job over a dead rank, and this one may still save
+    if not _Job.has_lost_rank:  # or torchrun is ending the job over a dead rank, and this one may still save
         signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)
 

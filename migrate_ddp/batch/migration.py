@@ -90,7 +90,7 @@ class Plan:
                 records.write(file, record | {"result": asdict(result), "shared": wish})
         if result.branch and record.get("commit") not in (None, repository.branch_tip(result.branch)):
             return result.of_moved_branch()
-        if result.branch and result.verdict == "failed":
+        if result.branch:
             later = repository.report_folder(result.branch, "verify") / "report.json"
             if later.exists() and later.stat().st_mtime > file.stat().st_mtime:
                 return result.of_later_verification(json.loads(later.read_bytes()), record.get("commit"))
@@ -110,6 +110,8 @@ class Plan:
     def _fingerprint(self, job: Job, base: str, verify: bool) -> str:
         facts = [self.tool_version, base, verify, job.interpreter.executable]
         facts += [asdict(job.settings), Decisions(job.repository).accepted]
+        if (patch := job.settings.patch_file) and patch.is_file():
+            facts.append(patch.read_bytes().hex())
         return hashlib.sha256(json.dumps(facts, default=str, sort_keys=True).encode()).hexdigest()
 
     def _still_there(self, result: Result, job: Job) -> bool:

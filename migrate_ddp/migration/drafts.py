@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from inspect import cleandoc
 from typing import Any
 
-from codemods.results import Finding, Note, Problem, Rewrite, Step
+from codemods.results import Finding, Note, Problem, Rewrite, RuleFixes
 from codemods.rules import RULES
 from codemods.rules.ddp.sharded_step import RULE as SHARDING
 from migrate_ddp.git.branches import NewBranch, NumberedBranch
@@ -65,9 +65,8 @@ def prepare(
     destination = destination or NumberedBranch(repository, chosen.branch)
     destination.require_possible()
     if chosen.run:
-        Command.parse(
-            chosen.run, repository.sources(destination.base).files
-        )  # refuses before the work begins
+        # Refuses a malformed command before the work begins.
+        Command.parse(chosen.run, repository.sources(destination.base).files)
     result = rewrite(repository, destination.base, chosen, interpreter, decisions)
     is_on_trial = chosen.strategy == "auto" and any(step.rule == SHARDING.name for step in result.steps)
     options = _options(repository, chosen, interpreter)
@@ -96,7 +95,7 @@ def prepare(
         training_scripts=result.training_scripts,
         out_of_scope=result.notes,
         not_sharded=result.not_sharded,
-        exact=exact if is_on_trial and chosen.run else None,
+        exact=exact if is_on_trial else None,
     )
 
 
@@ -113,7 +112,7 @@ def rewrite(
     return decisions.noted_in(analysis.rewrite(sources, chosen, interpreter, decisions.choose))
 
 
-def _committed(repository: Repository, parent: str, step: Step) -> Change:
+def _committed(repository: Repository, parent: str, step: RuleFixes) -> Change:
     rule = RULES[step.rule]
     change = Change(rule.name, rule.title, cleandoc(rule.why), "", tuple(sorted(step.changes)), step.fixed)
     return replace(change, commit=repository.commit(parent, step.changes, _message(change)))

@@ -54,11 +54,11 @@ def test_the_checkout_is_untouched_and_uncommitted_work_is_left_out(project):
     assert "Uncommitted changes were left out: loss.py, staged.py, new.py." in result.stdout
 
 
-def test_the_report_is_stored_and_starts_with_what_is_left(project):
+def test_the_report_is_stored_and_starts_with_the_verdict(project):
     result = cli("migrate", commit(project, {"loss.py": BROKEN, "bad.py": "import torch(\n"}))
     assert result.exit_code == 1
-    assert result.stdout.split()[:8] == ["Left", "to", "do", "by", "hand", "to", "do", "bad.py:1"]
-    assert "Verification: not verified" in result.stdout
+    assert result.stdout.startswith("\nVerification: not verified")
+    assert "Left to do by hand\n  to do  bad.py:1" in result.stdout
     assert "The project has no tests" in result.stdout
     folder = project / ".git/migrate-ddp/migrate-ddp/migrate"
     assert json.loads((folder / "report.json").read_text())["version"] == 1
@@ -141,6 +141,21 @@ def test_git_states(project, state):
     assert (status, report["verification"]["tests"][0]["after"]) == (0, "passed")
     assert git(folder, "show", "migrate-ddp:-a b/löss.py") == FIXED.strip()
     assert git(folder, "diff", "--raw", "HEAD", "migrate-ddp").startswith(":100755 100755 ")
+
+
+def test_a_sha256_repository(project):
+    git(project, "init", "--object-format=sha256", "--initial-branch=main")
+    _, report = report_of("migrate", commit(project, {"loss.py": BROKEN}), "--test", "git diff --quiet")
+    assert (len(report["commit"]), report["verification"]["tests"][0]["after"]) == (64, "passed")
+    assert git(project, "show", "migrate-ddp:loss.py") == FIXED.strip()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
+def test_file_names_that_git_quotes_or_that_are_not_utf8(project):
+    names = [os.fsdecode(b"l\xe4tin.py"), "new\nline.py", "back\\slash.py", 'a"quote.py', ":colon.py"]
+    assert cli("migrate", commit(project, dict.fromkeys(names, BROKEN)), "--no-verify").exit_code == 0
+    git(project, "switch", "migrate-ddp")
+    assert {name: (project / name).read_text() for name in names} == dict.fromkeys(names, FIXED)
 
 
 @pytest.mark.skipif(not shutil.which("git-lfs"), reason="Git LFS is not installed")

@@ -1,8 +1,11 @@
 """A representative part of every_migration.py, and what surrounds a comparison."""
 
+from dataclasses import replace
+
 import pytest
 
 from migrate_ddp.verify.training import comparison
+from migrate_ddp.verify.training.traces import Trace
 from tests.app.helpers import cli, commit, git, reasons, report_of, snapshot, with_branch, write
 from tests.verify.checking import assert_caught, assert_no_alarm, verified
 from tests.verify.migrations import ADAM, DROPOUT, LETTERS, RIGHT, SET_ORDER, UNSEEDED, WRONG, Migration
@@ -64,8 +67,13 @@ def test_a_checkpoint_that_every_rank_saves_is_caught(project):
     assert_caught(migration, *verified(migration, project))
 
 
+def test_a_branch_that_cannot_resume_is_caught_and_a_librarys_warning_is_not(project):
+    broken, warns = WRONG["resumes into the bare model"], RIGHT["textbook, a library warns on each rank"]
+    assert_caught(broken, *verified(replace(broken, both=broken.both + warns.both), project, "--steps", "3"))
+
+
 def test_a_hang_is_ended_and_placed(project, monkeypatch):
-    monkeypatch.setattr(comparison, "patience", lambda original: 2 + 2 * original.seconds)
+    monkeypatch.setattr(Trace, "patience", property(lambda original: 2 + 2 * original.seconds))
     status, report = verified(WRONG["hang"], project)
     assert_caught(WRONG["hang"], status, report)
     assert "inside all_reduce() in step 4; rank 1 stood at train.py:" in str(report)
@@ -94,9 +102,9 @@ def test_a_command_that_names_no_script_is_refused(project, command):
     assert "train.py" in result.stderr
 
 
-def test_without_a_command_the_report_offers_one(project):
+def test_without_a_comparison_the_report_offers_one(project):
     git(Migration().commit_to(project), "branch", "-D", "migrate-ddp")
-    _, report = report_of("migrate", project)
+    _, report = report_of("migrate", project, "--no-verify")
     assert report["verdict"] == "not verified"
     assert report["verify_commands"] == [f"migrate-ddp verify '{project}' --run 'train.py ARGS'"]
 

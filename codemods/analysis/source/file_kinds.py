@@ -9,7 +9,7 @@ from codemods.analysis.source.syntax import is_main_guard
 
 
 @per_file
-def acts(module: Module) -> bool:
+def runs_code_at_import(module: Module) -> bool:
     """Whether a file does work at its top level, beyond defining things and preparing imports."""
 
     def works(statement: ast.stmt) -> bool:
@@ -18,7 +18,9 @@ def acts(module: Module) -> bool:
         if isinstance(statement, ast.Try):
             return any(map(works, statement.body))
         if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):
-            return not ast.unparse(statement.value.func).startswith(("sys.", "warnings.", "matplotlib."))
+            return not ast.unparse(statement.value.func).startswith(
+                ("sys.", "warnings.", "matplotlib.", "torch.serialization.")
+            )
         return isinstance(statement, ast.For | ast.While | ast.With)
 
     return any(map(works, module.tree.body))

@@ -2,11 +2,11 @@ import ast
 from collections.abc import Iterator
 
 from codemods.analysis.inference import torch_api
-from codemods.analysis.inference.origins import ANY, Part, Path, makers, taken_from, trace
 from codemods.analysis.inference.project import Project
+from codemods.analysis.inference.unpacking import ANY, Part, Path, makers, taken_from, trace
 from codemods.analysis.inference.values import Container
 from codemods.analysis.pytorch.layouts import RECURRENT, inputs_behind, recurrent_layers
-from codemods.analysis.pytorch.scattering import Boundary
+from codemods.analysis.pytorch.scattering import Scattering
 from codemods.analysis.source import scopes
 from codemods.analysis.source.syntax import (
     argument,
@@ -23,9 +23,10 @@ from codemods.analysis.source.syntax import (
     text,
 )
 from codemods.rules.base import Diagnosis, Example, Rule
-from codemods.rules.replication.helpers.batches import passed, values_of
-from codemods.rules.replication.helpers.products import matrix_products
+from codemods.rules.replication.helpers.batches import scattered_arguments, values_of
+from codemods.rules.replication.helpers.matrix_products import matrix_products
 
+_CAUSAL_MASK = "generate_square_subsequent_mask"
 _MASKS = ("attn_mask", "src_mask", "tgt_mask")
 _KEEP_A_MATRIX = torch_api.words(
     "to cuda float bool triu tril triu_ tril_ softmax masked_fill detach contiguous type_as t"
@@ -34,71 +35,76 @@ _SIZED = torch_api.words("ones zeros rand randn full empty")
 
 
 def find(project: Project) -> Iterator[Diagnosis]:
-    if not project.fact(Boundary).calls:
+    if not project.fact(Scattering).calls:
         return
     yield from _recurrent_faults(project)
-    for node, parameter in {(node, parameter): None for _, node, parameter in project.fact(passed)}:
+    for node, parameter in {
+        (node, parameter): None for _, node, parameter in project.fact(scattered_arguments)
+    }:
         if _is_for_the_whole_batch(project, node, parameter):
             yield Diagnosis(
                 node,
-                f"DataParallel cuts the matrix `{text(node)}` by rows, like a batch, but each replica needs "
-                "all of it; make it a buffer, or build it in `forward`",
+                f"DataParallel splits the matrix `{text(node)}` along dimension 0, like a batch, but each "
+                "replica needs all of it; make it a buffer, or build it in `forward`",
             )
-    for call, split in project.fact(Boundary).calls.items():
+    for call, split in project.fact(Scattering).calls.items():
         is_detector = any(
             getattr(it, "name", "").startswith("torchvision.models.detection.") for it in split.models
         )
         lists = [
-            node for other, node, it in project.fact(passed) if other is call and _takes_samples(project, it)
+            node
+            for other, node, it in project.fact(scattered_arguments)
+            if other is call and _takes_samples(project, it)
         ]
         for node in call.args[:1] if is_detector else lists:
             if any(isinstance(it, Container) and it.kind == "list" for it in values_of(project, node)[0]):
                 yield Diagnosis(
                     node,
-                    f"DataParallel cuts each sample in the list `{text(node)}`, and not the list; "
-                    "pad and stack the samples into one tensor",
+                    f"DataParallel splits each sample in the list `{text(node)}`, not the list itself; pad "
+                    "and stack the samples into one tensor",
                 )
 
 
 def _recurrent_faults(project: Project) -> Iterator[Diagnosis]:
-    boundary = project.fact(Boundary)
+    scattering = project.fact(Scattering)
     for layer in project.calls_to(*RECURRENT):
         for call in filter(None, map(call_of, project.containers.references(layer))):
-            if not boundary.runs_on_chunk(call) or not recurrent_layers(project, call):
+            if not scattering.runs_on_chunk(call) or not recurrent_layers(project, call):
                 continue
             state, steps = argument(call, 1, "hx"), argument(call, 0, "input")
             if state and _is_passed_in(project, state):
                 yield Diagnosis(
                     state,
-                    "this state has the batch in dimension 1, but DataParallel cuts and gathers dimension 0; "
-                    "pass and return it as `state.transpose(0, 1)`, and transpose it back around the RNN",
+                    "this hidden state has the batch in dimension 1, but DataParallel scatters and gathers "
+                    "along dimension 0; pass and return it as `state.transpose(0, 1)`, and transpose it "
+                    "back around the RNN",
                 )
             elif _is_returned(project, call):
                 yield Diagnosis(
                     call,
-                    "the state that this returns has the batch in dimension 1, but DataParallel gathers "
-                    "dimension 0; return it as `state.transpose(0, 1)`",
+                    "the hidden state that this returns has the batch in dimension 1, but DataParallel "
+                    "gathers along dimension 0; return it as `state.transpose(0, 1)`",
                 )
             elif (
                 steps
                 and _is_time_major(layer)
-                and any(map(boundary.inputs.get, inputs_behind(project, steps, 2)))
+                and any(map(scattering.inputs.get, inputs_behind(project, steps, 2)))
             ):
                 yield Diagnosis(
                     steps,
-                    "this RNN has its steps in dimension 0, which DataParallel cuts; wrap with `dim=1`, "
-                    "or put the batch first and set `batch_first=True`",
+                    "this RNN has the time steps in dimension 0, which DataParallel splits; wrap with "
+                    "`dim=1`, or put the batch first and set `batch_first=True`",
                 )
 
 
 def _is_returned(project: Project, call: ast.Call) -> bool:
-    """Whether a wrapper that gathers rows gets the RNN's state, or an LSTM's pair, as it is."""
-    splits = project.fact(Boundary).splits.values()
+    """Whether the RNN's hidden state is returned unchanged to a wrapper that gathers along dimension 0."""
+    splits = project.fact(Scattering).splits.values()
     results = (
         it for split in splits if split.is_along_rows for body in split.forwards for it in returned(body)
     )
     parts = makers(project, [(result, path) for result in results for path in ((), (ANY,))])
-    # An index into the state of an LSTM takes one of the pair, and into any other a layer.
+    # Indexing an LSTM's state picks `h` or `c`. Indexing any other picks a layer, with the batch first.
     is_lstm = any(last_name(layer.func) == "LSTM" for layer in recurrent_layers(project, call))
     return any(
         node is call and path[:1] in ((1,), (ANY,)) and len(path) <= 1 + is_lstm for node, path in parts
@@ -111,23 +117,25 @@ def _is_time_major(layer: ast.Call) -> bool:
 
 
 def _is_passed_in(project: Project, state: ast.expr) -> bool:
-    """Whether a state arrives as it is from a wrapper that cuts rows."""
-    boundary = project.fact(Boundary)
+    """Whether a hidden state arrives unchanged from a wrapper that scatters along dimension 0."""
+    scattering = project.fact(Scattering)
 
     def step(node: ast.AST, path: Path) -> list[Part]:
         match node:
-            case ast.arg() if node not in boundary.inputs:
-                return [(it, path) for it in boundary.passed_to(node)]
+            case ast.arg() if node not in scattering.inputs:
+                return [(it, path) for it in scattering.passed_to(node)]
             case ast.Call(func=ast.Attribute(attr="detach" | "contiguous" | "to" | "cuda", value=value)):
                 return [(value, path)]
         return taken_from(project, node, path)
 
     reached = {node for node, _ in trace([(state, ()), (state, (ANY,))], step)}
-    return any(it in reached and not is_constant(node, None) for _, node, it in project.fact(passed))
+    return any(
+        it in reached and not is_constant(node, None) for _, node, it in project.fact(scattered_arguments)
+    )
 
 
 def _is_for_the_whole_batch(project: Project, node: ast.expr, parameter: ast.arg) -> bool:
-    uses = project.fact(Boundary).uses(parameter)
+    uses = project.fact(Scattering).uses(parameter)
     if any(_has_no_batch_index(project, use) for use in uses):
         return True
     if not any(_is_used_as_a_matrix(use) for use in uses):
@@ -136,7 +144,7 @@ def _is_for_the_whole_batch(project: Project, node: ast.expr, parameter: ast.arg
 
 
 def _has_no_batch_index(project: Project, use: ast.Name) -> bool:
-    """Whether this matrix mixes the rows of a chunk, or a formula gives it no batch index."""
+    """Whether it is `adjacency` in `mm(adjacency, x)`, or an `einsum` operand without the batch index."""
     for _, left, right in matrix_products(module_of(use)):
         operation = parent(use)
         is_flat = isinstance(operation, ast.Call) and last_name(operation.func) in ("mm", "spmm")
@@ -160,7 +168,7 @@ def _is_used_as_a_matrix(use: ast.Name) -> bool:
 
 def _is_square(project: Project, node: ast.AST, depth: int = 4) -> bool:
     """Whether a tensor is made with two equal sizes, as a causal mask or an adjacency matrix is."""
-    if isinstance(node, ast.Call) and last_name(node.func) == "generate_square_subsequent_mask":
+    if isinstance(node, ast.Call) and last_name(node.func) == _CAUSAL_MASK:
         return True
     found = makers(project, [(node, ())]) if depth else []
     return bool(found) and all(not path and _makes_a_square(project, it, depth - 1) for it, path in found)
@@ -179,7 +187,7 @@ def _makes_a_square(project: Project, node: ast.AST, depth: int) -> bool:
         return source is not None and _is_square(project, source, depth + 1)
     sizes = getattr(node.args[0], "elts", node.args) if node.args else []
     is_sized = name in _SIZED and len(sizes) == 2 and same(*sizes)
-    return name == "generate_square_subsequent_mask" or (is_function and (name == "eye" or is_sized))
+    return name == _CAUSAL_MASK or (is_function and (name == "eye" or is_sized))
 
 
 def _takes_samples(project: Project, parameter: ast.arg) -> bool:
@@ -207,13 +215,13 @@ def _takes_samples(project: Project, parameter: ast.arg) -> bool:
 RULE = Rule(
     name="wrong-dimension",
     group="replication",
-    title="Report inputs that are cut along the wrong dimension",
-    finds="""Inputs of a wrapper whose first dimension is not the batch: an RNN's state, the steps of an RNN
-        without `batch_first`, a mask or adjacency matrix for the whole batch, and the samples in a list.
-        Also a state that is returned.""",
-    why="""DataParallel cuts every tensor along the first dimension. So a replica gets half of the layers of a
-        state, half of a matrix, or half of each image's channels. Cut steps raise no error: each replica
-        starts in the middle of the sequence.""",
+    title="Report inputs that are scattered along the wrong dimension",
+    finds="""Inputs of a wrapper whose first dimension is not the batch: an RNN's hidden state, the input of
+        an RNN without `batch_first`, a mask or adjacency matrix for the whole batch, and the samples in a
+        list. Also a hidden state that is returned.""",
+    why="""DataParallel splits every tensor along dimension 0. On two GPUs a replica gets half of the layers
+        of a hidden state, half of a matrix, or half of each image's channels. Split time steps raise no
+        error: the second replica starts in the middle of the sequence.""",
     error="RuntimeError: Expected hidden size (2, 3, 4), got [1, 6, 4]",
     remedy="""There is no automatic fix, because it changes the module's interface. Put the batch first in all
         that is passed and returned, or wrap with `dim=1`. Keep a matrix for the whole batch in a buffer.""",

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from posixpath import basename, dirname, relpath
 
 from codemods import engine
-from codemods.analysis.inference.import_paths import ABOVE, Loading, has_relative_import, root_of_top
+from codemods.analysis.inference.import_paths import ABOVE, ImportPaths, has_relative_import, root_of_top
 from codemods.analysis.inference.project import SUPPORT_FILE
 from codemods.analysis.source.files import Module
 from codemods.editing.sites import Site
@@ -26,13 +26,14 @@ class Way:
     installed: tuple[str, ...] = ()
     """If given, an import sees these packages and nothing else of the project, as after `pip install`."""
 
-    def command(self, program: Sequence[str]) -> str:
+    def command(self, program: Sequence[str], variables: str = "") -> str:
+        """`variables` are assignments, already quoted, to put in front of the program."""
         move = f"cd {shlex.quote(_as_path(self.folder))} && " if self.folder else ""
         path = ":".join(relpath(root or ".", self.folder or ".") for root in self.roots)
         words = [*program, *self.target]
         if "--" in program and self.target[0] == "-m":  # torchrun must still read `-m` as its own
             words = [*program[:-1], "-m", "--", self.target[1]]
-        return move + (f"PYTHONPATH={shlex.quote(path)} " if path else "") + shlex.join(words)
+        return move + variables + (f"PYTHONPATH={shlex.quote(path)} " if path else "") + shlex.join(words)
 
 
 def _as_path(path: str) -> str:
@@ -43,11 +44,11 @@ class Ways:
     def __init__(self, sources: Sources, run: str = "") -> None:
         self._name = sources.root.name
         self.project = engine.index(sources.files, Options(folder_name=self._name))[0]
-        self.loading = self.project.fact(Loading)
+        self.loading = self.project.fact(ImportPaths)
         self._run = Command.parse(run, sources.files) if run else None
 
     def to_start(self, path: str, will_try: bool = False) -> list[Way]:
-        """A caller that `will_try` each starts with the plainest, which must go on working if it does."""
+        """With `will_try`, the plainest way comes first: if it worked before, it must still work."""
         module, loading = self.project.module(path), self.loading
         by_path = Way((_as_path(path),))
         if module is None:
@@ -91,7 +92,7 @@ class Ways:
     def to_import(self, module: Module) -> list[list[Way]]:
         """One list for each name that a module is imported by."""
         loading = self.loading
-        scripts = loading.loaders_of([module])
+        scripts = self.project.loaders_of([module])
         # A module may count on what its scripts have on sys.path.
         roots = [root for script in scripts for root in sorted(loading.start_roots(script))]
         roots += [root_of_top(top) for it in scripts for _, top in loading.absolute_imports(it)]

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.helpers import findings, rewritten
-from tests.rules.legacy.running import installed, is_left_alone, mended
+from tests.rules.legacy.running import fixed, installed, is_left_alone
 
 RULE = "removed-keyword"
 HEAD = "import json, numpy as np, torch\nfrom torch.optim.lr_scheduler import StepLR as Steps\n"
@@ -19,7 +19,7 @@ SGD = "sgd = torch.optim.SGD([torch.ones(1)], 1.0)\n"
     ],
 )
 def test_it_runs_after_the_fix(code, expected):
-    assert mended(HEAD + code, RULE, TypeError) == expected
+    assert fixed(HEAD + code, RULE, TypeError) == expected
 
 
 @pytest.mark.parametrize(
@@ -46,3 +46,12 @@ def test_the_value_and_the_release_decide(tmp_path):
     ]
     assert [finding.fix for finding in findings(source, RULE)] == ["unsafe", "safe", None]
     assert not findings(source, RULE, libraries=installed(tmp_path / "old", "scikit_image-0.18.3"))
+
+
+@pytest.mark.parametrize("call", ["AdamW(p, {}, {})", "AdamW(p, {}, lr=1, {})", "AdamW(p,\n  {},\n  {},\n)"])
+def test_two_arguments_of_one_call_are_dropped(call):
+    source = "from torch.optim import AdamW\n" + call.format(
+        "correct_bias=True", "no_deprecation_warning=True"
+    )
+    after = rewritten(source.encode(), RULE)["model.py"].decode()
+    assert after.endswith(call.replace(", {}", "").replace("\n  {},", ""))

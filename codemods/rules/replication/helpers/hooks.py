@@ -1,13 +1,11 @@
-"""Which forward hooks keep what they are shown."""
+"""Finds forward hooks that store a layer's input or output."""
 
 import ast
-from collections.abc import Iterator
 
 from codemods.analysis.inference import torch_api
 from codemods.analysis.inference.classes import is_self
 from codemods.analysis.inference.containers import mutation
 from codemods.analysis.inference.project import Project
-from codemods.analysis.inference.values import Function, Instance, Made
 from codemods.analysis.pytorch.replicas import runs_on_replica
 from codemods.analysis.source import scopes
 from codemods.analysis.source.syntax import (
@@ -23,22 +21,11 @@ from codemods.analysis.source.syntax import (
 )
 
 
-def hook_functions(project: Project, hook: ast.expr | None) -> Iterator[Callable]:
-    for value in project.infer(hook) if hook else ():
-        match value:
-            case Function(node):
-                yield node
-            case Instance(cls):
-                yield from project.classes.methods(cls, "__call__")
-            case Made("functools.partial", ast.Call(args=[inner, *_])):
-                yield from hook_functions(project, inner)
-
-
 def keeps_features(project: Project, hook: Callable) -> bool:
-    """Whether a hook leaves its layer's input or output where other code reads it."""
+    """Whether a hook stores its layer's input or output where other code reads it."""
     given = [it for it in scopes.parameters(hook) if not scopes.default_of(it)]
     seen = [use for parameter in given[-2:] for use in scopes.uses(parameter)]
-    for use in seen:  # with the variables that are computed from them
+    for use in seen:  # add the variables that are computed from them
         statement = next(it for it in ancestors(use) if isinstance(it, ast.stmt | ast.Lambda))
         targets = getattr(statement, "targets", ())
         seen += [
@@ -66,12 +53,12 @@ def _is_read(project: Project, holder: ast.Name | ast.Attribute, hook: Callable)
     if isinstance(holder, ast.Name):
         bindings = scopes.bindings(holder)
         if any(isinstance(it, ast.arg) and not inside(it, hook) for it in bindings):
-            return True  # it belongs to whoever made the hook
+            return True  # the code that created the hook passed it in, and can read it
         reads: list[ast.expr] = [
             it for name in bindings if isinstance(name, ast.Name) for it in scopes.uses(name)
         ]
     else:
         reads = [it for it in project.attributes(holder.attr) if is_load(it)]
-        if not is_self(holder.value):  # on the hook's layer, where that replica finds its own
+        if not is_self(holder.value):  # stored on the layer, so each replica reads its own value
             reads = [it for it in reads if not runs_on_replica(project, it)]
     return any(not inside(it, hook) and (not mutation(it) or "pop" in last_name(parent(it))) for it in reads)
