@@ -9,8 +9,8 @@ from codemods.analysis.inference.project import Project
 from codemods.analysis.source import scopes
 from codemods.analysis.source.files import Module
 from codemods.analysis.source.imports import SUPPORT_MODULE
-from codemods.analysis.source.syntax import ancestors, parent, text
-from codemods.editing.edits import Code, Imported, Insert, Support, TreeEdit
+from codemods.analysis.source.syntax import parent, text, top_statement, within
+from codemods.editing.edits import Code, Imported, Insert, Replace, Support, TreeEdit
 from codemods.editing.sites import Site
 
 
@@ -21,10 +21,11 @@ def wanted(edits: Sequence[TreeEdit]) -> list[Support | Imported]:
 
 def path_edits(project: Project, module: Module, edits: Sequence[TreeEdit], site: Site) -> Iterator[Insert]:
     """Changes sys.path in the scripts that would otherwise not let `module` find the support file."""
-    anchor, after = _place(module, _needing(edits, Support))
-    line, import_paths = anchor.lineno + after, project.fact(ImportPaths)
-    if _existing(project, module, SUPPORT_MODULE, line):
+    needing = _needing(edits, Support)
+    if _existing(project, module, SUPPORT_MODULE, _statements_before(module, needing)):
         return
+    anchor, after = _import_place(module, needing)
+    line, import_paths = anchor.lineno + after, project.fact(ImportPaths)
     lines = {module: line}
     if not site.is_seen_when_imported(module, line):
         loaders = project.loaders_of([module])
@@ -42,7 +43,7 @@ def path_edits(project: Project, module: Module, edits: Sequence[TreeEdit], site
 def _after_leading_imports(project: Project, script: Module) -> tuple[ast.stmt, bool]:
     """Before anything that could come to need the support file, so that a script never needs two changes."""
     body = script.tree.body[ast.get_docstring(script.tree) is not None :]
-    body = [node for node in body if not isinstance(node, ast.Pass)] or body  # see `_place`
+    body = [node for node in body if not isinstance(node, ast.Pass)] or body  # see `_import_place`
     leading = list(
         takewhile(lambda it: isinstance(it, ast.Import | ast.ImportFrom) and not project.loaded_by(it), body)
     )
@@ -61,15 +62,33 @@ def with_imports(
     edits = [_not_before(path, edit) for edit in edits] if path else edits
     names = _library_imports(project, module, [*first, *edits], first)
     if site:
-        anchor, after = _place(module, _needing(edits, Support))
-        alias = _existing(project, module, SUPPORT_MODULE, anchor.lineno + after)
-        if alias is None:
-            alias = _free_name(project, module, "ddp", SUPPORT_MODULE, f"_{SUPPORT_MODULE}")
-            if path and (anchor.lineno, after) < (path.node.lineno, path.after):
-                anchor, after = path.node, path.after
-            first.append(Insert(anchor, site.import_code(module, alias), after))
+        alias = _support_import(project, module, _needing(edits, Support), site, path, first)
         names |= {part: f"{alias}.{part.name}" for part in wanted(edits) if isinstance(part, Support)}
     return [*first, *edits], names
+
+
+def _support_import(
+    project: Project,
+    module: Module,
+    needing: Sequence[TreeEdit],
+    site: Site,
+    path: Insert | None,
+    first: list[TreeEdit],
+) -> str:
+    """The file's alias for the support module. Adds its import to `first`, or moves a later one up."""
+    if existing := _existing(project, module, SUPPORT_MODULE, _statements_before(module, needing)):
+        return scopes.bound_name(existing)
+    if late := _existing(project, module, SUPPORT_MODULE, module.tree.body):
+        alias, statement = scopes.bound_name(late), top_statement(late)
+        if all(SUPPORT_MODULE in it.name for it in within(statement, ast.alias)):
+            first.append(Replace(statement, ()))
+    else:
+        alias = _free_name(project, module, "ddp", SUPPORT_MODULE, f"_{SUPPORT_MODULE}")
+    anchor, after = _import_place(module, needing)
+    if path and (anchor.lineno, after) < (path.node.lineno, path.after):
+        anchor, after = path.node, path.after
+    first.append(Insert(anchor, site.import_code(module, alias), after))
+    return alias
 
 
 def _not_before(path: Insert, edit: TreeEdit) -> TreeEdit:
@@ -85,13 +104,14 @@ def _library_imports(
 ) -> dict[Support | Imported, str]:
     """Puts the missing imports at the front of `first`."""
     names: dict[Support | Imported, str] = {}
-    if not (needy := _needing(edits, Imported)):
+    if not (needing := _needing(edits, Imported)):
         return names
-    anchor, after = _place(module, needy)
-    line, parts = anchor.lineno + after, wanted(needy)
+    anchor, after = _import_place(module, needing)
+    earlier, parts = _statements_before(module, needing), wanted(needing)
     for part in dict.fromkeys(part for part in parts if isinstance(part, Imported)):
-        name = _existing(project, module, part.name, line)
-        if name is None:
+        if existing := _existing(project, module, part.name, earlier):
+            name = scopes.bound_name(existing)
+        else:
             is_only_imported = all(
                 project.names(node) == {part.name} for node in _bindings(module, part.name)
             )
@@ -110,13 +130,13 @@ def _bindings(module: Module, name: str) -> list[scopes.Binding]:
     return [node for group in scopes.bindings_by_scope(module, name).values() for node in group]
 
 
-def _existing(project: Project, module: Module, external: str, line: int) -> str | None:
-    """The name under which the file has imported something by this line, if nothing else takes that name."""
+def _existing(project: Project, module: Module, external: str, among: list[ast.stmt]) -> ast.alias | None:
+    """The import of an external module among these statements, if nothing else takes its name."""
     for alias in module.nodes(ast.alias):
-        if alias.lineno < line and external in alias.name and _always_runs(module, parent(alias)):
-            name = scopes.bound_name(alias)
-            if all(project.names(node) == {external} for node in _bindings(module, name)):
-                return name
+        if external in alias.name and _always_runs(module, parent(alias)) and top_statement(alias) in among:
+            bindings = _bindings(module, scopes.bound_name(alias))
+            if all(project.names(node) == {external} for node in bindings):
+                return alias
     return None
 
 
@@ -129,15 +149,19 @@ def _always_runs(module: Module, statement: ast.AST) -> bool:
     return outer is module.tree
 
 
-def _place(module: Module, edits: Sequence[TreeEdit]) -> tuple[ast.stmt, bool]:
-    """The statement next to which imports go, and whether after it: the last import that is early enough."""
-    body = module.tree.body
+def _statements_before(module: Module, edits: Sequence[TreeEdit]) -> list[ast.stmt]:
+    """The top-level statements above the first of these edits."""
 
     def limit(edit: TreeEdit) -> int:
-        top = next(node for node in (edit.node, *ancestors(edit.node)) if parent(node) is module.tree)
-        return list[ast.AST](body).index(top) + (isinstance(edit, Insert) and edit.after and top is edit.node)
+        top = top_statement(edit.node)
+        return module.tree.body.index(top) + (isinstance(edit, Insert) and edit.after and top is edit.node)
 
-    earlier = body[: min(map(limit, edits))]
+    return module.tree.body[: min(map(limit, edits))]
+
+
+def _import_place(module: Module, edits: Sequence[TreeEdit]) -> tuple[ast.stmt, bool]:
+    """The statement next to which imports go, and whether after it: the last import that is early enough."""
+    body, earlier = module.tree.body, _statements_before(module, edits)
     imports = [statement for statement in earlier if isinstance(statement, ast.Import | ast.ImportFrom)]
     definitions = (node.lineno for node in earlier if isinstance(node, ast.FunctionDef | ast.ClassDef))
     first_definition = next(definitions, len(module.line_starts))

@@ -10,6 +10,7 @@ from codemods.editing.edits import (
     Imported,
     Insert,
     RemoveArgument,
+    Support,
     fix,
     replace,
 )
@@ -136,3 +137,24 @@ def test_a_fix_that_breaks_one_file_changes_none_and_spares_the_other_fixes():
     changed, undone = apply(project, [broken, fix(replace(c, "g()"))])
     assert list(changed) == ["c.py"]
     assert list(undone) == [broken]
+
+
+@pytest.mark.parametrize(
+    "imported",
+    [
+        "import ddp_support as ddp\n",
+        "try:\n    import ddp_support as ddp\nexcept ImportError:\n    from . import ddp_support as ddp\n",
+    ],
+)
+def test_an_import_of_the_support_file_that_comes_too_late_moves_up(imported):
+    source = f"import os\nf()\nimport sys\n{imported}ddp.barrier()\n"
+    after = edit(source, lambda call: [replace(call, Support("rank"), "()")])
+    assert after == "import os\nimport ddp_support as ddp\nddp.rank()\nimport sys\nddp.barrier()\n"
+
+
+def test_an_import_of_the_support_file_in_a_try_is_used_again():
+    imported = (
+        "try:\n    import ddp_support as ddp\nexcept ImportError:\n    from . import ddp_support as ddp\n"
+    )
+    after = edit(f"import os\n{imported}f()\n", lambda call: [replace(call, Support("rank"), "()")])
+    assert after == f"import os\n{imported}ddp.rank()\n"

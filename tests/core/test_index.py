@@ -148,3 +148,10 @@ print([(type(value).__name__, getattr(value, "text", "")) for value in values(TO
     }
     assert len(orders) == 1
     assert orders.pop().count(b"(") == 12
+
+
+def test_a_callback_that_wraps_itself_in_partial_is_resolved():
+    project, node = probed(
+        "from functools import partial\ndef f(): ...\ng = f\nfor it in c: g = partial(g, it)\nprobe(g)"
+    )
+    assert [function.name for function in project.calls.functions(node)] == ["f"]

@@ -91,6 +91,10 @@ def converted(code):
             "from torchvision.utils import save_image\nsave_image(x, path)",
             "from torchvision.utils import save_image\nddp.once(save_image, x, path)",
         ),
+        (
+            "def read(path):\n    return torch.load(path)\nstates = list(map(read, paths))",
+            "def read(path):\n    return ddp.load(path)\nstates = list(map(read, paths))",
+        ),
         ("x.cuda(args.gpu)", "x.cuda(ddp.own_device(args.gpu))"),
         ("d = torch.device('cuda', 1)", "d = torch.device('cuda', ddp.own_device(1))"),
         ("device = cfg.device\nx.to(device)", "device = ddp.own_device(cfg.device)\nx.to(device)"),
@@ -101,6 +105,10 @@ def converted(code):
         (
             "os.environ.update(CUDA_VISIBLE_DEVICES=ids)",
             "os.environ.update(CUDA_VISIBLE_DEVICES=ddp.visible_devices(ids))",
+        ),
+        (
+            "os.environ.setdefault('CUDA_VISIBLE_DEVICES', '0')",
+            "os.environ.setdefault('CUDA_VISIBLE_DEVICES', ddp.visible_devices('0'))",
         ),
         (
             "n = torch.cuda.device_count()\ndevice = 'cuda' if n else 'cpu'",
@@ -250,7 +258,11 @@ def test_aligned_lines_stay_aligned_and_hanging_ones_stay(before, after):
     [
         ("classes = list(set(names))", True),
         ("seen = {a for a in names}\nfor name in seen:\n    use(name)", True),
+        ("words = sorted(set(text), key=counts.get)", True),
+        ("commonest = max(set(votes), key=votes.count)", True),
+        ("for name in old.keys() & new.keys():\n    use(name)", True),
         ("classes = sorted(set(names))", False),
+        ("classes = sorted(old.keys() - new.keys())", False),
         ("seen = set()\nseen.add(a)\nuse(a in seen, len(seen))", False),
     ],
 )
@@ -332,3 +344,41 @@ def test_one_gpu_may_be_asked_for_by_a_slice_or_in_a_dict():
     assert "ddp.as_listed(ids[:1])" in converted("fit(nn.DataParallel(a, ids), nn.DataParallel(b, ids[:1]))")
     build = "def build(cfg):\n    return nn.DataParallel(net) if cfg['gpus'] > 1 else net\n"
     assert "if cfg['gpus'] > 1 else" in converted(build + "fit(build({'gpus': 1}), build(config))")
+
+
+COLLATING = """
+    import torch
+    def collate(samples, pad=0):
+        torch.save(samples, name)
+    class Collator:
+        def __call__(self, samples):
+            torch.save(samples, name)
+"""
+
+
+@pytest.mark.parametrize(
+    ("code", "per_rank"),
+    [
+        ("load(data, collate_fn=batches.collate)", 1),
+        ("load(data, collate_fn=functools.partial(batches.collate, pad=1))", 1),
+        ("collator = batches.Collator()\nload(data, collate_fn=collator)", 1),
+        ("load(data, collate_fn=np.collate)\nbatches.collate(data), batches.Collator()(data)", 0),
+    ],
+)
+def test_each_rank_keeps_the_files_that_its_collate_function_writes(code, per_rank):
+    script = f"{IMPORTS}import batches, functools\n{WRAP}\n{code}"
+    files = rewritten({"train.py": script, "batches.py": COLLATING}, "ddp")
+    assert files["batches.py"].count(b"ddp.write_atomically(") == per_rank
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "threading.Thread(target=functools.partial(prefetch, 1))",
+        "threading.Thread(target=lambda: prefetch(1))",
+        "futures.ThreadPoolExecutor().map(prefetch, items)",
+    ],
+)
+def test_however_a_thread_is_given_its_function_it_takes_the_ranks_gpu(start):
+    code = f"{WRAP}\nimport functools, threading\ndef prefetch(item):\n    queue.put(x.cuda())\n{start}"
+    assert "def prefetch(item):\n    ddp.use_own_gpu()" in converted(code)

@@ -278,3 +278,24 @@ def test_setup_stays_below_the_change_to_the_path_that_the_support_file_needs():
     lines = rewritten(sources, "ddp")["tools/train.py"].decode().splitlines()
     path = next(index for index, line in enumerate(lines) if "__file__" in line)
     assert lines[path + 1 : path + 6] == ["import ddp_support as ddp", "", "ddp.setup()", "", "import loud"]
+
+
+def test_a_wrap_in_a_process_that_is_started_through_partial_is_an_obstacle():
+    start = "import functools, multiprocessing\n    multiprocessing.Process(target=functools.partial(main))\n"
+    [finding] = findings({"train.py": script().removesuffix("main()\n") + start}, "ddp")
+    assert (finding.fix, "another process" in finding.message) == (None, True)
+
+
+def test_a_branch_for_being_imported_is_no_main_block():
+    source = script().replace("def main", 'if __name__ != "__main__":\n    import extras\n\n\ndef main')
+    assert b'== "__main__":\n    ddp.setup()' in rewritten({"train.py": source}, "ddp")["train.py"]
+
+
+def test_a_file_whose_name_ends_like_the_support_files_is_not_taken_for_an_old_one():
+    files = {"train.py": script("model.cuda(0)"), "test_ddp_support.py": "def setup(module): ..."}
+    assert b"model.cuda(ddp.own_device(0))" in rewritten(files, "ddp")["train.py"]
+
+
+def test_a_script_that_never_trains_is_converted_if_a_flag_can_also_lead_to_its_wrap():
+    source = "import torch\nif opt.is_train or opt.multi_gpu:\n    net = torch.nn.DataParallel(net)\nnet(x)"
+    assert b"ddp.setup()" in rewritten({"score.py": source}, "ddp")["score.py"]

@@ -34,6 +34,7 @@ class Project:
         own = [source for path, source in sorted(sources.items()) if basename(path) != SUPPORT_FILE]
         self.modules = [source for source in own if isinstance(source, Module)]
         """The Python files and notebooks, without the support file."""
+        self.support_files = [source for path, source in sources.items() if basename(path) == SUPPORT_FILE]
         self.shell_scripts = [source for source in own if source.path.endswith(SHELL_SUFFIXES)]
         paths = [*(module.path for module in self.modules), *unreadable]
         on_path = {word for module in self.modules for word in _put_on_path(module)}

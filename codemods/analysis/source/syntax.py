@@ -53,6 +53,11 @@ def statement_of(node: Any) -> ast.stmt:
     return node
 
 
+def top_statement(node: ast.AST) -> ast.stmt:
+    """The top-level statement that is or holds a node."""
+    return cast(ast.stmt, [node, *ancestors(node)][-2])
+
+
 def block_of(statement: ast.stmt) -> list[ast.stmt]:
     """A statement with its siblings."""
     outer = parent(statement)
@@ -195,6 +200,11 @@ def _without_negations(test: ast.expr, holds: bool) -> tuple[ast.expr, bool]:
     return test, holds
 
 
+def conjuncts(test: ast.expr) -> list[ast.expr]:
+    """`a` and `b` for `a and b`; otherwise the test itself."""
+    return test.values if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And) else [test]
+
+
 def exits_before(node: ast.AST) -> list[ast.If]:
     """The `if ...: return` statements that come before a node in its function, the innermost first."""
     found: list[ast.If] = []
@@ -249,7 +259,8 @@ def is_main_guard(statement: ast.AST) -> bool:
     if not isinstance(statement, ast.If) or not isinstance(statement.test, ast.Compare):
         return False
     sides = [statement.test.left, *statement.test.comparators]
-    return "__name__" in map(last_name, sides) and "__main__" in map(string, sides)
+    is_about_main = "__name__" in map(last_name, sides) and "__main__" in map(string, sides)
+    return is_about_main and not isinstance(statement.test.ops[0], ast.NotEq | ast.IsNot | ast.NotIn)
 
 
 def has_main_guard(module: Module) -> bool:

@@ -171,7 +171,7 @@ def _convert(
     changes += one_gpu_changes(project, calls)
     changes += [change for survey in surveys for change in survey.changes]
     changes = [change for change in dict.fromkeys(changes) if is_due(change.node)]
-    if entry.is_converted and not any(path.endswith(SUPPORT_FILE) for path in project.sources):
+    if entry.is_converted and not project.support_files:
         calls = project.calls_in(entry.script, words("ddp_support.setup"))
         changes += [renamed(call.func, "setup", f"{SUPPORT_FILE} is missing") for call in calls[:1]]
     skipping = skipping_code(entry, own)

@@ -4,7 +4,7 @@ import re
 import shlex
 from collections.abc import Iterator
 
-from codemods.analysis.inference.project import SUPPORT_FILE, Project
+from codemods.analysis.inference.project import Project
 from codemods.editing.edits import fix
 from codemods.rules.base import Diagnosis, Example, Rule
 from codemods.rules.ddp.edits.wrap_conditions import left_to_the_arguments
@@ -26,7 +26,7 @@ _MEMORY = (
 
 
 def _find(project: Project) -> Iterator[Diagnosis]:
-    support = [source for path, source in project.sources.items() if path.endswith(SUPPORT_FILE)]
+    support = project.support_files
     if not project.shell_scripts or not support:
         return
     scripts = {it.script.path: Script(project, it) for it in project.fact(entry_points) if it.is_converted}

@@ -3,7 +3,7 @@
 import ast
 from dataclasses import dataclass
 
-from codemods.analysis.inference.project import SUPPORT_FILE, Project, is_earlier_support
+from codemods.analysis.inference.project import Project, is_earlier_support
 from codemods.analysis.source.imports import SUPPORT_MODULE
 from codemods.analysis.source.syntax import call_taking, module_of
 from codemods.editing.edits import AddArgument, Code, Edit, Support, replace
@@ -66,5 +66,4 @@ def is_handled(project: Project, node: ast.AST) -> bool:
 
 def has_earlier_support(project: Project) -> bool:
     """Whether a release before 0.4 converted the project. Its ranks hide the other GPUs."""
-    files = (source for path, source in project.sources.items() if path.endswith(SUPPORT_FILE))
-    return any(map(is_earlier_support, files))
+    return any(map(is_earlier_support, project.support_files))

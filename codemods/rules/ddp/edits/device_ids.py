@@ -233,7 +233,7 @@ def _visible_devices(project: Project, module: Module) -> Iterator[Change]:
                 written.append(assigned_value(target))
             case ast.Subscript(ctx=ast.Load()) as read:
                 pass
-            case ast.Call(func=function, args=[_, value]) if last_name(function) == "putenv":
+            case ast.Call(func=function, args=[_, value]) if last_name(function) in ("putenv", "setdefault"):
                 written.append(value)
             case ast.Call(func=function) as call if last_name(function) in ("get", "getenv"):
                 read = call

@@ -15,6 +15,7 @@ from codemods.analysis.source.syntax import (
     call_taking,
     conditions,
     is_constant,
+    keyword,
     last_name,
     parent,
     targets_of,
@@ -70,10 +71,17 @@ def _may_be_none(project: Project, seed: ast.expr, depth: int = 3) -> bool:
 def hash_dependent(project: Project, module: Module) -> Iterator[ast.expr]:
     """What depends on the hashes of strings, which Python varies from one process to the next."""
     yield from project.calls_in(module, words("hash"))
-    made = [call for call in module.calls("set", "frozenset") if isinstance(call.func, ast.Name)]
+    made: list[ast.expr] = [it for it in module.calls("set", "frozenset") if isinstance(it.func, ast.Name)]
+    made += [
+        it for it in map(parent, module.calls("keys")) if isinstance(it, ast.BinOp) and _is_set_operator(it)
+    ]
     for node in (*made, *module.nodes(ast.Set), *module.nodes(ast.SetComp)):
         if _order_shows(project, node):
             yield node
+
+
+def _is_set_operator(operation: ast.BinOp) -> bool:
+    return isinstance(operation.op, ast.BitAnd | ast.BitOr | ast.BitXor | ast.Sub)
 
 
 def _order_shows(project: Project, made: ast.expr) -> bool:
@@ -90,7 +98,7 @@ def _order_shows(project: Project, made: ast.expr) -> bool:
         elif taker and last_name(taker.func) in _KEEP_A_SET:
             following = [taker]
         elif taker:
-            if last_name(taker.func) not in _IGNORE_ORDER:
+            if last_name(taker.func) not in _IGNORE_ORDER or keyword(taker, "key"):  # ties keep their order
                 return True
         elif isinstance(outer, ast.Attribute):
             if outer.attr in _KEEP_A_SET and isinstance(call := parent(outer), ast.Call):

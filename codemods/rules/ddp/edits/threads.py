@@ -18,8 +18,10 @@ def thread_functions(project: Project, module: Module) -> Iterator[ast.FunctionD
     if "Thread" not in module.text:
         return
     targets = [argument(call, 1, "target") for call in module.calls("Thread")]
-    targets += [argument(call, 0) for call in module.calls("submit")]
+    tasks = module.calls("submit", *(("map", "imap", "apply_async") if "ThreadPool" in module.text else ()))
+    targets += [argument(call, 0) for call in tasks if isinstance(call.func, ast.Attribute)]
     found = [function for target in targets for function in project.calls.functions(target)]
+    found += [it for start in found if isinstance(start, ast.Lambda) for it in project.calls.called_by(start)]
     for cls in module.nodes(ast.ClassDef):
         if any(last_name(base) == "Thread" for base in cls.bases):
             found += project.classes.methods(cls, "run")

@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator
 
 from codemods.analysis.inference.project import Project
-from codemods.analysis.inference.torch_api import words
 from codemods.analysis.inference.values import UNKNOWN, External, Made, Plain
 from codemods.analysis.source.files import Module
 from codemods.analysis.source.imports import SUPPORT_MODULE
@@ -21,41 +20,22 @@ from codemods.analysis.source.syntax import (
     text,
 )
 from codemods.editing.edits import Code, Support, replace
+from codemods.rules.ddp.edits import write_tables as tables
 from codemods.rules.ddp.edits.changes import Change, is_handled, renamed, routed
 from codemods.rules.ddp.scripts.workers import writes_per_rank
 
 FAULT = "every rank would write this"
-_PATH_FUNCTIONS = words(
-    """os.mkdir os.makedirs os.remove os.unlink os.rmdir os.removedirs os.rename os.renames os.replace
-    os.symlink os.link os.truncate os.mknod shutil.rmtree shutil.move shutil.copytree shutil.make_archive
-    shutil.unpack_archive distutils.dir_util.copy_tree distutils.dir_util.mkpath"""
-)
-_COPIES = words("shutil.copy shutil.copy2 shutil.copyfile")
-_OTHER_FUNCTIONS = words(
-    """os.system subprocess.run subprocess.call subprocess.check_call subprocess.check_output joblib.dump
-    subprocess.getoutput subprocess.getstatusoutput tempfile.mkdtemp torch.onnx.export ffmpeg.run
-    os.fsync os.fdatasync os.chmod timm.utils.update_summary timm.utils.get_outdir wandb.login wandb.sweep
-    diffusers.utils.export_to_video diffusers.utils.export_to_gif mmcv.dump mmcv.mkdir_or_exist mmcv.symlink
-    mmengine.dump mmengine.mkdir_or_exist tensorflow.io.write_file"""
-) | {f"tensorflow.io.gfile.{name}" for name in ("copy", "remove", "rename", "rmtree")}
-_PATH_METHODS = words(
-    """mkdir makedirs mkdir_p makedirs_p rmdir rmdir_p rmtree rmtree_p remove_p unlink touch symlink_to
-    hardlink_to extractall"""
-)
-_METHODS_WITH_A_PATH = words(
-    """to_csv to_json to_pickle to_excel to_parquet to_hdf to_feather to_html to_latex to_netcdf to_filename
-    tofile to_json_file to_yaml_file write_html write_image write_png write_videofile"""
-)
-_UPLOADS = words("push_to_hub upload_file upload_folder create_repo create_commit")
-_ON_THE_PATH = words("write_text write_bytes")
 _CANDIDATES = (
-    {name.rpartition(".")[2] for name in _PATH_FUNCTIONS | _COPIES | _OTHER_FUNCTIONS}
-    | _PATH_METHODS
-    | _METHODS_WITH_A_PATH
-    | _ON_THE_PATH
-    | _UPLOADS
+    {
+        name.rpartition(".")[2]
+        for name in tables.FILE_SYSTEM_FUNCTIONS | tables.COPY_FUNCTIONS | tables.OTHER_FUNCTIONS
+    }
+    | tables.FILE_SYSTEM_METHODS
+    | tables.METHODS_TAKING_A_PATH
+    | tables.PATH_WRITE_METHODS
+    | tables.UPLOADS
 )
-_HANDED_ON = {"torch.save", *_PATH_FUNCTIONS, *_COPIES}
+_HANDED_ON = {"torch.save", *tables.FILE_SYSTEM_FUNCTIONS, *tables.COPY_FUNCTIONS}
 _HANDED_ON_NAMES = {name.rpartition(".")[2] for name in _HANDED_ON}
 _WRITER = re.compile(r"(im|mim|vol)?(save|write)(?!r|lines|d_|_for_|_hyper|_on_)|Write(Image|Transform)")
 _NO_FILES = ("sys.", "tqdm.", "wandb.", "os.write", "mlflow.", f"{SUPPORT_MODULE}.")
@@ -93,7 +73,10 @@ def _writes(project: Project, name: str, call: ast.Call) -> bool:
     names = project.names(call.func)
     if project.calls.targets(call):
         return False
-    if names & (_PATH_FUNCTIONS | _COPIES | _OTHER_FUNCTIONS) or name in _UPLOADS:
+    if (
+        names & (tables.FILE_SYSTEM_FUNCTIONS | tables.COPY_FUNCTIONS | tables.OTHER_FUNCTIONS)
+        or name in tables.UPLOADS
+    ):
         return True
     if any(known.startswith(_NO_FILES) for known in names):
         return False
@@ -104,7 +87,7 @@ def _writes(project: Project, name: str, call: ast.Call) -> bool:
 def _is_writer(project: Project, name: str, call: ast.Call, names: set[str]) -> bool:
     """Whether a function or method from outside the project writes, going by its name."""
     if any("()" not in known for known in names):
-        return bool(_WRITER.match(name)) or name in _PATH_METHODS
+        return bool(_WRITER.match(name)) or name in tables.FILE_SYSTEM_METHODS
     if not isinstance(call.func, ast.Attribute):
         return False
     if name == "run":
@@ -114,13 +97,15 @@ def _is_writer(project: Project, name: str, call: ast.Call, names: set[str]) -> 
         return _renames_a_path(project, call, receiver)
     if name == "write":
         return any("ElementTree" in known for known in names)
-    if not names and name in project.fact(_method_names) and name not in _PATH_METHODS:
+    if not names and name in project.fact(_method_names) and name not in tables.FILE_SYSTEM_METHODS:
         return name == "save" and bool(
             _PICTURE.search(text(receiver)) or _PICTURE_FILE.search(text(call))
         )  # else the project's own method
-    if name in _METHODS_WITH_A_PATH:
+    if name in tables.METHODS_TAKING_A_PATH:
         return bool(call.args) or any(re.search("path|buf|writer|file", w.arg or "") for w in call.keywords)
-    return name in _PATH_METHODS | _ON_THE_PATH or (name.startswith("save") and bool(arguments(call)))
+    return name in tables.FILE_SYSTEM_METHODS | tables.PATH_WRITE_METHODS or (
+        name.startswith("save") and bool(arguments(call))
+    )
 
 
 def _is_common_method(project: Project, name: str, call: ast.Call) -> bool:
@@ -167,11 +152,13 @@ def _guarded(project: Project, name: str, call: ast.Call) -> Change:
     names = project.names(call.func)
     if not writes_per_rank(project, call):
         return renamed(call.func, "save", FAULT) if names == {"torch.save"} else routed(call, "once", FAULT)
-    if name in _ON_THE_PATH and isinstance(call.func, ast.Attribute):
+    if name in tables.PATH_WRITE_METHODS and isinstance(call.func, ast.Attribute):
         path: ast.expr | None = call.func.value
     else:
         path = argument(call, int(any(map(_PATH_SECOND.fullmatch, names))))
-    is_whole_file = name not in _PATH_METHODS and not names & (_PATH_FUNCTIONS | _OTHER_FUNCTIONS)
+    is_whole_file = name not in tables.FILE_SYSTEM_METHODS and not names & (
+        tables.FILE_SYSTEM_FUNCTIONS | tables.OTHER_FUNCTIONS
+    )
     if path is None or not is_whole_file or string(argument(call, None, "mode")) == "a":
         return routed(call, "once" if is_whole_file or name.endswith("sync") else "on_any_rank", FAULT)
     draft = "draft" if "draft" not in text(call) else "ddp_draft"

@@ -18,6 +18,7 @@ from codemods.analysis.source.syntax import (
     assigned_value,
     block_of,
     conditions,
+    conjuncts,
     guards,
     is_constant,
     last_name,
@@ -161,13 +162,8 @@ def _is_switched_off(test: ast.expr) -> bool:
 
 def _own_tests(node: ast.AST) -> list[str]:
     """The tests that must hold for a node to run, and that speak of a distributed run."""
-    required = (test for test, holds in conditions(node) if holds)
-    split = (
-        it.values if isinstance(it, ast.BoolOp) and isinstance(it.op, ast.And) else [it] for it in required
-    )
-    return [
-        ast.unparse(it) for parts in split for it in parts if _SAYS_DISTRIBUTED.fullmatch(ast.unparse(it))
-    ]
+    required = (part for test, holds in conditions(node) if holds for part in conjuncts(test))
+    return list(filter(_SAYS_DISTRIBUTED.fullmatch, map(ast.unparse, required)))
 
 
 def _is_complete(entry: EntryPoint, calls: list[ast.Call]) -> bool:

@@ -11,7 +11,7 @@ from codemods.analysis.inference.project import Project
 from codemods.analysis.inference.torch_api import words
 from codemods.analysis.source.file_kinds import is_test, runs_code_at_import
 from codemods.analysis.source.files import Module
-from codemods.analysis.source.syntax import Def, conditions, has_main_guard, last_name, module_of
+from codemods.analysis.source.syntax import Def, conditions, conjuncts, has_main_guard, last_name, module_of
 from codemods.rules.ddp.scripts.reach import Reach, UsageGraph, unit_of
 from codemods.rules.ddp.scripts.wrapper_references import convertible_references
 
@@ -65,7 +65,7 @@ def scripts_running(project: Project, everywhere: list[ast.expr]) -> list[EntryP
 def _is_for_training(wrap: ast.expr, reach: Reach) -> bool:
     """Whether a wrap stands under `if opt.is_train`, in a script that never trains."""
     tests = (test for test, holds in conditions(wrap) if holds)
-    parts = (part for test in tests for part in getattr(test, "values", [test]))
+    parts = (part for test in tests for part in conjuncts(test))
     if not any(re.fullmatch("(is_?)?train(ing)?", last_name(part), re.I) for part in parts):
         return False
     return not _trains(reach)

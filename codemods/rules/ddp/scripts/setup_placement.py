@@ -26,6 +26,7 @@ from codemods.analysis.source.syntax import (
     start,
     statement_of,
     text,
+    top_statement,
     within,
 )
 from codemods.editing.edits import Code, Insert, Support
@@ -94,7 +95,7 @@ def setup_edits(
     if needs:
         is_imported = guard or entry.commands or script.path in project.importers
         call = code("__name__") if is_imported else code()
-        found.append(_before(project, min(map(_top_statement, needs), key=start), call))
+        found.append(_before(project, min(map(top_statement, needs), key=start), call))
     elif guard and not (entry.commands and len(guard.body) == 1):
         found.append(Insert(guard.body[0], code()))
     elif not entry.commands:
@@ -163,12 +164,6 @@ def _can_prepare(helper: Module, statement: ast.stmt) -> bool:
     if isinstance(statement, Def):
         return any(call in _calls_at_import(helper) for call in helper.calls(statement.name))
     return not isinstance(statement, ast.ClassDef | ast.ImportFrom) and not is_main_guard(statement)
-
-
-def _top_statement(node: ast.AST) -> ast.stmt:
-    top = [node, *ancestors(node)][-2]
-    assert isinstance(top, ast.stmt)
-    return top
 
 
 def _runner(node: ast.AST) -> ast.AST | None:
