@@ -1,5 +1,7 @@
 """A representative part of every_migration.py, and what surrounds a comparison."""
 
+from dataclasses import replace
+
 import pytest
 
 from migrate_ddp.verify.training import comparison
@@ -65,6 +67,11 @@ def test_a_checkpoint_that_every_rank_saves_is_caught(project):
     assert_caught(migration, *verified(migration, project))
 
 
+def test_a_branch_that_cannot_resume_is_caught_and_a_librarys_warning_is_not(project):
+    broken, warns = WRONG["resumes into the bare model"], RIGHT["textbook, a library warns on each rank"]
+    assert_caught(broken, *verified(replace(broken, both=broken.both + warns.both), project, "--steps", "3"))
+
+
 def test_a_hang_is_ended_and_placed(project, monkeypatch):
     monkeypatch.setattr(Trace, "patience", property(lambda original: 2 + 2 * original.seconds))
     status, report = verified(WRONG["hang"], project)
@@ -95,9 +102,9 @@ def test_a_command_that_names_no_script_is_refused(project, command):
     assert "train.py" in result.stderr
 
 
-def test_without_a_command_the_report_offers_one(project):
+def test_without_a_comparison_the_report_offers_one(project):
     git(Migration().commit_to(project), "branch", "-D", "migrate-ddp")
-    _, report = report_of("migrate", project)
+    _, report = report_of("migrate", project, "--no-verify")
     assert report["verdict"] == "not verified"
     assert report["verify_commands"] == [f"migrate-ddp verify '{project}' --run 'train.py ARGS'"]
 
