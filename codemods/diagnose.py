@@ -1,4 +1,4 @@
-"""Runs one rule, and decides which of its diagnoses and fixes stand."""
+"""Runs one rule, and turns its diagnoses into findings. Ignore comments and excluded files apply here."""
 
 import ast
 import sys

@@ -1,4 +1,4 @@
-"""The two ways in: `check` finds faults, and `rewrite` also fixes them. Neither touches the disk."""
+"""The entry points: `check` finds faults, and `rewrite` also fixes them. Neither touches the disk."""
 
 import gc
 import re
@@ -38,7 +38,7 @@ def index(files: Mapping[str, bytes], options: Options) -> tuple[Project, list[P
 
 
 def _concerns_torch(project: Project, path: str, content: bytes) -> bool:
-    """Whether a file that cannot be read may hold work for a rule."""
+    """Whether an unreadable file may matter: it, or a file that imports it, uses torch."""
     if not path.endswith(".py"):
         return path.endswith(SHELL_SUFFIXES)
     importers = (module.content for module in project.importers.get(path, ()))
@@ -77,7 +77,7 @@ def rewrite(files: Mapping[str, bytes], options: Options, choose: Choose | None 
         if rule.name not in run.remaining:
             run.remaining[rule.name] = run.diagnose(rule)
     converted = _converted(run.project)
-    # Nobody asked for these loops to be sharded, so they are nothing to do.
+    # Without `shard`, a loop that is not sharded is no finding.
     not_sharded = {} if options.shard else run.remaining.pop(SHARDING.name, {})
     training = (
         [it.script.path for it in run.project.fact(entry_points) if it.is_converted and it.trains]
@@ -103,7 +103,7 @@ def _converted(project: Project) -> frozenset[str]:
 
 
 def load() -> None:
-    """Load now what a rewrite loads on first use, for a program that forks for each project."""
+    """Loads LibCST and parses the support code now, so that forked workers need not each do it."""
     import codemods.editing.apply  # noqa: F401
     from codemods.editing.bundle import bundle
 
@@ -115,12 +115,12 @@ class _Run:
         self.project, self.problems, self._choose, self._keys = project, problems, choose, keys
         self.steps: list[RuleFixes] = []
         self.remaining: dict[str, dict[Finding, Fix | None]] = {}
-        """What is left, for each rule that has seen the files as they are now."""
+        """The unfixed findings of each rule that has run since the last edit."""
         self.notes: dict[str, tuple[Note, ...]] = {}
         self._helpers: dict[str, set[str]] | None = None
 
     def _expected_helpers(self) -> dict[str, set[str]]:
-        """The helpers that each file is going to need. It takes a whole check, so it is found only once."""
+        """The helpers that each file is going to need. This runs every rule, so it is cached."""
         if self._helpers is None:
             project = self.project
             fixes = {
@@ -198,7 +198,7 @@ class _Run:
         changes = earlier.changes | {path: source.content for path, source in changed.items()}
         self.steps.append(RuleFixes(rule.name, (*earlier.fixed, *sorted(fixed)), changes))
         sources, unreadable, options = self.project.sources, self.project.unreadable, self.project.options
-        # An index is full of cycles. It is freed before the next is made, which would otherwise count as old.
+        # An index is full of reference cycles. Free it now, while it is in the youngest generation.
         del self.project
         gc.collect(0)
         self.project = Project({**sources, **changed}, unreadable, options)

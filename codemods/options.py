@@ -22,7 +22,7 @@ class Options:
     shard: bool = False
     """Shard the training loops that allow it, and report the others."""
     shard_new: bool = False
-    """In a rewrite, shard the loops that surely allow it in the scripts that this rewrite converts."""
+    """In the scripts that this rewrite converts, shard the loops where that is known to be safe."""
     converted: frozenset[str] | None = None
     """The scripts that were converted when the rewrite began. The engine sets it."""
     only: frozenset[str] | None = None

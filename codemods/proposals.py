@@ -1,4 +1,4 @@
-"""Fixes as a person decides on them: one proposal at a time, under names that outlive a run."""
+"""Fixes for a person to accept or decline, with keys that identify them from one run to the next."""
 
 import difflib
 import hashlib
@@ -26,7 +26,7 @@ class Proposal:
 
     findings: tuple[Finding, ...]
     keys: frozenset[str]
-    """One for each finding. It holds while other lines change, move, or are fixed."""
+    """One for each finding. A key stays the same while other lines change, move, or are fixed."""
     by_default: bool
     """Whether it is applied if nobody decides."""
     preview: Callable[[], Preview]
@@ -45,7 +45,7 @@ Choose = Callable[[Proposal], bool]
 
 
 class Keys:
-    """Names a finding by its rule, its file, the definitions around it and its line as the user wrote it.
+    """Makes a finding's key from its rule, its file, the enclosing definitions and its original line.
 
     Line numbers play no part, so equal lines in one function share a key, and a decision.
     """

@@ -42,7 +42,7 @@ class Analysis:
 
 @dataclass(frozen=True)
 class RuleFixes:
-    """What one rule fixed. Its findings point into the files as the step before left them."""
+    """What one rule fixed. Its findings point into the files as the previous rule left them."""
 
     rule: str
     fixed: tuple[Finding, ...]
@@ -59,7 +59,7 @@ class Rewrite:
     entry_points: tuple[str, ...]
     """The scripts that can be started with torchrun once the steps are applied."""
     withheld: tuple[RuleFixes, ...] = ()
-    """The fixes that were not applied, by rule. Each is what that rule alone would do after the last step."""
+    """The fixes that were not applied, by rule. Each is made against the files after the last step."""
     notes: tuple[Note, ...] = ()
     training_scripts: tuple[str, ...] = ()
     """The entry points that train a model."""

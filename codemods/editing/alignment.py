@@ -19,11 +19,11 @@ class _Continuation:
     bracket_row: int
     bracket_column: int
     is_aligned: bool
-    """With what follows the bracket on its line. Otherwise it hangs."""
+    """Whether it is aligned with the code after the opening bracket, and is no hanging indent."""
 
 
 def realigned(before: str, after: str) -> str:
-    """The edited code, with each line that was aligned with a bracket as far from it as it was."""
+    """The edited code, with each aligned continuation line moved as far as its bracket has moved."""
     old_lines, lines = _LINE.findall(before), _LINE.findall(after)
     old = _continuations(old_lines) if len(old_lines) > 1 else []
     if not any(line.is_aligned for line in old):

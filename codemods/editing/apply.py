@@ -63,7 +63,7 @@ def _all_of(project: Project, fixes: Sequence[Fix], placement: Callable[[], Plac
         source.path: _edit(project, source, by_source.get(source, []), sites.get(source), paths.get(source))
         for source in {**by_source, **paths}
     }
-    for path in helpers.keys() - project.sources.keys():  # a file that was deleted is made whole again
+    for path in helpers.keys() - project.sources.keys():  # a deleted file gets back the helpers in use
         helpers[path] |= placement().helpers_in_use(path)
     contents |= {path: _support_file(project, path, names) for path, names in helpers.items()}
     changed = {}

@@ -78,7 +78,7 @@ class Decorate:
 
 @dataclass(frozen=True)
 class Splice:
-    """Replace characters of a text that is not valid Python. A rule uses splices or tree edits on a file."""
+    """Replace characters in a file that is not valid Python. One file cannot also get tree edits."""
 
     source: Source
     start: int

@@ -41,9 +41,9 @@ def path_edits(project: Project, module: Module, edits: Sequence[TreeEdit], site
 
 
 def _after_leading_imports(project: Project, script: Module) -> tuple[ast.stmt, bool]:
-    """Before anything that could come to need the support file, so that a script never needs two changes."""
+    """Where a script changes sys.path: above every import of the project's files, so once is enough."""
     body = script.tree.body[ast.get_docstring(script.tree) is not None :]
-    body = [node for node in body if not isinstance(node, ast.Pass)] or body  # see `_import_place`
+    body = [node for node in body if not isinstance(node, ast.Pass)] or body  # a notebook's magics
     leading = list(
         takewhile(lambda it: isinstance(it, ast.Import | ast.ImportFrom) and not project.loaded_by(it), body)
     )
@@ -92,7 +92,7 @@ def _support_import(
 
 
 def _not_before(path: Insert, edit: TreeEdit) -> TreeEdit:
-    """A helper's call above the imports moves below the change to sys.path, past other packages only."""
+    """Moves a helper's call that would stand above the change to sys.path to just below it."""
     if not isinstance(edit, Insert) or not _needing([edit], Support):
         return edit
     is_early = (edit.node.lineno, edit.after) < (path.node.lineno, path.after)
@@ -102,7 +102,7 @@ def _not_before(path: Insert, edit: TreeEdit) -> TreeEdit:
 def _library_imports(
     project: Project, module: Module, edits: Sequence[TreeEdit], first: list[TreeEdit]
 ) -> dict[Support | Imported, str]:
-    """Puts the missing imports at the front of `first`."""
+    """How the file spells each `Imported` name. Missing imports are put at the front of `first`."""
     names: dict[Support | Imported, str] = {}
     if not (needing := _needing(edits, Imported)):
         return names
@@ -141,7 +141,7 @@ def _existing(project: Project, module: Module, external: str, among: list[ast.s
 
 
 def _always_runs(module: Module, statement: ast.AST) -> bool:
-    """At the top level, or in the choice between a relative and an absolute import that `Site` writes."""
+    """Whether an import is at the top level, or in the `try` or `if` that `Site.import_code` writes."""
     outer = parent(statement)
     outer = parent(outer) if isinstance(outer, ast.ExceptHandler) else outer
     if isinstance(outer, ast.If | ast.Try) and text(outer).count(f"import {SUPPORT_MODULE}") == 2:
@@ -160,12 +160,12 @@ def _statements_before(module: Module, edits: Sequence[TreeEdit]) -> list[ast.st
 
 
 def _import_place(module: Module, edits: Sequence[TreeEdit]) -> tuple[ast.stmt, bool]:
-    """The statement next to which imports go, and whether after it: the last import that is early enough."""
+    """The statement next to which new imports go, and whether they go after it."""
     body, earlier = module.tree.body, _statements_before(module, edits)
     imports = [statement for statement in earlier if isinstance(statement, ast.Import | ast.ImportFrom)]
     definitions = (node.lineno for node in earlier if isinstance(node, ast.FunctionDef | ast.ClassDef))
     first_definition = next(definitions, len(module.line_starts))
-    # Among the imports, a call stands below what prepares them, and so does the import that it needs.
+    # A call that is inserted among the imports gets its import directly above it, below any set-up code.
     for edit in edits:
         if isinstance(edit, Insert) and edit.after and [edit.node] == earlier[-1:]:
             following = body[len(earlier) :]
@@ -181,7 +181,7 @@ def _import_place(module: Module, edits: Sequence[TreeEdit]) -> tuple[ast.stmt, 
 
 
 def _free_name(project: Project, module: Module, *candidates: str) -> str:
-    """The first name that neither the file uses nor, if a star import leads in or out, another file."""
+    """The first candidate that is unused in this file, and in others if star imports could carry it."""
     has_star = bool(_star_imports(module)) or module.path in project.fact(_star_imported)
 
     def is_taken(name: str) -> bool:

@@ -36,7 +36,7 @@ def _lines(module: Module, edit: TreeEdit) -> tuple[int, int]:
     """The fewest whole lines around an edit that parse on their own."""
     first = statement_of(edit.node)
     last = edit.last if isinstance(edit, Enclose) else first
-    removes = getattr(edit, "code", None) == ()  # whether its block needs a `pass` shows only in the block
+    removes = getattr(edit, "code", None) == ()  # LibCST needs the whole block, to add `pass` if it empties
     if removes and not isinstance(parent(first), ast.Module):
         first = last = statement_of(parent(first))
     while not _starts_line(module, first):

@@ -1,7 +1,7 @@
 """Chooses the support file that each module imports.
 
 A program gets one file, since the helpers of a job share their state. Programs that share no code each get
-their own, and so does an installed package, which must be complete in itself.
+their own, and so does an installed package, which cannot import from the rest of the repository.
 """
 
 import ast
@@ -75,6 +75,7 @@ class Placement:
         return max(sites, key=merit) if len(sites) > 1 else sites[0]
 
     def _flat_candidates(self, program: Sequence[Module]) -> set[str]:
+        """The folders in which the support file could be a top-level module of a program."""
         import_paths, imports = self._import_paths, self._project.imports
         tops = {top for module in program for top in import_paths.tops[module] if top}
         if not tops:
@@ -89,7 +90,7 @@ class Placement:
         }
 
     def _best(self, program: Sequence[Module], folders: Iterable[str]) -> str:
-        """The folder that the most imported modules see by themselves, and then the most scripts."""
+        """The folder that needs the fewest changes to sys.path: for imported modules first, then scripts."""
         modules = list(filter(can_be_converted, program))
 
         def cost(folder: str) -> tuple[int, int, int, str]:
@@ -127,7 +128,7 @@ class Placement:
         return None
 
     def _in_distribution(self, distribution: str) -> Site:
-        """The package whose `__init__.py` loads the least of the others, which could then not import it."""
+        """The site in a distribution: the package that imports the fewest others, to avoid a cycle."""
         project, import_paths = self._project, self._import_paths
         tops = sorted(top for top, folder in import_paths.installed.items() if folder == distribution)
         packages = [top for top in tops if top in project.imports.children]
@@ -152,7 +153,7 @@ class Placement:
         return Site(project, package, root_of_top(package))
 
     def _may_use(self, distribution: str, site: Site) -> bool:
-        """Whether a site is in a distribution, or in a package that it depends on already."""
+        """Whether a distribution may import a site: it is its own, or in a package that it imports anyway."""
         import_paths = self._import_paths
         if import_paths.installed.get(site.folder) == distribution:
             return True

@@ -14,10 +14,12 @@ from codemods.editing.edits import Fix, helpers_by_path
 from codemods.editing.sites import support_imports
 
 ExpectedHelpers = Callable[[], Mapping[str, set[str]]]
-"""Gives the helpers that each file will need once all the rules have run."""
+"""Returns the helpers that each file will need once all the rules have run."""
 
 
 class Programs:
+    """A union-find over modules, the folders on their sys.path, and distributions."""
+
     def __init__(self, project: Project, fixes: Sequence[Fix], expected_helpers: ExpectedHelpers) -> None:
         self._project, self._fixes, self._expected_helpers = project, fixes, expected_helpers
         self._import_paths = project.fact(ImportPaths)
@@ -66,7 +68,7 @@ class Programs:
         return list(filter(self._counts, imported))
 
     def _counts(self, module: Module) -> bool:
-        """An installed package that needs no helper is left as it is, like any other library."""
+        """Whether a module belongs to its importer's program. An installed one does if it needs helpers."""
         distribution = self._import_paths.distribution(module)
         return distribution is None or self._needs_support(distribution)
 

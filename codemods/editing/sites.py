@@ -43,7 +43,7 @@ class Site:
         starts = self._import_paths.start_roots(module)
         relative = f"from {'.' * (around.index(self.folder) + 1)} {plain}" if self.folder in around else ""
         if self.folder == self.root:
-            # Also imported from further up, where nobody need have put this folder on sys.path.
+            # If the module is also imported as part of a package, this folder may not be on sys.path.
             has_two_names = relative and any(f"{self.folder}/".startswith(f"{top}/") for top in tops)
             return (f"try:\n    {plain}\nexcept ImportError:\n    {relative}" if has_two_names else plain,)
         as_part = self.folder in tops or self.root in starts
@@ -51,7 +51,7 @@ class Site:
             return (relative,)
         if self.root != ABOVE:
             return (f"from {relpath(self.folder, self.root or '.').replace('/', '.')} {plain}",)
-        # The project's own folder has whatever name it was cloned to, and its scripts do without it.
+        # The project's folder is the package. Its name varies by clone, and scripts run outside it.
         is_inside = (
             f'(__package__ or "").count(".") >= {len(around) - 1}' if dirname(module.path) else "__package__"
         )
@@ -79,8 +79,8 @@ class Site:
         is_package = self.root not in (self.folder, ABOVE)
         return is_package and bool(self.project.imports.file(join(dirname(script.path), name)))
 
-    def _comes_with(self, top: str) -> bool:
-        """Whether the support file can be imported wherever this top can."""
+    def _is_importable_with(self, top: str) -> bool:
+        """Whether the support file can be imported whenever this top-level package or module can."""
         installed = self._import_paths.installed
         if self.root == ABOVE:
             return top == "" or root_of_top(top) == ""
@@ -92,14 +92,16 @@ class Site:
 
     def is_seen_when_imported(self, module: Module, line: int) -> bool:
         """Whether a module finds the file whoever imports it."""
-        return all(map(self._comes_with, self._import_paths.tops[module])) or self._shows(module, line)
+        return all(map(self._is_importable_with, self._import_paths.tops[module])) or self._has_root_on_path(
+            module, line
+        )
 
     def is_seen_when_started(self, script: Module, line: int) -> bool:
         roots = {self.root, ""} if self.root == ABOVE else {self.root}
-        return self._import_paths.start_roots(script) <= roots or self._shows(script, line)
+        return self._import_paths.start_roots(script) <= roots or self._has_root_on_path(script, line)
 
-    def _shows(self, module: Module, line: int) -> bool:
-        """Whether a file's own code shows that the root is on sys.path before a line."""
+    def _has_root_on_path(self, module: Module, line: int) -> bool:
+        """Whether a file's own code proves that the root is on sys.path before a line."""
         steps = self._steps(module)
         ending = "abspath(__file__)))" if steps == "." else f"abspath(__file__)), {steps!r}))"
         endings = (ending, f".append({steps!r})") if isinstance(module, Notebook) else ending
@@ -111,7 +113,7 @@ class Site:
         return any(
             parent(statement) is module.tree and (change is None or statement.lineno <= change)
             for statement, top in self._import_paths.absolute_imports(module)
-            if self._comes_with(top)
+            if self._is_importable_with(top)
         )
 
 

@@ -1,4 +1,8 @@
-"""What a call returns."""
+"""Infers what a call returns.
+
+nn.Linear(4, 2).cuda()    # the layer
+zip(names, net.parameters())    # pairs of a name and a parameter
+"""
 
 from __future__ import annotations
 
@@ -104,6 +108,7 @@ def _method(project: Project, owner: Value, method: str, call: ast.Call) -> Valu
 
 
 def _module_listing(method: str, call: ast.Call) -> Values:
+    """What `parameters()`, `named_children()` and their like yield. Empty for another method."""
     listed = method.removeprefix("named_")
     if listed not in ("parameters", "buffers", "children", "modules"):
         return NOTHING
@@ -148,14 +153,14 @@ def _called(project: Project, callee: Value, call: ast.Call) -> Values:
 
 
 def _is_record(project: Project, cls: ast.ClassDef) -> bool:
-    """Whether a class only names the values that it is given."""
+    """Whether a class is a dataclass or a NamedTuple without methods."""
     is_dataclass = any("dataclass" in ast.unparse(decorator) for decorator in cls.decorator_list)
     is_plain = not within(cls, ast.FunctionDef) and not project.classes.is_module(cls)
     return is_plain and (is_dataclass or "typing.NamedTuple" in project.classes.external_bases(cls))
 
 
 def _returned(project: Project, callee: Function, call: ast.Call) -> Values:
-    """A parameter that is handed straight back is taken from this call, not from all calls."""
+    """What a function returns to one call. A returned parameter has this call's argument alone."""
     found, results = NOTHING, returned(callee.node)
     positional = scopes.parameters(callee.node)[callee.bound :]
     for result in results:
@@ -171,6 +176,8 @@ def _returned(project: Project, callee: Function, call: ast.Call) -> Values:
 
 
 def _external(project: Project, name: str, call: ast.Call) -> Values:
+    """What a call of a function from outside the project returns."""
+
     def given(position: int = 0) -> Values:
         node = argument(call, position)
         return project.infer(node) if node else ANYTHING
@@ -237,7 +244,7 @@ def _external(project: Project, name: str, call: ast.Call) -> Values:
 
 
 def _registered_by_name(project: Project, owners: Values, names: Values) -> Values:
-    """What `getattr` can find by a computed name: what is registered so, and methods that start so."""
+    """What `getattr` with a computed name can find: members registered by it, and methods with its prefix."""
     found = NOTHING
     for cls in (owner.cls for owner in owners if isinstance(owner, Instance)):
         for call in project.classes.registrations(project.classes.family(cls), *torch_api.REGISTRATIONS):

@@ -1,4 +1,8 @@
-"""Who calls whom, and what `forward` can reach."""
+"""The call graph: which functions a call can run, and what each parameter is passed.
+
+net(x)                # runs `Net.forward`, also through DataParallel
+Trainer(net, lr=0.1)  # runs `Trainer.__init__`
+"""
 
 from __future__ import annotations
 
@@ -89,11 +93,11 @@ class Calls:
         return []
 
     def mentions(self, name: str) -> list[ast.expr]:
-        """The reads of a name anywhere, also under the names that it is imported as."""
+        """Every read of a name in the project, also under its import aliases."""
         return [node for module in self._project.mentioning(name) for node in module.reads(name)]
 
     def callers(self, function: Callable) -> list[tuple[ast.Call, bool]]:
-        """The calls that name a function, each with whether its first parameter is bound already."""
+        """The calls of a function, each with whether `self` is passed implicitly."""
         if function not in self._callers:
             found = self._callers[function] = []
             self._searching.add(function)
@@ -118,6 +122,7 @@ class Calls:
         return function in self._callers
 
     def _candidates(self, function: Callable) -> list[ast.Call]:
+        """The calls that may run a function, going by names alone."""
         if isinstance(function, ast.Lambda):
             return []
         if is_constructor(function) and (cls := class_of(function)):
@@ -165,7 +170,7 @@ class Calls:
         return found
 
     def receivers(self, node: ast.expr, call: ast.Call) -> list[ast.arg]:
-        """The parameters in the project that one argument of a call arrives in."""
+        """The parameters of the project's functions that receive one argument of a call."""
         found = []
         for target in self.targets(call):
             positional = scopes.parameters(target.node)[target.bound :]
@@ -187,7 +192,10 @@ class Calls:
         return self._called[body]
 
     def run_by(self, call: ast.Call) -> list[Callable]:
-        """Inference is costly, so it is spent only on names that the project defines or stores."""
+        """The functions that a call runs, or is passed as callbacks.
+
+        Inference is costly, so only names that the project defines or stores are looked at.
+        """
         found: list[Callable] = []
         for node in (call.func, *arguments(call)):
             name = last_name(node)
@@ -222,7 +230,7 @@ class Calls:
 
     @cached_property
     def _layer_methods(self) -> dict[str, list[Def]]:
-        """By name, the custom methods of modules: the guess for `self.child.name()` on an unknown child."""
+        """The custom methods of modules, by name. They are the guess for `self.child.name()`."""
         found: dict[str, list[Def]] = {}
         for cls in self._project.classes.modules:
             for method in cls.body:

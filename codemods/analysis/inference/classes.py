@@ -1,4 +1,8 @@
-"""The class hierarchy across files, and where each attribute is set."""
+"""The class hierarchy across files, and where each attribute is set.
+
+class Head(Base):    # an nn.Module if `Base` is one, in whatever file
+    def __init__(self): self.scale = 2
+"""
 
 from __future__ import annotations
 
@@ -44,7 +48,7 @@ def is_constructor(function: ast.AST | None) -> bool:
 
 
 def self_name(method: Def | None) -> str | None:
-    """What a method calls its instance."""
+    """The name of a method's `self` parameter."""
     if method is None or decorated(method, "staticmethod", "classmethod"):
         return None
     positional = method.args.posonlyargs or method.args.args
@@ -91,14 +95,14 @@ class Classes:
     def descendants(self, cls: ast.ClassDef) -> list[ast.ClassDef]:
         if not self._descendants:
             everything = [node for module in self._project.modules for node in module.nodes(ast.ClassDef)]
-            self._descendants = {node: [] for node in everything}  # first, as a computed base may ask again
+            self._descendants = {node: [] for node in everything}  # set first: a computed base may recurse
             for node in everything:
                 for base in self.mro(node)[1:]:
                     self._descendants.setdefault(base, []).append(node)
         return self._descendants.get(cls, [])
 
     def family(self, cls: ast.ClassDef) -> list[ast.ClassDef]:
-        """Every class whose methods can share a `self` with the methods of this one."""
+        """A class, its subclasses, and the bases of all those: the classes whose methods share a `self`."""
         if cls not in self._families:
             subclasses = (cls, *self.descendants(cls))
             self._families[cls] = list(dict.fromkeys(base for node in subclasses for base in self.mro(node)))
@@ -140,7 +144,7 @@ class Classes:
         )
 
     def members(self, cls: ast.ClassDef, name: str, skip_own: bool = False) -> list[scopes.Binding]:
-        """The definition of a method or class variable that `cls` sees."""
+        """The definitions of a method or class variable, from the nearest class that has any."""
         for owner in self.mro(cls)[skip_own:]:
             if found := scopes.bindings_by_scope(module_of(owner), name).get(owner):
                 return found
@@ -154,7 +158,7 @@ class Classes:
         return self.methods(cls, "__call__") or self.methods(cls, "forward")
 
     def accesses(self, cls: ast.ClassDef, name: str | None = None) -> list[ast.Attribute]:
-        """Each `self.name` in the body of this very class."""
+        """Each `self.name` in the body of a class, without its bases and subclasses."""
         return self._accesses(cls).get(name, [])
 
     def family_accesses(self, cls: ast.ClassDef, name: str) -> list[ast.Attribute]:
@@ -169,7 +173,7 @@ class Classes:
         ]
 
     def lasting_stores(self, classes: list[ast.ClassDef], name: str) -> list[ast.Attribute]:
-        """The stores that their function does not overwrite before it ends."""
+        """The `stores` that are not overwritten later in the same function."""
         by_function: dict[ast.AST | None, list[ast.Attribute]] = {}
         for store in self.stores(classes, name):
             by_function.setdefault(function_of(store), []).append(store)

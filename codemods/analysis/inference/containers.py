@@ -1,4 +1,8 @@
-"""What lists, tuples and dicts hold, however they are filled."""
+"""Infers what lists, tuples and dicts hold.
+
+layers = [nn.ReLU()]
+layers.append(nn.Linear(4, 2))
+"""
 
 from __future__ import annotations
 
@@ -34,12 +38,12 @@ _COLLECTIONS = Container | Stream | Row
 _ADD_ONE = ("append", "appendleft", "insert", "add", "setdefault", "add_module")
 _ADD_MANY = ("extend", "update")
 _REMOVE = ("pop", "popleft", "popitem", "remove", "clear", "sort", "reverse")
-# For one question. The paths through collections that are poured into each other are too many to walk.
+# Per query. Collections that extend each other have exponentially many paths.
 _MAX_VISITS = 500
 
 
 def mutation(use: ast.expr) -> ast.AST | None:
-    """The call, subscript or `+=` by which this use of a container changes it or a container inside it."""
+    """The call, item assignment or `+=` that changes this container, or one nested in it."""
     outer = parent(use)
     if isinstance(outer, ast.Subscript) and outer.value is use:
         return mutation(outer) if is_load(outer) else outer
@@ -117,7 +121,7 @@ class Containers:
             self._open.discard(maker)
 
     def item(self, collections: Values, index: int | str | None) -> Values:
-        """What indexing gives; with no index, any item. The items of a dict are its values."""
+        """The values of `collection[index]`. With None for the index, any item; for a dict, any value."""
         return NOTHING.union(*(self._item(collection, index) for collection in collections))
 
     def _item(self, collection: Value, index: int | str | None) -> Values:
@@ -148,7 +152,7 @@ class Containers:
         return ANYTHING
 
     def iterate(self, collections: Values) -> Values:
-        """What a loop over these gives."""
+        """The values that a `for` loop over these collections yields."""
         mappings = frozenset(
             value for value in collections if isinstance(value, Container) and value.kind == "dict"
         )

@@ -1,4 +1,8 @@
-"""What imports bring into a file."""
+"""Infers what an imported name stands for.
+
+from torch.nn import DataParallel as DP
+from models import *
+"""
 
 from __future__ import annotations
 
@@ -54,7 +58,7 @@ class Exports:
         return found
 
     def starred(self, module: Module, name: str, seen: set[Module]) -> Values:
-        """What the star imports of a module give for a name. Those from outside can only be guessed."""
+        """What a module's star imports give for a name. For an external package, that is a guess."""
         if module in seen:
             return NOTHING
         seen.add(module)
@@ -74,7 +78,7 @@ class Exports:
         return [(node, self._project.imports.origin(module.path, node)) for node in stars]
 
     def _find_offered(self, location: str) -> set[str] | None:
-        """All that a star import may give, so that a name is not sought in every file. None: anything."""
+        """The names that a star import may give, or None for any. It spares a search of every file."""
         names: set[str] = set()
         starts: list[str | None] = [location]
         for current in reachable(starts, self._star_origins):

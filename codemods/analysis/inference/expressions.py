@@ -1,4 +1,8 @@
-"""What an expression can hold: variables and operators, with the memory and the limits of all inference."""
+"""Infers what variables and operators hold. The cache and the budget of all inference are here too.
+
+x = torch.ones(2) if fresh else None    # a tensor or None
+y = x * 2
+"""
 
 from __future__ import annotations
 
@@ -92,10 +96,10 @@ class Inference:
             found = ANYTHING | frozenset(filter(self._project.classes.is_wrapper, found))
         is_cut = bool(self._open) and self._cuts != cuts
         if self._steps > _MAX_STEPS or (is_cut and self._tries.get(node, 0) >= _MAX_TRIES):
-            found |= ANYTHING  # kept as it is, so that the next question does not get lost the same way
+            found |= ANYTHING  # cached as incomplete, so that later queries do not search again
         elif is_cut:
             self._tries[node] = self._tries.get(node, 0) + 1
-            # Cut short by a cycle or the depth limit: good enough for this question, but not for the next.
+            # Cut short by a cycle or the depth limit, so it is cached for this query only.
             self._provisional[node] = found
             return found
         if not self._open:
@@ -106,7 +110,7 @@ class Inference:
         return found
 
     def in_isolation(self, node: ast.AST) -> Values:
-        """Infer as if no other question were open, for an answer that will be kept."""
+        """As `of`, ignoring the queries in progress, so that the result is complete and can be cached."""
         if known := self._known.get(node):
             return known
         saved = self._open, self._provisional, self._cuts
@@ -121,7 +125,7 @@ class Inference:
                 self._steps = 0
 
     def with_full_budget(self, node: ast.AST) -> Values:
-        """As `in_isolation`, with a full budget of steps, for an answer that all others rest on."""
+        """As `in_isolation`, with a new budget of steps. For results that much depends on, such as bases."""
         spent, self._steps = self._steps, 0
         try:
             return self.in_isolation(node)
@@ -182,7 +186,7 @@ class Inference:
         return ANYTHING
 
     def narrowed(self, node: ast.Name | ast.Attribute, values: Values) -> Values:
-        """Without the wrappers, where the code has ruled them out."""
+        """The values without the wrappers, if the surrounding code has ruled those out."""
         wrappers = set()
         for value in values:
             if isinstance(value, _OBJECTS) and value.call and self._project.classes.is_wrapper(value):

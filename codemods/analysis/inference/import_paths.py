@@ -1,9 +1,10 @@
-"""How Python really comes to load each file: by its path, with `-m`, or through an import.
+"""How Python loads each file: by its path, with `-m`, or through an import.
 
     python tools/train.py     # tools/ is on sys.path, and the project's folder is not
     python -m tools.train     # the other way round
 
-A *root* is a folder on sys.path. A *top* is the location of the first name in an absolute import.
+A *root* is a folder on sys.path. A *top* is the location of the first name in an absolute import: the top of
+`import models.resnet` is the folder models/.
 """
 
 import ast
@@ -48,7 +49,7 @@ class ImportPaths:
         self.tops: dict[Module, set[str]] = {module: set() for module in project.modules}
         """The tops through which each module is imported. Empty for a file that is only started."""
         self.installed = installed(project)
-        """By each top that must be complete in itself, the folder of its distribution."""
+        """For each top that is installed, and so cannot rely on its neighbours, its distribution's folder."""
         self._follow(
             (path, top)
             for module in project.modules
@@ -72,7 +73,7 @@ class ImportPaths:
         return found
 
     def _follow(self, seeds: Iterable[tuple[str, str]]) -> None:
-        """A relative import passes its importer's top on."""
+        """Records each file's top, and passes it on to the files that it imports relatively."""
         project, queue = self._project, list(seeds)
         for path, top in queue:
             is_inside = not top or path == f"{top}.py" or path.startswith(f"{top}/")
@@ -89,7 +90,7 @@ class ImportPaths:
             yield from ((path, self.package_top(module)) for path in self._relatives(module))
 
     def _likely_tops(self, module: Module, by_folder: dict[str, set[str]]) -> set[str]:
-        """A file that nothing names, such as a plugin, is imported as its neighbours are."""
+        """The tops of a file that nothing imports by name, such as a plugin: those of its neighbours."""
         folder, top = dirname(module.path), self.package_top(module)
         if known := by_folder.get(folder):
             return {it if it != module.path and f"{folder}/".startswith(f"{it}/") else top for it in known}
@@ -113,7 +114,7 @@ class ImportPaths:
         return top
 
     def _add_libraries(self) -> None:
-        """A project that is one package is copied or imported as that, with or without a setup.py."""
+        """Treats a project that is one package as installed, even without a setup.py."""
         modules = [it for it in self._project.modules if not _is_auxiliary(it)]
         tops = {self.package_top(module) for module in modules}
         whole = [top for top in tops if len(tops) == 1 and self._imports.is_package(top)]
@@ -161,7 +162,7 @@ class ImportPaths:
 
     @cached_property
     def sure_roots(self) -> set[str]:
-        """Any other root is a guess: an import may also reach its file through a link or PYTHONPATH."""
+        """The roots that the code shows. Any other is a guess: a link or PYTHONPATH may lead to the file."""
         scripts = (module for module in self._project.modules if self.start_roots(module))
         around = {folder for script in scripts for folder in folders_above(script.path)}
         changing = (module for module in self._project.modules if "sys.path" in module.text)

@@ -1,4 +1,8 @@
-"""What the attributes of objects, classes and modules hold."""
+"""Infers what the attributes of objects, classes and modules hold.
+
+self.head = nn.Linear(4, 2)    # so `net.head` is a layer, and `net.head.weight` a parameter
+model.module                   # what the wrapper was given
+"""
 
 from __future__ import annotations
 
@@ -53,7 +57,7 @@ class Members:
         self._definitions = cache(self._find_definitions)
 
     def read(self, node: ast.Attribute) -> Values:
-        """What an attribute holds at one place, where assignments just before it count first."""
+        """What an attribute holds where it is read. Assignments earlier in the function take precedence."""
         earlier = NOTHING
         if stores := self._stores_beside(node):
             found, certain = scopes.reaching(node, stores, function_of(node) or module_of(node).tree)
@@ -65,7 +69,7 @@ class Members:
         return earlier.union(*(self.of(owner, node.attr) for owner in self._project.infer(node.value)))
 
     def _stores_beside(self, node: ast.Attribute) -> list[ast.Attribute]:
-        """The assignments to this very `a.b` in the same function."""
+        """The assignments to the same `a.b` in the same function."""
         module = module_of(node)
         key = ("stores", node.attr)
         if key not in module.memo:
@@ -95,7 +99,7 @@ class Members:
             call = owner.call if isinstance(owner, Made | Instance) else None
             wrapped = argument(call, 0, "module") if call else None
             inner = self._project.infer(wrapped) - {owner} if wrapped else ANYTHING  # `self.a = wrap(self.a)`
-            # One function that wraps in either of two ways looks as if it wrapped twice.
+            # A function that wraps in one of two ways looks as if it wrapped twice: drop the inner one.
             return frozenset(it for it in inner if not self._project.classes.is_wrapper(it)) or inner
         match owner:
             case Instance():
@@ -172,6 +176,7 @@ class Members:
         return one(Tensor()) if is_buffer else self._project.infer(call.args[1])
 
     def _bound(self, members: Iterable[ast.AST], instance: bool = True) -> Values:
+        """The values of a class's members when they are read: methods are bound, and properties called."""
         found = NOTHING
         for member in members:
             if not isinstance(member, Def):

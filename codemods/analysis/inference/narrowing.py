@@ -1,4 +1,8 @@
-"""Where the code has told a wrapped model from a bare one."""
+"""Recognises code that only runs for a model without a wrapper.
+
+if isinstance(net, nn.DataParallel): state = net.module.state_dict()
+else: state = net.state_dict()    # this `net` is not wrapped
+"""
 
 import ast
 
@@ -18,7 +22,7 @@ _WRAPPER_WORDS = ("DataParallel", "DDP", "'module'")
 
 
 def is_unwrapped(model: ast.Name | ast.Attribute) -> bool:
-    """Whether a wrapper cannot arrive here, because the code around takes another way for one."""
+    """Whether this read never sees a wrapper, because another branch handles that case."""
     own = conditions(model)
     if any(not holds and _asks_for_wrapper(test, model) for test, holds in own):
         return True

@@ -1,4 +1,4 @@
-"""What `pip install` takes from a project.
+"""Which of a project's packages and modules `pip install` installs.
 
 setup(name="nets", packages=find_packages(exclude=["tests"]))
 setup(name="nets", py_modules=["nets"])
@@ -22,7 +22,7 @@ _FINDS = re.compile(r"\bfind(_namespace)?(_packages|:)|packages\.find\b|\bfind\s
 
 
 def installed(project: Project) -> dict[str, str]:
-    """By the location of each top-level package or module that is installed, the folder that installs it."""
+    """For each top-level package or module that is installed, the folder of its distribution."""
     texts: dict[str, str] = {}
     for path, source in project.sources.items():
         if basename(path) in PACKAGING_FILES:
@@ -38,6 +38,7 @@ def installed(project: Project) -> dict[str, str]:
 
 
 def _is_written_out(text: str) -> bool:
+    """Whether `packages=` is a literal list or a `find_packages` call, and not computed."""
     values = re.findall(_VALUE.format("packages"), text)
     computed = (
         re.match(r"(?!(\w+\.)?find)[A-Za-z_][\w.]*\s*[,()+]|\[[^\]]*\bfor\b", value) for value in values
@@ -51,7 +52,10 @@ def _words(text: str, keys: str) -> list[str]:
 
 
 def _tops(project: Project, folder: str, text: str) -> Iterator[str]:
-    """Errs towards too many: a package that is taken to be installed only gets the support file inside it."""
+    """The top-level packages and modules that one distribution installs.
+
+    It errs towards too many, since the only effect is that the support file goes inside the package.
+    """
     imports, finds = project.imports, bool(_FINDS.search(text))
     listed = {part for word in _words(text, "packages") for part in re.split("[./]", word)}
     modules = _words(text, "py[_-]modules")

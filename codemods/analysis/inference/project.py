@@ -149,7 +149,7 @@ def _last_names(names: frozenset[str]) -> list[str]:
 
 @per_file
 def _put_on_path(module: Module) -> list[str]:
-    """The words in a file's changes to sys.path, among which are the names of the folders."""
+    """The words in a file's calls of `sys.path.append` and `insert`. They include the folders' names."""
     calls = module.calls("append", "insert") if "sys.path" in module.text else []
     return [
         word for call in calls if "sys.path" in text(call.func) for word in re.findall(r"[\w-]+", text(call))
@@ -157,5 +157,5 @@ def _put_on_path(module: Module) -> list[str]:
 
 
 def is_earlier_support(source: Source) -> bool:
-    """Whether a support file joins the job as releases before 0.4 did."""
+    """Whether a support file is from before release 0.4, whose `setup()` hides the other GPUs."""
     return "def setup(" in source.text and "set_device(" not in source.text

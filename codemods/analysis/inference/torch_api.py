@@ -1,4 +1,8 @@
-"""What torch's functions and methods return, and what its classes are called."""
+"""What torch's functions and methods return, and what its classes are called.
+
+torch.zeros(3)         # a vector on the CPU
+x.mean(), x.item()     # a scalar tensor, a number
+"""
 
 import ast
 import re
@@ -153,7 +157,7 @@ def is_loss(name: str) -> bool:
 
 
 def reduces_loss(name: str, call: ast.Call) -> bool:
-    """Whether this is a loss function or class that is left to return one number."""
+    """Whether this is a loss function or class that reduces to a scalar, as it does by default."""
     reduction = argument(call, None, "reduction")
     spelled_out = all(word.arg not in (None, "reduce") for word in call.keywords)
     return is_loss(name) and spelled_out and (not reduction or string(reduction) not in (None, "none"))
@@ -191,12 +195,12 @@ def function_result(name: str, call: ast.Call, first: Values) -> Value | None:
 
 
 def _rank(tensor: Tensor) -> tuple[object, ...]:
-    """Picks the same one of several tensors in every run."""
+    """A sort key, so that every run picks the same one of several tensors."""
     return tensor.shape, tensor.role, tensor.on_host, tensor.is_vector
 
 
 def _is_flat(call: ast.Call, first: Values) -> bool:
-    """Whether a factory is given one size, a list of plain numbers, or a tensor's own sizes."""
+    """Whether a factory makes a vector: it is given one size, a list of numbers, or a tensor's shape."""
     takes_data = "ensor" in ast.unparse(call.func).rpartition(".")[2]
     match call.args:
         case [*_, ast.List(elts=[size]) | ast.Tuple(elts=[size])] if not takes_data:
@@ -220,7 +224,7 @@ def _factory_shape(function: str, call: ast.Call, first: Values) -> Literal["sca
 
 
 def method_result(tensor: Tensor, method: str, call: ast.Call, skip: int = 0) -> Value:
-    """What a tensor's method returns. In the function form, `skip` passes over the tensor itself."""
+    """What a tensor's method returns. For `torch.sum(x, ...)`, `skip=1` leaves out the argument `x`."""
     extra = call.args[skip:]
     if method in METADATA or method in READOUTS or method.startswith(("is_", "register_", "get_")):
         is_number = method in ("item", "dim", "numel") or (method == "size" and extra)
@@ -262,7 +266,7 @@ def method_result(tensor: Tensor, method: str, call: ast.Call, skip: int = 0) ->
 
 
 def _changes_nothing(parameter: Tensor, method: str) -> bool:
-    """Such a method returns the very tensor. One that is made with no other type is float32."""
+    """Whether a method returns the parameter itself, as `float()` does for one made as float32."""
     has_type = parameter.maker is None or _OTHER_TYPE.search(ast.unparse(parameter.maker))
     return method in ("float", "contiguous") and not has_type
 
@@ -297,7 +301,7 @@ def device_argument(call: ast.Call) -> ast.expr | None:
 
 
 def guessed_method_result(method: str, call: ast.Call) -> Values:
-    """What a method of an unknown object returns, going by names that only arrays have."""
+    """What a method of an unknown object returns, if only tensors or arrays have that method."""
     if method in _TENSOR_ONLY or (method == "view" and _flattens(method, call.args)):
         return one(method_result(Tensor(), method, call))
     match call.func:

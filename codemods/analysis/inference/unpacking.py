@@ -1,4 +1,8 @@
-"""Follows a value back to the expressions that made it, through variables, tuples, dicts and records."""
+"""Follows a value back to the expressions that made it, through variables, tuples, dicts and records.
+
+outputs = {"loss": loss}, hidden
+result, _ = outputs    # `result["loss"]` is `outputs` at the path (0, "loss"), and so is `loss`
+"""
 
 import ast
 from collections.abc import Callable, Iterable
@@ -20,7 +24,7 @@ from codemods.analysis.source.syntax import (
 )
 
 Path = tuple[int | str, ...]
-"""The positions, keys and fields that lead from a value to a part of it."""
+"""The indices, keys and fields that select a nested item, from the outside in."""
 Part = tuple[ast.AST, Path]
 ANY = "*"
 """In a path, any item."""
@@ -34,7 +38,7 @@ def trace(starts: Iterable[Part], step: Callable[[ast.AST, Path], Iterable[Part]
 
 
 def taken_from(project: Project, node: ast.AST, path: Path) -> list[Part]:
-    """Where this very value stood one step earlier. Empty where it is computed or comes from a call."""
+    """One step back along the same value. Empty where it is computed or comes from a call."""
     match node:
         case ast.Name(ctx=ast.Load()):
             return [(binding, path) for binding in scopes.bindings(node)]
@@ -56,7 +60,7 @@ def results(project: Project, node: ast.AST, path: Path) -> list[Part]:
 
 
 def makers(project: Project, starts: Iterable[Part]) -> list[Part]:
-    """The parts at which `taken_from` and `results` end."""
+    """The expressions that make a value: where repeated `taken_from` and `results` end."""
 
     def step(node: ast.AST, path: Path) -> list[Part]:
         return taken_from(project, node, path) or results(project, node, path)
@@ -65,7 +69,7 @@ def makers(project: Project, starts: Iterable[Part]) -> list[Part]:
 
 
 def _is_empty_dict(node: ast.AST, path: Path) -> bool:
-    """Its items are assigned later."""
+    """Whether an item is taken from a dict that is made empty and filled later."""
     return (
         bool(path)
         and isinstance(node, ast.Dict | ast.Call)
@@ -74,7 +78,7 @@ def _is_empty_dict(node: ast.AST, path: Path) -> bool:
 
 
 def fields(cls: ast.ClassDef) -> list[ast.AnnAssign]:
-    """Of a dataclass or a named tuple."""
+    """The fields of a dataclass or a named tuple."""
     return [it for it in cls.body if isinstance(it, ast.AnnAssign) and isinstance(it.target, ast.Name)]
 
 
@@ -96,7 +100,7 @@ def _assigned(target: ast.expr, path: Path) -> list[Part]:
 
 
 def _filled(variable: ast.expr, path: Path) -> list[Part]:
-    """As by `outputs["loss"] = ...`."""
+    """The values that are stored in a variable's items, as by `outputs["loss"] = ...`."""
     if not path or not isinstance(variable, ast.Name):
         return []
     slots = (slot for slot in map(parent, scopes.uses(variable)) if isinstance(slot, ast.Subscript))

@@ -22,7 +22,7 @@ def _of_text(text: str) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Unknown:
-    """Anything: the index lost track."""
+    """Any value: inference lost track. A set with this in it is incomplete."""
 
     def __hash__(self) -> int:
         return 0
@@ -43,7 +43,7 @@ class Plain:
 class Tensor:
     shape: Literal["scalar", "sized", "unknown"] = "unknown"
     role: Literal["constant", "parameter", "trainable"] = "constant"
-    """A parameter is an nn.Parameter; a trainable is any other tensor known to require a gradient."""
+    """"parameter" is an nn.Parameter, and "trainable" any other tensor known to require a gradient."""
     on_host: bool = False
     """Made on the CPU and not moved since."""
     is_vector: bool = False
@@ -105,7 +105,7 @@ class Class:
 
 @dataclass(frozen=True)
 class Instance:
-    """An object of one of the project's classes. Without its `call`, it may be of a subclass."""
+    """An instance of one of the project's classes. If `call` is None, it may be of a subclass."""
 
     cls: ast.ClassDef
     call: ast.Call | None = None
@@ -125,7 +125,7 @@ class Function:
 
 @dataclass(frozen=True)
 class Container:
-    """A mutable or literal collection, known by the expression that made it. A record has named fields."""
+    """A list, tuple, dict or set, identified by the expression that made it. A record has named fields."""
 
     kind: Literal["list", "tuple", "dict", "set", "record"]
     node: ast.expr

@@ -1,4 +1,8 @@
-"""Where the device that some code in `forward` names was chosen."""
+"""Finds devices in `forward` that were chosen outside it, and so are the same GPU on every replica.
+
+self.device = torch.device("cuda:0")        # in __init__
+mask = torch.ones(3, device=self.device)    # in forward
+"""
 
 import ast
 import re
@@ -19,7 +23,7 @@ _NAMES_A_DEVICE = re.compile(r"dev|gpu|cuda|rank", re.IGNORECASE)
 
 
 def fixed_origins(project: Project, device: ast.expr) -> Iterator[ast.expr]:
-    """The expressions in `forward` that bring in a device which was chosen before the replica existed."""
+    """The expressions in `forward` through which a fixed device reaches this argument."""
     queue: list[ast.AST] = [device]
     for node in queue:
         sources = _sources(project, node)
@@ -30,7 +34,7 @@ def fixed_origins(project: Project, device: ast.expr) -> Iterator[ast.expr]:
 
 
 def _sources(project: Project, node: ast.AST) -> Sequence[ast.AST] | None:
-    """Where on the replica a value comes from; None if it comes from outside."""
+    """One step back within the code that replicas run. None if the value comes from outside that."""
     on_replica = partial(runs_on_replica, project)
     match node:
         case ast.Name(ctx=ast.Load()):
@@ -71,7 +75,7 @@ def _is_fixed(project: Project, node: ast.expr) -> bool:
 
 
 def _is_stored(project: Project, node: ast.Attribute | ast.Subscript) -> bool:
-    """Tells `self.device` and `args.device` from the `device` of some tensor."""
+    """Whether this is a stored device, as `self.device` and `args.device` are, and not a tensor's."""
     if own_attribute(node):
         return True
     owners = project.infer(node.value)
@@ -88,7 +92,10 @@ def _is_stored(project: Project, node: ast.Attribute | ast.Subscript) -> bool:
 
 
 def _holds_one_device(project: Project, node: ast.expr) -> bool:
-    """A stored device that is unknown, or only ever seen as the CPU, is whatever its user passes."""
+    """Whether a stored value names one device.
+
+    One that is unknown, or is only ever seen to be the CPU, counts: users may pass any GPU for it.
+    """
     values = project.infer(node) - {NONE}
     if any(
         isinstance(v, Tensor) or (isinstance(v, External) and v.name.startswith("torch.")) for v in values

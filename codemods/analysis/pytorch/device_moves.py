@@ -1,4 +1,8 @@
-"""Code that looks after devices by itself."""
+"""Recognises code that already moves its tensors to the right device.
+
+if x.is_cuda:
+    self.mask = self.mask.to(x.device)
+"""
 
 import ast
 import re
@@ -16,12 +20,12 @@ def changes_default_device(project: Project) -> bool:
 
 
 def is_device_aware(node: ast.AST) -> bool:
-    """Whether code stands in a branch that has looked at the device."""
+    """Whether a node stands under an `if` that tests a device."""
     return any(_ABOUT_DEVICES.search(ast.unparse(test)) for test, _ in conditions(node))
 
 
 def stores_moved_tensor(store: ast.expr) -> bool:
-    """Whether an assignment ends by moving what it stores, as code does that keeps it on the right GPU."""
+    """Whether an assignment stores the result of `.to(...)`, `.cuda()` or their like."""
     match value := assigned_value(store):
         case ast.ListComp(elt=value) | ast.DictComp(value=value):
             pass

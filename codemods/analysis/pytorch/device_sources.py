@@ -1,4 +1,8 @@
-"""Whether a tensor is on the replica's GPU in its own right, or only goes where another one goes."""
+"""Whether a tensor is on the replica's GPU regardless of where a given other tensor is.
+
+x + self.mask                             # `x` is, so `self.mask` must be there too
+torch.ones(3).to(self.mask.device) + self.mask    # this one only follows the mask
+"""
 
 import ast
 from collections.abc import Callable
@@ -19,7 +23,7 @@ from codemods.analysis.source.syntax import (
 )
 
 Calls = tuple[ast.Call, ...]
-"""The calls that are under way, the innermost last."""
+"""A call stack, the innermost call last."""
 
 _MAX_STEPS = 400
 
@@ -33,7 +37,7 @@ class _Query(NamedTuple):
 def is_independently_on_replica(
     project: Project, node: ast.AST, calls: Calls, shares_device: Callable[[ast.AST], bool]
 ) -> bool:
-    """As `is_placed`, during these calls, and not by way of a companion of the other tensor or its device."""
+    """As `is_on_replica_device` within a call stack, ignoring the nodes for which `shares_device` holds."""
     stack = [_Query(node, calls, False)]
     seen = set(stack)
     while stack and len(seen) < _MAX_STEPS:
@@ -51,7 +55,7 @@ def is_independently_on_replica(
 
 
 def _of_tensor(project: Project, query: _Query) -> list[_Query] | None:
-    """What decides where a tensor is; None if it is on the replica's GPU."""
+    """The tensors and devices that decide where a tensor is. None if it is on the replica's GPU."""
     node, calls, _ = query
     sources = project.fact(ReplicaTensors).sources(node)
     if isinstance(sources, bool):
@@ -69,7 +73,7 @@ def _of_tensor(project: Project, query: _Query) -> list[_Query] | None:
 def _of_device(
     project: Project, query: _Query, shares_device: Callable[[ast.AST], bool]
 ) -> list[_Query] | None:
-    """What a device is taken from. One that cannot be traced is taken for the replica's."""
+    """What a device is taken from. None if that is not known, which counts as the replica's GPU."""
     sources: list[ast.AST | None] = []
     match query.node:
         case ast.Attribute(attr="device", value=tensor):
@@ -90,7 +94,7 @@ def _of_device(
 
 
 def _passed(project: Project, parameter: ast.arg, query: _Query) -> list[_Query]:
-    """What a parameter is given: by the call under way, or else by any."""
+    """What a parameter is passed: by the call on top of the stack, or else by all of its callers."""
     for call in query.calls[-1:]:
         is_its_call = any(target.node is function_of(parameter) for target in project.calls.targets(call))
         if is_its_call and not is_spread(call):

@@ -1,4 +1,8 @@
-"""Whether gradients are recorded, and whether anything needs them."""
+"""Whether gradients are recorded, and whether a value is differentiated.
+
+with torch.no_grad(): ...
+total += loss; total.backward()    # `loss` reaches `backward`
+"""
 
 import ast
 
@@ -36,7 +40,7 @@ def _differentiates(call: ast.Call) -> bool:
 
 
 def _is_cut(node: ast.AST) -> bool:
-    """Whether an expression has no gradient, whatever it is computed from."""
+    """Whether an expression is detached from the graph, as `x.detach()` and `x.item()` are."""
     return last_name(node) in _CUTS or (isinstance(node, ast.Call) and last_name(node.func) == "len")
 
 
@@ -46,7 +50,7 @@ def runs_backward(project: Project, function: ast.AST) -> bool:
 
 
 def reaches_backward(project: Project, value: ast.expr) -> bool:
-    """Whether something that is computed from a value is differentiated, as far as variables show."""
+    """Whether a value, or something computed from it, is passed to `backward` or `grad`."""
     queue = [value]
     for node in queue:
         while isinstance(outer := parent(node), ast.expr | ast.keyword) and not _is_cut(outer):
@@ -87,7 +91,7 @@ def filled_by(project: Project, call: ast.expr) -> list[ast.expr]:
 
 
 def _collection_reads(project: Project, node: ast.expr) -> list[ast.expr]:
-    """The reads of what is stored to or filled. A collection that was passed in is the caller's too."""
+    """The reads of a variable or collection that is stored to. For a parameter, also the caller's."""
     while isinstance(node, ast.Subscript):
         node = node.value
     if not isinstance(node, ast.Name) or not is_load(node):

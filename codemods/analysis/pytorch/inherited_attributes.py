@@ -1,4 +1,8 @@
-"""The plain attributes that a replica inherits from its original, and that `forward` reads."""
+"""The plain attributes that a replica shares with its original module, and that `forward` reads.
+
+self.mask = torch.ones(3).cuda()    # in __init__: no buffer, so it stays on the first GPU
+return x * self.mask                # in forward
+"""
 
 import ast
 import re
@@ -31,24 +35,26 @@ from codemods.analysis.source.syntax import (
 
 @dataclass(eq=False)
 class Attribute:
+    """One attribute of a module class, with its uses in the whole hierarchy."""
+
     project: Project
     cls: ast.ClassDef
     """The first class in its hierarchy that sets it."""
     name: str
     accesses: list[ast.Attribute]
-    """Through `self`, and from outside where it is set or is read on a replica."""
+    """Each `self.name`, and each `other.name` that is assigned to or is read on a replica."""
     is_registered: bool
-    """As a buffer or a parameter, by name."""
+    """Whether `register_buffer` or `register_parameter` is called with its name."""
 
     @cached_property
     def on_replica(self) -> list[ast.Attribute]:
-        """Without those in `__init__` itself, which `forward` may reach to build another module."""
+        """The accesses that a replica runs. `__init__` is left out: there `self` is a new module."""
         reached = filter(partial(runs_on_replica, self.project), self.accesses)
         return [node for node in reached if not is_constructor(function_of(node))]
 
     @cached_property
     def all_accesses(self) -> list[ast.Attribute]:
-        """With every read from outside, which is costly to find."""
+        """`accesses`, and every other `other.name`. These are costly to find."""
         family = self.project.classes.family(self.cls)
         others = (node for node in self.project.attributes(self.name) if last_name(node.value) != "self")
         own = (node for node in others if _classes_of(self.project, node.value).intersection(family))
@@ -56,7 +62,7 @@ class Attribute:
 
     @property
     def is_used(self) -> bool:
-        """torch itself reads `forward`."""
+        """Whether a replica uses it. An attribute named `forward` counts, since torch calls it."""
         return bool(self.on_replica) or self.name == "forward"
 
     @cached_property
@@ -75,14 +81,14 @@ class Attribute:
     def items(self) -> Values:
         """What its lists, tuples and dicts hold, at any depth."""
         if any(map(call_of, self.on_replica)):
-            return NOTHING  # what is called is no container, whatever some caller may pass
+            return NOTHING  # it is called, so it is no container
         return self.project.containers.leaves(
             frozenset(v for v in self.values if isinstance(v, Container | Stream))
         )
 
     @cached_property
     def reads(self) -> list[ast.Attribute]:
-        """The reads on a replica that can see what it inherited."""
+        """The reads on a replica that can see the original's value."""
         written = [node for node in self.on_replica if isinstance(node.ctx, ast.Store)]
         if any(map(is_moved_back, self.on_replica)) or any(
             stores_moved_tensor(s) or self._is_fresh(s) for s in written
@@ -94,7 +100,7 @@ class Attribute:
         ]
 
     def _is_checked(self, read: ast.Attribute, written: list[ast.Attribute]) -> bool:
-        """Whether `forward` makes it anew unless its type or device is that of an input."""
+        """Whether a read is guarded by a test of its type or device, and `forward` can replace it."""
         tests = (test for test, holds in conditions(read) if holds) if written else ()
         sides = (
             side for test in tests for it in within(test, ast.Compare) for side in (it.left, *it.comparators)
@@ -104,11 +110,11 @@ class Attribute:
         )
 
     def _is_fresh(self, store: ast.Attribute) -> bool:
-        """Whether `forward` always sets it anew."""
+        """Whether this assignment in `forward` always runs before the attribute is read."""
         earlier = (node for node in self.on_replica if function_of(node) is function_of(store))
         value = assigned_value(store)
         if not own_attribute(store):
-            return True  # the module above it looks after its replicas
+            return True  # a parent module sets it on each replica
         if value is None or conditions(store):
             return False
         return all(
@@ -136,7 +142,7 @@ class Attribute:
 
     @property
     def place(self) -> ast.Attribute:
-        """The assignment to show: the first one with more than a placeholder."""
+        """The assignment to report: the first whose value is not a placeholder such as None."""
         filled = (s for s in self.stores if not all(isinstance(v, Plain) for v in self.project.infer(s)))
         return next(filled, self.stores[0])
 
@@ -166,8 +172,10 @@ def all_attributes(project: Project) -> list[Attribute]:
         for name in dict.fromkeys(node.attr for node in classes.accesses(cls)):
             others = [node for owner in family for node in foreign.get((owner, name), ())]
             is_own = bool(classes.stores([cls], name))
-            is_lent = bool(others) and not classes.stores(family, name) and not classes.members(cls, name)
-            if (is_own or is_lent) and not classes.stores(bases, name):
+            is_set_from_outside = (
+                bool(others) and not classes.stores(family, name) and not classes.members(cls, name)
+            )
+            if (is_own or is_set_from_outside) and not classes.stores(bases, name):
                 own = classes.family_accesses(cls, name)
                 found.append(
                     Attribute(project, cls, name, [*own, *dict.fromkeys(others)], name in registered)

@@ -1,4 +1,8 @@
-"""Follows a tensor back through the operations that keep its leading dimensions."""
+"""Follows a tensor back through the operations that keep its leading dimensions.
+
+hidden = self.embed(tokens).relu()    # still has the batch dimension of `tokens`
+hidden.mean(0)                        # does not
+"""
 
 import ast
 import re
@@ -35,24 +39,24 @@ RECURRENT = frozenset(f"torch.nn.{name}" for name in ("RNN", "LSTM", "GRU"))
 
 
 def upstream(project: Project, node: ast.AST, dimensions: int = 1, path: Path = ()) -> list[Part]:
-    """The values whose first `dimensions` this one has kept: the rows, or the rows and the steps."""
+    """The values whose first `dimensions` dimensions a tensor has kept: batch, or batch and time."""
     return list(trace([(node, path)], partial(_step, project, dimensions)))
 
 
 def inputs_behind(project: Project, node: ast.AST, dimensions: int = 1) -> list[ast.arg]:
-    """The inputs of a wrapped model from which a tensor has its leading dimensions."""
+    """The inputs of a wrapped model whose leading dimensions a tensor has kept."""
     inputs = project.fact(Scattering).inputs
     parts = upstream(project, node, dimensions)
     return [it for it, path in parts if isinstance(it, ast.arg) and it in inputs and _is_item(path)]
 
 
 def has_batch_rows(project: Project, node: ast.AST) -> bool:
-    """Whether a tensor's rows are the samples that a wrapper has cut."""
+    """Whether a tensor's first dimension is the batch dimension that a wrapper has scattered."""
     return any(map(project.fact(Scattering).inputs.get, inputs_behind(project, node)))
 
 
 def elementwise_operands(body: Callable) -> list[list[ast.expr]]:
-    """For each operation in a function whose operands must agree in their leading dimensions, those."""
+    """The operands of each operation in a function that needs their leading dimensions to agree."""
     groups = [[it.left, it.right] for it in within(body, ast.BinOp) if not isinstance(it.op, ast.MatMult)]
     for call in within(body, ast.Call):
         if last_name(call.func) in ("masked_fill", "masked_fill_") and isinstance(call.func, ast.Attribute):
@@ -63,7 +67,7 @@ def elementwise_operands(body: Callable) -> list[list[ast.expr]]:
 
 
 def is_a_matrix(project: Project, node: ast.expr) -> bool:
-    """Whether a tensor is known to have two dimensions: it was flattened, or its input is made so."""
+    """Whether a tensor is known to have two dimensions, from a reshape or from how its input is made."""
     parts = [it for it, _ in upstream(project, node)]
     given = ((it, call) for call in project.fact(Scattering).calls for it in arguments(call))
     passed = [it for it, call in given if set(project.calls.receivers(it, call)).intersection(parts)]
@@ -83,7 +87,7 @@ def _rank(call: ast.Call) -> int | None:
 
 
 def recurrent_layers(project: Project, call: ast.AST) -> list[ast.Call]:
-    """Where the layers that a call runs are made, if all that are known are of torch's RNN classes."""
+    """The constructor calls of the layers that a call runs, if those are all RNN, LSTM or GRU."""
     if not isinstance(call, ast.Call) or not is_self(root_of(call.func)):
         return []
     values = project.infer(call.func)
@@ -92,7 +96,7 @@ def recurrent_layers(project: Project, call: ast.AST) -> list[ast.Call]:
 
 
 def _is_item(path: Path) -> bool:
-    """A key takes a tensor out of a batch. A position may also take a row out of a tensor."""
+    """Whether a path has only string keys. An integer may index into a tensor, and drop its dimension."""
     return all(isinstance(key, str) for key in path)
 
 
@@ -124,7 +128,7 @@ def _step(project: Project, dimensions: int, node: ast.AST, path: Path) -> list[
 
 
 def _is_an_order(index: ast.expr) -> bool:
-    """As when a batch is sorted by length, and put back."""
+    """Whether an index is named like a permutation, as when a batch is sorted by length."""
     return isinstance(index, ast.Name | ast.Call) and bool(_ORDER.search(text(index)))
 
 
@@ -163,7 +167,7 @@ def _layer_inputs(project: Project, call: ast.Call, dimensions: int, path: Path)
 
 
 def _is_beyond(dim: ast.expr | None, dimensions: int) -> bool:
-    """Whether an operation works on later dimensions only. The last is taken to be one."""
+    """Whether `dim` lies after the leading dimensions. A negative one is assumed to."""
     listed = dim.elts if isinstance(dim, ast.Tuple | ast.List) else [dim]
     return all(
         isinstance(it, ast.UnaryOp)

@@ -1,4 +1,8 @@
-"""State that `forward` writes and a replica loses."""
+"""Attributes that `forward` sets on a replica, which DataParallel then throws away.
+
+self.attention = scores    # in forward
+plot(net.attention)        # outside: it still has the value from before
+"""
 
 import ast
 from dataclasses import dataclass
@@ -34,7 +38,7 @@ class LostState:
     store: ast.Attribute
     read: ast.Attribute
     is_read_outside: bool
-    """Code outside `forward` needs it. Otherwise the next `forward` does, as with a counter."""
+    """Whether code outside `forward` reads it. If not, the next `forward` does, as with a counter."""
 
     @property
     def cls(self) -> ast.ClassDef:
@@ -58,6 +62,7 @@ def lost_state(project: Project) -> list[LostState]:
 
 
 def _is_lost(attribute: Attribute, store: ast.Attribute) -> bool:
+    """Whether an assignment gives the replica a new value. In-place changes and device moves do not."""
     if isinstance(parent(store), ast.AugAssign):  # in place, for a tensor or a list
         is_plain = bool(attribute.stores) and not attribute.is_registered
         return is_plain and not any(isinstance(value, Tensor | Container) for value in attribute.values)
@@ -67,6 +72,7 @@ def _is_lost(attribute: Attribute, store: ast.Attribute) -> bool:
 
 
 def _reads_afterwards(attribute: Attribute, read: ast.Attribute, writes: list[ast.Attribute]) -> bool:
+    """Whether a read outside `forward` expects the value that one of these writes stored."""
     if read in attribute.on_replica or is_moved_back(read) or is_set_before(read, attribute.stores):
         return False
     if not own_attribute(read):
@@ -88,7 +94,7 @@ def _reads_afterwards(attribute: Attribute, read: ast.Attribute, writes: list[as
 
 
 def _carried(attribute: Attribute, store: ast.Attribute) -> tuple[ast.Attribute, ast.Attribute] | None:
-    """The store with its read, if it builds on what the call before left."""
+    """The store and its read, if the stored value depends on the one from the previous `forward`."""
     if isinstance(parent(store), ast.AugAssign):
         return (store, store) if store in attribute.reads else None
     row = parent(store)
@@ -115,7 +121,7 @@ def computed_from(value: ast.expr) -> list[ast.expr]:
 
 
 def may_be_replicated(project: Project, cls: ast.ClassDef) -> bool:
-    """False if the project has wraps, and none can hold this class. A library's users may wrap anything."""
+    """Whether a class can be inside a wrapper. True in a library without wraps, whose users add those."""
     held = project.fact(_wrapped_classes)
     return held is None or not held.isdisjoint(project.classes.family(cls))
 

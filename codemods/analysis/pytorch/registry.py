@@ -1,4 +1,8 @@
-"""Which layers and parameters a module registers, and so hands to its replicas."""
+"""Which layers and parameters a module registers. DataParallel copies only those to its replicas.
+
+self.head = nn.Linear(4, 2)        # registered
+self.heads = [nn.Linear(4, 2)]     # not registered
+"""
 
 import ast
 
@@ -19,7 +23,7 @@ class Registry:
         self._members: dict[ast.ClassDef, Values] = {}
 
     def _own(self, cls: ast.ClassDef) -> Values:
-        """What the methods of this very class register."""
+        """What the methods of a class register, without its bases and subclasses."""
         if cls not in self._members:
             project = self._project
             stores = [node for node in project.classes.accesses(cls) if isinstance(node.ctx, ast.Store)]
@@ -50,7 +54,7 @@ class Registry:
         return frozenset(reachable(values, self._parts))
 
     def is_registered(self, value: Value, cls: ast.ClassDef) -> bool:
-        """Whether a layer or a parameter is part of the modules of a class."""
+        """Whether a layer or a parameter is registered, at any depth, in the instances of a class."""
         if isinstance(value, Tensor) and value.maker is None:
             return True  # it was taken from a layer
         if isinstance(value, Made) and value.name == torch_api.MODULE:
@@ -58,10 +62,12 @@ class Registry:
         return value in self.below(one(Instance(cls)))
 
     def has_weights(self, value: Value) -> bool:
-        """Whether a value is a layer with tensors that must be on the GPU that it runs on."""
-        return self._project.classes.is_layer(value) and any(map(self._is_weighty, self.below(one(value))))
+        """Whether a value is a layer with parameters or buffers, at any depth."""
+        return self._project.classes.is_layer(value) and any(
+            map(self._has_own_tensors, self.below(one(value)))
+        )
 
-    def _is_weighty(self, value: Value) -> bool:
+    def _has_own_tensors(self, value: Value) -> bool:
         classes = self._project.classes
         if isinstance(value, Instance):
             bases = classes.external_bases(value.cls) - {torch_api.MODULE, "object"}

@@ -1,4 +1,8 @@
-"""Which expressions in `forward` are tensors on the replica's own GPU."""
+"""Which expressions in `forward` are tensors on the replica's GPU.
+
+def forward(self, x):
+    return self.conv(x) + torch.ones(3)    # `self.conv(x)` is, and `torch.ones(3)` is not
+"""
 
 import ast
 import re
@@ -40,7 +44,7 @@ _ONLY_TENSORS_HAVE = torch_api.words(
 
 
 class ReplicaTensors:
-    """The search behind `is_placed`, which keeps its answers."""
+    """The cached search behind `is_on_replica_device`."""
 
     def __init__(self, project: Project) -> None:
         self._project = project
@@ -51,7 +55,7 @@ class ReplicaTensors:
         seen: set[ast.AST] = set()
         if self._search(node, seen):
             return True
-        if not any(map(self._known.get, seen)):  # a dead end, from wherever it is entered
+        if not any(map(self._known.get, seen)):  # none of these leads to a replica's tensor
             self._known.update(dict.fromkeys(seen, False))
         return False
 
@@ -67,7 +71,7 @@ class ReplicaTensors:
         return self._known.get(node, False)
 
     def _is_counter(self, node: ast.AST) -> bool:
-        """`enumerate` hands out numbers beside the tensors."""
+        """Whether a loop variable is the index from `enumerate`, and not the tensor beside it."""
         is_unpacked = isinstance(parent(node), ast.Tuple) and isinstance(
             getattr(node, "ctx", None), ast.Store
         )
@@ -75,12 +79,12 @@ class ReplicaTensors:
 
 
 def is_on_replica_device(project: Project, node: ast.AST) -> bool:
-    """Whether an expression comes from the replica's inputs, parameters or buffers."""
+    """Whether an expression is computed from the replica's inputs, parameters or buffers."""
     return project.fact(ReplicaTensors).holds_for(node)
 
 
 def _sources(project: Project, node: ast.AST) -> bool | list[ast.AST]:
-    """The answer, or the expressions whose device this one shares."""
+    """Whether an expression is on the replica's GPU, or else the expressions that decide it."""
     match node:
         case ast.arg():
             return _parameter_sources(project, node)
@@ -126,7 +130,7 @@ def _parameter_sources(project: Project, parameter: ast.arg) -> bool | list[ast.
 
 
 def _is_size(project: Project, parameter: ast.arg) -> bool:
-    """Whether an argument, or what it is unpacked into, gives the size of something."""
+    """Whether a parameter, or what it is unpacked into, is used as a size, as in `x.view(n, -1)`."""
     uses: list[ast.expr] = [*scopes.uses(parameter)]
     rows = [row for use in uses for row in targets_of(use) if isinstance(row, ast.Tuple)]
     uses += [use for row in rows for name in row.elts for use in project.containers.reads(name)]
@@ -170,7 +174,7 @@ def _call_sources(project: Project, call: ast.Call) -> bool | list[ast.AST]:
 
 
 def tensor_on_same_device(project: Project, operands: list[ast.expr], place: ast.expr) -> ast.Name | None:
-    """A variable that at `place` is surely a tensor on the device of one of these operands."""
+    """A variable that, at `place`, surely holds a tensor on the same device as one of the operands."""
     queue: list[ast.AST] = [*operands]
     for node in queue:
         is_variable = isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)
@@ -187,7 +191,7 @@ def tensor_on_same_device(project: Project, operands: list[ast.expr], place: ast
 
 
 def _is_input_of_layer(project: Project, node: ast.AST) -> bool:
-    """A layer of the project may move its input, so the input says nothing about the output's device."""
+    """Whether a node is passed to the project's own code, whose result may be on another device."""
     call = call_taking(node)
     return call is not None and bool(project.calls.targets(call))
 
@@ -199,13 +203,13 @@ def _can_give_device(project: Project, name: ast.Name, place: ast.expr, operands
         return False
     bindings = [binding for binding in scopes.bindings(name) if isinstance(binding, ast.Name | ast.arg)]
     is_optional = any(isinstance(binding, ast.arg) and scopes.default_of(binding) for binding in bindings)
-    if any(is_optional or _tells_what_it_is(test, name) for test, _ in {*guards(name)} - {*guards(place)}):
+    if any(is_optional or _narrows_type(test, name) for test, _ in {*guards(name)} - {*guards(place)}):
         return False
     return all(_is_surely_tensor(project, binding, operands) for binding in bindings)
 
 
-def _tells_what_it_is(test: ast.expr, name: ast.Name) -> bool:
-    """As `x is not None` or `isinstance(x, list)` may, and `x.dim() > 2` does not."""
+def _narrows_type(test: ast.expr, name: ast.Name) -> bool:
+    """Whether a test narrows a variable's type, as `x is not None` does and `x.dim() > 2` does not."""
     uses = (use for use in within(test, ast.Name) if use.id == name.id)
     return any(not isinstance(parent(use), ast.Attribute) for use in uses)
 
@@ -230,7 +234,10 @@ def _is_surely_tensor(project: Project, binding: ast.Name | ast.arg, operands: l
 
 
 def _is_batch(project: Project, binding: ast.AST) -> bool:
-    """The first argument of `forward`, unless another goes into a layer: then it may be a number."""
+    """Whether this is the first argument of `forward`, and no other argument is passed to a layer.
+
+    If another one is, the first may be a number.
+    """
     function = function_of(binding)
     if not isinstance(function, Def) or function.name != "forward" or binding not in function.args.args[1:2]:
         return False

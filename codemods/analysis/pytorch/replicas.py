@@ -20,8 +20,8 @@ from codemods.analysis.source.syntax import Callable, Def, function_of, within
 def replica_functions(project: Project) -> KeysView[Callable]:
     """The functions that run on a replica, as an ordered set. Ask through `project.fact`.
 
-    Constructors are left out: an object that is made in `forward` is no replica. So are the modules
-    that wrap their own parts.
+    Constructors are left out, since an object that is made in `forward` is no replica. So is the
+    `forward` of a module that wraps its own submodules, which runs only once.
     """
     classes = project.classes
     outer = project.fact(outer_classes)

@@ -1,4 +1,8 @@
-"""The edge of a wrapper: where a batch is scattered, and which code then runs on its chunks."""
+"""Where DataParallel scatters a batch, and which code then runs on the chunks.
+
+model = nn.DataParallel(Net())
+model(images)    # `Net.forward` gets a chunk of `images`
+"""
 
 import ast
 from dataclasses import dataclass
@@ -29,13 +33,13 @@ _OVERRIDABLE = ("forward", "__call__", "scatter", "parallel_apply", "gather")
 
 @dataclass(frozen=True)
 class Split:
-    """A wrapper that scatters and gathers as torch does."""
+    """A wrapper with torch's own `scatter` and `gather`."""
 
     models: Values
     forwards: tuple[Def, ...]
-    """Those of the models that the project defines."""
+    """The `forward` methods of those models, where the project defines them."""
     is_along_rows: bool
-    """Whether it cuts the first dimension."""
+    """Whether it scatters along dimension 0."""
 
 
 class Scattering:
@@ -44,7 +48,7 @@ class Scattering:
 
     @cached_property
     def splits(self) -> dict[ast.Call, Split]:
-        """By wrap, without the wrappers that keep to one GPU or have steps of their own."""
+        """The Split of each wrap. Wrappers on one GPU, or that override torch's methods, are left out."""
         project, found = self._project, {}
         for wrap, wrapped in project.fact(wraps).items():
             if any(map(self._overrides_torch, project.infer(wrap))) or _lists_one_gpu(wrap):
@@ -65,7 +69,7 @@ class Scattering:
 
     @cached_property
     def calls(self) -> dict[ast.Call, Split]:
-        """The calls that can go through such a wrapper, and through no other kind."""
+        """The calls of a wrapper, if every wrapper that they can reach is among the `splits`."""
         project, found = self._project, {}
         for use in project.fact(wrapper_uses) if self.splits else ():
             outer = parent(use)
@@ -86,12 +90,12 @@ class Scattering:
 
     @cached_property
     def forwards(self) -> list[Def]:
-        """The methods that get a chunk straight from a wrapper."""
+        """The `forward` methods that a wrapper calls directly."""
         return list(dict.fromkeys(method for split in self.splits.values() for method in split.forwards))
 
     @cached_property
     def inputs(self) -> dict[ast.arg, bool]:
-        """The parameters of those methods, each with whether every wrapper cuts its first dimension."""
+        """The parameters of `forwards`, each with whether every wrapper scatters it along dimension 0."""
         found: dict[ast.arg, bool] = {}
         for split in self.splits.values():
             for method in split.forwards:
@@ -125,7 +129,7 @@ class Scattering:
         return found
 
     def uses(self, parameter: ast.arg) -> list[ast.Name]:
-        """The reads of an input, also in the functions and layers that it is handed to as it is."""
+        """The reads of an input, also in the functions and layers that it is passed to unchanged."""
         found = list(scopes.uses(parameter))
         for use in found:
             call = call_taking(use)
@@ -152,6 +156,6 @@ def _lists_one_gpu(wrap: ast.Call) -> bool:
 
 
 def _is_customised(project: Project, wrap: ast.Call) -> bool:
-    """As in `net.gather = ...`."""
+    """Whether the code replaces a wrapper's `scatter` or `gather`, as in `net.gather = ...`."""
     stores = (it for it in project.attributes("scatter", "gather") if isinstance(it.ctx, ast.Store))
     return any(getattr(value, "call", None) is wrap for it in stores for value in project.infer(it.value))

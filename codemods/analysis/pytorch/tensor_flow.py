@@ -1,4 +1,8 @@
-"""Where a tensor, or a collection of tensors or layers, ends up."""
+"""Follows a tensor, or a collection of tensors or layers, to the operations that need it on the GPU.
+
+mask = self.mask.float()
+return x * mask    # mixes it with `x`, which is on the replica's GPU
+"""
 
 import ast
 import re
@@ -29,16 +33,16 @@ from codemods.analysis.source.syntax import (
 )
 
 Columns = tuple[int | str, ...]
-"""Where the value stands in nested tuples, as `zip` and `enumerate` make them, and under which key."""
+"""The indices and keys under which the value sits in nested tuples and dicts."""
 
 _ANY_DEVICE = torch_api.words(
     """copy_ new_tensor expand_as view_as reshape_as resize_as_ resize_ fill_ view reshape expand repeat split
     is_tensor numel"""
 )
-"""They take an argument from any device."""
+"""Methods that accept an argument from any device."""
 _OPTIONS = torch_api.words("groups stride padding dilation dim eps size scale_factor kernel_size")
 _TAKE_COUNTS = torch_api.words("multinomial topk kthvalue chunk narrow roll one_hot tril triu")
-"""They take one tensor, and read what follows it as numbers."""
+"""Functions whose arguments after the first are numbers."""
 _HOST_ONLY = ("pack_padded_sequence", "tensor_split")
 _HAND_ON = torch_api.words(
     """collections.OrderedDict copy.copy copy.deepcopy itertools.chain itertools.chain.from_iterable
@@ -48,11 +52,11 @@ _APPLY = torch_api.words("functools.reduce map")
 _LOSS = re.compile(r"loss|crit", re.IGNORECASE)
 _MIXTURES = ast.List | ast.Dict | ast.IfExp | ast.BoolOp
 _MAX_STEPS = 400
-"""The nearest uses come first. Far beyond them, a path is mostly one that no run takes."""
+"""The search is breadth-first. Paths longer than this are mostly ones that no run takes."""
 
 
 class Flow:
-    """Follows values through variables, operations and calls, until they are moved or read out."""
+    """Follows values through variables, operations and calls, until they change device or leave torch."""
 
     def __init__(
         self,
@@ -62,25 +66,25 @@ class Flow:
         makes_on_same_device: Callable[[ast.Call], bool] = lambda call: False,
         entered: Calls = (),
     ) -> None:
-        """`makes_on_same_device` tells the calls that put their result on the same device as the values."""
+        """`makes_on_same_device` says which calls put their result on the values' device."""
         self._project, self._on_host, self._makes_on_same_device = project, on_host, makes_on_same_device
         self._queue: list[tuple[ast.expr, Columns, Calls]] = []
         self._seen: set[tuple[ast.AST, Calls]] = set()
         self._aliases: set[tuple[ast.AST, Calls]] = set()
         self._is_alias = True
-        """Whether the present step holds the value and nothing else, as the `_aliases` do."""
+        """Whether the current node holds the value and nothing else. `_aliases` has all such nodes."""
         self._call_stack = entered
-        """The calls that have led the value to the present step, and to which it returns."""
+        """The calls that have passed the value to the current node."""
         self.gpu_operations: list[ast.expr] = []
         """The operations that need it on the replica's GPU."""
         self.operands: list[ast.expr] = []
-        """The replica's own tensors in those operations, but no index: that may also be on the CPU."""
+        """The other tensors in those operations. Indices are left out, since they may be on the CPU."""
         self.returns: list[ast.Return] = []
         """Where `forward` returns it."""
         self.calls: list[ast.Call] = []
         """Where it, or an item or method of it that torch does not define, is called."""
         self.needs_host = False
-        """NumPy reads it, or something else that takes only CPU tensors."""
+        """Whether it goes to NumPy, or to something else that takes only CPU tensors."""
         for start in starts:
             self._follow(start, ())
         for node, columns, calls in islice(self._queue, len(self._queue) + _MAX_STEPS):
@@ -89,7 +93,7 @@ class Flow:
 
     @property
     def needs_replica_device(self) -> bool:
-        """Outputs are gathered from any GPU, but not from the CPU."""
+        """Whether it must be on the replica's GPU. A returned tensor may be on any GPU, but not the CPU."""
         return bool(self.gpu_operations or (self.returns and self._on_host))
 
     def _follow(self, node: ast.expr, columns: Columns = ()) -> None:
@@ -148,7 +152,7 @@ class Flow:
         return any(map(self._project.classes.is_layer, self._project.infer(node)))
 
     def _is_scalar(self, node: ast.expr) -> bool:
-        """A CPU tensor with no dimensions mixes with any device."""
+        """Whether a node is a 0-dim tensor, which torch accepts from the CPU beside any device."""
         return all(
             isinstance(value, Tensor) and value.shape == "scalar" for value in self._project.infer(node)
         )
@@ -160,6 +164,7 @@ class Flow:
         return [target]
 
     def _record_mixing(self, operation: ast.expr, others: Iterable[ast.expr]) -> bool:
+        """Whether another operand is on the replica's GPU. If so, the operation is recorded."""
         on_replica = [
             other
             for other in others
@@ -177,7 +182,7 @@ class Flow:
             and len(scopes.bindings(node)) > 1
             and last_name(parent(node)) != "device"
         ):
-            return False  # its other values decide
+            return False  # it may also hold another tensor
         frames = (self._call_stack[:depth] for depth in range(len(self._call_stack) + 1))
         is_alias = any((node, calls) in self._aliases for calls in frames)
         return is_alias or (isinstance(node, ast.Call) and self._makes_on_same_device(node))
@@ -261,7 +266,7 @@ class Flow:
                 self._record_mixing(call, others)
 
     def _siblings(self, node: ast.expr) -> list[ast.expr]:
-        """What stands beside it in the list that `torch.cat` is given."""
+        """The other items of a list such as the one that `torch.cat` is given."""
         if isinstance(node, ast.List | ast.Tuple):
             return [item for item in node.elts if (item, self._call_stack) not in self._seen]
         return []

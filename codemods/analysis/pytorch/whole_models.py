@@ -1,4 +1,8 @@
-"""What a project does to whole models, and so to every module class that they are built from."""
+"""Operations on a whole model, which affect every module class inside it.
+
+torch.jit.script(model), model.half()
+for buffer in model.buffers(): buffer.mul_(decay)
+"""
 
 import ast
 import re
@@ -31,7 +35,7 @@ def scripted(project: Project) -> set[ast.ClassDef]:
 
 
 def downcast(project: Project) -> set[ast.ClassDef]:
-    """The classes that are cast to a type which loses digits, or the imaginary part."""
+    """The classes that are cast to a dtype with less precision, or from complex to real."""
     casts = project.attributes("half", "bfloat16", "to", "type")
     return _classes_in(project, (cast.value for cast in casts if _narrows(cast)))
 
@@ -59,7 +63,7 @@ def _feeds_a_writing_loop(walk: ast.Attribute) -> bool:
 
 
 def _classes_in(project: Project, models: Iterable[ast.expr]) -> set[ast.ClassDef]:
-    """A model that the index cannot follow, such as one from a registry, may hold any class."""
+    """The module classes inside these models. All of them, if a model cannot be inferred."""
     queue, found = list(models), list[ast.ClassDef]()
     if any(_MODEL_NAME.search(last_name(m)) and _is_opaque(project, m) for m in queue):
         return set(project.classes.modules)

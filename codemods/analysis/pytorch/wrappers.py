@@ -1,4 +1,8 @@
-"""Where DataParallel is applied, and to what."""
+"""Where DataParallel is applied, to what, and where the wrapper is used.
+
+model = nn.DataParallel(net)    # a wrap
+train(model.cuda())             # uses of the wrapper
+"""
 
 import ast
 from collections.abc import Iterable, Iterator

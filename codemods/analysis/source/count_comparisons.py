@@ -1,4 +1,8 @@
-"""Tests that compare a count, such as that of the GPUs, with a number."""
+"""Conditions that compare a count, such as that of the GPUs, with a number.
+
+if torch.cuda.device_count() > 1: ...
+if 0 < len(gpu_ids): ...
+"""
 
 import ast
 import operator
@@ -16,7 +20,7 @@ _COUNTS = range(9)
 
 
 def tested_count(test: ast.AST) -> tuple[ast.expr | None, list[bool]]:
-    """What a test such as `n > 1` compares with a number, and its outcomes where that is 0, 1, ... 8."""
+    """The expression that a test such as `n > 1` counts, and the test's results for the counts 0 to 8."""
     match test:
         case ast.Compare(left=count, ops=[op], comparators=[ast.Constant(value=int(limit))]):
             if type(op) in _COMPARISONS:

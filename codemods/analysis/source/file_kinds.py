@@ -1,4 +1,8 @@
-"""Whether a file is a script or a test."""
+"""Whether a file is a script or a test.
+
+for epoch in range(10): ...    # at the top level: a script
+class NetTest(unittest.TestCase): ...
+"""
 
 import ast
 import re
@@ -10,7 +14,7 @@ from codemods.analysis.source.syntax import is_main_guard
 
 @per_file
 def runs_code_at_import(module: Module) -> bool:
-    """Whether a file does work at its top level, beyond defining things and preparing imports."""
+    """Whether a file's top level does more than define things and prepare its imports."""
 
     def works(statement: ast.stmt) -> bool:
         if isinstance(statement, ast.If):
@@ -33,7 +37,7 @@ def is_test(module: Module) -> bool:
     in_suite = "tests" in module.path.split("/") and basename(module.path).startswith("test_")
     if in_suite or imported.isdisjoint({"pytest", "unittest"}):
         return in_suite
-    # Editors add such imports to scripts by mistake.
+    # An import of pytest or unittest is not enough: editors add those to scripts by mistake.
     names = [module.path, *(node.name for node in module.nodes(ast.FunctionDef))]
     has_suite = "TestCase" in module.text or "pytest." in module.text
     return has_suite or any(re.search(r"(^|/|_)(conf)?tests?(_|/|\.py$)", name) for name in names)

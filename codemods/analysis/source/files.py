@@ -19,7 +19,7 @@ Result = TypeVar("Result")
 start: Callable[[Any], tuple[int, int]] = attrgetter("lineno", "col_offset")
 ASYNC_ARGUMENT = re.compile(r"\basync(?=\s*=[^=])")
 MASKED_ASYNC = "asyn_"
-"""Stands in for the argument `async`, which no parser reads. It is as long, so positions hold."""
+"""Replaces the argument `async=`, which no longer parses. It has the same length, so positions hold."""
 
 # Fields that hold no node worth visiting. Contexts and operators are shared between trees.
 _LEAVES = {"ctx", "op", "ops", "arg", "name", "asname", "type_comment", "level", "module"}
@@ -59,7 +59,7 @@ class Source:
         return line, offset - self.line_starts[line - 1] + 1
 
     def line_in_file(self, line: int) -> int:
-        """Where a line of the text stands in the file as it is saved."""
+        """The line of the saved file for a line of `text`. They differ in a notebook."""
         return line
 
 
@@ -82,7 +82,7 @@ class Module(Source):
         self._by_type, self.names, self.attributes = _link(self)
         self._sorted: set[type[ast.AST]] = set()
         self.memo: dict[Any, Any] = {}
-        """Facts that depend on this file alone, and so outlive edits to other files."""
+        """Cached results that depend on this file alone. They are kept while other files are edited."""
 
     def decode(self, content: bytes) -> str:
         self.encoding = tokenize.detect_encoding(io.BytesIO(content).readline)[0]
@@ -98,7 +98,7 @@ class Module(Source):
         return found
 
     def unordered(self, kind: type[Node]) -> list[Node]:
-        """As `nodes`, without the cost of sorting, for a caller that keeps only a few."""
+        """As `nodes`, but unsorted, which is faster for a caller that keeps only a few."""
         found: list[Any] = self._by_type[kind]
         return found.copy()
 
@@ -108,7 +108,7 @@ class Module(Source):
 
     @cached_property
     def identifiers(self) -> set[str]:
-        """All that the file uses or imports."""
+        """Every variable, attribute and imported name in the file."""
         imported = [alias.name.rpartition(".")[2] for alias in self.nodes(ast.alias)]
         return {*self.names, *self.attributes, *imported}
 
@@ -163,7 +163,7 @@ def _outermost_first(node: Any) -> tuple[int, int, int, int]:
 
 
 def per_file(compute: Callable[[Module], Result]) -> Callable[[Module], Result]:
-    """Computes once what depends on a file alone, so that it outlives edits to other files."""
+    """Caches a function of one file. The result is kept while other files are edited."""
 
     @wraps(compute)
     def remembered(module: Module) -> Result:

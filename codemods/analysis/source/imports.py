@@ -1,4 +1,8 @@
-"""Which file an import names."""
+"""Resolves imports to the project's files.
+
+from models import resnet    # models/resnet.py, or a name in models/__init__.py
+from ..utils import save
+"""
 
 import ast
 import sys
@@ -71,7 +75,10 @@ class Imports:
         return None if top in sys.stdlib_module_names else next(namespaces, None)
 
     def _may_be_on_path(self, folder: str, top: str, above: list[str]) -> bool:
-        """`import model` means the folder model/ in plain sight, and not the file model/model.py in it."""
+        """Whether `import top` may find `folder/top`.
+
+        With model/ beside the importer, `import model` means that folder and not model/model.py.
+        """
         is_in_sight = any(f"{folder}/".startswith(join(it, top, "")) for it in above)
         return basename(folder) in self._on_path or not (self.is_package(folder) or is_in_sight)
 
@@ -92,7 +99,7 @@ class Imports:
         return location if self.exists(location) else None
 
     def locations(self, importer: str, statement: ast.Import | ast.ImportFrom) -> list[str]:
-        """All that an import may load. A package that is put on sys.path may hide the nearest match."""
+        """Every location that an import may load. A package on sys.path may hide the nearest match."""
         if isinstance(statement, ast.Import):
             names = [alias.name for alias in statement.names]
             return [location for name in names for location in self._candidates(importer, name)]

@@ -1,4 +1,8 @@
-"""A Jupyter notebook, seen as one Python file made of its code cells."""
+"""Reads a Jupyter notebook as one Python file made of its code cells, and writes edits back.
+
+%matplotlib inline     # masked, since only IPython parses it
+print(loss.data[0])
+"""
 
 import json
 import re
@@ -18,7 +22,7 @@ _MAGIC = re.compile(
     re.MULTILINE | re.VERBOSE,
 )
 _FOREIGN_CELL = re.compile(r"\s*%%(?!time|capture|prun)")
-_SOURCE_KEY = re.compile(r'"source"(?<!\\"source")\s*:\s*')  # a pattern that starts with text is faster
+_SOURCE_KEY = re.compile(r'"source"(?<!\\"source")\s*:\s*')  # a literal prefix makes the search fast
 
 
 @dataclass(frozen=True)
@@ -91,7 +95,7 @@ def _is_python(document: dict[str, Any]) -> bool:
 
 
 def _masked(code: str) -> str:
-    """Hide what only IPython reads."""
+    """Turns magics and shell commands into comments, so that the cell parses as Python."""
     if _FOREIGN_CELL.match(code):
         return re.sub(r"(?m)^", _MASK, code)
     if not _MAGIC.search(code):
@@ -104,6 +108,7 @@ def _masked(code: str) -> str:
 
 
 def _formatted(code: str, like: str, ascii_only: bool) -> str:
+    """A cell's source as JSON, in the layout of `like`, which is its earlier source."""
     layout = re.fullmatch(r"\[(\s*).*?(\s*)\]", like, re.DOTALL)
     if not layout:
         return json.dumps(code, ensure_ascii=ascii_only)

@@ -1,4 +1,4 @@
-"""From a file's bytes to its Source, or to the reason why there is none."""
+"""Parses a file's bytes into a Source, or says why that fails."""
 
 import sys
 
@@ -27,7 +27,7 @@ def read(path: str, content: bytes) -> Source | Problem:
 
 
 def _dialect(error: SyntaxError) -> str:
-    """The file may be written for another Python."""
+    """A hint, for a syntax error's message, that the file may be written for another Python."""
     if "Missing parentheses in call" in error.msg:
         return " (Python 2?)"
     host = f"Python {sys.version_info.major}.{sys.version_info.minor}"

@@ -1,4 +1,8 @@
-"""Which assignments a name can refer to, within one file."""
+"""Which assignments a name can refer to, within one file.
+
+x = 1           # not among the `bindings` of the last `x`: it is always overwritten
+x = f(); use(x)
+"""
 
 import ast
 from collections.abc import Sequence
@@ -35,7 +39,7 @@ def scope_of(node: Any) -> ast.AST:
 
 
 def _is_header(scope: Any, child: ast.AST, grandchild: ast.AST | None) -> bool:
-    """Whether a part of a scope is evaluated outside it, as a default or a base class is."""
+    """Whether a part of a definition is evaluated in the enclosing scope, as defaults and bases are."""
     if isinstance(scope, Comprehension):
         return grandchild is scope.generators[0].iter
     if isinstance(child, ast.arguments):
@@ -67,7 +71,7 @@ def _sharing_statements(module: Module) -> list[ast.Global | ast.Nonlocal]:
 
 
 def may_bind(module: Module) -> set[str]:
-    """The names that a file binds, among others. Cheaper than asking for each."""
+    """A cheap superset of the names that a file binds."""
     return {*_declarations(module), *module.names}
 
 
@@ -90,7 +94,7 @@ def bindings_by_scope(module: Module, name: str) -> dict[ast.AST, list[Binding]]
 
 
 def bindings(use: ast.Name, place: ast.AST | None = None) -> list[Binding]:
-    """The bindings that can have given a name its value where it is used, or if it stood at `place`."""
+    """The assignments that a name can refer to. With `place`, as if the name were read there."""
     module = module_of(use)
     if place is not None:
         return _bindings(module, use.id, place)
@@ -120,7 +124,7 @@ def _bindings(module: Module, name: str, place: ast.AST) -> list[Binding]:
     key = ("local", name, scope)
     if key not in module.memo:
         local = [node for node in candidates if scope_of(node) is scope and not isinstance(node, ast.arg)]
-        module.memo[key] = local, _holders(local)
+        module.memo[key] = local, _stores_by_statement(local)
     local, below = module.memo[key]
     found, certain = _reaching(place, below, scope) if runs_in_place else (local, False)
     rest = [node for node in candidates if node not in local and not (certain and isinstance(node, ast.arg))]
@@ -128,12 +132,15 @@ def _bindings(module: Module, name: str, place: ast.AST) -> list[Binding]:
 
 
 def reaching(use: ast.AST | None, stores: Sequence[Any], scope: Any) -> tuple[list[Any], bool]:
-    """The stores in a scope that can be the last before `use` (None: the end), and whether one must be."""
-    return _reaching(use, _holders(stores), scope)
+    """The stores that can be the last to run before `use`, and whether one of them surely has run.
+
+    A `use` of None stands for the end of the scope.
+    """
+    return _reaching(use, _stores_by_statement(stores), scope)
 
 
-def _holders(stores: Sequence[Any]) -> dict[ast.AST, list[Any]]:
-    """For each statement and all that holds it, the stores below it."""
+def _stores_by_statement(stores: Sequence[Any]) -> dict[ast.AST, list[Any]]:
+    """For each statement or block, the stores inside it."""
     below: dict[ast.AST, list[Any]] = {}
     for store in stores:
         outer: Any = statement_of(store)
@@ -214,7 +221,7 @@ def means_the_same_at(expression: ast.expr, place: ast.AST) -> bool:
 
 
 def _is_set_at(name: ast.Name, place: ast.AST) -> bool:
-    """A variable from outside the code that holds `place` is taken to be set before that code runs."""
+    """Whether a variable is surely set at `place`. One from an enclosing scope is assumed to be."""
     module, scope = module_of(name), scope_of(statement_of(place))
     own = [binding for binding in bindings(name) if scope_of(binding) is scope]
     if not own:

@@ -1,4 +1,4 @@
-"""Questions about the shape of a tree."""
+"""Questions about the shape of a tree. Nothing here infers values."""
 
 import ast
 from bisect import bisect_left
@@ -74,13 +74,14 @@ def inside(node: Any, outer: ast.AST) -> bool:
 
 
 def text(node: ast.AST) -> str:
-    """A node as it is written."""
+    """A node's source text."""
     module = module_of(node)
     first, last = module.span(node)
     return module.text[first:last]
 
 
 def same(first: ast.AST, second: ast.AST) -> bool:
+    """Whether two expressions are the same code, apart from formatting."""
     return last_name(first) == last_name(second) and ast.unparse(first) == ast.unparse(second)
 
 
@@ -182,7 +183,7 @@ def targets_of(value: ast.expr) -> list[ast.expr]:
 
 
 def conditions(node: ast.AST) -> list[tuple[ast.expr, bool]]:
-    """The tests of the branches around a node, within its function, each with its outcome there."""
+    """The tests of the `if`s around a node in its function, each with the result that leads to the node."""
     found = []
     for outer in ancestors(node):
         if isinstance(outer, Callable):
@@ -219,7 +220,7 @@ def exits_before(node: ast.AST) -> list[ast.If]:
 
 
 def guards(node: ast.AST) -> list[tuple[ast.expr, bool]]:
-    """The `conditions` of a node, and those of earlier returns."""
+    """The `conditions` of a node, and the tests of the `if ...: return` statements before it."""
     return conditions(node) + [_without_negations(choice.test, False) for choice in exits_before(node)]
 
 
@@ -238,6 +239,7 @@ def own_nodes(function: Callable, kind: type[Node]) -> list[Node]:
 
 
 def returned(function: Callable) -> list[ast.expr]:
+    """The expressions that a function returns."""
     if isinstance(function, ast.Lambda):
         return [function.body]
     return [node.value for node in own_nodes(function, ast.Return) if node.value]

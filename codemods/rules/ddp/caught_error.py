@@ -1,4 +1,4 @@
-"""Code that runs after training was cut short, which under torchrun may happen to one rank alone.
+"""Error handlers and clean-up code around training, which under torchrun one rank could run alone.
 
 try: loss.backward()
 except RuntimeError: continue      # or `except KeyboardInterrupt`, `finally: save()`, `with Logger()`
@@ -68,9 +68,7 @@ def _in_module(project: Project, module: Module) -> Iterator[tuple[ast.stmt, Dia
 
 
 def _shared_interrupts(statement: ast.stmt) -> Diagnosis:
-    message = (
-        "Under torchrun, Ctrl-C or a dead rank would stop the others at any place, perhaps before a save."
-    )
+    message = "Under torchrun, Ctrl-C or a failed rank could stop the other ranks before they save."
     return Diagnosis(statement, message, fix(Insert(statement, (Support("share_interrupts"), "()"))))
 
 
@@ -81,7 +79,7 @@ def _shared_errors(block: ast.Try, handlers: list[ast.ExceptHandler]) -> Diagnos
     if not isinstance(block.body[-1], ast.Return | ast.Continue | ast.Break | ast.Raise):
         edits.append(Insert(block.body[-1], barrier, after=True))
     message = (
-        "Under torchrun, a rank that runs out of memory would catch that alone, and the others would hang."
+        "Under torchrun, only the rank that runs out of memory would catch the error. The others would hang."
     )
     return Diagnosis(block, message, fix(*edits))
 
@@ -91,7 +89,7 @@ def _caught(handler: ast.ExceptHandler) -> str:
 
 
 def _resumes(project: Project, block: ast.Try, handler: ast.ExceptHandler) -> bool:
-    """Whether training may go on after this handler has caught a lack of memory."""
+    """Whether this handler can catch an out-of-memory error and let training go on."""
     last = handler.body[-1]
     ends = isinstance(last, ast.Expr) and last_name(getattr(last.value, "func", last)) in ("exit", "_exit")
     goes_on = any(isinstance(it, ast.Continue | ast.Return) for it in ast.walk(handler))
@@ -103,7 +101,7 @@ def _resumes(project: Project, block: ast.Try, handler: ast.ExceptHandler) -> bo
 
 
 def _may_repeat(project: Project, block: ast.Try) -> bool:
-    """Not so for a `try` around the whole training, after which the script ends."""
+    """Whether a `try` can run more than once. One around the whole training does not."""
     if any(isinstance(it, ast.For | ast.While) for it in ancestors(block)):
         return True
     nodes = (node for code in _reached(project, block.body) for node in ast.walk(code))
@@ -112,6 +110,7 @@ def _may_repeat(project: Project, block: ast.Try) -> bool:
 
 
 def _is_shared(statement: ast.stmt) -> bool:
+    """Whether the fix has been applied to this statement already."""
     block = block_of(statement)
     return any(
         re.search(r"\.share_(errors|interrupts)\(\)$", text(it))

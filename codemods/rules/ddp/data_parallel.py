@@ -71,7 +71,7 @@ _FINDERS = (
 
 @dataclass(frozen=True)
 class _Survey:
-    """What one file needs, whichever script runs it."""
+    """The changes and obstacles in one file, whichever script runs it."""
 
     changes: list[Change]
     obstacles: list[Obstacle]
@@ -93,8 +93,8 @@ def _timing_changes(project: Project, entry: EntryPoint, changes: list[Change]) 
     return [*signals, *threads, *unsynchronized_changes(project, changes)]
 
 
-def _is_settled(project: Project, node: ast.AST) -> bool:
-    """Whether code is left as it is: on request, or because one rank alone runs it already."""
+def _is_exempt(project: Project, node: ast.AST) -> bool:
+    """Whether code needs no edit: it has the ignore comment, or only one rank runs it already."""
     module = module_of(node)
     if RULE.is_silenced(module.line(getattr(node, "lineno", 1))) or inside_reporter(project, node):
         return True
@@ -118,13 +118,13 @@ def convert_all(project: Project, entries: list[EntryPoint]) -> Iterator[Diagnos
             continue
         own = own_path(project, entry, partial(_is_harmless, project, entry))
         if refusals := _refusals(project, entry, own.obstacles):
-            yield from refusals  # alone, since all that such a script does with its ranks would be listed too
+            yield from refusals  # only these, or all of the script's own DDP code would be listed
         else:
             yield from _convert(project, entry, own, list(map(survey, entry.reach.modules)))
 
 
 def _is_harmless(project: Project, entry: EntryPoint, node: ast.AST) -> bool:
-    return node not in entry.reach or _is_settled(project, node) or is_dead(project, entry.reach, node)
+    return node not in entry.reach or _is_exempt(project, node) or is_dead(project, entry.reach, node)
 
 
 def _refusals(project: Project, entry: EntryPoint, obstacles: Iterable[Obstacle]) -> list[Diagnosis]:
@@ -145,7 +145,7 @@ def _convert(
     project: Project, entry: EntryPoint, own: OwnPath, surveys: list[_Survey]
 ) -> Iterator[Diagnosis]:
     def is_due(node: ast.AST) -> bool:
-        return node in entry.reach and not _is_settled(project, node) and node not in own.disabled
+        return node in entry.reach and not _is_exempt(project, node) and node not in own.disabled
 
     path = entry.script.path
     obstacles = [*entry_obstacles(project, entry), *(o for survey in surveys for o in survey.obstacles)]
@@ -164,7 +164,7 @@ def _convert(
     changes = [
         *answers,
         *project.fact(_wrap_changes),
-        # Which loops of a script for one GPU are sharded is known only once it is converted.
+        # In a single-GPU script, which loops are sharded is known only after the conversion.
         *(project.fact(loader_changes) if entry.is_converted or not entry.is_for_one_gpu else ()),
         *condition_changes(project, entry, own.chosen_by),
     ]
@@ -205,14 +205,14 @@ def _convert(
 
 
 def _without_a_split(project: Project, entry: EntryPoint, calls: list[ast.Call]) -> Iterator[Diagnosis]:
-    """A script whose code keeps every wrap on one GPU gives the right results, and gains nothing."""
+    """Reports a script that keeps every wrap on one GPU: its results are right, but no faster."""
     reasons = [*listed_as_one(project, calls).items()]
     reasons += [(call, asks_for_one(project, switch)) for switch, call in guards_of_wraps(project, entry)]
     ones = {call: values[0] for call, values in reasons if values[0] and all(values)}
     if calls and ones.keys() >= set(calls):
         message = (
             f"{entry.script.path} splits no model: this asks for one GPU, so each rank would compute the "
-            "whole batch. Ask for several."
+            "whole batch. Ask for several GPUs here."
         )
         yield from (Diagnosis(value, message) for value in dict.fromkeys(ones.values()) if value)
 

@@ -54,8 +54,8 @@ def _find(project: Project) -> Iterator[Diagnosis]:
 
 
 def _gpus(job: Job, script: Script) -> Gpus | None:
-    """None for a command that stays."""
-    if job.launch.is_torchrun:  # an earlier release wrote these without a look at the header
+    """The GPUs for a command's torchrun form. None if the command is left as it is."""
+    if job.launch.is_torchrun:  # an earlier release wrote these without reading the #SBATCH header
         written = _OWN_TORCHRUN.fullmatch(job.launch.match["options"])
         return Gpus(written[1]) if written else None
     gpus = script.options.gpus_of(job.launch)
@@ -89,7 +89,7 @@ def _message(job: Job, path: str) -> str:
 
 
 def _signal_variables(job: Job, script: Script) -> dict[str, str]:
-    """Those that the command needs and does not have."""
+    """The variables that torchrun needs to pass signals on, and that the command does not set yet."""
     launch = job.launch
     signals = script.signals + user_signals(launch.source.text) + [job.signal] * bool(job.signal)
     if not (signals or script.has_handler):

@@ -1,3 +1,5 @@
+"""A shuffling DistributedSampler whose `set_epoch` is never called."""
+
 import ast
 from collections.abc import Iterator
 from functools import partial
@@ -47,7 +49,7 @@ def _onward(project: Project, node: ast.expr) -> list[ast.expr]:
 
 
 def _may_set_epoch(project: Project, sampler: ast.Call) -> bool:
-    """A sampler is also reached through its loader, so any call in a file that either gets to counts."""
+    """Whether `set_epoch` is called in a file that the sampler or its loader reaches, or in its imports."""
     reached = {module_of(use) for use in follow([sampler], partial(_onward, project))}
     paths = {path for module in reached for path in (module.path, *project.imported_by(module))}
     return any(

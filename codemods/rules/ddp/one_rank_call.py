@@ -1,3 +1,5 @@
+"""A DistributedDataParallel wrapper that only one rank calls."""
+
 import ast
 from collections.abc import Iterator
 
@@ -59,8 +61,11 @@ def _places(project: Project, call: ast.Call, uses: list[ast.expr]) -> dict[ast.
 
 
 def _waits(project: Project, wrap: ast.Call, call: ast.Call, test: ast.expr, is_evaluation: bool) -> bool:
-    """Without `backward` a call only sends buffers. Without gradients only the first does, and the other
-    ranks answer it with their next step, unless they meet at a collective first or there is no such step.
+    """Whether a call on one rank can hang.
+
+    With `backward` it always can. Otherwise it only broadcasts buffers, and under `no_grad` only in its
+    first call. The other ranks' next step matches that broadcast, unless another collective comes first
+    or there is no next step.
     """
     function, branch = function_of(call), statement_of(test)
     scope = branch if inside(call, branch) else function
@@ -77,7 +82,7 @@ def _waits(project: Project, wrap: ast.Call, call: ast.Call, test: ast.expr, is_
 
 
 def _has_buffers(project: Project, wrap: ast.Call) -> bool | None:
-    """Whether the wrapper broadcasts any. None if that is not known."""
+    """Whether the wrapper broadcasts buffers. None if that is not known."""
     if is_constant(argument(wrap, 4, "broadcast_buffers"), False):
         return False
     model = argument(wrap, 0, "module")

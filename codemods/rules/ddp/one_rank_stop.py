@@ -1,3 +1,5 @@
+"""A training loop that some ranks leave while the others go on."""
+
 import ast
 import re
 from collections.abc import Iterator
@@ -66,7 +68,7 @@ def _called_in(project: Project, loop: ast.stmt) -> set[str]:
 
 
 def _shares_values(project: Project, loop: ast.stmt) -> bool:
-    """Any collective in the loop may be the one that makes the ranks agree."""
+    """Whether a loop has a collective or a Join. Either may be what makes the ranks agree."""
     managers = (text(item.context_expr) for outer in ancestors(loop) for item in getattr(outer, "items", ()))
     return any(map(_SHARES.search, _called_in(project, loop))) or any(
         "join(" in it.lower() and "path" not in it for it in managers
@@ -80,7 +82,7 @@ def _is_from_own_batches(project: Project, test: ast.expr, calls: set[ast.Call])
 
 
 def _reads_a_shard(project: Project, output: ast.expr) -> bool:
-    """A validation without a DistributedSampler gives the same on every rank."""
+    """Whether a batch comes from a DistributedSampler. Without one, every rank gets the same result."""
     samplers = set(project.calls_to("torch.utils.data.DistributedSampler"))
     batch = arguments(output) if isinstance(output, ast.Call) else []
     return not samplers.isdisjoint(follow(batch, lambda node: _inputs(project, node)))
@@ -110,7 +112,7 @@ def _sources(project: Project, store: ast.AST) -> list[ast.expr]:
 
 
 def _fed_to(project: Project, holder: ast.Name) -> list[ast.expr]:
-    """`stopper(loss)` and `stopper.step(loss)` decide `stopper.should_stop`."""
+    """The arguments of an object's calls: `stopper.step(loss)` decides `stopper.should_stop`."""
     objects = (it for it in scopes.bindings(holder) if isinstance(it, ast.Name) and _is_object(project, it))
     uses = (use for it in objects for use in scopes.uses(it))
     calls = filter(None, (call_of(use) or call_of(parent(use)) for use in uses))

@@ -1,3 +1,5 @@
+"""A layer or a parameter that is assigned to a model after DistributedDataParallel has wrapped it."""
+
 import ast
 from collections.abc import Iterator
 
@@ -92,7 +94,7 @@ def _has_parameters(project: Project, target: ast.expr) -> bool:
 
 
 def _is_wrapped_later(target: ast.expr, wrap: ast.Call, wraps: list[ast.Call]) -> bool:
-    """Also true where the assignment may come before the wrap."""
+    """Whether the model is wrapped again after an assignment, or the assignment may come first."""
     return any(
         function_of(it) is function_of(target)
         and module_of(it) is module_of(target)

@@ -30,6 +30,6 @@ def backward_draw_obstacles(project: Project, module: Module) -> Iterator[Obstac
 
 
 def _may_run_on_replica(project: Project, cls: ast.ClassDef) -> bool:
-    """Outside a replica every rank has the whole batch, and must draw the same."""
+    """Whether a function may run on a chunk. On the whole batch, equal draws on all ranks are right."""
     uses = [parent(mention) for mention in project.calls.mentions(cls.name)]
     return any(runs_on_replica(project, use) or not call_of(use) for use in uses)

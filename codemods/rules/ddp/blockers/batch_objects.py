@@ -1,4 +1,7 @@
-"""A batch that is an object. DataParallel fails on it, but ranks would each run all of it and go on."""
+"""A batch that is an object which DataParallel cannot scatter. Every rank would run all of it.
+
+model(Batch(images, labels))
+"""
 
 from collections.abc import Iterator
 

@@ -42,13 +42,14 @@ _STARTERS = words(
 
 
 def entry_obstacles(project: Project, entry: EntryPoint) -> Iterator[Obstacle]:
+    """The obstacles that depend on which script runs the code."""
     yield from project.fact(replica_result_obstacles)
     yield from batch_object_obstacles(project)
     yield from repeated_draws(project)
     for lost in () if entry.is_for_one_gpu else project.fact(lost_state):
-        # What only the next forward() reads was lost under DataParallel in the same way.
+        # State that only the next forward() reads is no obstacle: DataParallel lost it too.
         is_needed = lost.is_read_outside and may_be_replicated(project, lost.cls)
-        is_needed &= last_name(lost.store) != "training"  # a mode, and nothing of the batch
+        is_needed &= last_name(lost.store) != "training"  # the mode does not depend on the batch
         if is_needed and lost.store in entry.reach and lost.read in entry.reach:
             place = f"{module_of(lost.read).path}:{lost.read.lineno}"
             reason = (
@@ -67,17 +68,18 @@ def entry_obstacles(project: Project, entry: EntryPoint) -> Iterator[Obstacle]:
         for statement in importer.imports:
             if stem in re.findall(r"\w+", ast.unparse(statement)):
                 reason = f"it imports {path}, which could not be read, so its side effects are unknown"
-                yield Obstacle(statement, reason, "Mend what is reported for that file.")
+                yield Obstacle(statement, reason, "Fix the error that is reported for that file.")
     for module in entry.reach.modules:
         for call in project.calls_in(module, _STARTERS):
             target = argument(call, 0 if last_name(call.func) == "spawn" else None, "target")
             reached = project.calls.reach(project.calls.functions(target))
             if any(wrap in within(body, type(wrap)) for body in reached for wrap in entry.wraps):
-                reason = "the model is wrapped in another process or thread, which is no rank"
+                reason = "the model is wrapped in another process or thread, which torchrun does not manage"
                 yield Obstacle(call, reason, "Call the function directly.")
 
 
 def module_obstacles(project: Project, module: Module) -> Iterator[Obstacle]:
+    """The obstacles in one file, whichever script runs it."""
     for call in project.calls_in(module, _SYNC_BATCH_NORM):
         reason = (
             "SyncBatchNorm is plain BatchNorm under DataParallel, and would start to share its statistics"
@@ -108,7 +110,7 @@ def _writes_to_lmdb(begin: ast.Call) -> bool:
 
 def _unshared_effects(project: Project, module: Module) -> Iterator[Obstacle]:
     for call in project.calls_in(module, words("subprocess.Popen")):
-        # One whose output is read only asks for something, which every rank may do.
+        # A process whose output is read is taken for a query, which every rank may run.
         asks = "PIPE" in text(argument(call, None, "stdout") or call.func) and not keyword(call, "stdin")
         if targets_of(call) and not asks and not runs_in_worker(project, call):
             yield Obstacle(call, "every rank would start this process", "Use `subprocess.run`.")

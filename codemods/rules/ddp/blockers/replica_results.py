@@ -1,4 +1,8 @@
-"""Values that replicas gather in one place. DataParallel's threads shared that place; ranks do not."""
+"""Results that the replicas add to one shared object. Under torchrun each rank would have its own.
+
+features.append(hidden)    # in forward, or in a hook
+torch.cat(features)        # outside: it would have one rank's chunk only
+"""
 
 import ast
 from collections.abc import Iterator
@@ -73,6 +77,7 @@ def _holders(body: Callable) -> list[_Holder]:
 
 
 def _stores_results(project: Project, hook: Callable) -> bool:
+    """Whether a hook stores values from its chunk where later code reads them."""
     for node in _holders(hook):
         in_place = call_of(parent(node)) if torch_api.is_in_place(last_name(parent(node))) else None
         change = mutation(node) or in_place or (None if is_load(node) else node)
@@ -83,7 +88,7 @@ def _stores_results(project: Project, hook: Callable) -> bool:
 
 
 def _outlives(node: _Holder, hook: Callable) -> bool:
-    """Whether a hook writes to more than its own variables, its layer's copy and the tensors that it gets."""
+    """Whether a hook writes to something other than its locals, its layer's replica and its tensors."""
     root = root_of(node)
     if not isinstance(root, ast.Name) or is_self(root):
         return is_self(root)
@@ -99,7 +104,7 @@ def _outlives(node: _Holder, hook: Callable) -> bool:
 
 
 def _is_shared(project: Project, node: _Holder, body: Callable) -> bool:
-    """What `forward` did not make. A buffer, and a name on the model itself, are the replica's own."""
+    """Whether the replicas share an object. They do not share buffers, or what `forward` assigns."""
     cls, calls = class_around(node), project.calls
     if own_attribute(node) and cls and cls not in project.classes.modules:
         builders = calls.constructions(cls)
@@ -120,7 +125,7 @@ def _is_shared(project: Project, node: _Holder, body: Callable) -> bool:
 
 
 def _depends_on_chunk(project: Project, change: ast.AST, hook: Callable | None = None) -> bool:
-    """Whether a change depends on the chunk, as a cache of masks by size or device does not."""
+    """Whether a change stores data from the chunk. A cache of masks by size or device does not."""
     if isinstance(change, ast.Call):
         is_added = last_name(change.func) in _ACCUMULATE
         return is_added or any(_carries_data(project, given, hook) for given in arguments(change))
@@ -129,7 +134,7 @@ def _depends_on_chunk(project: Project, change: ast.AST, hook: Callable | None =
 
 
 def _carries_data(project: Project, value: ast.AST, hook: Callable | None = None) -> bool:
-    """Whether an expression is computed from the numbers in a replica's tensors, also on the CPU."""
+    """Whether an expression depends on the values in a replica's tensors, and not just their shapes."""
     queue = [value]
     for node in queue:
         name = last_name(getattr(node, "func", node))
@@ -148,7 +153,7 @@ def _carries_data(project: Project, value: ast.AST, hook: Callable | None = None
 
 
 def _is_read_later(project: Project, node: _Holder, writer: Callable) -> bool:
-    """Whether code outside the replicas reads it. What was passed in, or comes from elsewhere, may be."""
+    """Whether code outside the replicas may read it. A parameter or an import is assumed to be read."""
     if isinstance(node, ast.Name):
         bindings = scopes.bindings(node)
         if not bindings or not all(isinstance(binding, ast.Name) for binding in bindings):

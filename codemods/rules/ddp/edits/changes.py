@@ -1,4 +1,4 @@
-"""The unit of a conversion, and the few shapes that its edits take."""
+"""The Change and the Obstacle that a conversion is made of, and the common forms of a change."""
 
 import ast
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from codemods.editing.edits import AddArgument, Code, Edit, Support, replace
 
 @dataclass(frozen=True)
 class Change:
-    """Edits that an entry point needs if it can run `node`. Without torchrun they change nothing."""
+    """Edits that an entry point needs if it can run `node`. Without torchrun they have no effect."""
 
     node: ast.AST
     fault: str
@@ -60,7 +60,7 @@ def is_support_call(project: Project, node: ast.AST | None) -> bool:
 
 
 def is_handled(project: Project, node: ast.AST) -> bool:
-    """Whether a value comes from the support file, or is handed to it."""
+    """Whether a value is returned by a support helper, or passed to one."""
     return is_support_call(project, node) or is_support_call(project, call_taking(node))
 
 

@@ -1,4 +1,4 @@
-"""Keeps a checkpoint's keys where torchrun switches on a wrap that the script's arguments leave off.
+"""Keeps a checkpoint's keys when torchrun switches on a wrap that the script's arguments leave off.
 
 if args.multi_gpu or ddp.is_distributed():
     net = ddp.unprefixed(ddp.parallelize(net), unless=args.multi_gpu)
@@ -48,12 +48,12 @@ def key_change(call: ast.Call, asked: str) -> Change:
 
 
 def has_keys(wrap: ast.Call) -> bool:
-    """The functional forms, and a wrapper that is only called, are never saved."""
+    """Whether a wrap can add `module.` to keys. Functional forms and `DataParallel(net)(x)` cannot."""
     return last_name(wrap.func) not in ("data_parallel", "replicate") and not call_of(wrap)
 
 
 def can_keep_keys(project: Project, call: ast.Call) -> bool:
-    """Not if the call is to a function that keeps the wrapper, or returns it among other things."""
+    """Whether `unprefixed` can go around a call. Not if the function stores or packs the wrapper."""
     values = project.infer(call)
     is_function = any(getattr(it.node, "name", "") != "__init__" for it in project.calls.targets(call))
     if not is_function or any(map(project.classes.is_wrapper, values)):
@@ -63,9 +63,9 @@ def can_keep_keys(project: Project, call: ast.Call) -> bool:
 
 
 def follows_the_wrap(choice: ast.If | ast.IfExp) -> bool:
-    """Whether a test of the flag must hold whenever the model is split.
+    """Whether another test of the wrap's flag must be switched on too, as for `loss.mean()`.
 
-    Any other keeps its outcome, since the keys and attributes are those of the arguments as given.
+    A test that chooses checkpoint keys stays as it is, since those follow the script's arguments.
     """
     code = _branches(choice)
     if _RENAMES.search(code) and not re.search("gpu|device", code, re.I):
@@ -76,7 +76,7 @@ def follows_the_wrap(choice: ast.If | ast.IfExp) -> bool:
 
 
 def _branches(choice: ast.If | ast.IfExp) -> str:
-    """With what an expression is assigned to, which tells what it is for."""
+    """The code of both branches. For `x = a if test else b` it includes `x`, which shows the purpose."""
     if isinstance(choice, ast.If):
         return "\n".join(map(ast.unparse, choice.body + choice.orelse))
     return "\n".join(map(ast.unparse, [*targets_of(choice), choice.body, choice.orelse]))
@@ -105,7 +105,7 @@ def infers_keys_from_wrapper(project: Project, reach: Reach) -> ast.expr | None:
 
 
 def as_asked(project: Project, wrap: ast.Call, overruled: Collection[ast.expr]) -> str:
-    """The condition under which the original wraps on several GPUs. Empty if it always does."""
+    """The original condition of a wrap, for `unless=`. Empty if torchrun overrules no part of it."""
 
     def condition(test: ast.expr, holds: bool, is_required: bool) -> ast.expr | None:
         if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
@@ -132,7 +132,7 @@ def _negated(test: ast.expr) -> ast.expr:
 
 
 def _joined(operator: ast.boolop, parts: list[ast.expr | None]) -> ast.expr | None:
-    """None stands for true."""
+    """Joins conditions with `and` or `or`. None stands for one that is always true."""
     kept = [part for part in parts if part]
     if not kept or (isinstance(operator, ast.Or) and None in parts):
         return None

@@ -1,4 +1,8 @@
-"""Values that differ from one process to the next: clocks, process ids and random names."""
+"""Broadcasts values that differ between processes: clocks, process ids and random names.
+
+folder = f"runs/{time.time()}"
+if time.time() - start > limit: break
+"""
 
 import ast
 import re
@@ -52,6 +56,7 @@ def clock_changes(project: Project, module: Module) -> Iterator[Change]:
 
 
 def _converts_a_time(call: ast.Call) -> bool:
+    """Whether a call such as `strftime` is given its time, and so does not read the clock."""
     name = last_name(call.func)
     return name in ("strftime", "localtime", "gmtime", "ctime", "asctime") and len(call.args) > (
         name == "strftime"
@@ -59,7 +64,10 @@ def _converts_a_time(call: ast.Call) -> bool:
 
 
 def _follow(project: Project, source: ast.Call, first: _Stage) -> list[Change]:
-    """Shares a time where it becomes a name or a seed, and a decision that rests on a duration."""
+    """The changes for one such call: where its value becomes a name or a seed, or decides a branch.
+
+    The value is a "reading" of a clock, a "duration" after a subtraction, and a "stamp" once it is text.
+    """
     steps: list[tuple[ast.AST, _Stage]] = [(source, first)]
     escapes = False
     changes: list[Change] = []
@@ -81,14 +89,16 @@ def _follow(project: Project, source: ast.Call, first: _Stage) -> list[Change]:
                 escapes |= stage == "stamp" and name not in LOGGING
         elif isinstance(outer, ast.Compare):
             if _matters(outer) and not is_support_call(project, call_taking(outer)):
-                changes.append(passed_through(outer, "same", "the ranks' clocks would differ on this"))
+                changes.append(
+                    passed_through(outer, "same", "the ranks' clocks could decide this differently")
+                )
         elif isinstance(outer, ast.Return) and isinstance(function := function_of(outer), Def):
             following = [*project.calls.calls_of(function)] or [*project.attributes(function.name)]
             escapes |= stage == "stamp" and not following
         elif isinstance(outer, ast.Assign | ast.AnnAssign | ast.AugAssign) and isinstance(node, ast.expr):
             targets = [outer.target] if isinstance(outer, ast.AugAssign) else targets_of(node)
             following = [use for target in targets for use in reads(project, target)]
-            escapes |= stage == "stamp" and not all(_is_in_sight(project, target) for target in targets)
+            escapes |= stage == "stamp" and not all(_has_known_reads(project, target) for target in targets)
         elif isinstance(outer, ast.Dict):
             escapes |= stage == "stamp"
         elif isinstance(outer, ast.expr) and getattr(outer, "test", None) is not node:
@@ -106,7 +116,7 @@ def _follow(project: Project, source: ast.Call, first: _Stage) -> list[Change]:
     return changes
 
 
-def _is_in_sight(project: Project, target: ast.expr) -> bool:
+def _has_known_reads(project: Project, target: ast.expr) -> bool:
     """Whether `reads` finds every read of a variable. Other files can import a global one."""
     if name := own_attribute(target):
         return all(map(own_attribute, project.attributes(name)))

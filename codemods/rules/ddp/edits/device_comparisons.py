@@ -1,7 +1,7 @@
-"""Code that asks which GPU a device is. It must get the original's answer on every rank.
+"""Comparisons of a device with a GPU's number. They must give the original's result on every rank.
 
-if x.get_device() == ddp.own_device(0):    # the tensor has moved, so the number moves with it
-if args.device == "cuda:0":                # the option keeps its value, and its other uses change
+if x.get_device() == ddp.own_device(0):    # the tensor is on the rank's GPU, so the number is mapped too
+if args.device == "cuda:0":                # the option keeps its value, and its other uses are mapped
 """
 
 import ast
@@ -25,9 +25,9 @@ _NUMBER = re.compile(r"""cuda(?::|["'], *)(\d+)""")
 @dataclass
 class Comparisons:
     kept: set[ast.AST] = field(default_factory=set)
-    """The expressions and options whose value a test reads, and which must keep it."""
+    """The expressions and options that must keep their value, because a test or a name depends on it."""
     moved: dict[Module, list[ast.expr]] = field(default_factory=dict)
-    """What is compared with a device that is now the rank's own."""
+    """The values that are compared with the rank's own device, and so go through `own_device` too."""
 
 
 def comparisons(project: Project) -> Comparisons:
@@ -64,7 +64,7 @@ _Equality = ast.Eq | ast.NotEq | ast.In | ast.NotIn
 
 @per_file
 def _candidates(module: Module) -> list[tuple[ast.Compare, ast.expr, ast.expr]]:
-    """Each comparison of what may be a device, with that and the other side."""
+    """Each comparison that may be about a device: the test, the device and the other side."""
     if "device" not in module.text and "cuda:" not in module.text:
         return []
     found = []
@@ -81,7 +81,7 @@ def _candidates(module: Module) -> list[tuple[ast.Compare, ast.expr, ast.expr]]:
 
 
 def _is_actual_device(project: Project, node: ast.expr) -> bool:
-    """Whether it says where a tensor is, or which GPU is the current one."""
+    """Whether this is a tensor's device or the current device, and not a setting."""
     match node:
         case ast.Attribute(value=inner, attr="index"):
             return _is_actual_device(project, inner)
@@ -93,7 +93,7 @@ def _is_actual_device(project: Project, node: ast.expr) -> bool:
 
 
 def _trace(project: Project, start: ast.expr) -> tuple[list[ast.AST], list[ast.expr | None]]:
-    """All that a value passes through, and where that ends. None stands for what is not written out."""
+    """The nodes that a device comes through, and its origins. None stands for an unknown origin."""
     path: list[ast.expr] = [start]
     declared: list[ast.AST] = []
     ends: list[ast.expr | None] = []

@@ -1,4 +1,8 @@
-"""Every rank sees all GPUs, and works on its own. Whatever names a GPU by number is pointed at that one."""
+"""Maps each GPU that the code names by number to the rank's own, since every rank sees all GPUs.
+
+x.cuda(0), torch.device("cuda:1"), torch.load(path)
+os.environ["CUDA_VISIBLE_DEVICES"] = "0,1"
+"""
 
 import ast
 from collections.abc import Iterator
@@ -68,7 +72,7 @@ _TAKE_GPUS_SECOND = frozenset(
 ) | words("torch.cuda.set_per_process_memory_fraction")
 _KEYWORDS = ("device", "map_location")
 _KEYWORDS_OF_OTHER_PACKAGES = ("device_map", "device_id", "device_index", "gpu_id")
-# These look at a device's name, and put nothing there.
+# These only read a device's name, and allocate nothing on it.
 _READERS = LOGGING | _QUERIES
 _READERS |= words(
     """str repr len int type isinstance hasattr getattr format join startswith endswith replace split index
@@ -77,14 +81,14 @@ _READERS |= words(
 
 
 def device_changes(project: Project, module: Module) -> Iterator[Change]:
-    is_hidden = project.fact(has_earlier_support)
-    compared = Comparisons() if is_hidden else project.fact(comparisons)
+    hides_other_gpus = project.fact(has_earlier_support)
+    compared = Comparisons() if hides_other_gpus else project.fact(comparisons)
     named = [(node, is_certain) for node, is_certain in _used_as_devices(project, module) if node]
-    if not is_hidden:
+    if not hides_other_gpus:
         named += [(node, False) for node in (*_spelled_out(module), *_handed_over(project, module))]
     named = [(node, is_certain) for node, is_certain in named if not _is_only_read(project, node)]
     named += [(node, False) for node in compared.moved.get(module, ())]
-    search = DeviceSearch(project, compared.kept, is_hidden)
+    search = DeviceSearch(project, compared.kept, hides_other_gpus)
     places = dict.fromkeys(
         place
         for node, is_certain in named
@@ -103,7 +107,7 @@ def device_changes(project: Project, module: Module) -> Iterator[Change]:
                 yield Change(call, _FAULT, (replace(kind, Support("own_device")),))
     for call in project.calls_in(module, words("torch.load")):
         target = argument(call, 1, "map_location")
-        if target and (is_hidden or not _may_keep_gpus(project, target)):
+        if target and (hides_other_gpus or not _may_keep_gpus(project, target)):
             is_due = project.fact(pickles_wrapper)
         else:
             is_due = not runs_in_worker(project, call)
@@ -122,7 +126,7 @@ def _may_keep_gpus(project: Project, map_location: ast.expr) -> bool:
 
 
 def _numbering(project: Project, node: ast.expr) -> ast.expr:
-    """The part of `torch.device(...)` that can hold a number. Anything else as it is."""
+    """The argument of a compared `torch.device(...)` that holds the number. Otherwise the node itself."""
     is_compared = isinstance(parent(node), ast.Compare)
     if isinstance(node, ast.Call) and is_compared and "torch.device" in project.names(node.func):
         return argument(node, 1, "index") or argument(node, 0) or node
@@ -147,7 +151,7 @@ def _is_mapped(project: Project, place: Place) -> bool:
 
 
 def _used_as_devices(project: Project, module: Module) -> Iterator[tuple[ast.expr | None, bool]]:
-    """What torch or another package takes for a device, and whether it cannot be a dtype or a tensor."""
+    """The arguments that are used as devices, each with whether it surely is no dtype or tensor."""
     for call in (*module.calls("cuda"), *project.calls_in(module, _TAKE_A_GPU)):
         yield argument(call, 0, "device"), True
     yield from ((argument(call, 1), True) for call in project.calls_in(module, _TAKE_GPUS_SECOND))
@@ -165,7 +169,7 @@ def _used_as_devices(project: Project, module: Module) -> Iterator[tuple[ast.exp
 
 
 def _spelled_out(module: Module) -> Iterator[ast.expr]:
-    """Each "cuda:0" and its like, and the 0 of `{"device": 0}`. Their uses need not be found."""
+    """Each literal such as "cuda:0", and the 0 of `{"device": 0}`. They are edited where they stand."""
     for piece in module.unordered(ast.Constant) if "cuda:" in module.text else ():
         if node := numbered_device(piece):
             outer = parent(node)
@@ -184,7 +188,7 @@ def _device_keys(module: Module) -> list[ast.Constant]:
 
 
 def _handed_over(project: Project, module: Module) -> Iterator[ast.expr]:
-    """The devices that go where they cannot be followed, as in `clip.load(name, device)`."""
+    """The devices that are passed to another package, as in `clip.load(name, device)`."""
     lookups = (it for it in map(parent, _device_keys(module)) if isinstance(it, ast.expr))
     for read in (*module.reads("device"), *(it for it in lookups if setting_name(it) == "device")):
         taker = call_taking(read)
@@ -200,7 +204,7 @@ def _handed_over(project: Project, module: Module) -> Iterator[ast.expr]:
 
 
 def _is_only_read(project: Project, node: ast.expr) -> bool:
-    """Whether a device is compared, shown, looked up or left to the wrapper, so that nothing is put there."""
+    """Whether a device is only compared, printed, used as a key or passed as `device_ids`."""
     inner: ast.AST = node
     for outer in ancestors(node):
         match outer:

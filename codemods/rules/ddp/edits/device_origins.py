@@ -1,4 +1,8 @@
-"""Where a device comes from, and the fewest places at which it can be made the rank's own."""
+"""Follows a device back to the fewest expressions that need `own_device`.
+
+device = cfg.device    # edited once, here
+x.to(device), y.to(device)
+"""
 
 import ast
 import re
@@ -68,7 +72,7 @@ def is_device_option(name: str, call: ast.Call) -> bool:
 
 
 def is_setting(project: Project, node: ast.expr) -> bool:
-    """Tells `args.device` and `config["device"]` from the `device` of a tensor."""
+    """Whether this reads a setting, as `args.device` and `config["device"]` do, and not a tensor."""
     if not isinstance(node, ast.Attribute):
         return not isinstance(node, ast.Name) and bool(setting_name(node))
     if own_attribute(node):
@@ -109,7 +113,7 @@ def given(project: Project, node: ast.Name | ast.Attribute) -> list[ast.expr | N
 
 
 def _by_program(project: Project, read: ast.AST, places: Sequence[Node]) -> list[list[Node]]:
-    """For each script that runs a read, the places that it is known to run too."""
+    """For each script that runs `read`, those of `places` that the script runs too."""
     programs = [entry.reach for entry in project.fact(entry_points) if read in entry.reach]
     return [[place for place in places if place in reach] for reach in programs] or [list(places)]
 
@@ -133,7 +137,7 @@ def _is_overwritten(read: ast.Attribute, stores: list[ast.Attribute]) -> bool:
 
 
 def _is_default(store: ast.Attribute, read: ast.Attribute) -> bool:
-    """As `_C.DEVICE = "cuda"` in a file of defaults, into which the user's settings are merged."""
+    """Whether a store is a default that settings can override, as `_C.DEVICE = "cuda"` in another file."""
     is_in_other_file = not function_of(store) and module_of(store) is not module_of(read)
     return is_in_other_file and isinstance(assigned_value(store), ast.Constant)
 
@@ -141,16 +145,19 @@ def _is_default(store: ast.Attribute, read: ast.Attribute) -> bool:
 class DeviceSearch:
     """Follows a device back to the fewest expressions that can bring in another rank's GPU."""
 
-    def __init__(self, project: Project, kept: Collection[ast.AST], is_hidden: bool) -> None:
+    def __init__(self, project: Project, kept: Collection[ast.AST], hides_other_gpus: bool) -> None:
         self._project = project
         self._kept = kept
-        """What must keep its value, so that only its later uses can change."""
-        self._is_hidden = is_hidden
-        """Whether each rank sees its own GPU alone, as GPU 0."""
+        """The nodes that must keep their value. Their later uses are edited instead."""
+        self._hides_other_gpus = hides_other_gpus
+        """Whether each rank sees only its own GPU, as GPU 0. Support files before 0.4 work so."""
         self._seen: dict[tuple[ast.AST, bool], list[Place]] = {}
 
     def foreign(self, node: ast.expr, is_certain: bool) -> list[Place]:
-        """With `is_certain`, the value is a GPU's name or number, and cannot be a dtype or a tensor."""
+        """The places that need `own_device` for this device to be the rank's.
+
+        With `is_certain`, the value is known to name a GPU, and cannot be a dtype or a tensor.
+        """
         if (node, is_certain) not in self._seen:
             self._seen[node, is_certain] = []
             self._seen[node, is_certain] = self._foreign(node, is_certain)
@@ -162,7 +169,7 @@ class DeviceSearch:
             case ast.Constant(value=value):
                 number = re.fullmatch(r"cuda:(\d+)", value) if isinstance(value, str) else None
                 index = int(number[1]) if number else value if type(value) is int else -1
-                return [node] if index >= self._is_hidden else []
+                return [node] if index >= self._hides_other_gpus else []
             case ast.UnaryOp() | ast.Lambda() | ast.Compare():
                 return []
             case ast.IfExp(body=first, orelse=second):
@@ -170,7 +177,7 @@ class DeviceSearch:
                 return [node] if places == [first, second] else places
             case ast.BoolOp(values=parts) | ast.Dict(values=parts):
                 places = [place for part in parts for place in self.foreign(part, is_certain)]
-                return [node] if len(places) > 1 and not self._is_hidden else places
+                return [node] if len(places) > 1 and not self._hides_other_gpus else places
             case ast.List(elts=items) | ast.Tuple(elts=items):
                 places = [place for item in items for place in self.foreign(item, is_certain)]
                 return [node] if len(places) > 1 and is_certain and isinstance(node, ast.List) else places
@@ -201,7 +208,7 @@ class DeviceSearch:
 
     def _is_spelled_out(self, place: Place) -> bool:
         """Whether it is a string such as "cuda:0", which is edited wherever it is written."""
-        if self._is_hidden or place in self._kept:
+        if self._hides_other_gpus or place in self._kept:
             return False
         if isinstance(place, ast.IfExp):
             return self._is_spelled_out(place.body) and self._is_spelled_out(place.orelse)
@@ -219,7 +226,7 @@ class DeviceSearch:
         is_option = isinstance(node, ast.Attribute) and is_setting(project, node)
         if isinstance(node, ast.Attribute) and not is_option and not own_attribute(node):
             is_own = name == "device" or (name == "index" and last_name(node.value) == "device")
-            return [node] if not is_own and (is_certain or not self._is_hidden) else []
+            return [node] if not is_own and (is_certain or not self._hides_other_gpus) else []
         declared = [it for m in project.modules if (it := options(m).get(name))] if is_option else []
         values = given(project, node)
         is_device = name.lower().endswith(("device", "map_location"))
@@ -229,7 +236,7 @@ class DeviceSearch:
         elif declared and not is_device:
             return [node]
         if not (is_certain or is_named):  # most often a tensor or a dtype
-            if not self._is_hidden and any(GPU_NAME.search(text(it)) for it in _looped_over(node)):
+            if not self._hides_other_gpus and any(GPU_NAME.search(text(it)) for it in _looped_over(node)):
                 return [node]
             values = [
                 it for it in values if it and (isinstance(it, ast.Constant) or GPU_NAME.search(text(it)))
@@ -239,7 +246,7 @@ class DeviceSearch:
         if None in values:
             if is_option or (is_certain and not is_device):
                 return [node]
-            places += [] if self._is_hidden else self._untraced(node)
+            places += [] if self._hides_other_gpus else self._untraced(node)
         if any(place in self._kept for place in places):
             return [node]
         # A variable such as `gpu` may have other uses, which must keep its value.
@@ -249,7 +256,7 @@ class DeviceSearch:
         return last_name(call.func) not in ("device", "int", *_BUILDERS) and not setting_name(call)
 
     def _untraced(self, node: ast.Name | ast.Attribute) -> list[Place]:
-        """For a device that may come from outside the code."""
+        """The places to edit for a device with an unknown source."""
         if isinstance(node, ast.Attribute):
             cls = class_around(node)
             bases = self._project.classes.external_bases(cls) if cls else set()
@@ -268,7 +275,7 @@ class DeviceSearch:
         return places if bindings else [node]
 
     def _is_returned(self, binding: scopes.Binding) -> bool:
-        """As in `device, ids = prepare()`, where the function has chosen the rank's own."""
+        """Whether a variable is unpacked from a function that returns the rank's own device there."""
         row = parent(binding)
         call = assigned_value(row) if isinstance(row, ast.Tuple) else None
         if not isinstance(row, ast.Tuple) or not isinstance(call, ast.Call):
@@ -283,7 +290,7 @@ class DeviceSearch:
         )
 
     def _is_given_from_outside(self, parameter: ast.arg) -> bool:
-        """A device that a call names is edited there, even if the function that it calls is not known."""
+        """Whether a parameter may get a device that no call spells out. Those that do are edited there."""
         function = function_of(parameter)
         if not isinstance(function, Def) or self._project.calls.passed_to(parameter)[1]:
             return False

@@ -1,4 +1,4 @@
-"""Where `distribute(model)` goes: once, above the code that makes the optimizer."""
+"""Inserts `distribute(model)` once for each model, above the code that makes its optimizer."""
 
 import ast
 
@@ -30,7 +30,7 @@ def _bindings(model: ast.expr) -> list[scopes.Binding]:
 
 
 def _place(model: ast.expr) -> ast.stmt:
-    """Above a choice between optimizers, if the model is there whichever is chosen."""
+    """The statement to insert above. That is a whole `if` between optimizers, if the model exists there."""
     place = statement_of(model)
     while isinstance(outer := parent(place), ast.If | ast.For) and not _is_set_in(model, outer):
         if is_main_guard(outer):
@@ -49,6 +49,7 @@ def _is_set_in(model: ast.expr, branch: ast.If | ast.For) -> bool:
 
 
 def _covers(first: ast.expr, first_place: ast.stmt, model: ast.expr, place: ast.stmt) -> bool:
+    """Whether an earlier insertion already distributes this model before `place` runs."""
     if not same(first, model) or _bindings(first) != _bindings(model):
         return False
     later = (it for it in (place, *ancestors(place)) if isinstance(it, ast.stmt))

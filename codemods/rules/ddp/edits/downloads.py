@@ -1,4 +1,8 @@
-"""Downloads, which one rank makes before the others look for the files."""
+"""Lets rank 0 download first, so that the other ranks find the files.
+
+datasets.MNIST(root, download=True)
+urlretrieve(url, path)
+"""
 
 import ast
 from collections.abc import Iterator
@@ -49,7 +53,7 @@ def _downloads(project: Project, module: Module, call: ast.Call, option: str | N
 
 
 def _is_own_dataset(project: Project, call: ast.Call) -> bool:
-    """A subclass of torchvision's can hand `download` on by position, where it would not be seen."""
+    """Whether a call makes a subclass of a torchvision dataset, which may download in its base class."""
     classes = (value.node for value in project.infer(call.func) if isinstance(value, Class))
     bases = (base for cls in classes for base in project.classes.external_bases(cls))
     return any(base.startswith("torchvision.datasets.") for base in bases)

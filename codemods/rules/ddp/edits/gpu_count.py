@@ -1,4 +1,7 @@
-"""The ranks take the place of the GPUs that shared a batch, so code that counts GPUs must count ranks."""
+"""Makes code that counts GPUs count the ranks, which now share each batch.
+
+batch_size = 32 * torch.cuda.device_count()
+"""
 
 import ast
 from collections.abc import Iterator
@@ -59,7 +62,7 @@ def count_changes(project: Project, module: Module) -> Iterator[Change]:
 
 
 def _is_ignored(project: Project, call: ast.Call) -> bool:
-    """Whether the count only lists a wrapper's devices, which the ranks replace."""
+    """Whether the count only goes into a wrapper's `device_ids`, which have no effect under torchrun."""
     takers = (outer for outer in ancestors(call) if isinstance(outer, ast.Call))
     wrap = next((taker for taker in takers if taker.func in project.fact(convertible_references)), None)
     if wrap is None or last_name(wrap.func) == "replicate":
@@ -68,7 +71,7 @@ def _is_ignored(project: Project, call: ast.Call) -> bool:
 
 
 def _tests_for_any(project: Project, call: ast.Call) -> Iterator[Change]:
-    """Ranks on the CPU are counted too, so `"cuda" if n_gpu > 0 else "cpu"` must not take them for GPUs."""
+    """Keeps `"cuda" if n_gpu > 0 else "cpu"` right, since the count includes ranks on the CPU."""
     values: list[ast.expr] = [call]
     for value in values:
         taker = call_taking(value)

@@ -1,4 +1,7 @@
-"""Data loaders whose batches can be loaded once for all ranks, and those that every rank still runs."""
+"""Replaces a DataLoader with one that loads each batch once for all ranks, where that is possible.
+
+DataLoader(dataset, num_workers=4)
+"""
 
 import ast
 import re
@@ -33,7 +36,7 @@ def _is_compared(node: ast.expr) -> bool:
 
 
 def _can_be_shared(project: Project, node: ast.expr) -> bool:
-    """The helper decides again at run time, so a guess too many costs only an edit."""
+    """Whether a loader may have workers. The helper checks again at run time, so a wrong yes is safe."""
     if not (call := call_of(node)):
         return True
     if workers := argument(call, 5, "num_workers"):
@@ -53,7 +56,7 @@ def _is_always_sharded(project: Project, node: ast.expr) -> bool:
 
 
 def _is_read_by_a_thread(project: Project) -> bool:
-    """Each rank's thread takes batches at its own pace, so they cannot be passed between the ranks."""
+    """Whether a thread may take batches. It runs at its own pace, so the ranks cannot share those."""
     runs = (it for module in project.modules for it in thread_functions(project, module))
     is_in_package = any("BackgroundGenerator" in module.text for module in project.modules)
     return is_in_package or any(_TAKES_BATCHES.search(text(function)) for function in runs)

@@ -1,4 +1,8 @@
-"""Decisions that rest on a metric. GPU kernels may round it differently on each rank, so rank 0 decides."""
+"""Broadcasts rank 0's decisions about a metric, since GPU kernels may round it differently on each rank.
+
+if val_loss < best: save_checkpoint()
+scheduler.step(val_loss)
+"""
 
 import ast
 import re
@@ -18,7 +22,7 @@ from codemods.analysis.source.syntax import (
 )
 from codemods.rules.ddp.edits.changes import Change, is_handled, passed_through
 
-_FAULT = "ranks whose kernels round differently could decide this differently"
+_FAULT = "rounding could make the ranks decide this differently"
 _METRIC = re.compile(r"best|loss|acc(?!um)|metric|score|(?<![a-z])val(?!ue)", re.I)
 _COUNTER = re.compile(
     r"(epoch|step|iter\w*|count\w*|patience|idx|freq|interval|every)s?\b|len\(|num_|size", re.I

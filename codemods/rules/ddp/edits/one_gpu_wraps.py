@@ -21,7 +21,7 @@ class Origin(NamedTuple):
     value: ast.expr | None
     """None if it is not written out."""
     is_passed: bool
-    """Whether a call hands it to a function."""
+    """Whether it arrives as a function's argument."""
 
 
 def gpu_origins(
@@ -64,13 +64,13 @@ def _is_one(value: ast.expr | None) -> bool:
 
 
 def _is_written_by_a_caller(origin: Origin, all_origins: Sequence[Origin]) -> bool:
-    """A default speaks only if all the callers are known: one that is not may pass something else."""
+    """Whether a caller chose this value. A default counts only if all the callers are known."""
     is_default = origin.value is not None and isinstance(parent(origin.value), ast.arguments)
     return origin.is_passed and not (is_default and any(it.value is None for it in all_origins))
 
 
 def asks_for_one(project: Project, switch: Switch) -> list[ast.expr | None]:
-    """For each value that decides a test: that value if a caller writes it to mean one GPU, else None."""
+    """For each value that a test can depend on: the value if a caller means one GPU by it, else None."""
     found = gpu_origins(project, switch.node) if switch.kind != "presence" else [Origin(None, False)]
 
     def means_one(value: ast.expr | None) -> bool:
@@ -87,7 +87,7 @@ def _device_ids(call: ast.Call) -> ast.expr | None:
 def listed_as_one(project: Project, calls: Sequence[ast.Call]) -> dict[ast.Call, list[ast.expr | None]]:
     """The wraps whose `device_ids` may name one GPU on purpose, each with its values as in `asks_for_one`.
 
-    If all of a script's wraps have the same `[0]`, that only tells how many GPUs its author had.
+    If every wrap of a script has `[0]`, its author just had one GPU, so those wraps are left out.
     """
     found = {call: gpu_origins(project, _bare(project, _device_ids(call))) for call in calls}
     values = [it.value for group in found.values() for it in group]

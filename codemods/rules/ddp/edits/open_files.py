@@ -1,4 +1,8 @@
-"""Files that are opened for writing, and temporary files."""
+"""Files that are opened for writing, and temporary files.
+
+with open(path, "w") as file: ...
+tempfile.NamedTemporaryFile()
+"""
 
 import ast
 import re
@@ -81,7 +85,7 @@ def _opened_once(project: Project, call: ast.Call, is_method: bool) -> Change:
 
 
 def _holds_a_checkpoint(call: ast.Call) -> bool:
-    """`with open(path, "wb") as file: torch.save(state, file)`, and nothing else in the block."""
+    """Whether this is `with open(path, "wb") as file:` around nothing but `save` or `dump` calls."""
     item = parent(call)
     if not (isinstance(item, ast.withitem) and isinstance(item.optional_vars, ast.Name)):
         return False
@@ -92,7 +96,7 @@ def _holds_a_checkpoint(call: ast.Call) -> bool:
 
 
 def _closing(call: ast.Call) -> Iterator[Insert]:
-    """Closes a file that a function leaves to the garbage collector, so that the other ranks wait for it."""
+    """Adds `close()` for a file that is left to the garbage collector. The ranks synchronise there."""
     targets, statement = targets_of(call), statement_of(call)
     if len(targets) != 1 or not isinstance(targets[0], ast.Name) or not function_of(call):
         return
@@ -113,7 +117,7 @@ def _user(file: ast.expr) -> ast.Call | None:
 
 
 def _only_user(call: ast.Call) -> ast.Call | None:
-    """A statement like `json.dump(x, open(...))`. It calls no close(), so the ranks wait for all of it."""
+    """The outer call of `json.dump(x, open(...))`. It has no `close()` at which ranks could wait."""
     user = _user(call)
     is_statement = user and isinstance(parent(user), ast.Expr)
     return user if user and is_statement and last_name(user.func) in {*_WRITERS, "close"} else None

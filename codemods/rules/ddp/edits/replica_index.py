@@ -22,7 +22,7 @@ def replica_index_changes(project: Project, module: Module) -> Iterator[Change]:
     numbers += [it for it in module.attributes.get("index", ()) if "device" in last_name(it.value)]
     for node in (queue := list(filter(partial(runs_on_replica, project), numbers))):
         if _is_a_position(node):
-            yield passed_through(node, "replica_index", "every replica would take itself for the first")
+            yield passed_through(node, "replica_index", "every replica would get index 0 here")
         elif (taker := call_taking(node)) and last_name(taker.func) == "int":
             queue.append(taker)
         else:
@@ -30,7 +30,7 @@ def replica_index_changes(project: Project, module: Module) -> Iterator[Change]:
 
 
 def _is_a_position(number: ast.expr) -> bool:
-    """As opposed to a device to put a tensor on, or the key of a cache."""
+    """Whether a GPU's number is used as an index into the batch, and not as a device or a cache key."""
     match parent(number):
         case ast.BinOp(left=left):
             return not text(left).startswith(("'", '"'))

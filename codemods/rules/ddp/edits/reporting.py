@@ -1,4 +1,8 @@
-"""Logs, experiment trackers and prompts. Prints and progress bars need no edit: `setup()` mutes them."""
+"""Logs, experiment trackers and prompts. Prints and progress bars need no edit: `setup()` mutes them.
+
+writer = SummaryWriter(folder)
+logging.FileHandler(path), wandb.init(), input()
+"""
 
 import ast
 from collections.abc import Iterator
@@ -26,7 +30,7 @@ _HANDLERS = words(
     """logging.FileHandler logging.handlers.RotatingFileHandler logging.handlers.TimedRotatingFileHandler
     logging.handlers.WatchedFileHandler"""
 )
-# A lock is private too: a rank that holds it could otherwise wait for one that wants it.
+# Each rank gets its own lock file too. A shared lock could deadlock with a collective.
 _LOG_FILES = _HANDLERS | words("loguru.logger.add logzero.logfile filelock.FileLock filelock.SoftFileLock")
 _REPORTERS = words(
     """visdom.Visdom tensorboard_logger.Logger tensorflow.summary.FileWriter comet_ml.Experiment aim.Run
@@ -111,14 +115,17 @@ def _library_calls(project: Project, module: Module) -> Iterator[Change]:
 
 
 def _background_processes(project: Project, module: Module) -> Iterator[Change]:
-    """Nobody waits for one that is left to run: rank 0 alone may have found its visdom server missing."""
+    """Processes that only rank 0 starts.
+
+    One that is left running gets no barrier, since only rank 0 may get there, as to start a visdom server.
+    """
     fault = "every rank would start this process"
     for call in project.calls_in(module, words("subprocess.Popen os.popen")):
         statement = statement_of(call)
         if parent(call) is statement and isinstance(statement, ast.Expr):
             yield Change(call, fault, (Enclose(statement, statement, ("if ", Support("rank"), "() == 0:")),))
         elif outer := call_of(parent(call)):
-            # What a file asks as it is imported, a spawned loader worker asks too, and needs its own answer.
+            # A spawned loader worker imports the file again, and needs its own result.
             is_at_import = not function_of(call) and module.path in project.importers
             reads = last_name(outer.func).startswith("read") and not runs_in_worker(project, call)
             if last_name(outer.func) in ("wait", "communicate", "close") or (reads and not is_at_import):

@@ -1,4 +1,8 @@
-"""Random generators that the replicas shared, or had one of for each GPU."""
+"""Generator objects that the replicas shared, and the RNG states of all GPUs.
+
+torch.randn(4, generator=self.generator)    # in forward
+torch.cuda.get_rng_state_all()
+"""
 
 import ast
 from collections.abc import Iterator
@@ -31,9 +35,7 @@ _GPU_STATES = frozenset(
 def gpu_state_changes(project: Project, module: Module) -> Iterator[Change]:
     for call in project.calls_in(module, _GPU_STATES):
         if (name := last_name(call.func)).endswith("_all") or counts_gpus(gpu_of_state(call)):
-            yield renamed(
-                call.func, name, "this would reach the generators of GPUs that this rank does not use"
-            )
+            yield renamed(call.func, name, "this would use the RNG state of GPUs that are not the rank's own")
 
 
 def generator_draws(project: Project) -> list[tuple[ast.Call, ast.expr]]:
@@ -55,7 +57,7 @@ def generator_draws(project: Project) -> list[tuple[ast.Call, ast.expr]]:
 
 
 def repeated_draws(project: Project) -> Iterator[Obstacle]:
-    """Replicas took turns at a generator object. Each rank has a copy of it, in the same state."""
+    """Draws from a generator object in `forward`. Each rank has a copy of it, in the same state."""
     for draw, generator in project.fact(generator_draws):
         if runs_on_replica(project, draw):
             reason = f"every rank would draw the same numbers from `{text(generator)}` for its chunk"

@@ -1,4 +1,8 @@
-"""Randomness that `setup()` does not share: generators that seed themselves, and the order of sets."""
+"""Randomness that `setup()` does not share: generators that seed themselves, and the order of sets.
+
+rng = np.random.default_rng()
+classes = list(set(labels))
+"""
 
 import ast
 from collections.abc import Iterator
@@ -57,7 +61,7 @@ def _may_be_none(project: Project, seed: ast.expr, depth: int = 3) -> bool:
         return is_constant(seed, None)
     if any(name in ast.unparse(test) for test, _ in conditions(seed)):
         return False
-    if isinstance(seed, ast.Attribute) and any(sources(project, seed)):  # the program picks one in that case
+    if isinstance(seed, ast.Attribute) and any(sources(project, seed)):  # it assigns a seed itself
         return False
     if not isinstance(seed, ast.Name):
         declared = [call for module in project.modules if (call := options(module).get(name))]
@@ -69,7 +73,7 @@ def _may_be_none(project: Project, seed: ast.expr, depth: int = 3) -> bool:
 
 
 def hash_dependent(project: Project, module: Module) -> Iterator[ast.expr]:
-    """What depends on the hashes of strings, which Python varies from one process to the next."""
+    """The expressions that depend on string hashes, which Python seeds anew in each process."""
     yield from project.calls_in(module, words("hash"))
     made: list[ast.expr] = [it for it in module.calls("set", "frozenset") if isinstance(it.func, ast.Name)]
     made += [
@@ -85,6 +89,7 @@ def _is_set_operator(operation: ast.BinOp) -> bool:
 
 
 def _order_shows(project: Project, made: ast.expr) -> bool:
+    """Whether a set may be iterated in a way that depends on its order."""
     values = [made]
     for value in values:
         outer, taker = parent(value), call_taking(value)
@@ -93,7 +98,7 @@ def _order_shows(project: Project, made: ast.expr) -> bool:
             if not all(isinstance(target, ast.Name | ast.Attribute) for target in targets):
                 return True
             following = [use for target in targets for use in reads(project, target)]
-            if not following:  # so another file reads it
+            if not following:  # another file may read it
                 return True
         elif taker and last_name(taker.func) in _KEEP_A_SET:
             following = [taker]

@@ -1,4 +1,4 @@
-"""Code that each rank reaches at its own pace, where a helper that waits for the others would stop the job.
+"""Code that runs at a different moment on each rank, where a collective would deadlock.
 
 signal.signal(signal.SIGTERM, save_and_exit)
 def write(self, text): open(self.path, "a").write(text)  # stands in for sys.stdout
@@ -22,13 +22,13 @@ _UNSYNCHRONIZED = ("write", "flush", "emit", "__del__")
 def signal_changes(project: Project, module: Module) -> Iterator[Change]:
     for call in project.calls_in(module, words("signal.signal")):
         handler, number = argument(call, 1), argument(call, 0)
-        # A timer's signal is meant to interrupt this very process, at once.
+        # SIGALRM is a timeout, which must interrupt its own process at once.
         if handler and number and not last_name(handler).startswith("SIG_") and "ALRM" not in text(number):
             yield renamed(call.func, "on_signal", "each rank would run this handler at another step")
 
 
 def unsynchronized_changes(project: Project, changes: Iterable[Change]) -> Iterator[Change]:
-    """For the methods of a stream or a log that these changes make wait for other ranks."""
+    """Marks the methods of a stream or a log handler in which `changes` would add a barrier."""
     functions = (function_of(change.node) for change in changes)
     for cls in dict.fromkeys(filter(None, map(class_of, functions))):
         methods = [it for it in cls.body if isinstance(it, ast.FunctionDef) and it.name in _UNSYNCHRONIZED]
@@ -39,4 +39,6 @@ def unsynchronized_changes(project: Project, changes: Iterable[Change]) -> Itera
             is_due = is_stream or method.name in ("emit", "__del__")
             if is_due and called & {"open", "close"} and not decorated(method, "unsynchronized"):
                 edit = Decorate(method, (Support("unsynchronized"), "()"))
-                yield Change(method, "the ranks would wait for each other here, at other times", (edit,))
+                yield Change(
+                    method, "the ranks would reach the barrier in this method at different times", (edit,)
+                )

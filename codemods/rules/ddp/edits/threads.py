@@ -14,7 +14,7 @@ from codemods.rules.ddp.edits.changes import Change
 
 
 def thread_functions(project: Project, module: Module) -> Iterator[ast.FunctionDef]:
-    """What the threads that a file starts begin with."""
+    """The functions that a file's threads start in."""
     if "Thread" not in module.text:
         return
     targets = [argument(call, 1, "target") for call in module.calls("Thread")]

@@ -1,4 +1,8 @@
-"""Makes a wrap that stands under a condition active under torchrun, with the code that depends on it."""
+"""Switches a conditional wrap on under torchrun, together with the code that tests the same condition.
+
+if args.n_gpu > 1: model = nn.DataParallel(model)
+if args.n_gpu > 1: loss = loss.mean()
+"""
 
 import ast
 from collections.abc import Collection, Iterator
@@ -54,7 +58,7 @@ def _branching(test: ast.expr) -> ast.If | ast.IfExp:
 
 
 def _branch(switch: Switch, taken: bool = True) -> list[ast.AST]:
-    """The code that GPUs lead to, or with `taken=False` the code that they lead past."""
+    """The branch that runs with several GPUs, or with `taken=False` the other one."""
     choice = _branching(switch.node)
     wanted = next(want for part, want in parts(choice.test, True) if inside(switch.node, part))
     branch = choice.body if (wanted == switch.on) == taken else choice.orelse
@@ -62,7 +66,7 @@ def _branch(switch: Switch, taken: bool = True) -> list[ast.AST]:
 
 
 def _forced(project: Project, switch: Switch, needs_gpu: bool = False) -> Iterator[Change]:
-    """With `needs_gpu` the test stays as it is on CPU ranks, where the wrap that it follows is off."""
+    """The change that makes a test hold under torchrun. With `needs_gpu`, not on CPU ranks."""
     node, on = switch.node, switch.on
     if switch.kind == "presence" or any(asks_for_one(project, switch)):
         return
@@ -96,7 +100,7 @@ def _needs_gpu(project: Project, node: ast.AST) -> bool:
 
 
 def guards_of_wraps(project: Project, entry: EntryPoint) -> list[tuple[Switch, ast.Call]]:
-    """The tests of the hardware that decide whether a script wraps, each with its wrap."""
+    """The GPU tests that decide whether a script wraps its model, each with that wrap."""
     uses = [call for wrap in entry.wraps for call in _uses(project, wrap) if call in entry.reach]
     return [
         (switch, call)
@@ -117,7 +121,7 @@ def _is_on_by_default(entry: EntryPoint, switch: Switch) -> bool:
 def _kept_for_keys(
     project: Project, entry: EntryPoint, guarding: list[tuple[Switch, ast.Call]]
 ) -> list[Switch]:
-    """The tests that stay as the arguments set them, since forcing them could change checkpoint keys."""
+    """The tests that are not switched on, since that could change a checkpoint's keys."""
     asking = [(it, call) for it, call in guarding if it.kind != "presence" and any(_forced(project, it))]
     is_inferred = asking and infers_keys_from_wrapper(project, entry.reach)
     return [it for it, call in asking if has_keys(call) and (is_inferred or not can_keep_keys(project, call))]
@@ -134,7 +138,7 @@ def left_to_the_arguments(project: Project, entry: EntryPoint) -> Iterator[ast.e
 
 
 def condition_changes(project: Project, entry: EntryPoint, own_options: Collection[str]) -> Iterator[Change]:
-    """`own_options` lead to a distributed path of the script's own, so they are never forced."""
+    """Switches on a script's wraps. `own_options` select its own DDP path, and are left alone."""
     guarding = guards_of_wraps(project, entry)
     several = [switch for switch, _ in guarding if switch.kind != "presence"]
     if not several:

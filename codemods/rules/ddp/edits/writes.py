@@ -1,4 +1,7 @@
-"""Changes to the disk, which rank 0 makes while the others wait."""
+"""Writes to the disk. Rank 0 makes them while the others wait.
+
+os.makedirs(folder), np.save(path, scores), frame.to_csv(path)
+"""
 
 import ast
 import re
@@ -141,7 +144,7 @@ def _renames_a_path(project: Project, call: ast.Call, receiver: ast.expr) -> boo
 
 
 def _is_stream(project: Project, node: ast.expr) -> bool:
-    """Whether an argument is a buffer or an open file. Writes to it are settled where it was opened."""
+    """Whether an argument is a buffer or an open file. For a file, its `open` is edited instead."""
     if not isinstance(node, ast.Name | ast.Call) or last_name(getattr(node, "func", node)) == "state_dict":
         return False
     values = project.infer(node) - {Plain("none")}
@@ -149,6 +152,7 @@ def _is_stream(project: Project, node: ast.expr) -> bool:
 
 
 def _guarded(project: Project, name: str, call: ast.Call) -> Change:
+    """The change for one write: once for the job, or atomically where each rank has its own files."""
     names = project.names(call.func)
     if not writes_per_rank(project, call):
         return renamed(call.func, "save", FAULT) if names == {"torch.save"} else routed(call, "once", FAULT)

@@ -1,1 +1,1 @@
-"""What a script takes from other packages: launchers, run managers, trainers and data streams."""
+"""Other packages that a script uses: launchers, run managers, trainers and streaming datasets."""

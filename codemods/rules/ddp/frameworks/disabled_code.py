@@ -32,7 +32,10 @@ def default_of(option: ast.Call) -> ast.Constant | None:
 
 
 class DisabledCode(DeadCode):
-    """Settings are told apart by name alone, so `args.dist`, `opt["dist"]` and `self.dist` are one."""
+    """The code that is dead while the `pinned` options have these values.
+
+    Settings are matched by name alone, so `args.dist`, `opt["dist"]` and `self.dist` count as one.
+    """
 
     def __init__(self, project: Project, reach: Reach, pinned: Mapping[str, ast.Constant]) -> None:
         super().__init__(project, reach)

@@ -1,4 +1,7 @@
-"""A distributed path that a script has beside DataParallel, and the options that choose it.
+"""A script's own DistributedDataParallel path beside DataParallel, and the options that choose it.
+
+if args.distributed: model = DistributedDataParallel(model)
+else: model = DataParallel(model)
 
 `torchrun train.py` takes the DataParallel path, converted. With one of those options, `setup()` is skipped.
 """
@@ -50,15 +53,15 @@ _SPAWN = words("torch.multiprocessing.spawn torch.multiprocessing.start_processe
 @dataclass(frozen=True)
 class OwnPath:
     disabled: DisabledCode
-    """The code that only this path runs, as far as that is sure."""
+    """The code that surely runs on this path only."""
     calls: list[ast.Call] = field(default_factory=list)
-    """Those that start processes, and then those that wrap in DistributedDataParallel."""
+    """The calls that start the process group, followed by those that wrap in DistributedDataParallel."""
     chosen_by: Mapping[str, ast.Call | None] = field(default_factory=dict)
-    """The options that lead there, with their declarations."""
+    """The options that select this path, with their `add_argument` calls."""
     obstacles: list[Obstacle] = field(default_factory=list)
 
     def holds(self, node: ast.AST) -> bool:
-        """Whether code is disabled, or stands under the very test that leads to one of `calls`."""
+        """Whether code belongs to this path: it is `disabled`, or has the same test as one of `calls`."""
         leading = {tests[0] for tests in map(_own_tests, self.calls) if len(tests) == 1}
         return not leading.isdisjoint(_own_tests(node)) or node in self.disabled
 
@@ -134,7 +137,7 @@ def _deciding(
 
 
 def _is_beyond_torchrun(project: Project, entry: EntryPoint, starts: list[ast.Call], read: set[str]) -> bool:
-    """Whether each branch needs more than torchrun to start: an option, Slurm, or an edit to a constant."""
+    """Whether torchrun alone cannot start this path: it needs an option, Slurm, or an edited constant."""
     modules = entry.reach.modules
     if any(call in entry.reach for module in modules for call in project.calls_in(module, _SPAWN)):
         return False
@@ -155,13 +158,13 @@ def _is_beyond_torchrun(project: Project, entry: EntryPoint, starts: list[ast.Ca
 
 
 def _is_switched_off(test: ast.expr) -> bool:
-    """`distributed = False`, in a script whose users edit their settings in."""
+    """Whether a test reads a constant such as `distributed = False`, which users edit in the script."""
     bound = scopes.bindings(test) if isinstance(test, ast.Name) else ()
     return bool(bound) and all(is_constant(assigned_value(it), False) for it in bound)
 
 
 def _own_tests(node: ast.AST) -> list[str]:
-    """The tests that must hold for a node to run, and that speak of a distributed run."""
+    """The tests such as `args.distributed` that must hold for a node to run."""
     required = (part for test, holds in conditions(node) if holds for part in conjuncts(test))
     return list(filter(_SAYS_DISTRIBUTED.fullmatch, map(ast.unparse, required)))
 
@@ -229,12 +232,12 @@ def own_path_note(project: Project, entry: EntryPoint, path: OwnPath) -> str:
         f"{entry.script.path} also has a DistributedDataParallel path of its own, which looks complete and "
         f"is left as it is. {'' if is_by_option else 'Switch it on as before. '}"
         f"{_how_to_start(project, entry, path.calls, path.chosen_by)} It may train "
-        "otherwise than the DataParallel path, which is the one that plain torchrun repeats."
+        "differently from the DataParallel path, which is the one that plain torchrun reproduces."
     )
 
 
 def skipping_code(entry: EntryPoint, path: OwnPath) -> Code:
-    """The header of the block in which `setup()` stands."""
+    """The `if not ddp.takes_own_path(...):` line that goes above `setup()`. Empty if none is needed."""
     listed: list[str] = []
     for name, option in path.chosen_by.items():
         value = getattr(default_of(option), "value", None) if option else {"local_rank": -1}.get(name)

@@ -1,4 +1,8 @@
-"""Code that asks whether it is a rank. On the DataParallel path the answer was no, and must stay so."""
+"""Code that checks for a process group. Under DataParallel it found none, and that must not change.
+
+if dist.is_initialized(): dist.all_reduce(loss)
+rank = int(os.environ.get("RANK", 0))
+"""
 
 import ast
 from collections.abc import Iterator
@@ -16,12 +20,15 @@ from codemods.rules.ddp.scripts.logging_calls import is_only_logged
 _IS_INITIALIZED = words("torch.distributed.is_initialized")
 _NEED_A_GROUP = words("torch.distributed.get_rank torch.distributed.get_world_size")
 _RANK_AND_SIZE = words("mmcv.runner.get_dist_info mmengine.dist.get_dist_info")
-_FAULT = "this code would act on the ranks by itself, while each of them already holds the whole batch"
+_FAULT = "this would switch on the script's own distributed code, although each rank has the whole batch"
 _REMEDY = "Remove it, or use `ddp_support.once` for work that one rank should do."
 
 
 def rank_queries(project: Project, entry: EntryPoint, path: OwnPath) -> tuple[list[Change], list[Obstacle]]:
-    """A question that was added after the conversion is reported, since it may be about the converted job."""
+    """The changes that hide the process group from such code, and the checks that cannot be edited.
+
+    A check that was added after the conversion is reported, since it may mean the converted job.
+    """
     modules = entry.reach.modules
     tests = [call for m in modules for call in project.calls_in(m, _IS_INITIALIZED) if call in entry.reach]
     is_hidden = bool(path.calls) or not entry.is_converted
@@ -34,7 +41,7 @@ def rank_queries(project: Project, entry: EntryPoint, path: OwnPath) -> tuple[li
     changes = [renamed(call.func, "has_own_group", _FAULT) for call in tests if is_hidden]
     asking: list[ast.AST] = [] if is_hidden else [*tests]
     for module in modules:
-        # These raise without a process group, so the DataParallel path cannot have come to them.
+        # These raise without a process group, so DataParallel runs skip them, or catch the error.
         calls = project.calls_in(module, _NEED_A_GROUP)
         asking += [call for call in calls if not is_guarded or _is_tried(call)]
         changes += _as_one_process(project, module)

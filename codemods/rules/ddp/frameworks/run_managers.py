@@ -1,4 +1,8 @@
-"""Hydra and Sacred, which make a folder and a log for each run."""
+"""Hydra and Sacred, which make a folder and a log for each run. Only rank 0 should.
+
+@hydra.main(config_path="conf")
+experiment = sacred.Experiment()
+"""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,7 @@
-"""Datasets that shuffle with a generator which `setup()` does not share."""
+"""TensorFlow and Hugging Face datasets, which shuffle with a generator that `setup()` does not share.
+
+load_dataset(name, streaming=True).shuffle(buffer_size=1000)
+"""
 
 import ast
 from collections.abc import Iterator
@@ -31,7 +34,7 @@ def stream_changes(project: Project, module: Module) -> Iterator[Change]:
             or "random" in text(call.func)
         ):
             continue
-        if isinstance(parent(call), ast.Expr):  # it shuffles in place, so it is neither kind
+        if isinstance(parent(call), ast.Expr):  # both libraries return a new dataset
             continue
         if packages & {"tensorflow", "tensorflow_datasets"}:
             yield passed_through(call, "shared_stream", _FAULT)

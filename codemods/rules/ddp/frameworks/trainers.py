@@ -38,7 +38,7 @@ def _is_trainer(project: Project, node: ast.expr) -> bool:
 
 
 def trainer_notes(project: Project, entries: list[EntryPoint]) -> Iterator[Diagnosis]:
-    """For the scripts that have no DataParallel but the Trainer's."""
+    """Tells how to start the scripts whose only DataParallel is the Trainer's."""
     calls = [call for module in project.modules for call in trainer_calls(project, module)]
     for script, commands in scripts(project, set(map(module_of, calls))) if calls else ():
         if not any(entry.script is script for entry in entries):

@@ -1,4 +1,8 @@
-"""Conditions that hold on one rank alone."""
+"""Conditions that hold on one rank alone.
+
+if dist.get_rank() == 0: ...
+if is_main_process(): ...
+"""
 
 import ast
 import re

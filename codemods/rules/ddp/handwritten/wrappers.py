@@ -1,4 +1,8 @@
-"""The DistributedDataParallel wrappers that a project makes itself, and where they are used."""
+"""The DistributedDataParallel wrappers that a project makes itself, and where they are used.
+
+model = DistributedDataParallel(net)
+loss = model(batch)
+"""
 
 import ast
 from functools import partial

@@ -1,4 +1,8 @@
-"""The commands of a shell script that start a Python script."""
+"""The commands of a shell script that start a Python script.
+
+CUDA_VISIBLE_DEVICES=0,1 python train.py --lr 0.1
+srun uv run -m tools.train
+"""
 
 import re
 from collections.abc import Iterator
@@ -39,7 +43,7 @@ class Launch:
     source: Source
     match: re.Match[str]
     lead: str
-    """What the command has in front of that, such as `time srun `."""
+    """The part of the command before the match, such as `time srun `."""
 
     @property
     def start(self) -> int:
@@ -95,7 +99,7 @@ class Launch:
 
 
 def launches(source: Source) -> Iterator[Launch]:
-    """Not those in a comment, in a string or after another launcher."""
+    """The launches in a shell script, without those in comments, in strings or under another launcher."""
     for match in _LAUNCH.finditer(source.text):
         line = _line_up_to(source, match.start())
         unquoted = re.sub(r""""[^"]*"|'[^']*'""", "", line)
@@ -145,7 +149,7 @@ def _matches(pattern: re.Pattern[str], text: str) -> list[re.Match[str]]:
 
 
 def _line_up_to(source: Source, offset: int) -> str:
-    """With the lines that it continues."""
+    """The logical line up to an offset, including earlier lines that end in a backslash."""
     first, _ = source.position(offset)
     while first > 1 and source.line(first - 1).endswith(("\\\n", "\\\r\n")):
         first -= 1

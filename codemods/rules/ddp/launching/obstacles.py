@@ -13,7 +13,7 @@ _OWN_CODE = r"(?!(0|124|137)\b)\d+"
 
 
 def obstacle(job: Job, script: Script, gpus: Gpus | None, is_spread: bool) -> str:
-    """`is_spread` says that the command gets several tasks."""
+    """Why a command cannot be rewritten, or empty. `is_spread` says that srun starts several tasks."""
     if job.launch.match["uv"] and script.has_inline_dependencies:
         return "uv installs its inline dependencies only for `uv run SCRIPT`. Move them to pyproject.toml."
     reason = _of_tasks(job, script, gpus) if is_spread else ""
@@ -34,12 +34,14 @@ def _of_tasks(job: Job, script: Script, gpus: Gpus | None) -> str:
         return f"srun starts it on each node with options for one GPU. Ask for `--ntasks=1`.{copies}"
     if not job.includes_first_node:
         return (
-            "the nodes have no known place to meet. Put the command in a job script of its own, whose "
+            "no host is known for the rendezvous. Put the command in a job script of its own, whose "
             f"`#SBATCH --nodes` it uses in full.{copies}"
         )
     is_waited_for = re.match(r"((?!\b(done|srun)\b).)*\bwait\b", job.launch.following, re.DOTALL)
     if job.launch.is_in_background and not is_waited_for:
-        return "runs that overlap would meet at one port. Put `wait` after each, or use a job array."
+        return (
+            "overlapping runs would use the same rendezvous port. Put `wait` after each, or use a job array."
+        )
     return ""
 
 

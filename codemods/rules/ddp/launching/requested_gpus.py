@@ -1,4 +1,8 @@
-"""The GPUs that a command uses, going by its variables, its options and their defaults."""
+"""The GPUs that a command uses, going by its variables, its options and their defaults.
+
+CUDA_VISIBLE_DEVICES=0,1 python train.py
+python train.py --gpu_ids 2,3
+"""
 
 import ast
 import re
@@ -23,9 +27,9 @@ _ANY_GPU = ("", "cuda", "cuda:0", "gpu", "all", "auto", "true")
 @dataclass(frozen=True)
 class Gpus:
     count: str
-    """As `--nproc-per-node` takes it."""
+    """The value for `--nproc-per-node`."""
     to_select: str = ""
-    """What CUDA_VISIBLE_DEVICES must become."""
+    """The value for CUDA_VISIBLE_DEVICES, if that must be set."""
 
 
 class ScriptOptions:
@@ -39,11 +43,11 @@ class ScriptOptions:
         switching = {setting_name(node) for node in (*(test.node for test in tests), *given) if node}
         flags = (call for call in declared if string(argument(call, None, "action")) == "store_true")
         self._flags = {name for call in flags if switching & {*_names(call)} for name in _names(call)}
-        """Those that switch a wrap on, such as `multi_gpu`."""
+        """The flags that switch a wrap on, such as `multi_gpu`."""
         self._defaults = {name: _literal(_default(call)) for call in declared for name in _names(call)}
 
     def gpus_of(self, launch: Launch) -> Gpus | None:
-        """None if the command may be meant for one GPU or for none."""
+        """The GPUs that a command asks for. None if it may be meant for one GPU or the CPU."""
         exported, inline = launch.earlier(_EXPORTED), _VISIBLE.findall(launch.lead)
         visible = (exported + inline)[-1] if exported or inline else None
         gpus = self._named(given_options(launch.arguments), visible)
@@ -53,11 +57,11 @@ class ScriptOptions:
             return Gpus(gpus) if gpus else None
         if gpus in ([str(index) for index in range(len(gpus))], _numbers(visible)):
             return Gpus(str(len(gpus)))
-        # Beside CUDA_VISIBLE_DEVICES these are positions in that list, and ranks would take the first ones.
+        # If CUDA_VISIBLE_DEVICES is set, the numbers index into it, and the ranks would use other GPUs.
         return Gpus(str(len(gpus)), ",".join(gpus)) if visible is None else None
 
     def _named(self, given: dict[str, str], visible: str | None) -> list[str] | str | None:
-        """The GPUs, or their number as torchrun takes it."""
+        """The GPUs' numbers, or a value for `--nproc-per-node`, or None as in `gpus_of`."""
         if self._flags and self._flags.isdisjoint(given):
             return None
         if visible is not None and re.fullmatch(r"(-?\d+,?)?", visible):

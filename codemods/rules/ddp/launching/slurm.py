@@ -1,4 +1,8 @@
-"""What a job script's `#SBATCH` header and its `srun` ask of Slurm."""
+"""What a job script's `#SBATCH` header and its `srun` ask of Slurm.
+
+#SBATCH --nodes=2 --gpus-per-node=4
+srun python train.py
+"""
 
 import re
 from collections.abc import Iterator
@@ -26,7 +30,7 @@ _NODE_LOCAL = re.compile(
 
 
 def _options(given: list[str]) -> Iterator[tuple[str, str]]:
-    """Each by its long name. Reading ends at the first word that belongs to no option."""
+    """The options among these words, by their long names, up to the first word that is none."""
     is_value = False
     for word, following in pairwise([*given, ""]):
         option = re.fullmatch(r"--([\w-]+)=?(.*)|-(\w)=?(.*)", word)
@@ -40,13 +44,13 @@ def _options(given: list[str]) -> Iterator[tuple[str, str]]:
 
 @dataclass(frozen=True)
 class Job:
-    """Slurm's part in one command. Outside a job script, and without srun, it has no options."""
+    """The Slurm options that apply to one command. There are none outside a job script without srun."""
 
     launch: Launch
 
     @cached_property
     def _lines(self) -> list[re.Match[str]]:
-        """sbatch reads directives up to the first command, of the file or of a here-document."""
+        """The `#SBATCH` lines. sbatch reads those up to the first command of the file or here-document."""
         text = self.launch.source.text
         if "#SBATCH" not in text:
             return []
@@ -56,7 +60,7 @@ class Job:
 
     @cached_property
     def _here_document(self) -> int:
-        """Where the job script begins, if the file only writes it."""
+        """The offset of the job script if it is a here-document, else 0."""
         above = self.launch.source.text[: self.launch.start]
         found = re.finditer(r"^[^#\n]*<<.*\n(?=(?:\s*#.*\n)*?\s*#SBATCH)", above, re.MULTILINE)
         return max((match.end() for match in found), default=0)
@@ -86,7 +90,7 @@ class Job:
 
     @property
     def starts_copies(self) -> bool:
-        """Not where the command says that it means to, in the way that the support file accepts."""
+        """Whether srun starts several copies. `SLURM_STEP_NUM_TASKS=1` marks those as intended."""
         is_meant = "SLURM_STEP_NUM_TASKS=1" in self.launch.lead
         return self.srun is not None and self.has_several_tasks and not is_meant
 
@@ -101,7 +105,7 @@ class Job:
 
     @property
     def has_one_gpu(self) -> bool:
-        """On each node."""
+        """Whether the job has one GPU on each node."""
         asked = self.asked
         counts = [asked[name] for name in ("gpus", "gpus-per-node") if name in asked]
         counts += [it for it in asked.get("gres", "").split(",") if it.split(":")[0] == "gpu"]
@@ -119,7 +123,7 @@ class Job:
 
     @property
     def place_for_srun(self) -> int | None:
-        """For a command that lacks srun and uses one of several nodes. None if it is better off there."""
+        """Where to add srun to a command that uses one of the job's several nodes. None to add none."""
         launch = self.launch
         if self.srun is not None or self.header.get("nodes", "1") == "1" or not self.has_several_tasks:
             return None
@@ -130,13 +134,13 @@ class Job:
 
     @property
     def new_srun(self) -> str:
-        """srun does not inherit the CPUs in all releases, nor the environment after `--export`."""
+        """The srun to add. It repeats the CPUs and the environment, which it does not always inherit."""
         cpus = " --cpus-per-task=$SLURM_CPUS_PER_TASK" * ("cpus-per-task" in self.header)
         return f"srun{cpus}{' --export=ALL' * ('export' in self.header)} "
 
     @property
     def signal(self) -> str:
-        """The one that `--signal` sends before the time limit, as in `SIGUSR1`."""
+        """The signal that `--signal` sends before the time limit, such as `SIGUSR1`."""
         name = re.sub(r"^[BR]*:|@.*", "", self.asked.get("signal", "").upper()).removeprefix("SIG")
         return name and f"SIG{_SIGNAL_NUMBERS.get(name, name)}"
 

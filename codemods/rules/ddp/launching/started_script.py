@@ -1,4 +1,4 @@
-"""What a converted script asks of the commands that start it."""
+"""The facts about a converted script that its launch commands depend on."""
 
 import re
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ def user_signals(text: str) -> list[str]:
 
 @dataclass(frozen=True, eq=False)
 class Script:
-    """Each answer is kept, since a thousand commands may start one script."""
+    """A converted script. Its properties are cached, since a thousand commands may start it."""
 
     project: Project
     entry: EntryPoint
@@ -38,7 +38,7 @@ class Script:
 
     @cached_property
     def task_variable(self) -> str:
-        """The one by which it tells srun's tasks apart, if any."""
+        """The Slurm variable by which the script tells srun's tasks apart, if it reads one."""
         found = re.search(r"SLURM_(PROCID|LOCALID|NODEID)", self._code)
         return found[0] if found else ""
 

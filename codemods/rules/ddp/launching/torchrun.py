@@ -19,16 +19,16 @@ _HANDLED_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")
 
 
 def confuses_torchrun(words: Iterable[str]) -> bool:
-    """torchrun reads a script's options too, and refuses one that abbreviates two of its own.
+    """Whether a script's option abbreviates one of torchrun's, which torchrun may then reject.
 
-    `--` in front of the script stops that.
+    `--` in front of the script prevents that.
     """
     names = (word[2:].partition("=")[0].replace("_", "-") for word in words if word.startswith("--"))
     return any(known.startswith(name) for name in names for known in _TORCHRUN_OPTIONS)
 
 
 def signal_variables(signals: Iterable[str]) -> dict[str, str]:
-    """They make torchrun pass these signals on, and not kill a handler after 30 s.
+    """The variables that make torchrun pass these signals on, and not kill a handler after 30 s.
 
     An older torchrun ignores the variables, where it would refuse the options.
     """
@@ -40,7 +40,7 @@ def signal_variables(signals: Iterable[str]) -> dict[str, str]:
 @dataclass(frozen=True)
 class Torchrun:
     ranks: str
-    """On each node."""
+    """The number of ranks on each node."""
     on_several_nodes: bool
     variables: dict[str, str]
     srun: str

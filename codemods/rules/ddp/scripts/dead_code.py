@@ -1,9 +1,9 @@
-"""Code that no caller can reach, and that therefore keeps no script from being converted.
+"""Code that surely never runs, and so is no obstacle to a conversion.
 
     def summary(net, modules=None):    # nobody passes `modules`
         if modules is not None: ...
 
-Unlike `Reach`, which may include too much, this must be sure.
+Unlike `Reach`, which may include too much, this must never call live code dead.
 """
 
 import ast
@@ -72,7 +72,7 @@ class DeadCode:
         )
 
     def _mentions(self, function: Callable) -> list[ast.expr] | None:
-        """All that can run a function. None if it may also be run by a name that is not written out."""
+        """The reads of a function's name. None if it may also run without one, as by `getattr`."""
         project, cls = self._project, class_of(function)
         if isinstance(function, ast.Lambda) or self._reach.may_look_up(cls or function):
             return None
@@ -173,7 +173,7 @@ def _compared(value: ast.expr | None, op: ast.cmpop, other: ast.expr) -> bool | 
 
 
 def _is_boolean(node: ast.expr) -> bool:
-    """Whether an expression only decides: `a or b` may also choose a value."""
+    """Whether an expression is used for its truth. `a or b` may select a value instead."""
     if isinstance(node, ast.BoolOp):
         return any(map(_is_boolean, node.values))
     is_negation = isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not)

@@ -1,4 +1,8 @@
-"""The scripts that run a model through DataParallel."""
+"""The scripts that run a model through DataParallel, directly or in a file that they import.
+
+if __name__ == "__main__":
+    train(nn.DataParallel(net))
+"""
 
 import ast
 import re
@@ -35,7 +39,7 @@ class EntryPoint:
     wraps: list[ast.expr]
     is_converted: bool
     is_for_one_gpu: bool = False
-    """It never used DataParallel, and `wraps` holds the models that it trains."""
+    """Whether it never used DataParallel. `wraps` then holds the models that it trains."""
 
     @property
     def trains(self) -> bool:
@@ -99,6 +103,7 @@ def scripts(project: Project, wrapping: set[Module]) -> Iterator[tuple[Module, l
 
 
 def _is_flat_script(project: Project, module: Module, wraps_itself: bool) -> bool:
+    """Whether a file without a main block is a script."""
     if basename(module.path) == "__init__.py":
         return False
     if module.path not in project.importers:

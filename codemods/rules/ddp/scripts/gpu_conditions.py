@@ -1,4 +1,8 @@
-"""Which parts of a condition ask about the hardware: for any GPU, for several, or for a flag that says so."""
+"""The parts of a condition that test for a GPU, for several GPUs, or for a flag that asks for several.
+
+if torch.cuda.is_available(): ...    # presence
+if n_gpu > 1 or args.multi_gpu: ...  # count, flag
+"""
 
 import ast
 import re
@@ -71,7 +75,7 @@ def switch_of(project: Project, part: ast.expr, depth: int = 2) -> Switch | None
     name = setting_name(part)
     given = sources(project, part) if depth and isinstance(part, ast.Name) else []
     if given and all(it and re.search(r"\b(isinstance|hasattr)\(", text(it)) for it in given):
-        return None  # it asks the model, and so follows the wrap by itself
+        return None  # it tests the model's type, which is right without an edit
     if _ONLY_ONE.search(name) or SEVERAL.search(name):
         return Switch("flag", part, not _ONLY_ONE.search(name))
     if re.fullmatch("(use_|is_)?distributed", name, re.I) and not project.fact(_uses_distributed):
@@ -80,7 +84,7 @@ def switch_of(project: Project, part: ast.expr, depth: int = 2) -> Switch | None
         return Switch("presence", part, False)
     if re.search("cuda|gpu", text(part), re.I) and not re.match("(isinstance|hasattr).*Parallel", text(part)):
         return Switch("presence", part, True)
-    # A variable that says nothing by its name is what it was given.
+    # If the name says nothing, go by what the variable was assigned.
     for known in (switch_of(project, source, depth - 1) for source in given if source):
         if known:
             return Switch("presence" if known.kind == "presence" else "flag", part, known.on)
@@ -88,7 +92,7 @@ def switch_of(project: Project, part: ast.expr, depth: int = 2) -> Switch | None
 
 
 def _uses_distributed(project: Project) -> bool:
-    """If not, a flag named `distributed` can only ask for DataParallel."""
+    """Whether the project uses torch.distributed. If not, a `distributed` flag means DataParallel."""
     uses_torchs = any(
         re.search(r"torch(\.| import )distributed|DistributedSampler", it.text) for it in project.modules
     )
@@ -105,6 +109,6 @@ def _is_about_gpus(project: Project, count: ast.expr, depth: int) -> bool:
 
 
 def switches(project: Project, test: ast.expr, outcome: bool | None = None) -> list[Switch]:
-    """The parts of a test that are about the hardware; with `outcome`, those by which GPUs lead to it."""
+    """The GPU tests in a condition. With `outcome`, only those where several GPUs lead to that result."""
     found = ((switch_of(project, part), wanted) for part, wanted in parts(test, bool(outcome)))
     return [switch for switch, wanted in found if switch and (outcome is None or switch.on == wanted)]

@@ -48,7 +48,7 @@ def unit_of(node: ast.AST) -> ast.AST:
 
 
 class UsageGraph:
-    """Who imports and who mentions what. Shared by all the scripts of a project."""
+    """Which definitions each file imports and mentions. Shared by all the scripts of a project."""
 
     def __init__(self, project: Project) -> None:
         self.project = project
@@ -160,7 +160,7 @@ class UsageGraph:
                     yield from (value.node for value in values if isinstance(value, Class | Function))
 
     def users(self, unit: ast.AST) -> list[ast.AST]:
-        """The units that mention a function or class. A decorator, which may register it, counts."""
+        """The units that mention a function or class. A decorator may register it, so its file counts."""
         if unit not in self._users:
             found: list[ast.AST] = []
             if isinstance(unit, Definition):

@@ -1,4 +1,8 @@
-"""Where a script joins the job: after its imports, unless one of them does something that needs the job."""
+"""Where a script calls `setup()`: after its imports, unless one of them runs code that needs it first.
+
+import data      # moves tensors to a GPU as it is imported, so `setup()` goes above
+import models
+"""
 
 import ast
 import re
@@ -44,14 +48,14 @@ _INERT = re.compile(
 )
 _INERT_METHODS = ("startswith", "endswith", "islower", "lower", "join", "format", "split", "items", "keys")
 # Calls that use a GPU, draw random numbers as a new layer does, or open a log. A write has its own edit.
-_ACTING = re.compile(
+_NEEDS_JOB = re.compile(
     r"""torch\.cuda\.(?!amp)|(numpy\.)?random\.|torch\.(rand|normal|bernoulli|multinomial|hub\.load)
     |torch\.nn\.(init\.|.*(Linear|Conv|Embedding|RNN|LSTM|GRU|Attention|Transformer))
     |(torchvision\.models|timm\.create_model|tqdm|loguru|coloredlogs)\b|ddp_support\.[a-z]
     |logging\..*(Handler|Config)$""",
     re.VERBOSE,
 )
-_ACTING_METHODS = words(
+_METHODS_NEEDING_JOB = words(
     """cuda to pin_memory from_pretrained print pprint input write debug info warn warning error critical
     uniform_ normal_ random_"""
 )
@@ -74,13 +78,16 @@ def setup_edits(
     active = {
         module
         for module in entry.reach.modules[1:]
-        if module.tree in edited or any(_needs_job(project, it, edited) for it in _activity(project, module))
+        if module.tree in edited
+        or any(_needs_job(project, it, edited) for it in _non_inert_calls(project, module))
     }
     needs = [it.node for it in changes if _runner(it.node) is script.tree]
     needs += [it for it in script.imports if _runner(it) is script.tree and _loads(project, it, active)]
-    # After the imports it costs nothing to go before any other work too.
+    # Below the imports, setup() goes before any call that is not known to be inert.
     end = _end_of_imports(script)
-    calls = (it for it in _activity(project, script) if it.lineno > end or _needs_job(project, it, edited))
+    calls = (
+        it for it in _non_inert_calls(project, script) if it.lineno > end or _needs_job(project, it, edited)
+    )
     needs += islice(calls, 1)
     needs += script.attributes.get("automain", ())
 
@@ -104,13 +111,13 @@ def setup_edits(
 
 
 def _before(project: Project, need: ast.stmt, call: Code) -> Insert:
-    """A paragraph of its own: below the imports, or else as far above them as it can be."""
+    """Inserts `call` as its own paragraph above `need`: below the imports, or else as early as it can."""
     script = module_of(need)
     earlier = script.tree.body[: script.tree.body.index(need)]
     imports = list(filter(_is_import, earlier))
     later = [it for it in script.tree.body if need.lineno <= it.lineno <= _end_of_imports(script)]
     above = [it for it in earlier if _configures_cuda(it) or (later and _goes_first(project, it))]
-    # The script's own code may stand between its imports. If most come before it, it counts as their end.
+    # Code may stand between the imports. If most of them come before it, setup() goes after those.
     if not later or (not _is_import(need) and len(imports) > sum(map(_is_import, later))):
         above += map(past_path_changes, imports)
     if earlier and ast.get_docstring(script.tree) is not None:
@@ -123,7 +130,7 @@ def _before(project: Project, need: ast.stmt, call: Code) -> Insert:
 
 
 def _is_import(statement: ast.stmt) -> bool:
-    """Also a `try` or an `if` that chooses between imports."""
+    """Whether a statement is an import, or a `try` or an `if` that chooses between imports."""
     if isinstance(statement, ast.Try | ast.If):
         return not is_main_guard(statement) and _is_import(statement.body[0])
     return isinstance(statement, ast.Import | ast.ImportFrom)
@@ -142,13 +149,13 @@ def _end_of_imports(script: Module) -> int:
 
 
 def _configures_cuda(statement: ast.stmt) -> bool:
-    """`setup()` starts CUDA, which reads its environment variables only then."""
+    """Whether a statement sets a variable that CUDA reads as it starts, which it does in `setup()`."""
     is_setting = isinstance(statement, ast.Assign | ast.Expr) and text(statement).startswith("os.")
     return is_setting and bool(re.search("CUDA_|CUBLAS_|CUDNN_|NCCL_", text(statement)))
 
 
 def _goes_first(project: Project, statement: ast.stmt) -> bool:
-    """Whether a statement prepares the import of the support file, or that of torch which comes with it."""
+    """Whether a statement must run before the support file, and with it torch, is imported."""
     if isinstance(statement, Def | ast.ClassDef):
         return False
     imports: list[ast.Import | ast.ImportFrom] = [*within(statement, ast.Import)]
@@ -181,26 +188,26 @@ def _needs_job(project: Project, call: ast.Call, edited: Collection[ast.AST | No
     if not functions.isdisjoint(edited):
         return True
     inner = (it for function in functions for it in within(function, ast.Call))
-    return any(_acts(project, it) for it in (call, *inner))
+    return any(_call_needs_job(project, it) for it in (call, *inner))
 
 
-def _acts(project: Project, call: ast.Call) -> bool:
+def _call_needs_job(project: Project, call: ast.Call) -> bool:
     name, names = last_name(call.func), project.names(call.func)
     if isinstance(block_of(statement_of(call))[-1], ast.Raise):  # the script ends there
         return False
-    if name in _ACTING_METHODS or "seed" in name or keyword(call, "device"):
+    if name in _METHODS_NEEDING_JOB or "seed" in name or keyword(call, "device"):
         return True
     if _QUERY.fullmatch(name) or (name == "current_device" and isinstance(parent(call), ast.Expr)):
         # Where setup() hides the other GPUs, torch must not have counted them yet.
         return project.fact(has_earlier_support)
-    return any(map(_ACTING.match, names))
+    return any(map(_NEEDS_JOB.match, names))
 
 
 def _is_base_class(node: ast.AST) -> bool:
     return isinstance(next(ancestors(node)), ast.ClassDef)
 
 
-def _activity(project: Project, module: Module) -> Iterator[ast.Call]:
+def _non_inert_calls(project: Project, module: Module) -> Iterator[ast.Call]:
     """The calls that importing a file makes, other than those known to be inert."""
     for call in _calls_at_import(module):
         names = project.names(call.func)

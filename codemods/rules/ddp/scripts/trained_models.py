@@ -1,6 +1,9 @@
 """The models that a project trains: those whose parameters reach an optimizer.
 
-A guess too many is harmless, since `distribute` keeps the results of any module.
+optimizer = SGD(model.parameters())
+optimizer = Adam([{"params": net.head.parameters()}])
+
+A wrong guess is harmless, since `distribute` keeps the results of any module.
 """
 
 import ast
@@ -46,7 +49,7 @@ def makes_no_replicas(project: Project) -> bool:
 
 
 def trained(project: Project) -> list[ast.expr]:
-    """Each at the place where its parameters are taken."""
+    """The trained models, each as the expression whose `parameters()` are taken."""
     found = [
         model
         for module in project.modules
@@ -110,7 +113,7 @@ def _origins(project: Project, node: ast.AST, owners: list[ast.expr]) -> Iterato
 
 
 def _may_hold_parameters(name: ast.Name) -> bool:
-    """Not so the `args` of `args.lr`."""
+    """Whether a name may be a collection of parameters. The `args` of `args.lr` is not."""
     outer = parent(name)
     return not isinstance(outer, ast.Attribute) or outer.attr in ("values", "items")
 

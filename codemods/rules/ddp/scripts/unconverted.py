@@ -1,4 +1,4 @@
-"""Says what becomes of each DataParallel that no script's conversion or refusal covers."""
+"""Reports each DataParallel that is neither converted nor refused with a script, and says why."""
 
 import ast
 import re

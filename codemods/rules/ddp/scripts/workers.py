@@ -1,4 +1,8 @@
-"""Code that a loader, a pool or a replica runs, apart on each rank, so that it cannot wait for the others."""
+"""Code that runs in a loader's worker, a pool or a replica, where a rank cannot wait for the others.
+
+def __getitem__(self, index): np.save(cache_path(index), features)
+DataLoader(dataset, collate_fn=collate)
+"""
 
 import ast
 
@@ -21,7 +25,10 @@ _POOL_METHODS = ("map", "imap", "imap_unordered", "starmap", "apply_async", "sub
 
 
 def runs_in_worker(project: Project, node: ast.AST, depth: int = 3) -> bool:
-    """A guess too many is harmless: the helpers for workers act like the others where ranks are in step."""
+    """Whether a loader or a pool may run a node.
+
+    A wrong yes is harmless: outside a worker, the helpers for workers act like the usual ones.
+    """
     function = function_of(node)
     if not isinstance(function, Def):
         return function is not None and runs_in_worker(project, function, depth)
@@ -54,7 +61,7 @@ def _is_pool_call(call: ast.Call | None) -> bool:
 
 
 def writes_per_rank(project: Project, node: ast.AST) -> bool:
-    """Whether each rank comes here with samples of its own, and so has its own files to write."""
+    """Whether each rank runs a node on its own samples, and so has its own files to write."""
     return runs_in_worker(project, node) or runs_on_replica(project, node)
 
 

@@ -80,7 +80,7 @@ def is_adaptable(project: Project, wrap: ast.expr) -> bool:
 
 
 def is_mmcv_on_one_gpu(project: Project, wrap: ast.expr) -> bool:
-    """mmcv's runners take a wrapper for one GPU only, and their hooks act on the ranks by themselves."""
+    """Whether this is an MMDataParallel for one GPU, as mmcv's runners need it to be."""
     if last_name(wrap) != "MMDataParallel":
         return False
     devices = argument(call, 1, "device_ids") if (call := call_of(wrap)) else None
@@ -93,14 +93,14 @@ def is_mmcv_on_one_gpu(project: Project, wrap: ast.expr) -> bool:
 
 def _is_installed(project: Project, node: ast.expr) -> bool:
     values = project.infer(node)
-    if values == ANYTHING:  # from a folder that users are told to copy in
+    if values == ANYTHING:  # such as sync_batchnorm, which users copy in themselves
         return last_name(node) in SYNCHRONIZERS
     ours = ("torch.", SUPPORT_MODULE)
     return all(isinstance(value, External) and not value.name.startswith(ours) for value in values)
 
 
 def wrapper_references(project: Project) -> list[ast.expr]:
-    """What names a wrapper or its functional form in order to use it, converted or not."""
+    """Each name of a wrapper or its functional form that is used to wrap, converted or not."""
     found = [node for node in class_references(project) if makes_wrapper(node)]
     found += project.references_to(f"{SUPPORT_MODULE}.parallelize")
     found += [node for name in FUNCTIONAL_FORMS[:2] for node in function_references(project, name)]
@@ -109,7 +109,7 @@ def wrapper_references(project: Project) -> list[ast.expr]:
 
 
 def convertible_references(project: Project) -> list[ast.expr]:
-    """Those outside notebooks."""
+    """The `wrapper_references` outside notebooks, which torchrun cannot start."""
     return [node for node in project.fact(wrapper_references) if module_of(node).path.endswith(".py")]
 
 
