@@ -1,4 +1,4 @@
-"""Questions about the shape of a tree."""
+"""Questions about the shape of a tree. Nothing here infers values."""
 
 import ast
 from bisect import bisect_left
@@ -53,6 +53,11 @@ def statement_of(node: Any) -> ast.stmt:
     return node
 
 
+def top_statement(node: ast.AST) -> ast.stmt:
+    """The top-level statement that is or holds a node."""
+    return cast(ast.stmt, [node, *ancestors(node)][-2])
+
+
 def block_of(statement: ast.stmt) -> list[ast.stmt]:
     """A statement with its siblings."""
     outer = parent(statement)
@@ -69,13 +74,14 @@ def inside(node: Any, outer: ast.AST) -> bool:
 
 
 def text(node: ast.AST) -> str:
-    """A node as it is written."""
+    """A node's source text."""
     module = module_of(node)
     first, last = module.span(node)
     return module.text[first:last]
 
 
 def same(first: ast.AST, second: ast.AST) -> bool:
+    """Whether two expressions are the same code, apart from formatting."""
     return last_name(first) == last_name(second) and ast.unparse(first) == ast.unparse(second)
 
 
@@ -177,7 +183,7 @@ def targets_of(value: ast.expr) -> list[ast.expr]:
 
 
 def conditions(node: ast.AST) -> list[tuple[ast.expr, bool]]:
-    """The tests of the branches around a node, within its function, each with its outcome there."""
+    """The tests of the `if`s around a node in its function, each with the result that leads to the node."""
     found = []
     for outer in ancestors(node):
         if isinstance(outer, Callable):
@@ -195,6 +201,11 @@ def _without_negations(test: ast.expr, holds: bool) -> tuple[ast.expr, bool]:
     return test, holds
 
 
+def conjuncts(test: ast.expr) -> list[ast.expr]:
+    """`a` and `b` for `a and b`; otherwise the test itself."""
+    return test.values if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And) else [test]
+
+
 def exits_before(node: ast.AST) -> list[ast.If]:
     """The `if ...: return` statements that come before a node in its function, the innermost first."""
     found: list[ast.If] = []
@@ -209,7 +220,7 @@ def exits_before(node: ast.AST) -> list[ast.If]:
 
 
 def guards(node: ast.AST) -> list[tuple[ast.expr, bool]]:
-    """The `conditions` of a node, and those of earlier returns."""
+    """The `conditions` of a node, and the tests of the `if ...: return` statements before it."""
     return conditions(node) + [_without_negations(choice.test, False) for choice in exits_before(node)]
 
 
@@ -228,6 +239,7 @@ def own_nodes(function: Callable, kind: type[Node]) -> list[Node]:
 
 
 def returned(function: Callable) -> list[ast.expr]:
+    """The expressions that a function returns."""
     if isinstance(function, ast.Lambda):
         return [function.body]
     return [node.value for node in own_nodes(function, ast.Return) if node.value]
@@ -249,7 +261,8 @@ def is_main_guard(statement: ast.AST) -> bool:
     if not isinstance(statement, ast.If) or not isinstance(statement.test, ast.Compare):
         return False
     sides = [statement.test.left, *statement.test.comparators]
-    return "__name__" in map(last_name, sides) and "__main__" in map(string, sides)
+    is_about_main = "__name__" in map(last_name, sides) and "__main__" in map(string, sides)
+    return is_about_main and not isinstance(statement.test.ops[0], ast.NotEq | ast.IsNot | ast.NotIn)
 
 
 def has_main_guard(module: Module) -> bool:

@@ -1,4 +1,8 @@
-"""The scripts that run a model through DataParallel."""
+"""The scripts that run a model through DataParallel, directly or in a file that they import.
+
+if __name__ == "__main__":
+    train(nn.DataParallel(net))
+"""
 
 import ast
 import re
@@ -11,7 +15,7 @@ from codemods.analysis.inference.project import Project
 from codemods.analysis.inference.torch_api import words
 from codemods.analysis.source.file_kinds import is_test, runs_code_at_import
 from codemods.analysis.source.files import Module
-from codemods.analysis.source.syntax import Def, conditions, has_main_guard, last_name, module_of
+from codemods.analysis.source.syntax import Def, conditions, conjuncts, has_main_guard, last_name, module_of
 from codemods.rules.ddp.scripts.reach import Reach, UsageGraph, unit_of
 from codemods.rules.ddp.scripts.wrapper_references import convertible_references
 
@@ -35,7 +39,7 @@ class EntryPoint:
     wraps: list[ast.expr]
     is_converted: bool
     is_for_one_gpu: bool = False
-    """It never used DataParallel, and `wraps` holds the models that it trains."""
+    """Whether it never used DataParallel. `wraps` then holds the models that it trains."""
 
     @property
     def trains(self) -> bool:
@@ -65,7 +69,7 @@ def scripts_running(project: Project, everywhere: list[ast.expr]) -> list[EntryP
 def _is_for_training(wrap: ast.expr, reach: Reach) -> bool:
     """Whether a wrap stands under `if opt.is_train`, in a script that never trains."""
     tests = (test for test, holds in conditions(wrap) if holds)
-    parts = (part for test in tests for part in getattr(test, "values", [test]))
+    parts = (part for test in tests for part in conjuncts(test))
     if not any(re.fullmatch("(is_?)?train(ing)?", last_name(part), re.I) for part in parts):
         return False
     return not _trains(reach)
@@ -99,6 +103,7 @@ def scripts(project: Project, wrapping: set[Module]) -> Iterator[tuple[Module, l
 
 
 def _is_flat_script(project: Project, module: Module, wraps_itself: bool) -> bool:
+    """Whether a file without a main block is a script."""
     if basename(module.path) == "__init__.py":
         return False
     if module.path not in project.importers:
