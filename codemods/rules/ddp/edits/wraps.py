@@ -11,6 +11,7 @@ from codemods.analysis.source.syntax import (
     Def,
     ancestors,
     call_of,
+    call_taking,
     function_of,
     is_load,
     keyword,
