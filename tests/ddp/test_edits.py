@@ -12,7 +12,7 @@ from tests.helpers import as_files, findings, rewritten
 IMPORTS = """\
 import argparse, datetime, io, json, logging, os, random, shutil, subprocess, sys, time, uuid
 from pathlib import Path
-import ffmpeg
+import ffmpeg, hickle
 import cv2, h5py, imageio, joblib, mlflow, numpy as np, pandas as pd, torchmetrics, torchvision, visdom, wandb
 import matplotlib.pyplot as plt
 import torch
@@ -42,6 +42,7 @@ def converted(code):
         ("frame.to_csv(path, index=False)", "ddp.once(frame.to_csv, path, index=False)"),
         ("Image.fromarray(x).save(path)", "ddp.once(Image.fromarray(x).save, path)"),
         ("cv2.imwrite(path, x)", "ddp.once(cv2.imwrite, path, x)"),
+        ("hickle.dump(x, path)", "ddp.once(hickle.dump, x, path)"),
         ("joblib.dump(x, path)", "ddp.once(joblib.dump, x, path)"),
         ("net.save_pretrained(path)", "ddp.once(net.save_pretrained, path)"),
         ("torch.jit.save(net, path)", "ddp.once(torch.jit.save, net, path)"),

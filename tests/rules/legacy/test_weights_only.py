@@ -163,3 +163,14 @@ def test_a_list_for_one_load_does_not_hide_another(held, safety):
     other = f"torch.save({{'other': {held}}}, 'b.pt')\ntorch.load('b.pt')['other']"
     source = HEAD + allowed + RELOAD.format("argparse.Namespace()") + other
     assert [finding.fix for finding in findings(source, RULE, libraries=INSTALLED)] == [safety]
+
+
+def test_the_call_at_the_top_leaves_setup_under_the_main_guard():
+    lines = [
+        "model = torch.nn.DataParallel(torch.nn.Linear(1, 1))",
+        *RELOAD.format("np.ones(1)").splitlines(),
+    ]
+    source = "import torch\nimport numpy as np\n\nif __name__ == '__main__':\n    " + "\n    ".join(lines)
+    code = rewritten(source.encode(), libraries=INSTALLED)["model.py"].decode()
+    assert "\ntorch.serialization.add_safe_globals(" in code
+    assert "__main__':\n    ddp.setup()\n" in code

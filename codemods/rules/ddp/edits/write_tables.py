@@ -35,6 +35,7 @@ OTHER_FUNCTIONS = {
     "diffusers.utils.export_to_gif",
     "diffusers.utils.export_to_video",
     "ffmpeg.run",
+    "hickle.dump",
     "joblib.dump",
     "mmcv.dump",
     "mmcv.mkdir_or_exist",

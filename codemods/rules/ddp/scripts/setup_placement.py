@@ -43,6 +43,7 @@ _INERT = re.compile(
     |dataclasses|argparse|operator|string|easydict|yacs|torchvision\.transforms|numpy(?!\.(random|save)))\b
     |(logging\.getLogger|matplotlib\.use|matplotlib\.pyplot\.switch_backend|os\.getcwd|os\.getenv|torch\.device
     |dict|list|tuple|set|frozenset|sorted|range|len|int|float|str|zip|enumerate|map|filter|min|max|sum|object
+    |torch\.serialization\.add_safe_globals|ddp_support\.numpy_types
     |isinstance|hasattr|getattr|callable|type|property|torch\.no_grad|torch\.tensor|torch\.FloatTensor)$""",
     re.VERBOSE,
 )
