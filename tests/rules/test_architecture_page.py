@@ -16,7 +16,7 @@ PLACEHOLDERS = re.compile("GROUP|old_sigmoid|ddp_support")
 
 def test_its_paths_exist():
     folders = [ROOT / name for name in ("codemods", "migrate_ddp", "tests", "docs")]
-    existing = [path.as_posix() for folder in folders for path in folder.rglob("*")]
+    existing = [path.as_posix() for folder in folders for path in (folder, *folder.rglob("*"))]
     named = [path for path in re.findall(r"`([\w/]+(?:/|\.py))`", PAGE) if not PLACEHOLDERS.search(path)]
     assert [path for path in named if not any(it.endswith(f"/{path.rstrip('/')}") for it in existing)] == []
 
