@@ -11,6 +11,7 @@ from posixpath import basename
 from typing import Any
 
 from migrate_ddp.results import START, Evidence, Start, StartEffect, Verdict
+from migrate_ddp.verify.process import json_lines
 from migrate_ddp.verify.repairs import with_legacy_fixes
 from migrate_ddp.verify.sandbox import Sandbox
 from migrate_ddp.verify.starts import packages
@@ -24,7 +25,7 @@ Answer = dict[str, Any]
 Tries = list[tuple[Way, Answer]]
 
 SECONDS = 90
-"""What has run this long without an error has started."""
+"""A script that runs this long without an error counts as started."""
 _WHEN = {"before": "before the rewrite", "after": "after the rewrite", "repaired": "with the legacy fixes"}
 _NOT_RUN: Answer = {"error": "it was not reached before the run ended", "is_missing": True}
 
@@ -87,7 +88,7 @@ def verify_by_starting(
 def _past_legacy_errors(
     runner: "_Runner", base: str, commit: str, targets: Sequence[_Target], before: Tries, after: Tries
 ) -> Tries:
-    """A file that a library's change stopped may now get further, and meet an error that was always there."""
+    """A legacy fix may uncover an older error. So such files are compared with the fixed original."""
     further = {
         number: target
         for number, (target, (_, old), (_, new)) in enumerate(zip(targets, before, after, strict=True))
@@ -168,7 +169,7 @@ class _Runner:
         return found
 
     def _badness(self, way: Way, answer: Answer) -> tuple[bool, ...]:
-        """A way that does not even find the project's own files is not the one that people use."""
+        """Ranks a way by how early it failed. Not finding the project's own modules is worst."""
         missing = re.search(
             r"No module named '(\w+)|relative import|not the project's own", answer.get("error", "")
         )
@@ -194,4 +195,4 @@ class _Runner:
 
 
 def _answers(file: Path) -> list[Answer]:
-    return list(map(json.loads, file.read_bytes().split(b"\n")[:-1])) if file.exists() else []
+    return json_lines(file.read_bytes()) if file.exists() else []

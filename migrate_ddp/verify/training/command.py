@@ -1,4 +1,4 @@
-"""What `--run` names."""
+"""Parses a training command, as `--run` takes it."""
 
 import posixpath
 import re

@@ -28,7 +28,7 @@ def as_found(
 ) -> tuple[Evidence, Training]:
     """A difference fails the branch only if the guessed command cannot be its cause."""
     assert found.runner
-    steps, source = found.runner.steps, found.candidate.source
+    steps, source = original.trace.all("stopped") and found.runner.steps, found.candidate.source
     cuts = (*training.shortened, *([count(steps, "step")] if steps else []))
     training = replace(training, command_source=source, shortened=cuts)
     evidence = replace(evidence, summary=f"{evidence.summary} The command is from {source}.")

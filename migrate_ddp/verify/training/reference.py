@@ -30,7 +30,7 @@ class Reference:
 
 
 def find(runner: Runner, base: str, branch: str) -> Reference:
-    """If none runs to its end, the one that gets furthest."""
+    """Returns the first candidate that runs to its end, or else the one that gets furthest."""
     tried: list[Reference] = []
     for candidate in _candidates(runner, base, branch):
         if tried:
@@ -68,7 +68,7 @@ def _candidates(runner: Runner, base: str, branch: str) -> Iterator[Reference]:
 
 
 def _repairs(runner: Runner, base: str, branch: str) -> Iterator[tuple[str, str]]:
-    """Those that are neither the original nor the branch."""
+    """Yields the name and commit of each repair that differs from the original and the branch."""
     sandbox, repository = runner.sandbox, runner.sandbox.repository
     trees = {repository.git("rev-parse", f"{commit}^{{tree}}") for commit in (base, branch)}
     commit = with_legacy_fixes(sandbox, base, branch)

@@ -27,7 +27,7 @@ _MOST_TEXT_BYTES = 5_000_000
 
 @dataclass(frozen=True)
 class Request:
-    """How a run is to be steered. The defaults only seed it at its start."""
+    """What the watcher changes in a run. By default it only seeds the generators at the start."""
 
     ranks: int = 1
     patience: float = float("inf")
@@ -52,7 +52,7 @@ class Runner:
     command: Command
     watched: Sequence[str]
     numbers: Iterator[int] = field(default_factory=lambda: itertools.count(1))
-    """Put the logs in the order of the runs."""
+    """Numbers the logs in the order of the runs."""
     done: dict[tuple[str, str], Trace] = field(default_factory=dict)
     limits: dict[str, int] = field(default_factory=dict)
     """To how many batches, epochs and so on every run is shortened."""

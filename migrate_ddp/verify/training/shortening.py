@@ -8,10 +8,10 @@ from migrate_ddp.verify.training.conversion import is_by_tool
 from migrate_ddp.verify.training.reference import Reference
 from migrate_ddp.verify.training.runs import Runner
 
-_STEP_BUDGET = 8
-"""The CPU seconds after which the original stops, if its command was found and not given."""
-_FRAGILE = ("loader_batch_size", "image_size")
-"""A script may use the size that these replace in another place too."""
+# For a command that was found: the most steps, and the CPU seconds after which the original makes no more.
+_STEPS, _STEP_BUDGET = 10, 8
+_FRAGILE = ("image_size", "loader_batch_size")
+"""Limits that a script may not survive, since its model or its loop expects the old size."""
 
 
 def shortened(runner: Runner, base: str, commit: str) -> tuple[Runner, Reference]:
@@ -19,17 +19,15 @@ def shortened(runner: Runner, base: str, commit: str) -> tuple[Runner, Reference
     if runner.is_settled:
         return runner, reference.find(runner, base, commit)
     limits = _limits(runner, commit) if runner.sandbox.settings.shorten else {}
-    if runner.budget:
-        has_own_steps = runner.sandbox.settings.steps != Settings.steps
-        runner = replace(runner, step_budget=0 if has_own_steps else _STEP_BUDGET)
+    if runner.budget and runner.sandbox.settings.steps == Settings.steps:
+        runner = replace(runner, steps=_STEPS, step_budget=_STEP_BUDGET)
     short = replace(runner, limits=limits)
     found = reference.find(short, base, commit)
-    if _may_be_hurt(runner, found):
-        milder = {name: it for name, it in limits.items() if runner.budget and name not in _FRAGILE}
+    if (milder := _milder(short, found)) is not None:
         longer = replace(runner, limits=milder)
         if _quality(other := reference.find(longer, base, commit)) > _quality(found):
             short, found = longer, other
-    steps = next((event["steps"] for event in found.trace.all("out of budget")), None)
+    steps = next((event["steps"] for event in found.trace.all("out of budget")), runner.steps)
     return replace(short, steps=steps, step_budget=0, is_settled=True), found
 
 
@@ -39,21 +37,28 @@ def _limits(runner: Runner, commit: str) -> dict[str, int]:
     may_shrink = is_by_tool(runner, commit) and sandbox.machine.kind == "virtual"
     limits = {"batches": max(3, settings.steps // 4), "epochs": 3, "interval": 2}
     if runner.budget:
-        limits |= {"batches": 2, "epochs": 2}
+        limits |= {"batches": 2, "epochs": 2, "in_files": True}
     if may_shrink and runner.budget:
         size = 2 * settings.gpus
-        return limits | {"batch_size": size, "loader_batch_size": size, "image_size": 256, "workers": 0}
+        return limits | {"batch_size": size, "loader_batch_size": size, "image_size": 64, "workers": 0}
     return limits | ({"batch_size": 4 * settings.gpus} if may_shrink else {})
 
 
-def _may_be_hurt(runner: Runner, found: Reference) -> bool:
+def _milder(runner: Runner, found: Reference) -> dict[str, int] | None:
+    """The limits for a second try, if the first ones may be why the original failed."""
     trace = found.trace
     if all(_quality(found)) or trace.stalled or not trace.shortened:
-        return False
+        return None
     if not trace.first.steps and (missing.package(trace) or missing.path(trace)):
-        return False
+        return None
+    if not runner.budget:
+        return {}
     # A found command has no time for a longer run once it trains at all.
-    return not runner.budget or (not trace.first.steps and bool(trace.all("at work")))
+    applied = {event.get("limit") for event in trace.all("shortened")}
+    suspect = next((name for name in _FRAGILE if name in applied), None)
+    if trace.first.steps or not suspect:
+        return None
+    return {name: most for name, most in runner.limits.items() if name != suspect}
 
 
 def _quality(found: Reference) -> tuple[bool, bool]:

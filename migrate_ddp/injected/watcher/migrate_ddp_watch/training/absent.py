@@ -8,12 +8,11 @@ import glob
 import os
 import sys
 import traceback
-from itertools import islice
 from typing import Any
 
 from ..hooks import Function, wrap
 from . import trace
-from .own_files import as_written, is_own
+from .own_files import as_written, is_called_by_project, is_own
 
 _paths: dict[str, None] = {}
 """In the order in which they were last asked for."""
@@ -36,16 +35,9 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
 
 def _test(test: Function, *args: Any, **kwargs: Any) -> Any:
     found = test(*args, **kwargs)
-    if not found and args and any(is_own(it.f_code.co_filename) for it in _callers()):
+    if not found and args and is_called_by_project():
         _note(args[0])
     return found
-
-
-def _callers() -> list[Any]:
-    """The first frame outside the watcher, in a list."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    outside = (it for it in frames if "migrate_ddp" not in it.f_globals.get("__name__", ""))
-    return list(islice(outside, 1))
 
 
 def _note(path: Any) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import inspect
+import json
 import re
 import sys
 import time
@@ -12,8 +13,9 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any, Iterator
 
-from ..hooks import Function, wrap
+from ..hooks import Function, after_import, wrap
 from . import trace
+from .own_files import is_called_by_project
 from .trace import REQUEST
 
 _OPTIONS = {
@@ -23,13 +25,17 @@ _OPTIONS = {
     "image_size": r"(load|fine|crop|base|im|img|image)_?size",
 }
 _FOR_WORKERS = ("num_workers", "timeout", "prefetch_factor", "persistent_workers", "multiprocessing_context")
-_ENDLESS = 10**6  # batches, from which on a sampler is meant never to end
+_ENDLESS = 10**6  # a sampler with this many batches is meant never to end
+_MOST_SETTINGS = 300  # a larger table is data
 _shortened: set[type] = set()
 
 
 def shorten_options() -> None:
     if REQUEST["limits"]:
         wrap(argparse.ArgumentParser, "parse_known_args", _parse)
+    if REQUEST["limits"].get("in_files"):
+        wrap(json, "load", _load)
+        after_import("yaml", lambda: wrap(sys.modules["yaml"], "load", _load))
 
 
 def install() -> None:
@@ -57,13 +63,35 @@ class _Pace:
 
 def _parse(parse: Function, /, *args: Any, **kwargs: Any) -> Any:
     options, rest = parse(*args, **kwargs)
-    for name, value in vars(options).items():
+    _limit(vars(options))
+    return options, rest
+
+
+def _limit(settings: dict[Any, Any]) -> None:
+    for name, value in settings.items():
         for kind, most in REQUEST["limits"].items():
             is_number = type(value) in (int, float) and value > most
-            if is_number and re.fullmatch(_OPTIONS.get(kind, ""), name, re.I):
-                setattr(options, name, type(value)(most))
-                trace.fact("shortened", what=f"{name} = {most}")
-    return options, rest
+            if is_number and re.fullmatch(_OPTIONS.get(kind, ""), str(name), re.I):
+                settings[name] = type(value)(most)
+                trace.fact("shortened", what=f"{name} = {most}", limit=kind)
+
+
+def _load(load: Function, /, *args: Any, **kwargs: Any) -> Any:
+    content = load(*args, **kwargs)
+    if is_called_by_project("yaml"):
+        _limit_configuration(content, depth=3)
+    return content
+
+
+def _limit_configuration(table: Any, depth: int) -> None:
+    if not (depth and isinstance(table, dict) and len(table) < _MOST_SETTINGS):
+        return
+    _limit(table)
+    for name, value in table.items():
+        if type(value) is int and value == 1 and re.fullmatch(r"n(um)?_?gpus?", str(name), re.I):
+            table[name] = REQUEST["gpus"]
+            trace.fact("shortened", what=f"{name} = {table[name]}")
+        _limit_configuration(value, depth - 1)
 
 
 def _make_loader(initialise: Function, loader: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -84,7 +112,9 @@ def _shrink_loader(arguments: dict[str, Any]) -> None:
     limits = REQUEST["limits"]
     if (arguments.get("batch_size") or 0) > limits.get("loader_batch_size", float("inf")):
         arguments["batch_size"] = limits["loader_batch_size"]
-        trace.fact("shortened", what=f"{arguments['batch_size']} samples in a batch")
+        trace.fact(
+            "shortened", what=f"{arguments['batch_size']} samples in a batch", limit="loader_batch_size"
+        )
     if arguments.get("num_workers") and limits.get("workers") == 0:
         for name in _FOR_WORKERS:
             arguments.pop(name, None)

@@ -69,17 +69,14 @@ def _from_url(load: Function, url: str, *args: Any, **kwargs: Any) -> Any:
 def _patch_torchvision(api: Any) -> None:
     if hasattr(api.WeightsEnum, "get_state_dict"):
         wrap(api.WeightsEnum, "get_state_dict", _get_state_dict)
+        wrap(sys.modules["torch"].nn.Module, "load_state_dict", _load_state_dict)
 
 
 def _get_state_dict(get: Function, weights: Any, *args: Any, **kwargs: Any) -> Any:
     try:
         return get(weights, *args, **kwargs)
     except OSError:
-        module = sys.modules["torch"].nn.Module
-        if not hasattr(module.load_state_dict, "takes_absent"):
-            wrap(module, "load_state_dict", _load_state_dict)
-            module.load_state_dict.takes_absent = True
-    absent = _Absent()
+        absent = _Absent()
     vars(absent)["name"] = type(weights).__name__.replace("_Weights", "")
     return absent
 

@@ -1,0 +1,34 @@
+"""A run that cannot train names the one thing that it lacks."""
+
+import pytest
+
+from tests.app.helpers import reasons, report_of, with_branch
+
+PARSER = """
+import argparse, glob, os
+parser = argparse.ArgumentParser()
+parser.add_argument("--out", default="runs")
+parser.add_argument("-d", "--data", default="./sets")
+args = parser.parse_args()
+"""
+
+
+@pytest.mark.parametrize(
+    ("code", "says"),
+    [
+        ("open(args.data + '/a.csv')", "`./sets/a.csv` is missing (train.py:7). --data points to it."),
+        ("assert glob.glob(args.data + '/*.h5')", "--data points to it."),
+        ("open('lists/a.txt')", "`lists/a.txt` is missing (train.py:7). No option points to it: train.py:7"),
+        ("import absent", "The package `absent` is missing"),
+        ("input('Overwrite? ')", "The script asks a question (train.py:7)."),
+        ("os.environ['SETS']", "The environment variable SETS is missing"),
+        ("os.path.exists(args.out); 1 / 0", "The original failed before its first step: ZeroDivisionError"),
+    ],
+)
+def test_what_is_missing_is_named(project, code, says):
+    with_branch(project, {"train.py": PARSER + code}, {"notes.txt": ""})
+    _, report = report_of("verify", project, "--run", "train.py")
+    training = report["verification"]["evidence"][0]
+    assert (says in training["summary"], report["verdict"]) == (True, "not verified"), reasons(report)
+    assert ("is missing" in training["summary"]) == ("1 / 0" not in code and "input" not in code)
+    assert training["next_command"].endswith("--run train.py")

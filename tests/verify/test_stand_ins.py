@@ -1,0 +1,41 @@
+"""Missing data sets and weights are replaced by random ones that no seed of the program changes."""
+
+import re
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from tests.app.helpers import report_of, with_branch
+
+pytestmark = pytest.mark.skipif(not find_spec("torchvision"), reason="needs torchvision")
+PROGRAM = (Path(__file__).parent / "programs" / "stand_ins.py").read_text()
+EVALUATES = "\nmodels['torchvision'].eval().cuda()(torch.ones(1, 3, 32, 32).cuda())\n"
+
+
+def test_only_what_is_missing_is_replaced_and_the_verdict_says_so(project):
+    libraries = [name for name in ("timm", "transformers") if find_spec(name)]
+    before, after = (PROGRAM.replace('int(os.environ["SEED"])', seed) + EVALUATES for seed in "12")
+    with_branch(project, {"train.py": before}, {"train.py": after})
+    _, report = report_of("verify", project, "--run", " ".join(["train.py", *libraries]))
+    training, evidence = report["verification"]["training"], report["verification"]["evidence"][0]
+    assert evidence["summary"].startswith("On stand-ins"), evidence
+    assert training["differences"] == []
+    assert training["stand_ins"][:5] == [
+        "random images for CIFAR-10",
+        "random images for MNIST",
+        "random images for SVHN('data')",
+        "random images for ImageFolder('absent/train')",
+        "random images in photos/train",
+    ]
+    logs = (next(Path(report["folder"]).glob(f"training-*-{side}.log")) for side in ("before", "after"))
+    printed, again = (re.findall(r"(?m)^[a-z]+ -?\d.*", log.read_text()) for log in logs)
+    assert printed == again
+    assert [line.rpartition(" ")[0] for line in printed[:6]] == [
+        "cifar 10000 [3, 32, 32]",
+        "mnist 10000 [1, 28, 28]",
+        "svhn 516 [3, 32, 32]",
+        "subclass 516 [3, 256, 256]",
+        "own 24 [3, 256, 256]",
+        "real 1 [3, 5, 5]",
+    ]
