@@ -29,7 +29,8 @@ _STARTUP_PATH = os.pathsep.join(
 _OLDEST_TORCH = "2.0"
 # These describe whatever started this tool, and would mislead the project's pytest or torchrun.
 _NOT_INHERITED = ("PYTEST_CURRENT_TEST", "PYTEST_XDIST_", "PET_", "TORCHELASTIC_")
-_DEFAULTS = {"MPLBACKEND": "Agg"}
+# With a fixed date, both sides write the same bytes for the same plot.
+_DEFAULTS = {"MPLBACKEND": "Agg", "SOURCE_DATE_EPOCH": "1700000000"}
 _OFFLINE = {
     "WANDB_MODE": "offline",
     "WANDB_SILENT": "true",
