@@ -1,4 +1,8 @@
-"""Where DataParallel is applied, and to what."""
+"""Where DataParallel is applied, to what, and where the wrapper is used.
+
+model = nn.DataParallel(net)    # a wrap
+train(model.cuda())             # uses of the wrapper
+"""
 
 import ast
 from collections.abc import Iterable, Iterator
@@ -6,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from codemods.analysis.inference import torch_api
 from codemods.analysis.inference.classes import class_around, own_attribute
 from codemods.analysis.inference.project import Project
-from codemods.analysis.inference.values import UNKNOWN, Class, External, Instance, Value, Values
+from codemods.analysis.inference.values import UNKNOWN, Class, Container, External, Instance, Value, Values
 from codemods.analysis.source import scopes
 from codemods.analysis.source.imports import SUPPORT_MODULE
 from codemods.analysis.source.syntax import (
@@ -24,7 +28,7 @@ def wraps(project: Project) -> dict[ast.Call, ast.expr]:
     """Each call that makes a wrapper which replicates, with the expression that it wraps."""
     references = project.references_to(*torch_api.WRAPPERS - {torch_api.DISTRIBUTED})
     calls = (call for reference in references for call in wrapper_calls(project, reference))
-    return {call: module for call in calls if (module := argument(call, 0, "module"))}
+    return {call: module for call in calls if (module := torch_api.wrapped_argument(call))}
 
 
 def wrapper_calls(project: Project, reference: ast.expr) -> list[ast.Call]:
@@ -100,3 +104,17 @@ def outer_classes(project: Project) -> set[ast.ClassDef]:
         return found
     wrapped = (value.cls for value in project.fact(wrapped_values) if isinstance(value, Instance))
     return found - {base for cls in wrapped for base in project.classes.mro(cls)}
+
+
+def pickles_wrapper(project: Project) -> bool:
+    """Whether any checkpoint holds a whole wrapper, which must be told about the ranks when it is loaded."""
+    for module in project.modules:
+        for call in module.calls("save") if "torch" in module.text else ():
+            saved = argument(call, 0, "obj")
+            if saved and project.names(call.func) & {"torch.save", f"{SUPPORT_MODULE}.save"}:
+                values = project.infer(saved) if not isinstance(saved, ast.Call) else frozenset()
+                if any(isinstance(value, Container) for value in values):
+                    values = project.containers.leaves(values)
+                if any(map(project.classes.is_wrapper, values)):
+                    return True
+    return False

@@ -1,9 +1,9 @@
-"""The unit of a conversion, and the few shapes that its edits take."""
+"""The Change and the Obstacle that a conversion is made of, and the common forms of a change."""
 
 import ast
 from dataclasses import dataclass
 
-from codemods.analysis.inference.project import SUPPORT_FILE, Project, is_earlier_support
+from codemods.analysis.inference.project import Project, is_earlier_support
 from codemods.analysis.source.imports import SUPPORT_MODULE
 from codemods.analysis.source.syntax import call_taking, module_of
 from codemods.editing.edits import AddArgument, Code, Edit, Support, replace
@@ -11,7 +11,7 @@ from codemods.editing.edits import AddArgument, Code, Edit, Support, replace
 
 @dataclass(frozen=True)
 class Change:
-    """Edits that an entry point needs if it can run `node`. Without torchrun they change nothing."""
+    """Edits that an entry point needs if it can run `node`. Without torchrun they have no effect."""
 
     node: ast.AST
     fault: str
@@ -60,11 +60,10 @@ def is_support_call(project: Project, node: ast.AST | None) -> bool:
 
 
 def is_handled(project: Project, node: ast.AST) -> bool:
-    """Whether a value comes from the support file, or is handed to it."""
+    """Whether a value is returned by a support helper, or passed to one."""
     return is_support_call(project, node) or is_support_call(project, call_taking(node))
 
 
 def has_earlier_support(project: Project) -> bool:
     """Whether a release before 0.4 converted the project. Its ranks hide the other GPUs."""
-    files = (source for path, source in project.sources.items() if path.endswith(SUPPORT_FILE))
-    return any(map(is_earlier_support, files))
+    return any(map(is_earlier_support, project.support_files))

@@ -4,15 +4,14 @@ import ast
 from collections.abc import Collection, Iterator
 
 from codemods.analysis.inference.project import Project
-from codemods.analysis.inference.values import Container
 from codemods.analysis.source import scopes
 from codemods.analysis.source.files import Module
 from codemods.analysis.source.imports import SUPPORT_MODULE
 from codemods.analysis.source.syntax import (
     Def,
     ancestors,
-    argument,
     call_of,
+    call_taking,
     function_of,
     is_load,
     keyword,
@@ -22,9 +21,9 @@ from codemods.analysis.source.syntax import (
 )
 from codemods.editing.edits import AddArgument, Edit, Support, replace
 from codemods.rules.ddp.edits.changes import Change, is_handled, passed_through, renamed, routed
+from codemods.rules.ddp.scripts.sync_batchnorm import SYNCHRONIZERS, is_replaced
 from codemods.rules.ddp.scripts.wrapper_references import (
     FUNCTIONAL_FORMS,
-    SYNCHRONIZERS,
     class_references,
     function_references,
     installed_wrappers,
@@ -52,9 +51,11 @@ def wrap_changes(project: Project, need_fallback: Collection[ast.expr]) -> list[
     found += [renamed(node, helper, _FAULT) for node, helper in replaced.items()]
     for node in need_fallback:
         fault, call = "DistributedDataParallel cannot serve this program", call_of(node)
+        call = call_taking(node) if not call and last_name(node) in SYNCHRONIZERS else call
+        takes_wrap = last_name(node) in ("data_parallel", SYNCHRONIZERS[0])
         if last_name(node) == "parallelize":
             found.append(renamed(node, "DataParallel", fault))
-        elif call and last_name(node) == "data_parallel" and not keyword(call, "wrap"):
+        elif call and takes_wrap and not keyword(call, "wrap"):
             found.append(Change(call, fault, (AddArgument(call, ("wrap=", Support("DataParallel"))),)))
     fault = "torch.compile would leave the wrapped model uncompiled"
     found += [renamed(node, "compile_model", fault) for node in project.references_to("torch.compile")]
@@ -65,7 +66,8 @@ def wrap_changes(project: Project, need_fallback: Collection[ast.expr]) -> list[
     for access in project.attributes(_CALLBACK):
         if call_of(access) and isinstance(function := function_of(access), Def):
             fault = "synchronised BatchNorm would wait for threads that are now other ranks"
-            found += [routed(call, "link_replicas", fault) for call in project.calls.calls_of(function)]
+            callers = (call for call in project.calls.calls_of(function) if not is_replaced(project, call))
+            found += [routed(call, "link_replicas", fault) for call in callers]
     return found
 
 
@@ -121,17 +123,3 @@ def _borrows(module: Module, name: str) -> bool:
         node.module or "" for node in module.nodes(ast.ImportFrom) if name in (a.name for a in node.names)
     )
     return not any(origin.startswith("torch") for origin in origins)
-
-
-def pickles_wrapper(project: Project) -> bool:
-    """Whether any checkpoint holds a whole wrapper, which must be told about the ranks when it is loaded."""
-    for module in project.modules:
-        for call in module.calls("save") if "torch" in module.text else ():
-            saved = argument(call, 0, "obj")
-            if saved and project.names(call.func) & {"torch.save", f"{SUPPORT_MODULE}.save"}:
-                values = project.infer(saved) if not isinstance(saved, ast.Call) else frozenset()
-                if any(isinstance(value, Container) for value in values):
-                    values = project.containers.leaves(values)
-                if any(map(project.classes.is_wrapper, values)):
-                    return True
-    return False

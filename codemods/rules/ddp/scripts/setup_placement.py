@@ -1,4 +1,8 @@
-"""Where a script joins the job: after its imports, unless one of them does something that needs the job."""
+"""Where a script calls `setup()`: after its imports, unless one of them runs code that needs it first.
+
+import data      # moves tensors to a GPU as it is imported, so `setup()` goes above
+import models
+"""
 
 import ast
 import re
@@ -26,6 +30,7 @@ from codemods.analysis.source.syntax import (
     start,
     statement_of,
     text,
+    top_statement,
     within,
 )
 from codemods.editing.edits import Code, Insert, Support
@@ -38,19 +43,20 @@ _INERT = re.compile(
     |dataclasses|argparse|operator|string|easydict|yacs|torchvision\.transforms|numpy(?!\.(random|save)))\b
     |(logging\.getLogger|matplotlib\.use|matplotlib\.pyplot\.switch_backend|os\.getcwd|os\.getenv|torch\.device
     |dict|list|tuple|set|frozenset|sorted|range|len|int|float|str|zip|enumerate|map|filter|min|max|sum|object
+    |torch\.serialization\.add_safe_globals|ddp_support\.numpy_types
     |isinstance|hasattr|getattr|callable|type|property|torch\.no_grad|torch\.tensor|torch\.FloatTensor)$""",
     re.VERBOSE,
 )
 _INERT_METHODS = ("startswith", "endswith", "islower", "lower", "join", "format", "split", "items", "keys")
 # Calls that use a GPU, draw random numbers as a new layer does, or open a log. A write has its own edit.
-_ACTING = re.compile(
+_NEEDS_JOB = re.compile(
     r"""torch\.cuda\.(?!amp)|(numpy\.)?random\.|torch\.(rand|normal|bernoulli|multinomial|hub\.load)
     |torch\.nn\.(init\.|.*(Linear|Conv|Embedding|RNN|LSTM|GRU|Attention|Transformer))
     |(torchvision\.models|timm\.create_model|tqdm|loguru|coloredlogs)\b|ddp_support\.[a-z]
     |logging\..*(Handler|Config)$""",
     re.VERBOSE,
 )
-_ACTING_METHODS = words(
+_METHODS_NEEDING_JOB = words(
     """cuda to pin_memory from_pretrained print pprint input write debug info warn warning error critical
     uniform_ normal_ random_"""
 )
@@ -73,13 +79,16 @@ def setup_edits(
     active = {
         module
         for module in entry.reach.modules[1:]
-        if module.tree in edited or any(_needs_job(project, it, edited) for it in _activity(project, module))
+        if module.tree in edited
+        or any(_needs_job(project, it, edited) for it in _non_inert_calls(project, module))
     }
     needs = [it.node for it in changes if _runner(it.node) is script.tree]
     needs += [it for it in script.imports if _runner(it) is script.tree and _loads(project, it, active)]
-    # After the imports it costs nothing to go before any other work too.
+    # Below the imports, setup() goes before any call that is not known to be inert.
     end = _end_of_imports(script)
-    calls = (it for it in _activity(project, script) if it.lineno > end or _needs_job(project, it, edited))
+    calls = (
+        it for it in _non_inert_calls(project, script) if it.lineno > end or _needs_job(project, it, edited)
+    )
     needs += islice(calls, 1)
     needs += script.attributes.get("automain", ())
 
@@ -94,7 +103,7 @@ def setup_edits(
     if needs:
         is_imported = guard or entry.commands or script.path in project.importers
         call = code("__name__") if is_imported else code()
-        found.append(_before(project, min(map(_top_statement, needs), key=start), call))
+        found.append(_before(project, min(map(top_statement, needs), key=start), call))
     elif guard and not (entry.commands and len(guard.body) == 1):
         found.append(Insert(guard.body[0], code()))
     elif not entry.commands:
@@ -103,13 +112,13 @@ def setup_edits(
 
 
 def _before(project: Project, need: ast.stmt, call: Code) -> Insert:
-    """A paragraph of its own: below the imports, or else as far above them as it can be."""
+    """Inserts `call` as its own paragraph above `need`: below the imports, or else as early as it can."""
     script = module_of(need)
     earlier = script.tree.body[: script.tree.body.index(need)]
     imports = list(filter(_is_import, earlier))
     later = [it for it in script.tree.body if need.lineno <= it.lineno <= _end_of_imports(script)]
     above = [it for it in earlier if _configures_cuda(it) or (later and _goes_first(project, it))]
-    # The script's own code may stand between its imports. If most come before it, it counts as their end.
+    # Code may stand between the imports. If most of them come before it, setup() goes after those.
     if not later or (not _is_import(need) and len(imports) > sum(map(_is_import, later))):
         above += map(past_path_changes, imports)
     if earlier and ast.get_docstring(script.tree) is not None:
@@ -122,7 +131,7 @@ def _before(project: Project, need: ast.stmt, call: Code) -> Insert:
 
 
 def _is_import(statement: ast.stmt) -> bool:
-    """Also a `try` or an `if` that chooses between imports."""
+    """Whether a statement is an import, or a `try` or an `if` that chooses between imports."""
     if isinstance(statement, ast.Try | ast.If):
         return not is_main_guard(statement) and _is_import(statement.body[0])
     return isinstance(statement, ast.Import | ast.ImportFrom)
@@ -141,13 +150,13 @@ def _end_of_imports(script: Module) -> int:
 
 
 def _configures_cuda(statement: ast.stmt) -> bool:
-    """`setup()` starts CUDA, which reads its environment variables only then."""
+    """Whether a statement sets a variable that CUDA reads as it starts, which it does in `setup()`."""
     is_setting = isinstance(statement, ast.Assign | ast.Expr) and text(statement).startswith("os.")
     return is_setting and bool(re.search("CUDA_|CUBLAS_|CUDNN_|NCCL_", text(statement)))
 
 
 def _goes_first(project: Project, statement: ast.stmt) -> bool:
-    """Whether a statement prepares the import of the support file, or that of torch which comes with it."""
+    """Whether a statement must run before the support file, and with it torch, is imported."""
     if isinstance(statement, Def | ast.ClassDef):
         return False
     imports: list[ast.Import | ast.ImportFrom] = [*within(statement, ast.Import)]
@@ -165,12 +174,6 @@ def _can_prepare(helper: Module, statement: ast.stmt) -> bool:
     return not isinstance(statement, ast.ClassDef | ast.ImportFrom) and not is_main_guard(statement)
 
 
-def _top_statement(node: ast.AST) -> ast.stmt:
-    top = [node, *ancestors(node)][-2]
-    assert isinstance(top, ast.stmt)
-    return top
-
-
 def _runner(node: ast.AST) -> ast.AST | None:
     """The function that runs a node, or the file's tree if importing it does."""
     scope = scopes.scope_of(node)
@@ -186,26 +189,26 @@ def _needs_job(project: Project, call: ast.Call, edited: Collection[ast.AST | No
     if not functions.isdisjoint(edited):
         return True
     inner = (it for function in functions for it in within(function, ast.Call))
-    return any(_acts(project, it) for it in (call, *inner))
+    return any(_call_needs_job(project, it) for it in (call, *inner))
 
 
-def _acts(project: Project, call: ast.Call) -> bool:
+def _call_needs_job(project: Project, call: ast.Call) -> bool:
     name, names = last_name(call.func), project.names(call.func)
     if isinstance(block_of(statement_of(call))[-1], ast.Raise):  # the script ends there
         return False
-    if name in _ACTING_METHODS or "seed" in name or keyword(call, "device"):
+    if name in _METHODS_NEEDING_JOB or "seed" in name or keyword(call, "device"):
         return True
     if _QUERY.fullmatch(name) or (name == "current_device" and isinstance(parent(call), ast.Expr)):
         # Where setup() hides the other GPUs, torch must not have counted them yet.
         return project.fact(has_earlier_support)
-    return any(map(_ACTING.match, names))
+    return any(map(_NEEDS_JOB.match, names))
 
 
 def _is_base_class(node: ast.AST) -> bool:
     return isinstance(next(ancestors(node)), ast.ClassDef)
 
 
-def _activity(project: Project, module: Module) -> Iterator[ast.Call]:
+def _non_inert_calls(project: Project, module: Module) -> Iterator[ast.Call]:
     """The calls that importing a file makes, other than those known to be inert."""
     for call in _calls_at_import(module):
         names = project.names(call.func)

@@ -23,9 +23,9 @@ from codemods.analysis.source.syntax import (
     string,
 )
 from codemods.rules.ddp.edits.changes import is_handled
+from codemods.rules.ddp.scripts.sync_batchnorm import SYNCHRONIZERS, is_replaced, unedited_synchronizers
 
 FUNCTIONAL_FORMS = ("data_parallel", "replicate", "parallel_apply")
-SYNCHRONIZERS = ("DataParallelWithCallback", "patch_replication_callback")
 _ADAPTABLE = re.compile(
     r"torch_geometric\.nn\.(data_parallel\.)?DataParallel|mmcv\.parallel\.(data_parallel\.)?MMDataParallel"
 )
@@ -37,7 +37,15 @@ def function_references(project: Project, name: str) -> Iterator[ast.expr]:
 
 
 def class_references(project: Project) -> Iterator[ast.expr]:
-    return project.references_to(DATA_PARALLEL, f"{SUPPORT_MODULE}.DataParallel")
+    uses = project.references_to(DATA_PARALLEL, f"{SUPPORT_MODULE}.DataParallel")
+    return (node for node in uses if not (is_replaced(project, node) or _is_wrap_option(node)))
+
+
+def _is_wrap_option(node: ast.expr) -> bool:
+    """The `wrap=ddp.DataParallel` that the conversion gives to `ddp.data_parallel` or `ddp.synchronized`."""
+    taker = call_taking(node)
+    takes_it = taker is not None and last_name(taker.func) in ("data_parallel", "synchronized")
+    return takes_it and getattr(parent(node), "arg", None) == "wrap"
 
 
 def makes_wrapper(node: ast.expr) -> bool:
@@ -55,10 +63,10 @@ def makes_wrapper(node: ast.expr) -> bool:
 
 
 def installed_wrappers(project: Project) -> list[ast.expr]:
-    """The uses of wrappers from packages other than torch, and of their patch for synchronised BatchNorm."""
+    """The uses of wrappers from packages other than torch, and of those for synchronised BatchNorm."""
     found: list[ast.expr] = []
     for module in project.modules:
-        if "DataParallel" not in module.text:
+        if "DataParallel" not in module.text and SYNCHRONIZERS[1] not in module.text:
             continue
         for name in sorted({*module.names, *module.attributes}):
             if name in SYNCHRONIZERS or re.fullmatch(r"(?!.*(Distributed|Sharded)).*DataParallel.*", name):
@@ -80,7 +88,7 @@ def is_adaptable(project: Project, wrap: ast.expr) -> bool:
 
 
 def is_mmcv_on_one_gpu(project: Project, wrap: ast.expr) -> bool:
-    """mmcv's runners take a wrapper for one GPU only, and their hooks act on the ranks by themselves."""
+    """Whether this is an MMDataParallel for one GPU, as mmcv's runners need it to be."""
     if last_name(wrap) != "MMDataParallel":
         return False
     devices = argument(call, 1, "device_ids") if (call := call_of(wrap)) else None
@@ -93,14 +101,16 @@ def is_mmcv_on_one_gpu(project: Project, wrap: ast.expr) -> bool:
 
 def _is_installed(project: Project, node: ast.expr) -> bool:
     values = project.infer(node)
-    if values == ANYTHING:  # from a folder that users are told to copy in
+    if values == ANYTHING:  # such as sync_batchnorm, which users copy in themselves
         return last_name(node) in SYNCHRONIZERS
+    if values and all(getattr(it, "node", None) in project.fact(unedited_synchronizers) for it in values):
+        return True
     ours = ("torch.", SUPPORT_MODULE)
     return all(isinstance(value, External) and not value.name.startswith(ours) for value in values)
 
 
 def wrapper_references(project: Project) -> list[ast.expr]:
-    """What names a wrapper or its functional form in order to use it, converted or not."""
+    """Each name of a wrapper or its functional form that is used to wrap, converted or not."""
     found = [node for node in class_references(project) if makes_wrapper(node)]
     found += project.references_to(f"{SUPPORT_MODULE}.parallelize")
     found += [node for name in FUNCTIONAL_FORMS[:2] for node in function_references(project, name)]
@@ -109,7 +119,7 @@ def wrapper_references(project: Project) -> list[ast.expr]:
 
 
 def convertible_references(project: Project) -> list[ast.expr]:
-    """Those outside notebooks."""
+    """The `wrapper_references` outside notebooks, which torchrun cannot start."""
     return [node for node in project.fact(wrapper_references) if module_of(node).path.endswith(".py")]
 
 
@@ -125,8 +135,6 @@ def unclear_references(project: Project) -> list[ast.expr]:
 
 def _is_handed_on(node: ast.expr) -> bool:
     taker = call_taking(node)
-    if taker and last_name(taker.func) == "data_parallel":  # the conversion's own `wrap=`
-        return False
     is_test = taker is not None and re.search(
         "instance|subclass|^is_?[A-Z_]|cast$", last_name(taker.func), re.I
     )
