@@ -7,7 +7,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from tests.ddp.test_programs import HERE, PATH, results
+from tests.ddp.outputs import HERE, PATH, results
 from tests.helpers import findings, rewritten, write
 from tests.support.launching import run
 

@@ -1,3 +1,5 @@
+"""Which commands in shell and Slurm scripts become torchrun commands, and which stay."""
+
 import re
 
 import pytest
@@ -7,12 +9,10 @@ from codemods import engine
 from codemods.options import Options
 from codemods.rules.ddp.launching.torchrun import confuses_torchrun
 from tests.app.test_docs import blocks
-from tests.ddp.test_entry_points import script
 from tests.helpers import rewritten
 
 RUN = "torchrun --standalone --nproc-per-node="
-
-
+PLAIN = "import torch\nmodel = torch.nn.DataParallel(torch.nn.Linear(2, 2))\n"
 WITH_OPTIONS = """\
 import argparse, torch
 parser = argparse.ArgumentParser()
@@ -28,7 +28,7 @@ TWO_GPUS = WITH_OPTIONS.format("'--gpus', nargs='+', default=[0, 1]", "len(args.
 
 
 def launched(line, train=None):
-    sources = {"src/train.py": train or script(), "src/plot.py": "print(1)", "jobs/run.sh": line.encode()}
+    sources = {"src/train.py": train or PLAIN, "src/plot.py": "print(1)", "jobs/run.sh": line.encode()}
     return rewritten(sources, "ddp")["jobs/run.sh"].decode()
 
 
@@ -146,7 +146,7 @@ def job(header, body):
 
 def left(text, train=None):
     """The messages of the findings and the notes that the fixes leave in a shell script."""
-    files = rewritten({"train.py": train or script(), "run.sh": text.encode()}, "ddp")
+    files = rewritten({"train.py": train or PLAIN, "run.sh": text.encode()}, "ddp")
     result = engine.check(files, Options(select=("launch-line",)))
     return [it.message for it in result.findings], [it.message for it in result.notes]
 

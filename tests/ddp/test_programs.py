@@ -1,22 +1,19 @@
 """Converted programs print and write what the originals do with DataParallel on two virtual GPUs."""
 
 import json
-import os
 import re
-from pathlib import Path
 
 import pytest
 import torch
 
+from tests.ddp.outputs import HERE, PATH, results
 from tests.helpers import findings, rewritten, write
 from tests.support.launching import run, torchrun
 
-HERE = Path(__file__).parent
 PROGRAMS = sorted(folder.name for folder in (HERE / "programs").glob("[a-z]*"))
 # These use no GPU where there is none, and then no wrapper either.
 ON_THE_CPU = ["inference"]
 SHARDED = ["sharded", "captions", "loop_shapes"]
-PATH = os.pathsep.join([str(HERE.parents[1]), str(HERE / "installed")])
 
 
 def jobs(name, root):
@@ -44,16 +41,6 @@ def root(tmp_path_factory):
     (root / "plan.json").write_text(json.dumps([job for name in PROGRAMS for job in jobs(name, root)]))
     run([HERE / "forking.py", "plan.json"], root, gpus=2, PYTHONPATH=PATH, PYTHONHASHSEED="0")
     return root
-
-
-def results(folder):
-    errors = "".join(path.read_text() for path in sorted(folder.glob("stderr*")))
-    assert not any(json.loads((folder / "codes.json").read_text())), errors
-    found = {"stdout": "".join(path.read_text() for path in sorted(folder.glob("stdout*")))}
-    for path in filter(Path.is_file, (folder / "out").rglob("*")):
-        content = torch.load(path, "cpu") if path.suffix == ".pt" else path.read_bytes()
-        found[path.relative_to(folder).as_posix()] = content
-    return found
 
 
 @pytest.mark.parametrize(

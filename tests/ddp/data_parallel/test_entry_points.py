@@ -185,7 +185,7 @@ def test_left_alone(sources):
     ("line", "reason"),
     [
         ("model = nn.SyncBatchNorm.convert_sync_batchnorm(model)", "SyncBatchNorm"),
-        ("import os; use(int(os.environ.get('WORLD_SIZE', 1)))", "act on the ranks"),
+        ("import os; use(int(os.environ.get('WORLD_SIZE', 1)))", "own distributed code"),
         ("local_rank == -1 or torch.distributed.init_process_group('nccl')", "distributed path of its own"),
         ("import sqlite3; sqlite3.connect('runs.db')", "every rank would write"),
         ("model.module.register_forward_hook(lambda m, i, out: seen.append(out))", "only its own chunk"),
