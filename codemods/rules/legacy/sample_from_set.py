@@ -8,9 +8,13 @@ from codemods.editing.edits import fix, replace
 from codemods.rules.base import Diagnosis, Example, Rule
 from codemods.rules.legacy.libraries.releases import is_reached
 
+_SAMPLES = frozenset({"random.sample", "random.Random().sample"})
+
 
 def find(project: Project) -> Iterator[Diagnosis]:
-    for call in project.calls_to("random.sample", "random.Random().sample"):
+    for call in (
+        call for module in project.mentioning("sample") for call in project.calls_in(module, _SAMPLES)
+    ):
         population = argument(call, 0, "population")
         if population and _may_be_a_set(project, population) and is_reached(project, "Python 3.11"):
             message = (

@@ -174,3 +174,10 @@ def test_the_call_at_the_top_leaves_setup_under_the_main_guard():
     code = rewritten(source.encode(), libraries=INSTALLED)["model.py"].decode()
     assert "\ntorch.serialization.add_safe_globals(" in code
     assert "__main__':\n    ddp.setup()\n" in code
+
+
+def test_an_optional_import_of_torch_stays_optional():
+    head = "import argparse\ntry:\n    import torch\nexcept ImportError:\n    torch = None\n"
+    source = head + "torch.save({'it': argparse.Namespace(lr=1)}, 'a')\nresult = torch.load('a')['it'].lr"
+    assert fixed(source, RULE, pickle.UnpicklingError) == 1
+    assert rewritten(source, RULE, libraries=INSTALLED)["model.py"].decode().startswith(head)

@@ -74,7 +74,7 @@ def allow_at_top(project: Project, first_load: ast.Call, types: set[SavedType]) 
     return [
         *spelling.imports,
         *(Insert(last_import, (line,), after=True) for line in class_imports),
-        Insert(anchor, (blank_lines, *call), after=True),
+        Insert(anchor, (blank_lines, Imported("torch"), *call), after=True),
     ]
 
 
@@ -101,14 +101,20 @@ def allow_before(project: Project, load: ast.Call, types: set[SavedType]) -> lis
     return [
         *spelling.imports,
         *(Insert(statement, (line,)) for line in class_imports),
-        Insert(statement, call),
+        Insert(statement, (_torch_at(project, load), *call)),
     ]
+
+
+def _torch_at(project: Project, load: ast.Call) -> Part:
+    """The load's own name for torch, so that an optional or late import stays that way."""
+    owner = getattr(load.func, "value", None)
+    return owner if isinstance(owner, ast.Name) and "torch" in project.names(owner) else Imported("torch")
 
 
 def _call(
     project: Project, types: set[SavedType], place: ast.AST, spelling: Spelling
 ) -> tuple[Code, dict[str, Module]]:
-    """The call's code, and the import statements for the project's classes, each with the file it imports."""
+    """The call's code after `torch`, and the imports of the project's classes, each with its file."""
     items: list[Part] = []
     imports: dict[str, Module] = {}
     for kind in sorted(types, key=lambda it: (it == NUMPY, type_name(it))):
@@ -121,7 +127,7 @@ def _call(
             if not _is_in_scope(project, kind, place):
                 imports[_import_of(project, kind, module_of(place))] = module_of(kind)
     listed = items[2:] if types == {NUMPY} else ["[", *items[1:], "]"]
-    return (Imported("torch"), ".serialization.add_safe_globals(", *listed, ")"), imports
+    return (".serialization.add_safe_globals(", *listed, ")"), imports
 
 
 def _is_in_scope(project: Project, cls: ast.ClassDef, place: ast.AST) -> bool:
