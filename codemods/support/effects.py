@@ -23,7 +23,7 @@ def _on_own_gpu() -> dict[str, str]:
 def barrier() -> None:
     """Waits until every rank has come this far."""
     if _in_lockstep():
-        _exchange("a barrier", kind="write")
+        _exchange("a barrier", is_write=True)
 
 
 def same(value: Any) -> Any:
@@ -34,7 +34,7 @@ def same(value: Any) -> Any:
     with suppress(Exception):  # such as an open file, for which the others get None
         torch.save(value if rank() == 0 else None, file)
         data = file.getvalue()
-    data = _exchange("a shared value", data, kind="write")[0]
+    data = _exchange("a shared value", data, is_write=True)[0]
     return value if rank() == 0 else data and torch.load(io.BytesIO(data), _on_own_gpu(), weights_only=False)
 
 
@@ -58,7 +58,7 @@ def _run_alone(chosen: bool, action: Callable[[], Any]) -> Any:
             result = action() if chosen else None
     except Exception as error:
         _exchange("a side effect", error=error)
-    _exchange("a side effect", kind="write")
+    _exchange("a side effect", is_write=True)
     return result
 
 

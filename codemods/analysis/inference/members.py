@@ -97,7 +97,7 @@ class Members:
         """What `owner.name` holds."""
         if name == "module" and self._project.classes.is_wrapper(owner):
             call = owner.call if isinstance(owner, Made | Instance) else None
-            wrapped = argument(call, 0, "module") if call else None
+            wrapped = torch_api.wrapped_argument(call) if call else None
             inner = self._project.infer(wrapped) - {owner} if wrapped else ANYTHING  # `self.a = wrap(self.a)`
             # A function that wraps in one of two ways looks as if it wrapped twice: drop the inner one.
             return frozenset(it for it in inner if not self._project.classes.is_wrapper(it)) or inner

@@ -65,7 +65,8 @@ class Scattering:
     def _overrides_torch(self, wrapper: Value) -> bool:
         if isinstance(wrapper, Instance):
             return any(self._project.classes.methods(wrapper.cls, name) for name in _OVERRIDABLE)
-        return not isinstance(wrapper, Made) or wrapper.name not in torch_api.WRAPPERS
+        plain = torch_api.WRAPPERS - {torch_api.SYNCHRONIZED}
+        return not isinstance(wrapper, Made) or wrapper.name not in plain
 
     @cached_property
     def calls(self) -> dict[ast.Call, Split]:

@@ -11,6 +11,7 @@ from codemods.analysis.inference.dataflow import sources
 from codemods.analysis.inference.project import Project
 from codemods.analysis.inference.torch_api import words
 from codemods.analysis.inference.values import Made
+from codemods.analysis.pytorch.wrappers import pickles_wrapper
 from codemods.analysis.source import scopes
 from codemods.analysis.source.files import Module
 from codemods.analysis.source.script_options import options, setting_name
@@ -42,7 +43,6 @@ from codemods.rules.ddp.edits.changes import (
 from codemods.rules.ddp.edits.device_comparisons import Comparisons, comparisons
 from codemods.rules.ddp.edits.device_origins import DeviceSearch, Place, is_device_option, numbered_device
 from codemods.rules.ddp.edits.rng_states import counts_gpus, gpu_of_state
-from codemods.rules.ddp.edits.wraps import pickles_wrapper
 from codemods.rules.ddp.scripts.logging_calls import LOGGING
 from codemods.rules.ddp.scripts.workers import runs_in_worker
 from codemods.rules.ddp.scripts.wrapper_references import convertible_references
