@@ -126,10 +126,10 @@ def test_an_own_path_that_is_added_later_gets_its_line():
 
 def test_a_question_about_ranks_is_reported_if_it_could_get_an_answer():
     tried = f"if args.ddp: {INIT}\ntry: rank = dist.get_rank()\nexcept ValueError: rank = 0"
-    assert ["act on the ranks" in it.message for it in findings(script(FLAG, tried), "ddp")] == [True]
+    assert ["own distributed code" in it.message for it in findings(script(FLAG, tried), "ddp")] == [True]
     files = rewritten(script(FLAG, "pass"), "ddp")
     files["train.py"] = files["train.py"].replace(b"pass", b"use(dist.is_initialized())")
-    assert ["act on the ranks" in it.message for it in findings(files, "ddp")] == [True]
+    assert ["own distributed code" in it.message for it in findings(files, "ddp")] == [True]
 
 
 @pytest.mark.parametrize(
