@@ -13,6 +13,8 @@ StartEffect = Literal["broken", "crashes", "stops", "works"]
 """Only `broken` is the branch's doing. A converted script `crashes` at import, and anything else `stops`."""
 START = "start"
 """The name of the evidence from importing modules and starting scripts."""
+REPAIRED = "The original does not run at all, so the fixes that make it run were on both sides."
+"""A gap that no command closes."""
 DifferenceKind = Literal[
     "crash",
     "hang",
@@ -246,11 +248,18 @@ class Report:
     @property
     def next_command(self) -> str:
         """The command that would improve the verdict, if one is known."""
-        if not self.branch or self.verification.verdict == "passed":
-            return ""
-        evidence = sorted(self.verification.evidence, key=lambda it: it.verdict != "failed")
-        others = () if self.verification.verdict == "failed" else self.verify_commands
-        return next(filter(None, (*(it.next_command for it in evidence), *others)), "")
+        evidence, training = self.verification.evidence, self.verification.training
+        if self.verification.verdict == "failed":
+            commands = [it.next_command for it in evidence if it.verdict == "failed"]
+        else:
+            commands = [
+                it.next_command for it in evidence if it.verdict != "passed" and it.gaps != (REPAIRED,)
+            ]
+            if training and training.stand_ins:
+                commands += [it.next_command for it in evidence if it.name == "training"]
+            if self.verification.verdict != "passed":
+                commands += self.verify_commands
+        return next(filter(None, commands), "")
 
     @property
     def failing_tests(self) -> tuple[ComparedTest, ...]:

@@ -5,9 +5,8 @@ from codemods.rules.ddp.sharded_step import RULE as SHARDING
 from codemods.rules.ddp.single_gpu import RULE as SINGLE_GPU
 from migrate_ddp.migration.drafts import Draft
 from migrate_ddp.project.settings import Settings
-from migrate_ddp.results import Evidence, Strategy, Training
+from migrate_ddp.results import REPAIRED, Evidence, Strategy, Training
 from migrate_ddp.verify.checks import Checks
-from migrate_ddp.verify.training.verdict import REPAIRED
 from migrate_ddp.wording import count, some
 
 _AUGMENTATIONS = (

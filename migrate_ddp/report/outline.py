@@ -1,6 +1,7 @@
 """What a report says and in which order, for the forms that people read."""
 
 import os
+import re
 import shlex
 from dataclasses import dataclass
 from typing import Literal
@@ -106,7 +107,9 @@ def main_reason(result: Verification) -> str:
     first = min(result.evidence, key=lambda it: (it.verdict != "failed", it.verdict == "passed"))
     differences = result.training.differences if result.training and first.name == "training" else ()
     details = [*(f"{it.subject}: {it.detail}".removeprefix(": ") for it in differences), *first.gaps]
-    return " ".join([f"{first.name.capitalize()}: {first.summary}", *details[:1]])
+    # The rest of a comparison's summary is under "Checks", but why there was none is all in the summary.
+    summary = first.summary if first.verdict == "not verified" else re.split(r"(?<=\.) ", first.summary)[0]
+    return " ".join([f"{first.name.capitalize()}: {summary}", *details[:1]])
 
 
 def conditions(result: Verification) -> str:
@@ -132,9 +135,12 @@ def advice(report: Report) -> str:
         return "Commit a fix to the branch, and verify again:"
     if "ARGS" in report.next_command:
         return "To improve the verdict, put your own arguments in place of ARGS:"
-    if report.verification.training and report.verification.training.stand_ins:
+    training = report.verification.training
+    if training is None:
+        return "To get a verdict on the training, supply what is missing and run:"
+    if training.stand_ins:
         return "To improve the verdict, run this with your data in place:"
-    return "To improve the verdict, mend that or adapt this command:"
+    return "To improve the verdict, run this, with any option that a gap names:"
 
 
 def checks(result: Verification) -> Section:

@@ -9,7 +9,7 @@ from rich.console import Console
 from migrate_ddp.batch import display
 from migrate_ddp.batch.results import Result, Summary
 from migrate_ddp.report import html, markdown, store, terminal
-from migrate_ddp.results import Evidence, Machine, Report, Training, Verification
+from migrate_ddp.results import REPAIRED, Evidence, Machine, Report, Training, Verification
 from tests.app.helpers import BROKEN, FIXED, git, with_branch
 
 
@@ -41,5 +41,6 @@ def test_every_form_leads_with_the_verdict_and_the_next_command(project, tmp_pat
     assert str(tmp_path) not in markdown.render(report)
     shown = printed(display.show, summary, tmp_path)
     assert "lab  partly verified on 2 virtual GPUs, with stand-in" in shown and command in shown
-    passed = replace(verification, evidence=(replace(verification.evidence[0], verdict="passed"),))
-    assert json.loads(store.as_json(replace(report, verification=passed)))["next_command"] == ""
+    for change in ({"verdict": "passed"}, {"gaps": (REPAIRED,)}):  # with the user's data, these are final
+        final = Verification((replace(verification.evidence[0], **change),))
+        assert json.loads(store.as_json(replace(report, verification=final)))["next_command"] == ""

@@ -2,14 +2,12 @@
 
 from collections.abc import Iterator
 
-from migrate_ddp.results import Evidence, Training
+from migrate_ddp.results import REPAIRED, Evidence, Training
 from migrate_ddp.verify.training import batches
 from migrate_ddp.verify.training.command import Command, torchrun
 from migrate_ddp.verify.training.outcome import Outcome
 from migrate_ddp.verify.training.reference import Reference
 from migrate_ddp.wording import count
-
-REPAIRED = "The original does not run at all, so the fixes that make it run were on both sides."
 
 
 def evidence(outcome: Outcome, reference: Reference) -> Evidence:
