@@ -130,7 +130,7 @@ def test_the_commands_of_a_page_work_in_turn(page, home):
         has_findings = re.fullmatch(r"migrate-ddp ((check|diff)[^|]*|batch .* --dry-run)", command)
         assert status == bool(has_findings), f"{command}\n{output}"
         assert "Traceback" not in output
-        if "--run" in command:
+        if "--run" in command or (trains and command.startswith("migrate-ddp migrate")):
             assert ("Verification: passed" if trains else "Training the original") in output
             assert git(project, "branch", "--list", "migrate-ddp")
         elif command.endswith("train.py"):
