@@ -1,4 +1,4 @@
-"""Names the one thing for want of which the original did not train."""
+"""Names the file, package or answer that the original lacked when it failed to train."""
 
 import posixpath
 import re
@@ -14,6 +14,7 @@ _NO_DATA = re.compile(
     r"^AssertionError|^exit code|num_samples|not (be )?found|not exist|no such|found 0|\bempty|'NoneType'",
     re.I,
 )
+_SETTING_LINE = re.compile(r"\w+:([^:]+\.(?:py|ya?ml|json|toml)):(\d+):")
 _PLACE = re.compile(r" \((\S+:\d+)\)$")
 
 
@@ -70,13 +71,11 @@ def _pointer(sandbox: Sandbox, commit: str, trace: Trace, file: str) -> str:
     parts = wanted.split("/")
     for text in ("/".join(parts[:end]) for end in range(len(parts), min(1, len(parts) - 1), -1)):
         try:
-            lines = sandbox.repository.git(
-                *("grep", "-InF", "--no-color", "--full-name", "-e", text, commit, "--"),
-                *(f":(glob)**/*.{suffix}" for suffix in ("py", "yaml", "yml", "json", "toml")),
-            )
+            lines = sandbox.repository.git("grep", "-InF", "--no-color", "-e", text, commit).splitlines()
         except Refusal:  # git found nothing
             continue
-        configured = [line for line in lines.splitlines() if any(f":{it}:" in line for it in values)]
-        first = (configured or lines.splitlines())[0]
-        return f"No option points to it: {':'.join(first.split(':')[1:3])} names it."
+        places = [found for found in map(_SETTING_LINE.match, lines) if found]
+        # The configuration file that the command names comes first.
+        if best := min(places, key=lambda it: it[1] not in values, default=None):
+            return f"No option points to it: {best[1]}:{best[2]} names it."
     return ""
