@@ -1,23 +1,28 @@
 """Missing data sets and weights are replaced by random ones that no seed of the program changes."""
 
+import os
 import re
-from importlib.util import find_spec
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 from tests.app.helpers import report_of, with_branch
 
-pytestmark = pytest.mark.skipif(not find_spec("torchvision"), reason="needs torchvision")
+PYTHON = os.environ.get("PYTHON_WITH_TORCHVISION", sys.executable)
+_LIST = "import importlib.util as u; print(*filter(u.find_spec, ['torchvision', 'timm', 'transformers']))"
 PROGRAM = (Path(__file__).parent / "programs" / "stand_ins.py").read_text()
 EVALUATES = "\nmodels['torchvision'].eval().cuda()(torch.ones(1, 3, 32, 32).cuda())\n"
 
 
 def test_only_what_is_missing_is_replaced_and_the_verdict_says_so(project):
-    libraries = [name for name in ("timm", "transformers") if find_spec(name)]
+    libraries = subprocess.check_output([PYTHON, "-c", _LIST], text=True).split()
+    if "torchvision" not in libraries:
+        pytest.skip("needs torchvision here, or in the interpreter that PYTHON_WITH_TORCHVISION names")
     before, after = (PROGRAM.replace('int(os.environ["SEED"])', seed) + EVALUATES for seed in "12")
     with_branch(project, {"train.py": before}, {"train.py": after})
-    _, report = report_of("verify", project, "--run", " ".join(["train.py", *libraries]))
+    _, report = report_of("verify", project, "--python", PYTHON, "--run", " ".join(["train.py", *libraries]))
     training, evidence = report["verification"]["training"], report["verification"]["evidence"][0]
     assert evidence["summary"].startswith("On stand-ins"), evidence
     assert training["differences"] == []

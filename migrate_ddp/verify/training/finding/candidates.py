@@ -6,6 +6,7 @@ import shlex
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 
 from codemods.analysis.source.files import Source
 from codemods.options import SHELL_SUFFIXES
@@ -16,6 +17,7 @@ from migrate_ddp.verify.training.finding import documented, options
 from migrate_ddp.verify.training.finding.arguments import HAS_STAND_IN, PLACEHOLDER, Arguments
 from migrate_ddp.verify.training.finding.documented import Documented
 
+_MOST = 200  # a folder of experiments may hold thousands of commands
 DEFAULTS = "the script's defaults"
 _NOT_FROM_SCRATCH = re.compile(
     r"--?(e|eval(uate)?|(only[_-])?test([_-]only)?|sample|help|h|resume\w*|continue_train|restore\w*|ckpt"
@@ -23,7 +25,9 @@ _NOT_FROM_SCRATCH = re.compile(
     re.I,
 )
 # Any other variable could steer the shell, the loader or Python itself.
-_DATA_VARIABLE = re.compile(r"(?!LD_|DYLD_|PYTHON|MIGRATE_|GCONV)\w+_(DIR|ROOT|PATH|FOLDER)|DATA\w*")
+_DATA_VARIABLE = re.compile(
+    r"(?!LD_|DYLD_|PYTHON|MIGRATE_|GCONV)[A-Z]\w*_(DIR|ROOT|PATH|FOLDER)|DATA\w*", re.ASCII
+)
 _TORCHVISION_DATA = re.compile(r"\b(ImageFolder|CIFAR10+|MNIST)\(|torchvision(\.| import .*)datasets")
 _GENERAL = re.compile(r"data(sets?)?|im(a?ge?)s?|train(ing)?|test|val|configs?|experiments?|scripts|models?")
 _FILE = re.compile(r"[\w./+-]+\.(ya?ml|json|toml)")
@@ -46,7 +50,7 @@ def candidates(
     entries = {it.script.path: it for it in entry_points(project) if it.script.path in scripts and it.trains}
     texts = [*documents, *(it for it in project.sources.values() if it.path.endswith(SHELL_SUFFIXES))]
     texts.sort(key=lambda it: ("readme" not in it.path.lower(), it.path.count("/"), it.path))
-    found = [it for it in documented.commands(project, texts) if it.script in entries]
+    found = list(islice((it for it in documented.commands(project, texts) if it.script in entries), _MOST))
     found += [Documented(path, DEFAULTS) for path in sorted(entries, key=lambda it: "train" not in it)]
     scripts_by_path = {path: _Script(ways, entry, files, gpus) for path, entry in entries.items()}
     ranked = sorted((scripts_by_path[it.script].completed(it) for it in found), key=lambda it: it[0])
@@ -89,7 +93,7 @@ class _Script:
             f"{name}={shlex.quote(value)} "
             for name, value in command.variables.items()
             if _DATA_VARIABLE.fullmatch(name) and re.search(f"environ.*{name}|getenv.*{name}", self._code)
-            if not PLACEHOLDER.search(value)
+            if value.isprintable() and not PLACEHOLDER.search(value)
         )
         run = replace(way, target=(*way.target, *words)).command(["python"], variables)
         named = {posixpath.basename(word) for word in words if _FILE.fullmatch(word)}
