@@ -1,19 +1,15 @@
 """Builds a repository's support file from the definitions in `codemods.support` that it uses."""
 
-import ast
 import hashlib
 import re
-import symtable
 import sys
 from collections.abc import Iterable
-from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 
-from codemods import __version__, support
+from codemods import __version__
 from codemods.analysis.inference.project import is_earlier_support
 from codemods.analysis.source.files import Module
-from codemods.analysis.source.scopes import bound_name
+from codemods.editing.support_library import code_of, defined_by, free_names, library
 from codemods.editing.transformer import EditError
 
 _HEADER = '''"""Helpers for running this repository on several GPUs. They need only torch.
@@ -21,79 +17,9 @@ _HEADER = '''"""Helpers for running this repository on several GPUs. They need o
 Added by migrate-ddp {version} (checksum {checksum}). The file is yours: edit it freely.
 """
 '''
+_SHORT = 20
+"""A file with at most this many definitions needs no headings."""
 _STAMP = re.compile(r"migrate-ddp (\S+) \(checksum (\w+)\)")
-
-
-@dataclass(frozen=True)
-class _Definition:
-    names: frozenset[str]
-    needs: frozenset[str]
-    code: str
-    is_block: bool
-
-
-def _defined(statement: ast.stmt) -> set[str]:
-    if isinstance(statement, ast.FunctionDef | ast.ClassDef):
-        return {statement.name}
-    if isinstance(statement, ast.Import | ast.ImportFrom):
-        return set(map(bound_name, statement.names))
-    return {
-        node.id
-        for node in ast.walk(statement)
-        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
-    }
-
-
-def _free_names(code: str) -> frozenset[str]:
-    """The global names that code reads, those in its annotations included."""
-    tables, found = [symtable.symtable(code, "support", "exec")], set()
-    for table in tables:
-        tables += table.get_children()
-        found |= {symbol.get_name() for symbol in table.get_symbols() if symbol.is_global()}
-    annotations = (
-        getattr(node, field, None)
-        for node in ast.walk(ast.parse(code))
-        for field in ("annotation", "returns")
-    )
-    return frozenset(found | {n.id for a in annotations if a for n in ast.walk(a) if isinstance(n, ast.Name)})
-
-
-@cache
-def _library() -> tuple[list[_Definition], set[tuple[str, str, str]]]:
-    """The definitions, each after those that it imports, and the imports as (name, module, imported)."""
-    folder = Path(support.__file__).parent
-    definitions: list[_Definition] = []
-    imports: set[tuple[str, str, str]] = set()
-    seen: set[str] = set()
-
-    def load(stem: str) -> None:
-        if stem in seen:
-            return
-        seen.add(stem)
-        module = Module(stem, (folder / f"{stem}.py").read_bytes())
-        for statement in module.tree.body:
-            if isinstance(statement, ast.ImportFrom) and statement.level:
-                load(statement.module or "")
-            elif isinstance(statement, ast.Import | ast.ImportFrom):
-                origin = getattr(statement, "module", "")
-                imports.update((bound_name(alias), origin, ast.unparse(alias)) for alias in statement.names)
-            elif names := _defined(statement):
-                code = _with_comments(module, statement)
-                is_block = isinstance(statement, ast.FunctionDef | ast.ClassDef)
-                definitions.append(_Definition(frozenset(names), _free_names(code), code, is_block))
-
-    for path in sorted(folder.glob("[!_]*.py")):
-        load(path.stem)
-    return definitions, imports
-
-
-def _with_comments(module: Module, statement: ast.stmt) -> str:
-    first = min(node.lineno for node in (statement, *getattr(statement, "decorator_list", ())))
-    while first > 1 and module.line(first - 1).startswith("#"):
-        first -= 1
-    code = module.text[module.line_starts[first - 1] : module.line_starts[statement.end_lineno or first]]
-    code = re.sub(r"^    \w+: (ClassVar\[[^=]*\]|Any)\n\n", "", code, flags=re.MULTILINE)  # only for mypy
-    return re.sub(r"  # type: ignore\S*(, \S+)*$", "", code, flags=re.MULTILINE)
 
 
 def _import_lines(imports: Iterable[tuple[str, str, str]]) -> str:
@@ -114,17 +40,18 @@ def _import_lines(imports: Iterable[tuple[str, str, str]]) -> str:
 
 def _closure(names: Iterable[str], present: set[str]) -> tuple[str, str]:
     """The import lines and the code that these names need, beyond the names that are present."""
-    definitions, imports = _library()
+    definitions, imports = library()
     by_name = {name: definition for definition in definitions for name in definition.names}
     queue = [by_name[name] for name in names if name in by_name and name not in present]
     for definition in queue:
         queue += {by_name[name] for name in definition.needs - present if name in by_name}.difference(queue)
     needed = {name for definition in queue for name in definition.needs} - present
-    code, after_block = "", True
-    for definition in definitions:
-        if definition in queue:
-            code += "\n\n" * (after_block or definition.is_block) + definition.code
-            after_block = definition.is_block
+    code, after_block, section = "", True, ""
+    has_sections = len(queue) > _SHORT
+    for definition in filter(set(queue).__contains__, definitions):
+        heading = f"# --- {definition.section} ---\n" * (has_sections and definition.section != section)
+        code += "\n\n" * bool(after_block or definition.is_block or heading) + heading + definition.code
+        after_block, section = definition.is_block, definition.section
     return _import_lines(entry for entry in imports if entry[0] in needed), code
 
 
@@ -141,7 +68,7 @@ def _reads_the_job(name: str) -> bool:
 def is_bundle(module: Module) -> bool:
     """Whether a file began as a support file, however it was edited since."""
     return "migrate-ddp" in module.text or any(
-        definition.is_block and definition.code in module.text for definition in _library()[0]
+        definition.is_block and definition.code in module.text for definition in library()[0]
     )
 
 
@@ -159,9 +86,9 @@ def _check_fit(module: Module, code: str) -> None:
     """Private helpers change between releases, so today's code cannot lean on those of another one."""
     if (stamp := _STAMP.search(module.text)) and stamp[1] == __version__:
         return
-    today = {name: definition.code for definition in _library()[0] for name in definition.names}
-    held = {name: _with_comments(module, it) for it in module.tree.body for name in _defined(it)}
-    shared = (name for name in _free_names(code) & held.keys() & today.keys() if name.startswith("_"))
+    today = {name: definition.code for definition in library()[0] for name in definition.names}
+    held = {name: code_of(module, it) for it in module.tree.body for name in defined_by(it)}
+    shared = (name for name in free_names(code) & held.keys() & today.keys() if name.startswith("_"))
     if any(held[name].split() != today[name].split() for name in shared):
         raise EditError(
             f"{module.path} is from another release, so it can be neither replaced nor added to; "
@@ -169,21 +96,21 @@ def _check_fit(module: Module, code: str) -> None:
         )
 
 
-def _names() -> set[str]:
-    return {name for definition in _library()[0] for name in definition.names}
+def all_names() -> set[str]:
+    return {name for definition in library()[0] for name in definition.names}
 
 
 def bundle(names: Iterable[str], existing: Module | None = None) -> str:
     """A support file that defines these names. One that the user has edited is only added to."""
     if existing is None:
-        text = _HEADER + "\nfrom __future__ import annotations\n" + "".join(_closure(names, set()))
+        text = _HEADER + "".join(_closure(names, set()))
         stamp = "{version} (checksum {checksum})"
         checksum = _checksum(text.replace(stamp, "0 (checksum 0)", 1))
         return text.replace(stamp, stamp.format(version=__version__, checksum=checksum), 1)
-    present = {name for statement in existing.tree.body for name in _defined(statement)}
+    present = {name for statement in existing.tree.body for name in defined_by(statement)}
     newline = "\r\n" if "\r\n" in existing.text else "\n"
     if _is_unedited(existing) and not is_earlier_support(existing):  # the scripts lean on how that one works
-        public = {name for name in present & _names() if not name.startswith("_")}
+        public = {name for name in present & all_names() if not name.startswith("_")}
         return bundle({*public, *names}).replace("\n", newline)
     imports, code = _closure(names, present)
     _check_fit(existing, code)

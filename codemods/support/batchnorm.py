@@ -3,32 +3,14 @@
 from __future__ import annotations
 
 import copy
-from typing import Any, Callable, ClassVar, Sequence
+from typing import Any, Callable, Sequence
 
 import torch
-import torch.distributed as dist
 
+from .chunks import _AllReduce
 from .distributed import parallelize
-from .exchange import _look_for_errors
 from .job import _Job, is_distributed
 from .wrapper import _can_split, _hide_from_compiler
-
-
-class _AllReduce(torch.autograd.Function):
-    """The sum over all ranks, with gradients."""
-
-    apply: ClassVar[Callable[..., Any]]
-
-    @staticmethod
-    def forward(ctx: Any, part: torch.Tensor) -> Any:
-        total = part.clone(memory_format=torch.contiguous_format)
-        _look_for_errors("a sum")
-        dist.all_reduce(total, group=_Job.groups[total.device.type])
-        return total
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> Any:
-        return _AllReduce.apply(grad)
 
 
 class _RankMaster:

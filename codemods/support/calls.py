@@ -1,4 +1,4 @@
-"""One call of a wrapped model: each rank runs one chunk, as DataParallel's replicas did."""
+"""One forward pass: each rank runs one chunk of the batch, as DataParallel's replicas did."""
 
 from __future__ import annotations
 
@@ -25,12 +25,13 @@ def _chunk_sizes(length: int) -> list[int]:
 
 
 def _sample(tensors: Iterable[Any]) -> list[float]:
+    """About 64 values of each tensor, by which ranks compare them."""
     dense = [t.detach().reshape(-1) for t in tensors if torch.is_tensor(t) and t.layout == torch.strided]
     return [value for t in dense for value in t[:: len(t) // 64 | 1].real.float().tolist()]
 
 
 def _to_split(inputs: Any) -> list[Any]:
-    """The tensors among a model's inputs. An object that held them all would run whole on every rank."""
+    """The tensors among a model's inputs. Refuses a batch that is an object, which cannot be split."""
     tensors = [it for it in _leaves(inputs) if torch.is_tensor(it) or hasattr(type(it), "is_shard")]
     for it in () if tensors else _leaves(inputs):
         if not callable(it) and any(map(torch.is_tensor, _leaves(getattr(it, "__dict__", None)))):
@@ -39,43 +40,48 @@ def _to_split(inputs: Any) -> list[Any]:
 
 
 def _is_cache(output: Any) -> bool:
-    """transformers' past_key_values, which DataParallel could not take back. `...` takes its place."""
+    """transformers' past_key_values, which cannot be gathered. The caller gets `...` in its place."""
     return any(kind.__name__ == "Cache" for kind in type(output).__mro__)
 
 
 @contextmanager
-def _as_replica(module: torch.nn.Module) -> Iterator[list[torch.Tensor]]:
-    """What forward() assigns is lost, as under DataParallel. Yields the buffers that it may change."""
-    states = [(layer, dict(vars(layer))) for layer in module.modules()]
-    buffers = [(layer, *named) for layer, _ in states for named in layer.named_buffers(recurse=False)]
-    buffers = [it for it in buffers if it[0].training or not hasattr(it[0], "track_running_stats")]
-    for layer, _ in states:
-        vars(layer)["_runs_chunk"] = True
-    for layer, name, buffer in buffers:
-        if rank() != 0 and not hasattr(layer, "track_running_stats"):
-            setattr(layer, name, buffer.clone())  # backward may need it after rank 0's has arrived
+def _as_replica(layers: list[Any]) -> Iterator[list[torch.Tensor]]:
+    """Undoes what forward() assigns, as DataParallel did. Yields the buffers that it may edit in place."""
+    saved = [(layer, dict(vars(layer)), list(layer._buffers.items())) for layer in layers]
+    changing, is_first = [], rank() == 0
+    for layer, attributes, buffers in saved:
+        vars(layer)["_runs_chunk"], is_norm = True, "track_running_stats" in attributes
+        for name, buffer in buffers if layer.training or not is_norm else ():
+            if buffer is not None:
+                changing.append(buffer)
+                if not (is_first or is_norm):  # backward may need these values after rank 0's have arrived
+                    layer._buffers[name] = buffer.clone()
     try:
-        yield [buffer for _, _, buffer in buffers]
+        yield changing
     finally:
-        for layer, state in states:
+        for layer, attributes, buffers in saved:
             vars(layer).clear()
-            vars(layer).update(state)
-        for layer, name, buffer in buffers:
-            if getattr(layer, name) is not buffer:
-                setattr(layer, name, buffer)
+            vars(layer).update(attributes)
+            for name, buffer in buffers:
+                layer._buffers[name] = buffer
 
 
 class _Call:
-    anchor: torch.Tensor | None = None  # whatever is gathered depends on it, and it on every parameter
-    keep_apart: Any = None  # stands in for outputs that are not to be gathered yet
+    """Scatters the inputs, runs this rank's chunk and gathers the outputs. `count` ranks get a chunk."""
+
+    anchor: torch.Tensor | None = None  # links the gathered outputs to every parameter
+    defer_gather: Any = None  # set by run_apart() to what stands in for an output
 
     def __init__(self, module: torch.nn.Module, dim: int, scale: int) -> None:
         self.module, self.dim, self.scale, self.count = module, dim, scale, world_size()
-        self.parameters = list(module.parameters())
+        self.layers = list(module.modules())
+        own = (p for layer in self.layers for p in layer._parameters.values() if p is not None)
+        self.parameters = list({id(p): p for p in own}.values())  # as module.parameters(), but faster
         known, calls = _calls.get(module, (None, 0))
         identity = hash(tuple(map(id, self.parameters)))  # a new layer starts the count again
         _calls[module] = identity, (calls := calls + 1 if identity == known else 1)
-        self.is_checked = _Job.debug or calls & (calls - 1) == 0 or calls % 128 == 0  # it stalls the GPU
+        # Comparing the ranks stalls the GPU, so it happens at calls 1, 2, 4 and so on, and every 128th.
+        self.is_checked = _Job.debug or calls & (calls - 1) == 0 or calls % 128 == 0
         if calls == 1:
             module.to(_Job.device)
             _exchange(f"the first call of a model with {sum(p.numel() for p in self.parameters)} weights")
@@ -106,12 +112,12 @@ class _Call:
         return chunk.to(_Job.device, non_blocking=True, copy=chunk.is_cuda and rank() != 0)
 
     def run(self, forward: Callable[[], Any], describe: Callable[[Any], Any]) -> tuple[Any, list[Any]]:
-        """Returns this rank's outputs, and the description of each chunk's. Rank 0's buffers win."""
+        """Returns this rank's outputs and the shapes of every chunk's. All ranks get rank 0's buffers."""
         purpose = f"a forward pass on {[tuple(tensor.size()) for tensor in self.inputs]}"
         samples = [_sample(self.parameters), _sample(self.inputs)] if self.is_checked else []
         _Job.is_idle = self.is_idle()
         try:
-            with _in_mode("apart"), _as_replica(self.module) as buffers, _own_randomness():
+            with _in_mode("each rank"), _as_replica(self.layers) as buffers, _own_randomness():
                 outputs = forward()
             description = describe(outputs)
         except Exception as error:  # DataParallel raised it in the caller, so every rank does
@@ -124,10 +130,10 @@ class _Call:
                 if len(first) != len(other) or math.dist(first, other) > limit * math.hypot(*first):
                     _stop(f"the ranks held different {name}.")
         for buffer, shape in zip(buffers, reports[0][2]):
-            if buffer.shape != shape:  # as the observers of quantisation are resized
+            if buffer.shape != shape:  # forward() has resized it on rank 0
                 buffer.data = buffer.new_empty(shape)
         _broadcast(buffers)
-        self.inputs = []
+        self.inputs = self.layers = []  # the graph keeps this object alive
         return outputs, [report[0] for report in reports[: self.count]]
 
     def gather(self, outputs: Any, descriptions: list[Any]) -> Any:
@@ -142,12 +148,13 @@ class _Call:
             raise RuntimeError(f"The chunks' outputs cannot be joined: their other sizes are {others}.")
         rows = torch.atleast_1d(output).to(_Job.device, dtypes[0]).movedim(self.dim, 0)
         sizes = [*lengths, *[0] * (world_size() - self.count)]
-        if _Call.keep_apart and not self.dim and all(sizes):
-            return _Call.keep_apart(rows, sizes, self)
+        if _Call.defer_gather and not self.dim and all(sizes):
+            return _Call.defer_gather(rows, sizes, self)
         whole = _Gather.apply(rows[: sizes[rank()]], sizes, self, self.anchor if any(tracked) else None)
         return whole.movedim(0, self.dim).contiguous()
 
     def describe(self, outputs: Any) -> list[Any]:
+        """For each output: its number of rows, its other sizes, its dtype and whether it needs gradients."""
         shapes = []
         for output in _leaves(outputs):
             if not (torch.is_tensor(output) or output in (None, (), [], {}) or _is_cache(output)):

@@ -1,4 +1,4 @@
-"""Saving so that an interruption leaves the whole old checkpoint or the whole new one."""
+"""Checkpoints, which are written atomically."""
 
 from __future__ import annotations
 
@@ -11,19 +11,19 @@ from typing import Any, Iterator
 
 import torch
 
-from .effects import _holding, once
+from .effects import _delaying, once
 from .job import is_distributed
 
 
 @contextmanager
 def _replacing(path: Any) -> Iterator[Any]:
-    """Yields a path to write in place of `path`, and then puts that file there in one step."""
+    """Yields a temporary path, and afterwards renames that file to `path`."""
     target = os.path.realpath(path)
     folder, is_old = os.path.dirname(target), os.path.exists(target)
     if not os.access(folder, os.W_OK) or (is_old and not os.path.isfile(target)):
         yield path
         return
-    with _holding(signal.SIGINT, signal.SIGTERM), tempfile.TemporaryDirectory("", ".ddp-", folder) as drafts:
+    with _delaying(signal.SIGINT, signal.SIGTERM), tempfile.TemporaryDirectory("", ".ddp-", folder) as drafts:
         with open(draft := os.path.join(drafts, os.path.basename(path)), "wb") as file:
             with suppress(OSError):
                 shutil.copystat(target, draft)

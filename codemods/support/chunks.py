@@ -1,4 +1,4 @@
-"""DataParallel's scatter and gather, between processes. Each is the other's backward."""
+"""Scatter and gather between ranks. Each is the other's backward."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def _broadcast(tensors: Sequence[torch.Tensor]) -> None:
 
 
 class _Gather(torch.autograd.Function):
-    """Joins the ranks' rows. Its backward scales gradients up by as much as DDP's mean scales them down."""
+    """Concatenates the ranks' rows. Backward multiplies by the number of ranks, since DDP takes the mean."""
 
     apply: ClassVar[Callable[..., Any]]
 
@@ -79,3 +79,20 @@ class _Scatter(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
         return _Gather.apply(grad / ctx.call.scale, ctx.sizes, ctx.call, ctx.call.anchor), None, None
+
+
+class _AllReduce(torch.autograd.Function):
+    """The sum over all ranks, with gradients."""
+
+    apply: ClassVar[Callable[..., Any]]
+
+    @staticmethod
+    def forward(ctx: Any, part: torch.Tensor) -> Any:
+        total = part.clone(memory_format=torch.contiguous_format)
+        _look_for_errors("a sum")
+        dist.all_reduce(total, group=_Job.groups[total.device.type])
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        return _AllReduce.apply(grad)

@@ -1,4 +1,4 @@
-"""Under torchrun a rank uses one GPU, its own, and the job as a whole has one for each rank."""
+"""Devices: each rank uses its own GPU."""
 
 from __future__ import annotations
 
@@ -56,8 +56,6 @@ def visible_devices(devices: Any) -> Any:
     if "CUDA_VISIBLE_DEVICES" in os.environ:  # the launcher has chosen
         return os.environ["CUDA_VISIBLE_DEVICES"]
     present = [str(index) for index in range(torch.cuda.device_count())]
-    if os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(present)) != ",".join(present):  # the launcher chose
-        return os.environ["CUDA_VISIBLE_DEVICES"]
     listed = [int(name) for name in devices.replace(" ", "").split(",") if name in present]
     is_enough = len(set(listed)) == len(listed) >= int(os.environ["LOCAL_WORLD_SIZE"])
     if is_enough and _Job.pid == os.getpid() and not torch.cuda.memory_allocated():

@@ -1,4 +1,4 @@
-"""torch's DistributedDataParallel, called as nn.DataParallel was."""
+"""DistributedDataParallel that takes a whole batch and returns the whole output."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from .wrapper import _can_split, _Wrapper
 
 
 class _Anchor(torch.autograd.Function):
-    """Leads backward to every parameter. An unused one gets zeros, as it did under DataParallel."""
+    """Makes backward reach every parameter. An unused one gets zeros, as it did under DataParallel."""
 
     apply: ClassVar[Callable[..., Any]]
 
@@ -46,9 +46,9 @@ class _Distributed(_Wrapper, DistributedDataParallel):  # type: ignore[misc]
         if trained:
             self._register(trained)
         on_backward = functools.partial(self._expect_gradients, self._nodes, self.require_backward_grad_sync)
-        # Backward comes last to what was made first. DDP then starts once no rank can fail any more.
+        # An anchor from before the forward pass runs last in backward, when no rank can fail any more.
         call.anchor = _Anchor.apply(on_backward, *trained) if _Job.shares_errors else None
-        with self.no_sync():  # backward turns it on
+        with self.no_sync():  # _expect_gradients() turns it on
             forward = functools.partial(self._ddp_forward, self.module) if trained else self.module
             outputs, descriptions = call.run(lambda: forward(*inputs, **kwargs), call.describe)
         call.anchor = call.anchor if _Job.shares_errors else _Anchor.apply(on_backward, *trained)
@@ -77,7 +77,7 @@ class _Distributed(_Wrapper, DistributedDataParallel):  # type: ignore[misc]
             self.module, self.device_ids = own
 
     def _expect_gradients(self, nodes: Any, synchronize: bool) -> None:
-        """DDP reduces one backward pass after each forward pass, so each gets an empty forward pass."""
+        """DDP reduces one backward pass for each forward pass, so each backward pass runs an empty one."""
         if nodes is not self._nodes:
             _stop("parameters were frozen between a forward and its backward. Wrap with ddp.DataParallel.")
         if _Job.debug or _Job.shares_errors:

@@ -1,4 +1,4 @@
-"""Things that must happen once for the whole job."""
+"""Side effects and values that the whole job has once."""
 
 from __future__ import annotations
 
@@ -39,8 +39,8 @@ def same(value: Any) -> Any:
 
 
 @contextmanager
-def _holding(*numbers: int) -> Iterator[None]:
-    """These signals take effect afterwards, so that a write that has begun gets its time."""
+def _delaying(*numbers: int) -> Iterator[None]:
+    """Delays these signals until the block ends, so that they cannot cut a write short."""
     held: set[int] = set()
     with ExitStack() as cleanup:
         cleanup.callback(lambda: list(map(signal.raise_signal, held)))
@@ -54,7 +54,7 @@ def _run_alone(chosen: bool, action: Callable[[], Any]) -> Any:
     """Runs `action` on the chosen ranks while the others wait. Its exception is raised on all."""
     barrier()  # or a slow rank would see the effect early, and take another branch
     try:
-        with _in_mode("alone"):
+        with _in_mode("one rank"):
             result = action() if chosen else None
     except Exception as error:
         _exchange("a side effect", error=error)
@@ -67,8 +67,8 @@ def once(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if any(isinstance(value, (io.BytesIO, io.StringIO)) for value in (*args, *kwargs.values())):
         return function(*args, **kwargs)  # each rank has a buffer of its own to fill
     if not _in_lockstep():
-        return function(*args, **kwargs) if rank() == 0 or _Job.mode == "alone" else None
-    return same(_run_alone(rank() == 0, _holding(signal.SIGTERM)(lambda: function(*args, **kwargs))))
+        return function(*args, **kwargs) if rank() == 0 or _Job.mode == "one rank" else None
+    return same(_run_alone(rank() == 0, _delaying(signal.SIGTERM)(lambda: function(*args, **kwargs))))
 
 
 def fresh_seed(chosen: Any = None) -> Any:

@@ -73,7 +73,7 @@ def scratch_path(path: Any) -> Any:
 
 
 def _scratch(path: Any) -> Any:
-    if rank() == 0 or _Job.mode == "alone" or not isinstance(path, (str, os.PathLike)):
+    if rank() == 0 or _Job.mode == "one rank" or not isinstance(path, (str, os.PathLike)):
         return path
     folder = tempfile.mkdtemp(prefix="ddp-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
@@ -82,7 +82,7 @@ def _scratch(path: Any) -> Any:
 
 def _open_on_rank_zero(path: Any, real: Any, stand_in: Any, kind: Any = _File) -> Any:
     if not _in_lockstep():
-        return real() if rank() == 0 or _Job.mode == "alone" else stand_in()
+        return real() if rank() == 0 or _Job.mode == "one rank" else stand_in()
     file = _run_alone(rank() == 0, real)
     name = os.fspath(path) if isinstance(path, os.PathLike) else path
     return kind(file if rank() == 0 else stand_in(), name, barrier)

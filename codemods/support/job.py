@@ -1,4 +1,4 @@
-"""What this process knows about the job that it is part of."""
+"""The job: this process's rank and device."""
 
 from __future__ import annotations
 
@@ -14,16 +14,16 @@ import torch
 
 
 class _Job:
-    pid: int | None = None  # of the process that joined; a loader worker has another
+    pid: int | None = None  # of the process that called setup(); a loader worker has another
     device = torch.device("cpu")
     groups: ClassVar[dict[str, Any]] = {}  # by device type; the default group is left to DDP and the script
     pending: ClassVar[list[Any]] = []  # (function, argument) that all ranks call after the next exchange
-    mode = ""  # "apart" while each rank runs its own chunk, "alone" while the others wait
-    work: Any = None  # the last exchange
+    work: Any = None  # the handle of the last exchange
+    mode = ""  # "each rank" in code that ranks run independently, "one rank" while the others wait
     is_idle = False  # whether the current batch is too small to give this rank a chunk
     stdout, debug = 1, bool(os.environ.get("DDP_SUPPORT_DEBUG"))
     shares_errors = False  # whether ranks look for each other's errors before every collective
-    has_lost_rank = stopped = False  # whether another rank has gone, and whether this one was told to end
+    has_lost_rank = stopped = False  # whether another rank has exited, and whether this one was told to
 
 
 def is_distributed() -> bool:
@@ -47,11 +47,11 @@ def _own_error() -> Any:
 
 def _in_lockstep() -> bool:
     """Whether every rank is sure to come here too, so that a collective cannot hang."""
-    in_own_thread = not threading.current_thread().name.startswith(("MainThread", "Dummy"))  # autograd's
-    # These strike one rank at any place, while the others may be stuck in a backward pass.
+    in_thread = not threading.current_thread().name.startswith(("MainThread", "Dummy"))  # or in autograd's
+    # These can be raised on one rank at any line, while the others wait in a backward pass.
     sudden = "KeyboardInterrupt|DataLoader worker" + "|OutOfMemory" * (not _Job.shares_errors)
-    is_struck = re.search(sudden, repr(_own_error()))
-    return _Job.pid == os.getpid() and not (_Job.mode or in_own_thread or is_struck)
+    is_interrupted = re.search(sudden, repr(_own_error()))
+    return _Job.pid == os.getpid() and not (_Job.mode or in_thread or is_interrupted)
 
 
 @contextmanager
@@ -66,5 +66,5 @@ def _in_mode(mode: str) -> Iterator[None]:
 @contextmanager
 def unsynchronized() -> Iterator[None]:
     """Decorates code that each rank reaches at its own pace. Helpers in it do not wait for other ranks."""
-    with _in_mode(_Job.mode or ("apart" if _in_lockstep() else "")):
+    with _in_mode(_Job.mode or ("each rank" if _in_lockstep() else "")):
         yield

@@ -1,4 +1,4 @@
-"""How this process was started."""
+"""Launching: torchrun, Slurm and DDP_VISIBLE_DEVICES."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def _own_command() -> list[str]:
 
 
 def _becomes_a_rank() -> bool:
-    """With DDP_VISIBLE_DEVICES=0,1,2,3, a plain `python` command starts itself again under torchrun."""
+    """Whether to join a job. With DDP_VISIBLE_DEVICES=0,1, `python` restarts the script under torchrun."""
     if "DDP_SUPPORT_JOINED" in os.environ:
         return False
     is_in_shell = "SLURM_PTY_PORT" in os.environ and os.getenv("SLURM_PROCID") == "0"  # srun --pty bash
@@ -52,7 +52,7 @@ def _becomes_a_rank() -> bool:
 
 
 def _end_with(launcher: int) -> None:
-    """Stops this rank as torchrun would have, had it not been killed."""
+    """Stops this rank if torchrun is killed."""
     while os.getppid() == launcher:
         time.sleep(1)
     os.kill(os.getpid(), signal.SIGTERM)

@@ -1,4 +1,4 @@
-"""torch's own losses, whose value for a batch follows from their sums over its chunks."""
+"""Losses that are summed over the ranks, so that large outputs need no gather."""
 
 from __future__ import annotations
 
@@ -20,11 +20,11 @@ _BY_ELEMENT = r"(BCE\w*|Huber|KLDiv|(Smooth)?L1|MSE)Loss|binary_cross\w+|kl_div|
 
 def run_apart(model: Any, /, *inputs: Any, **kwargs: Any) -> Any:
     """Like `run`, but the outputs stay on their ranks. Read them through `loss` or `gather`."""
-    _Call.keep_apart = _Shard if hasattr(getattr(model, "__self__", model), "_takes_shards") else None
+    _Call.defer_gather = _Shard if hasattr(getattr(model, "__self__", model), "_takes_shards") else None
     try:
         return run(model, *inputs, **kwargs)
     finally:
-        _Call.keep_apart = None
+        _Call.defer_gather = None
 
 
 def loss(criterion: Any, output: Any, target: Any, /, **options: Any) -> Any:
@@ -50,7 +50,7 @@ def loss(criterion: Any, output: Any, target: Any, /, **options: Any) -> Any:
 
 
 def _adds_up(kind: Any, settings: dict[str, Any], output: _Shard, target: Any) -> bool:
-    """Not so if shapes broadcast across the samples, a weight has rows, or a sum would overflow in half."""
+    """Whether the chunks' sums give the loss. Not if shapes broadcast, a weight has rows, or in fp16."""
     name = kind.__name__ if getattr(kind, "__module__", "").startswith("torch.nn.") else ""
     shape = output.shape[:1] + output.shape[2:] if re.fullmatch(_WITH_LABELS, name) else output.shape
     tensors = [it for it in settings.values() if torch.is_tensor(it)]

@@ -1,4 +1,4 @@
-"""Keeps parameters outside any wrapped model equal on all ranks, even if GPU kernels round differently."""
+"""Layers outside the wrapper, which must stay equal on all ranks."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def _averaged(grad: Any) -> Any:
 
 
 def _average_outside_gradients(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    """Each rank computes the gradients of unwrapped layers whole, but its GPU may round them differently."""
+    """Every rank computes the gradients of unwrapped layers. Averaging removes differences in rounding."""
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
     new = [p for p in parameters if p.requires_grad and id(p) not in _reduced]
     if new and _in_lockstep():

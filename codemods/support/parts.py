@@ -1,4 +1,4 @@
-"""For a script that was written for one GPU: splits its model between the ranks, and keeps its results."""
+"""Splitting the model of a script that was written for one GPU, with the same results."""
 
 from __future__ import annotations
 

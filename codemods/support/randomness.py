@@ -1,4 +1,4 @@
-"""All ranks draw the same random numbers, except for their own chunks."""
+"""Random numbers: all ranks share one RNG state, except while each runs its own chunk."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from .job import _Job, rank
 
 
 def _rng_state() -> bytes:
-    """That of Python's, torch's and NumPy's generators on the CPU."""
+    """The state of Python's, torch's and NumPy's generators on the CPU."""
     numpy_state = sys.modules["numpy"].random.get_state()
     return pickle.dumps((random.getstate(), torch.get_rng_state().numpy(), numpy_state))
 
@@ -35,7 +35,7 @@ def _seed_by_rank() -> None:
 
 
 class _GpuRng:
-    """DataParallel's replica drew from its own GPU's generator, and all other code from the first GPU's."""
+    """This GPU's own RNG state, for forward(). Other code draws from rank 0's, as under DataParallel."""
 
     default_seed = seed = -1
     state: Any = None

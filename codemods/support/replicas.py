@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
+from collections import OrderedDict, namedtuple
 from itertools import chain
-from typing import Any, Iterator, NamedTuple
+from typing import Any, Iterator
 
 import torch
 from torch import nn
@@ -72,8 +72,7 @@ def match_prefix(model: nn.Module, state: Any) -> Any:
     return OrderedDict((names[key], value) for key, value in state.items())
 
 
-class _Copies(NamedTuple):
-    stacked: Any
+_Copies = namedtuple("_Copies", "stacked")
 
 
 def for_each_replica(model: Any, weights: Any) -> Any:

@@ -109,7 +109,7 @@ class _ReplicaCall(_Call):
             written = {k for k, mark in enumerate(self.marks(watched)) if mark != before[k]}
             return packed.skeleton, [(tuple(t.shape), t.requires_grad) for t in packed.tensors], written
 
-        args = args if isinstance(args, (list, tuple)) else (args,)
+        args, self.layers = args if isinstance(args, (list, tuple)) else (args,), list(self.module.modules())
         packed, descriptions = self.run(lambda: _Packer(self.module(*args, **kwargs)), describe)
         skeletons, layouts, written = zip(*descriptions)
         self.keep_first_writes(watched, written)

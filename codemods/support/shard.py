@@ -1,4 +1,4 @@
-"""A tensor of a batch, of which each rank holds only its own rows."""
+"""Sharded tensors, of which each rank holds only its own rows."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def _keeps_rows(name: str, args: list[Any]) -> bool:
 
 
 class _Shard:
-    """This rank's rows of a tensor. It is moved and measured as if it were whole, and is else gathered."""
+    """This rank's rows of a tensor, with the whole one's shape. Operations that mix rows gather it."""
 
     is_shard = True
 
@@ -99,7 +99,7 @@ def run(model: Any, /, *inputs: Any, **kwargs: Any) -> Any:
     """`model(*inputs)`. A wrapped model takes this rank's rows as they are, and any other the whole batch."""
     wrapper = getattr(model, "__self__", model)
     takes_shards = _can_split() and hasattr(wrapper, "_takes_shards") and wrapper._takes_shards()
-    # What has been gathered may have been edited since, and what was folded may be cut elsewhere.
+    # A gathered tensor may have been edited, and a reshaped one may be split at other rows.
     found = [it for it in _leaves((inputs, kwargs)) if isinstance(it, _Shard)]
     if not takes_shards or any(it.whole is not None or it.sizes != _chunk_sizes(len(it)) for it in found):
         inputs, kwargs = gather((inputs, kwargs))

@@ -24,7 +24,7 @@ _persistent: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 def _digest(dataset: Any) -> int | None:
-    """Of a sample of the names in a dataset. None if it has a generator, which each rank would repeat."""
+    """A checksum of some of a dataset's strings, such as file names. None if it holds a random generator."""
     found = [dataset]
     for it in islice(found, 5000):
         if type(it).__name__ in ("Random", "RandomState", "Generator"):
@@ -35,7 +35,7 @@ def _digest(dataset: Any) -> int | None:
 
 
 def _start_worker(initialise: Any, worker: int) -> None:
-    os.dup2(_Job.stdout, 1)  # no other rank sees these samples, or prints about them
+    os.dup2(_Job.stdout, 1)  # only this rank loads these samples, so its workers may print
     sys.stderr = sys.stderr if rank() == 0 else sys.__stderr__
     if initialise is not None:
         initialise(worker)
@@ -63,6 +63,8 @@ class _Chunks:
 
 
 class _ShardedLoader(torch.utils.data.DataLoader):  # type: ignore[type-arg]
+    """Loads chunks, and yields them as batches of `_Shard`s."""
+
     batch_sampler: Any
 
     def __iter__(self) -> Any:
@@ -70,24 +72,36 @@ class _ShardedLoader(torch.utils.data.DataLoader):  # type: ignore[type-arg]
 
     def _next(self, batches: Iterator[Any]) -> Any:
         try:
-            with _in_mode("apart"):
+            with _in_mode("each rank"):
                 batch = next(batches, None)
         except Exception as error:
             _exchange(f"the batch of {self.batch_sampler.loading.popleft()[0][:4]}", error=error)
         if batch is None or self.batch_sampler.are_whole:
             return batch
         indices, state = self.batch_sampler.loading.popleft()
-        texts = [None if torch.is_tensor(it) else it for it in _leaves(batch)]
+        sizes = _chunk_sizes(len(indices))
+
+        def to_send(field: Any) -> Any:
+            """Strings and labels are sent along, so that they need no gather of their own."""
+            if not torch.is_tensor(field):
+                return field
+            return field.tolist() if field.ndim == 1 and sizes[0] <= 256 and field.is_cpu else None
+
         has_drawn = not self.num_workers and state != _rng_state()
-        reports = _exchange(f"the batch of {indices[:4]}", (texts, has_drawn))
+        reports = _exchange(f"the batch of {indices[:4]}", (list(map(to_send, _leaves(batch))), has_drawn))
         if any(has_drawn for _, has_drawn in reports):  # from the generators that also shuffle
             self.batch_sampler.are_whole = True
             _set_rng_state(state)
             return self.collate_fn([self.dataset[index] for index in indices])
-        sizes = _chunk_sizes(len(indices))
-        columns = zip(*(texts for (texts, _), size in zip(reports, sizes) if size))
-        fields = (sum(column[1:], column[0]) if column[0] is not None else None for column in columns)
-        return _map(lambda it: _Shard(it, sizes) if (whole := next(fields)) is None else whole, batch)
+        columns = zip(*(fields for (fields, _), size in zip(reports, sizes) if size))
+
+        def join(field: Any) -> Any:
+            if (column := next(columns))[0] is None:
+                return _Shard(field, sizes)
+            whole = sum(column[1:], column[0])
+            return field.new_tensor(whole) if torch.is_tensor(field) else whole
+
+        return _map(join, batch)
 
 
 def shards(loader: Any) -> Any:
@@ -102,10 +116,10 @@ def shards(loader: Any) -> Any:
     if not (is_plain and loader.batch_sampler is not None and world_size() > 1 and _in_lockstep()):
         return loader
     if None in (digests := _exchange("a sharded loop", _digest(loader.dataset))) or len(set(digests)) > 1:
-        return loader
+        return loader  # every rank would draw the same noise, or the ranks see other data
     names = "pin_memory", "timeout", "generator", "persistent_workers", "multiprocessing_context"
     options = {name: getattr(loader, name) for name in names}
-    if loader.num_workers:  # the sampler is read as far ahead as before, since it may follow the loop
+    if loader.num_workers:  # shared out between the ranks, and together as far ahead as before
         ahead = loader.prefetch_factor * loader.num_workers
         share = loader.num_workers / int(os.environ["LOCAL_WORLD_SIZE"])
         workers = next(count for count in range(1, ahead + 1) if count >= share and ahead % count == 0)

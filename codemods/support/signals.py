@@ -1,4 +1,4 @@
-"""A signal or an error strikes each rank at another place, or only some ranks."""
+"""Signals and errors, which all ranks must handle at the same step."""
 
 from __future__ import annotations
 
@@ -54,10 +54,12 @@ def _receive(handler: Any, number: int, frame: Any) -> None:
         _Job.pending.append(call)
         threading.Thread(target=_remind, args=(number, now), daemon=True).start()
     elif (
-        now >= _Signals.arrived[number] + _Signals.PATIENCE and call in _Job.pending and _Job.mode != "alone"
+        now >= _Signals.arrived[number] + _Signals.PATIENCE
+        and call in _Job.pending
+        and _Job.mode != "one rank"
     ):
         _Signals.early.add(number)
-        with _in_mode("apart"):
+        with _in_mode("each rank"):
             _run_handler(number)
 
 

@@ -1,4 +1,4 @@
-"""Joining the job that torchrun started."""
+"""Setup: joining the job, and printing each message once."""
 
 from __future__ import annotations
 

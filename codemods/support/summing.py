@@ -13,7 +13,7 @@ from .job import _Job
 
 
 class _Sum(torch.autograd.Function):
-    """From a part on each rank to their sum, which all ranks hold."""
+    """All-reduces in forward. Each rank then gets the whole gradient of its part."""
 
     apply: ClassVar[Callable[..., Any]]
 
@@ -31,7 +31,7 @@ class _Sum(torch.autograd.Function):
 
 
 class _Replicate(torch.autograd.Function):
-    """From tensors that all ranks hold to each rank's own use of them. The last output is for the anchor."""
+    """The identity, whose backward sums the ranks' gradients. An extra last output is for the anchor."""
 
     apply: ClassVar[Callable[..., Any]]
 

@@ -4,30 +4,13 @@ from __future__ import annotations
 
 import functools
 from contextlib import contextmanager
-from typing import Any, Callable, ClassVar, Iterator
+from typing import Any, Callable, Iterator
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from .exchange import _look_for_errors
-from .job import _Job
-
-
-class _AllReduce(torch.autograd.Function):
-    apply: ClassVar[Callable[..., Any]]
-
-    @staticmethod
-    def forward(ctx: Any, part: torch.Tensor) -> Any:
-        total = part.clone(memory_format=torch.contiguous_format)
-        _look_for_errors("BatchNorm")
-        dist.all_reduce(total, group=_Job.groups[total.device.type])
-        return total
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> Any:
-        return _AllReduce.apply(grad)
+from .chunks import _AllReduce
 
 
 def _normalize(x: Any, mean: Any, var: Any, total: Any = _AllReduce.apply, **options: Any) -> Any:

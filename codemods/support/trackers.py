@@ -46,7 +46,7 @@ def _settings_of(reporter: Any) -> dict[str, Any]:
 def main_only(create: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Creates a reporter on rank 0. The other ranks get one that ignores every call."""
     if not _in_lockstep():
-        return create(*args, **kwargs) if rank() == 0 or _Job.mode == "alone" else _Muted()
+        return create(*args, **kwargs) if rank() == 0 or _Job.mode == "one rank" else _Muted()
     reporter = _run_alone(rank() == 0, lambda: create(*args, **kwargs))
     settings = same(_settings_of(reporter))
     return reporter if rank() == 0 else _Muted(**settings)

@@ -1,4 +1,4 @@
-"""Finds out whether a module treats each sample by itself, by running it on a batch and on chunks of it."""
+"""Testing whether a module treats each sample by itself, on a batch and on chunks of it."""
 
 from __future__ import annotations
 
@@ -204,7 +204,7 @@ def _why_not_split(
     whole = _Trial(length, slice(None))
     packages = {type(it).__module__.partition(".")[0] for it in module.modules()}
     try:
-        with torch.no_grad(), _in_mode("apart"):
+        with torch.no_grad(), _in_mode("each rank"):
             expected = whole.run(module, forward, batch)
             is_half = any(getattr(it[3][1], "dtype", 0) in (torch.half, torch.bfloat16) for it in whole.steps)
             limit = 0.05 if is_half else 0.005 if _Job.device.type == "cuda" else 1e-4  # TF32

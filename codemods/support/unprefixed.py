@@ -1,4 +1,4 @@
-"""For a wrap that only torchrun switches on: the model is split, and keeps the keys of the bare model."""
+"""A wrapper without the `module.` prefix, for a model that only torchrun wraps."""
 
 from __future__ import annotations
 

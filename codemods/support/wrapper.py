@@ -1,4 +1,4 @@
-"""What the two replacements of nn.DataParallel share."""
+"""Standing in for nn.DataParallel: its attributes, copies and pickles."""
 
 from __future__ import annotations
 
@@ -23,13 +23,13 @@ def _can_split() -> bool:
 
 @functools.lru_cache(maxsize=None)
 def _hide_from_compiler(kind: Any) -> None:
-    """Done late, because loading the compiler fixes which GPUs a script without torchrun sees."""
+    """Not a decorator, since importing the compiler makes a later CUDA_VISIBLE_DEVICES come too late."""
     if hasattr(torch, "compiler"):
         kind.forward = torch.compiler.disable(kind.forward)
 
 
 class _Wrapper(nn.DataParallel):  # type: ignore[type-arg]
-    _of_this_job: Iterable[str] = ()  # attributes that copies and pickles go without
+    _of_this_job: Iterable[str] = ()  # DDP's attributes, which copies and pickles leave out
 
     def __init__(self, module: Any, dim: int) -> None:
         nn.Module.__init__(self)
@@ -101,4 +101,4 @@ def as_listed(device_ids: Any) -> Any:
 
 def replica_index(gpu: Any) -> Any:
     """The number of a replica's GPU, where forward() takes it for the replica's place in the batch."""
-    return rank() if _Job.mode == "apart" else gpu
+    return rank() if _Job.mode == "each rank" else gpu

@@ -11,7 +11,8 @@ from typing import Any, get_args
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
-from codemods import support
+from codemods.analysis.inference.project import SUPPORT_FILE
+from codemods.editing.bundle import all_names, bundle
 from codemods.rules import RULES
 from migrate_ddp import wording
 from migrate_ddp.git.repository import Repository
@@ -50,8 +51,7 @@ def load() -> None:
     """Compile now what `render` compiles on first use, for a program that forks for each report."""
     for template in _TEMPLATES.glob("*.html"):
         _environment().get_template(template.name)
-    for file in Path(support.__file__).parent.glob("*.py"):
-        diffs.learn(file.name, diffs.lines_of(file.name, file.read_bytes()))
+    diffs.learn(SUPPORT_FILE, diffs.lines_of(SUPPORT_FILE, bundle(all_names()).encode()))
 
 
 @cache

@@ -1,12 +1,15 @@
 """How ddp_support.py is written, added to, and brought up from an earlier release."""
 
 import ast
+import subprocess
+import sys
 
 import pytest
 
 from codemods import engine
 from codemods.analysis.source.files import Module
-from codemods.editing.bundle import _library, bundle
+from codemods.editing.bundle import all_names, bundle
+from codemods.editing.support_library import library
 from codemods.editing.transformer import EditError
 from codemods.options import Options
 from tests.helpers import as_files, rewritten
@@ -79,7 +82,7 @@ def test_one_that_was_moved_away_is_made_whole_again():
         ("import os\n", "import os  # mine\n"),
         ("import os\n", "import os\nimport mine\n"),
         ("import os\n", "import os\n\nos.umask(0)\n"),
-        ("pid: int | None = None", "pid = None"),
+        ("class _Job", "class _Job_"),
         ("edit it freely.", "edit it freely. We did."),
     ],
 )
@@ -92,7 +95,7 @@ def test_an_edited_one_is_only_added_to(original, old, new):
 def test_new_code_never_leans_on_an_earlier_releases_private_helpers():
     with pytest.raises(EditError, match="another release"):
         bundle(["barrier"], Module("ddp_support.py", f"{EARLIER}# mine\n".encode()))
-    mine = bundle(["is_distributed"]).replace("pid: int | None = None", "pid = None")
+    mine = bundle(["is_distributed"]).replace("pid = None", "pid = 0")
     assert "def rank" in bundle(["rank"], Module("ddp_support.py", mine.encode()))
 
 
@@ -105,7 +108,7 @@ def test_a_script_is_then_left_whole_and_the_cause_is_named():
 
 
 def test_the_code_has_unique_names_and_parses_as_python_3_8():
-    names = [name for definition in _library()[0] for name in definition.names]
+    names = [name for definition in library()[0] for name in definition.names]
     assert len(names) == len(set(names))
     scope = {}
     exec(compile(ast.parse(bundle(names), feature_version=(3, 8)), "ddp_support.py", "exec"), scope)
@@ -126,3 +129,14 @@ net.module.bias.register_hook(clip)
     assert b'ddp.DataParallel(torch.nn.Linear(2, 2).to(ddp.own_device("cuda:0")))' in upgraded["train.py"]
     again = rewritten({"train.py": upgraded["train.py"]})
     assert again["train.py"] == upgraded["train.py"] and b"class DataParallel(" in again["ddp_support.py"]
+
+
+def test_the_file_is_formatted_and_has_no_unused_or_undefined_name():
+    text = bundle(all_names())
+    assert "# --- Setup" in text and "# ---" not in bundle(["first_item"])
+    assert not any(getattr(node, "annotation", None) for node in ast.walk(ast.parse(text)))
+    for command in (["format", "--diff"], ["check", "--select=F,E"]):
+        options = ["--isolated", "--line-length=110", "--target-version=py38", "-"]
+        ruff = [sys.executable, "-m", "ruff", *command, *options]
+        done = subprocess.run(ruff, input=text, text=True, capture_output=True)
+        assert done.returncode == 0, done.stdout

@@ -304,6 +304,17 @@ def whole_batches_with_strings():
 
 
 @case
+def labels_need_no_gather_unless_they_are_many():
+    seen = []
+    for size in (7, 1200):
+        data = TensorDataset(torch.randn(size, 4), torch.rand(size).float(), torch.arange(size) % 3 == 0)
+        _, *labels = next(iter(shards(DataLoader(data, size))))
+        assert all(torch.is_tensor(it) == (size == 7 or not is_distributed()) for it in labels)
+        seen.append(gather(labels))
+    return seen
+
+
+@case
 def each_sample_is_loaded_once():
     data = Named()
     list(shards(DataLoader(data, 6, drop_last=True)))
