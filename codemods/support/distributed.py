@@ -58,7 +58,8 @@ class _Distributed(_Wrapper, DistributedDataParallel):  # type: ignore[misc]
         """Starts DDP, and again after the script has frozen, replaced or moved parameters."""
 
         def nodes() -> Any:
-            return _Anchor.apply(None, *trained).grad_fn.next_functions, [p.shape for p in trained]
+            anchor = _Anchor.apply(None, *trained)  # in older torch, its grad_fn goes when it does
+            return anchor.grad_fn.next_functions, [p.shape for p in trained]
 
         if nodes() != self._nodes:
             own = self.__getstate__()

@@ -10,6 +10,7 @@ from pathlib import Path
 from migrate_ddp.injected.virtual_gpu import environment
 
 PROGRAMS = Path(__file__).parent / "programs"
+PYTHON = os.environ.get("SUPPORT_TEST_PYTHON", sys.executable)  # one with another release of torch
 
 
 def free_port():
@@ -36,7 +37,7 @@ def start(arguments, folder, gpus=0, **variables):
     if "CUDA_VISIBLE_DEVICES" in variables:
         env["CUDA_VISIBLE_DEVICES"] = variables["CUDA_VISIBLE_DEVICES"]
     pipe = subprocess.PIPE
-    command = [sys.executable, *map(str, arguments)]
+    command = [PYTHON, *map(str, arguments)]
     return subprocess.Popen(command, cwd=folder, env=env, text=True, stdin=pipe, stdout=pipe, stderr=pipe)
 
 

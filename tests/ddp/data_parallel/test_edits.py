@@ -290,7 +290,7 @@ def test_the_loaders_import_goes_with_its_last_use(workers, imported):
 
 def test_the_finding_names_the_loaders_that_every_rank_runs():
     messages = [findings({"train.py": LOADERS.format(workers)}, "ddp")[0].message for workers in (0, 2)]
-    assert "Every rank will load every sample at train.py:4:" in messages[0]
+    assert "every rank loads every sample at train.py:4:" in messages[0]
     assert "Every rank" not in messages[1]
 
 

@@ -389,7 +389,8 @@ class HostReads(torch.overrides.TorchFunctionMode):
 def a_step_sends_two_numbers_and_reads_nothing_from_the_gpu():
     model, steps = parallelize(Net()), []
     for x, y in shards(labelled(12 * 15)):
-        spy = mock.patch.object(dist, "all_gather_single", wraps=dist.all_gather_single)
+        name = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
+        spy = mock.patch.object(dist, name, wraps=getattr(dist, name))
         with spy as sent, HostReads() as reads:
             cross_entropy(run_apart(model, x.cuda()), y.cuda()).backward()
         steps.append((sum(call.args[0].numel() for call in sent.call_args_list), reads.count))

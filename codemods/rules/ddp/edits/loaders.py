@@ -76,4 +76,4 @@ def unshared_loaders(project: Project) -> list[ast.expr]:
 def loading_note(loaders: Iterator[ast.expr]) -> str:
     places = ", ".join(dict.fromkeys(f"{module_of(node).path}:{node.lineno}" for node in loaders))
     reason = "only a loader with workers is shared"
-    return places and f" Every rank will load every sample at {places}: {reason}."
+    return places and f" Unless its loop is sharded, every rank loads every sample at {places}: {reason}."
