@@ -182,7 +182,7 @@ def _import_place(module: Module, edits: Sequence[TreeEdit]) -> tuple[ast.stmt, 
 
 def _free_name(project: Project, module: Module, *candidates: str) -> str:
     """The first candidate that is unused in this file, and in others if star imports could carry it."""
-    has_star = bool(_star_imports(module)) or module.path in project.fact(_star_imported)
+    has_star = bool(module.star_imports) or module.path in project.fact(_star_imported)
 
     def is_taken(name: str) -> bool:
         others = [other for other in project.modules if name in other.text] if has_star else []
@@ -196,11 +196,7 @@ def _free_name(project: Project, module: Module, *candidates: str) -> str:
     return next(name for name in chain(candidates, numbered) if not is_taken(name))
 
 
-def _star_imports(module: Module) -> list[ast.ImportFrom]:
-    return [statement for statement in module.nodes(ast.ImportFrom) if statement.names[0].name == "*"]
-
-
 def _star_imported(project: Project) -> set[str | None]:
     imports = project.imports
-    origins = (imports.origin(m.path, statement) for m in project.modules for statement in _star_imports(m))
+    origins = (imports.origin(m.path, statement) for m in project.modules for statement in m.star_imports)
     return {imports.file(origin) for origin in origins if origin is not None}

@@ -36,6 +36,7 @@ from codemods.analysis.source.syntax import (
     is_spread,
     last_name,
     parent,
+    returned,
     within,
 )
 
@@ -58,6 +59,10 @@ class Calls:
     def targets(self, call: ast.Call) -> list[Function]:
         """The project's functions that a call can run: `__init__` for a class, `forward` for a module."""
         return [target for value in self._project.infer(call.func) for target in self._functions(value)]
+
+    def results(self, call: ast.Call) -> list[ast.expr]:
+        """The expressions that the `targets` of a call return."""
+        return [result for target in self.targets(call) for result in returned(target.node)]
 
     def functions(self, node: ast.expr | None) -> list[Callable]:
         """The project's functions that a callback such as a hook can run, also through `partial`."""
@@ -157,11 +162,9 @@ class Calls:
         if parameter in (function.args.vararg, function.args.kwarg):
             return [], False
         callers, default = self.callers(function), scopes.default_of(parameter)
-        positional = scopes.parameters(function)
         passed, complete = [], 0 < len(callers) <= _MAX_CALLERS
         for call, bound in callers[:_MAX_CALLERS]:
-            position = positional.index(parameter) - bound if parameter in positional[bound:] else None
-            given = argument(call, position, parameter.arg)
+            given = scopes.argument_for(call, parameter, bound)
             complete &= bool(given) or not is_spread(call)
             passed.append(given or default)
         found = list(dict.fromkeys(filter(None, passed or [default]))), complete

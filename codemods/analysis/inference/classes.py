@@ -72,6 +72,14 @@ class Classes:
         self._descendants: dict[ast.ClassDef, list[ast.ClassDef]] = {}
         self._accesses = cache(_accesses)
 
+    @cached_property
+    def all(self) -> list[ast.ClassDef]:
+        return [cls for module in self._project.modules for cls in module.nodes(ast.ClassDef)]
+
+    def named_by(self, node: ast.expr) -> list[ast.ClassDef]:
+        """The project's classes that an expression can stand for."""
+        return [value.node for value in self._project.infer(node) if isinstance(value, Class)]
+
     def _lineage(self, cls: ast.ClassDef) -> tuple[list[ast.ClassDef], set[str]]:
         if cls not in self._lineages:
             order, external = self._lineages[cls] = [cls], set()
@@ -94,9 +102,8 @@ class Classes:
 
     def descendants(self, cls: ast.ClassDef) -> list[ast.ClassDef]:
         if not self._descendants:
-            everything = [node for module in self._project.modules for node in module.nodes(ast.ClassDef)]
-            self._descendants = {node: [] for node in everything}  # set first: a computed base may recurse
-            for node in everything:
+            self._descendants = {node: [] for node in self.all}  # set first: a computed base may recurse
+            for node in self.all:
                 for base in self.mro(node)[1:]:
                     self._descendants.setdefault(base, []).append(node)
         return self._descendants.get(cls, [])
@@ -126,8 +133,7 @@ class Classes:
     @cached_property
     def modules(self) -> Collection[ast.ClassDef]:
         """The nn.Module classes of the project, with the mixins that they are built from."""
-        found = (node for module in self._project.modules for node in module.nodes(ast.ClassDef))
-        return dict.fromkeys(base for node in found if self.is_module(node) for base in self.mro(node)).keys()
+        return dict.fromkeys(base for cls in self.all if self.is_module(cls) for base in self.mro(cls)).keys()
 
     def is_layer(self, value: Value) -> bool:
         """Whether a value is an nn.Module object."""

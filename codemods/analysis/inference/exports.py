@@ -74,8 +74,7 @@ class Exports:
 
     def _find_stars(self, module: Module) -> list[tuple[ast.ImportFrom, str | None]]:
         """A file's star imports with their origins, the last first."""
-        stars = (node for node in reversed(module.nodes(ast.ImportFrom)) if node.names[0].name == "*")
-        return [(node, self._project.imports.origin(module.path, node)) for node in stars]
+        return [(node, self._project.imports.origin(module.path, node)) for node in module.star_imports[::-1]]
 
     def _find_offered(self, location: str) -> set[str] | None:
         """The names that a star import may give, or None for any. It spares a search of every file."""

@@ -32,7 +32,7 @@ def is_unwrapped(model: ast.Name | ast.Attribute) -> bool:
         return False
     if any((test, not holds) in own for node in inner for test, holds in conditions(node)):
         return True
-    bindings = scopes.bindings(model) if isinstance(model, ast.Name) else ()
+    bindings = scopes.bindings(model)
     if any(assigned_value(binding) in inner and start(binding) < start(model) for binding in bindings):
         return True
     return any(node in within(branch, ast.Attribute) for branch in exits_before(model) for node in inner)

@@ -10,14 +10,12 @@ from collections.abc import Callable, Iterable
 from codemods.analysis.inference.classes import is_self
 from codemods.analysis.inference.graph import reachable
 from codemods.analysis.inference.project import Project
-from codemods.analysis.inference.values import Class
 from codemods.analysis.source import scopes
 from codemods.analysis.source.syntax import (
     argument,
     assigned_value,
     last_name,
     parent,
-    returned,
     string,
     text,
     within,
@@ -55,8 +53,7 @@ def taken_from(project: Project, node: ast.AST, path: Path) -> list[Part]:
 
 def results(project: Project, node: ast.AST, path: Path) -> list[Part]:
     """What the project's functions return to a call."""
-    targets = project.calls.targets(node) if isinstance(node, ast.Call) else []
-    return [(result, path) for target in targets for result in returned(target.node)]
+    return [(it, path) for it in project.calls.results(node)] if isinstance(node, ast.Call) else []
 
 
 def makers(project: Project, starts: Iterable[Part]) -> list[Part]:
@@ -121,7 +118,7 @@ def _items(project: Project, whole: ast.AST, key: int | str) -> list[ast.expr]:
         case ast.Call(func=maker, keywords=words) if last_name(maker) in ("dict", "OrderedDict"):
             return [word.value for word in words if word.arg and key in (ANY, word.arg)]
         case ast.Call(func=maker) if last_name(maker)[:1].isupper():
-            for cls in (value.node for value in project.infer(maker) if isinstance(value, Class)):
+            for cls in project.classes.named_by(maker):
                 names = [last_name(field.target) for field in fields(cls)]
                 chosen = ((at, name) for at, name in enumerate(names) if key in (ANY, at, name))
                 return [value for at, name in chosen if (value := argument(whole, at, name))]

@@ -26,7 +26,6 @@ from codemods.analysis.source.syntax import (
     keyword,
     last_name,
     parent,
-    returned,
     root_of,
     targets_of,
     within,
@@ -166,8 +165,8 @@ def _call_sources(project: Project, call: ast.Call) -> bool | list[ast.AST]:
     is_built_in = name in REARRANGING and (external or isinstance(call.func, ast.Name))  # not `x.sum(0)`
     if is_built_in or any(map(project.classes.is_layer, project.infer(call.func))):
         return [*arguments(call)]
-    if targets := project.calls.targets(call):
-        return [result for target in targets for result in returned(target.node)]
+    if project.calls.targets(call):
+        return [*project.calls.results(call)]
     if own_attribute(call.func) or isinstance(call.func, ast.Subscript):
         return [*arguments(call)]
     return [call.func.value] if isinstance(call.func, ast.Attribute) else False

@@ -121,13 +121,8 @@ class Scattering:
 
     def passed_to(self, parameter: ast.arg) -> list[ast.expr]:
         """What the code that runs on a chunk passes to a parameter."""
-        function = function_of(parameter)
-        assert function is not None
-        positional, found = scopes.parameters(function), list[ast.expr]()
-        for call, bound in self._callers.get(function, ()):
-            position = positional.index(parameter) - bound if parameter in positional[bound:] else None
-            found += filter(None, [argument(call, position, parameter.arg)])
-        return found
+        callers = self._callers.get(function_of(parameter), ())
+        return list(filter(None, (scopes.argument_for(call, parameter, bound) for call, bound in callers)))
 
     def uses(self, parameter: ast.arg) -> list[ast.Name]:
         """The reads of an input, also in the functions and layers that it is passed to unchanged."""
@@ -139,8 +134,8 @@ class Scattering:
         return found
 
     @cached_property
-    def _callers(self) -> dict[Callable, list[tuple[ast.Call, bool]]]:
-        found: dict[Callable, list[tuple[ast.Call, bool]]] = {}
+    def _callers(self) -> dict[Callable | None, list[tuple[ast.Call, bool]]]:
+        found: dict[Callable | None, list[tuple[ast.Call, bool]]] = {}
         for body in sorted(self.bodies, key=lambda body: body.lineno):
             for call in within(body, ast.Call):
                 for target in self._project.calls.targets(call):

@@ -98,7 +98,7 @@ def outer_classes(project: Project) -> set[ast.ClassDef]:
             if any(map(own_attribute, targets_of(reference))) and (cls := class_around(reference)):
                 found.add(cls)
             elif call := call_taking(reference):
-                built = (value.node for value in project.infer(call.func) if isinstance(value, Class))
+                built = project.classes.named_by(call.func)
                 found.update(base for cls in built for base in project.classes.mro(cls))
     if not found:
         return found

@@ -8,7 +8,7 @@ import ast
 import operator
 from collections.abc import Callable
 
-_COMPARISONS: dict[type[ast.cmpop], Callable[[int, int], bool]] = {
+OPERATORS: dict[type[ast.cmpop], Callable[[int, int], bool]] = {
     ast.Gt: operator.gt,
     ast.GtE: operator.ge,
     ast.Lt: operator.lt,
@@ -23,9 +23,9 @@ def tested_count(test: ast.AST) -> tuple[ast.expr | None, list[bool]]:
     """The expression that a test such as `n > 1` counts, and the test's results for the counts 0 to 8."""
     match test:
         case ast.Compare(left=count, ops=[op], comparators=[ast.Constant(value=int(limit))]):
-            if type(op) in _COMPARISONS:
-                return count, [_COMPARISONS[type(op)](n, limit) for n in _COUNTS]
+            if type(op) in OPERATORS:
+                return count, [OPERATORS[type(op)](n, limit) for n in _COUNTS]
         case ast.Compare(left=ast.Constant(value=int(limit)), ops=[op], comparators=[count]):
-            if type(op) in _COMPARISONS:
-                return count, [_COMPARISONS[type(op)](limit, n) for n in _COUNTS]
+            if type(op) in OPERATORS:
+                return count, [OPERATORS[type(op)](limit, n) for n in _COUNTS]
     return None, []

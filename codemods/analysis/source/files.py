@@ -106,6 +106,10 @@ class Module(Source):
     def imports(self) -> list[ast.Import | ast.ImportFrom]:
         return [*self.nodes(ast.Import), *self.nodes(ast.ImportFrom)]
 
+    @property
+    def star_imports(self) -> list[ast.ImportFrom]:
+        return [statement for statement in self.nodes(ast.ImportFrom) if statement.names[0].name == "*"]
+
     @cached_property
     def identifiers(self) -> set[str]:
         """Every variable, attribute and imported name in the file."""

@@ -15,7 +15,9 @@ from codemods.analysis.source.syntax import (
     Def,
     Loop,
     ancestors,
+    argument,
     block_of,
+    function_of,
     inside,
     is_load,
     module_of,
@@ -93,8 +95,10 @@ def bindings_by_scope(module: Module, name: str) -> dict[ast.AST, list[Binding]]
     return owners
 
 
-def bindings(use: ast.Name, place: ast.AST | None = None) -> list[Binding]:
-    """The assignments that a name can refer to. With `place`, as if the name were read there."""
+def bindings(use: ast.AST | None, place: ast.AST | None = None) -> list[Binding]:
+    """The assignments that a name can refer to, or could at `place`. Empty for any other node."""
+    if not isinstance(use, ast.Name):
+        return []
     module = module_of(use)
     if place is not None:
         return _bindings(module, use.id, place)
@@ -239,6 +243,13 @@ def _is_augmented(node: ast.Name) -> bool:
 def parameters(function: Callable) -> list[ast.arg]:
     """The parameters that can be passed by position."""
     return [*function.args.posonlyargs, *function.args.args]
+
+
+def argument_for(call: ast.Call, parameter: ast.arg, bound: bool) -> ast.expr | None:
+    """What a call passes for a parameter, where that is written out. With `bound`, `self` is implicit."""
+    function = function_of(parameter)
+    positional = parameters(function)[bound:] if function else []
+    return argument(call, positional.index(parameter) if parameter in positional else None, parameter.arg)
 
 
 def default_of(parameter: ast.arg) -> ast.expr | None:

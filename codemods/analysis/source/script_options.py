@@ -6,6 +6,7 @@ args.gpu_ids, config["gpu_ids"]     # reads of that setting
 
 import ast
 import re
+from collections.abc import Iterable
 
 from codemods.analysis.source.files import Module, per_file
 from codemods.analysis.source.syntax import argument, last_name, string
@@ -32,3 +33,8 @@ def options(module: Module) -> dict[str, ast.Call]:
         if name := string(argument(call, None, "dest")) or next(iter(flags), ""):
             found[name.lstrip("-").replace("-", "_")] = call
     return found
+
+
+def declarations(modules: Iterable[Module], name: str) -> list[ast.Call]:
+    """The `add_argument` calls for one option in these files."""
+    return [call for module in modules if (call := options(module).get(name))]

@@ -32,6 +32,11 @@ def module_of(node: Any) -> Module:
     return module
 
 
+def location(node: Any) -> str:
+    """`path:line`, for a message."""
+    return f"{module_of(node).path}:{node.lineno}"
+
+
 def enclosing(node: ast.AST, kind: type[Node]) -> Node | None:
     return next((outer for outer in ancestors(node) if isinstance(outer, kind)), None)
 

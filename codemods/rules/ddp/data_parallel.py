@@ -14,6 +14,7 @@ from codemods.analysis.source.syntax import (
     call_taking,
     conditions,
     last_name,
+    location,
     module_of,
     statement_of,
     text,
@@ -194,8 +195,7 @@ def _convert(
     reasons = project.fact(fallback_reasons)
     if node_and_reason := next((reasons[wrap] for wrap in entry.wraps if wrap in reasons), None):
         node, reason = node_and_reason
-        place = f"{module_of(node).path}:{getattr(node, 'lineno', 1)}"
-        message += f" It gets the wrapper that sums the gradients itself, since {reason} ({place})."
+        message += f" It gets the wrapper that sums the gradients itself, since {reason} ({location(node)})."
     converted = [wrap for wrap in entry.wraps if not is_foreign(project, wrap)]
     yield from (Diagnosis(wrap, message, whole) for wrap in converted)
     only, files = project.options.only, sorted({module_of(wrap).path for wrap in converted})

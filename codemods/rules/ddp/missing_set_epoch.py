@@ -13,6 +13,7 @@ from codemods.analysis.source.syntax import (
     function_of,
     is_constant,
     last_name,
+    location,
     module_of,
     parent,
     text,
@@ -34,11 +35,10 @@ def find(project: Project) -> Iterator[Diagnosis]:
         loops = (parent(use) for use in follow([sampler], partial(_onward, project)))
         for loop in loops:
             if isinstance(loop, ast.For) and _trains(project, loop) and _repeats(project, loop):
-                place = f"{module_of(loop).path}:{loop.lineno}"
                 yield Diagnosis(
                     sampler,
-                    f"nothing calls this sampler's `set_epoch`, so the loop at {place} has the same batches "
-                    "in every epoch; call `set_epoch(epoch)` before that loop",
+                    f"nothing calls this sampler's `set_epoch`, so the loop at {location(loop)} has the same "
+                    "batches in every epoch; call `set_epoch(epoch)` before that loop",
                 )
                 break
 

@@ -16,6 +16,7 @@ from codemods.analysis.source.syntax import (
     inside,
     is_constant,
     last_name,
+    location,
     module_of,
     own_nodes,
     start,
@@ -37,7 +38,7 @@ def find(project: Project) -> Iterator[Diagnosis]:
         for call in filter(None, map(call_of, uses)):
             for place, is_evaluation in _places(project, call, uses).items():
                 if (test := one_rank_test(place)) and _waits(project, wrap, call, test, is_evaluation):
-                    where = "" if place is call else f" at {module_of(call).path}:{call.lineno}"
+                    where = "" if place is call else f" at {location(call)}"
                     message = (
                         f"under `{text(test)}` one rank calls the wrapper{where}, which can wait for the "
                         "others for ever; use the model inside it, `.module`, or run this on every rank"

@@ -17,7 +17,6 @@ from codemods.analysis.source.syntax import (
     inside,
     last_name,
     parent,
-    returned,
     source_of_target,
     text,
     within,
@@ -97,7 +96,7 @@ def _inputs(project: Project, node: ast.expr) -> list[ast.expr]:
     parts = (it.value if isinstance(it, ast.keyword) else it for it in ast.iter_child_nodes(node))
     found = [part for part in parts if isinstance(part, ast.expr)]
     if isinstance(node, ast.Call):
-        found += [result for target in project.calls.targets(node) for result in returned(target.node)]
+        found += project.calls.results(node)
     elif isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
         found += _fed_to(project, node.value)
     return found

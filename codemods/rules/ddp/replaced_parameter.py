@@ -16,6 +16,7 @@ from codemods.analysis.source.syntax import (
     inside,
     is_constant,
     last_name,
+    location,
     module_of,
     parent,
     root_of,
@@ -33,11 +34,11 @@ def find(project: Project) -> Iterator[Diagnosis]:
         for model in [*wrappers.uses(project, [wrap]), *_later_reads(project, wrap)]:
             target = _assigned_member(model)
             if target and _has_parameters(project, target) and not _is_wrapped_later(target, wrap, wraps):
-                place = f"{module_of(wrap).path}:{wrap.lineno}"
                 yield Diagnosis(
                     target,
-                    f"`{text(target)}` gets new parameters after the wrap at {place}, so their gradients are "
-                    "not averaged and the ranks drift apart; assign it before the wrap, or wrap again",
+                    f"`{text(target)}` gets new parameters after the wrap at {location(wrap)}, so their "
+                    "gradients are not averaged and the ranks drift apart; assign it before the wrap, "
+                    "or wrap again",
                 )
 
 

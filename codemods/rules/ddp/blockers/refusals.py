@@ -14,7 +14,7 @@ from codemods.analysis.source.syntax import (
     is_constant,
     keyword,
     last_name,
-    module_of,
+    location,
     string,
     targets_of,
     text,
@@ -51,7 +51,7 @@ def entry_obstacles(project: Project, entry: EntryPoint) -> Iterator[Obstacle]:
         is_needed = lost.is_read_outside and may_be_replicated(project, lost.cls)
         is_needed &= last_name(lost.store) != "training"  # the mode does not depend on the batch
         if is_needed and lost.store in entry.reach and lost.read in entry.reach:
-            place = f"{module_of(lost.read).path}:{lost.read.lineno}"
+            place = location(lost.read)
             reason = (
                 f"`{text(lost.store)}` is set on a replica, so {place} would not see the whole batch's value"
             )

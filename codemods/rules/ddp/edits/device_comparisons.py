@@ -13,10 +13,10 @@ from codemods.analysis.inference.project import Project
 from codemods.analysis.pytorch.replicas import runs_on_replica
 from codemods.analysis.source.count_comparisons import tested_count
 from codemods.analysis.source.files import Module, per_file
-from codemods.analysis.source.script_options import options, setting_name
+from codemods.analysis.source.script_options import declarations, options, setting_name
 from codemods.analysis.source.syntax import call_taking, is_load, last_name, module_of, parent, string, text
 from codemods.rules.ddp.edits.changes import is_support_call
-from codemods.rules.ddp.edits.device_origins import GPU_NAME, given, is_setting
+from codemods.rules.ddp.edits.device_origins import GPU_NAME, is_setting, sources_across_files
 from codemods.rules.ddp.scripts.logging_calls import is_only_logged
 
 _NUMBER = re.compile(r"""cuda(?::|["'], *)(\d+)""")
@@ -109,9 +109,9 @@ def _trace(project: Project, start: ast.expr) -> tuple[list[ast.AST], list[ast.e
             case ast.Call(func=function, args=[*_, inner]) if last_name(function) in ("device", "str"):
                 earlier = [inner]
             case ast.Name() | ast.Attribute():
-                earlier = given(project, node)
+                earlier = sources_across_files(project, node)
                 if isinstance(node, ast.Attribute) and is_setting(project, node):
-                    declared += filter(None, (options(it).get(node.attr) for it in project.modules))
+                    declared += declarations(project.modules, node.attr)
             case _:
                 ends.append(node)
         ends += [None] * (None in earlier)

@@ -15,7 +15,7 @@ from codemods.analysis.inference.values import Class, Instance, Made, Namespace
 from codemods.analysis.pytorch.replicas import runs_on_replica
 from codemods.analysis.source import scopes
 from codemods.analysis.source.files import Module
-from codemods.analysis.source.script_options import SETTINGS, options, setting_name
+from codemods.analysis.source.script_options import SETTINGS, declarations, setting_name
 from codemods.analysis.source.syntax import (
     Def,
     Node,
@@ -92,7 +92,7 @@ def is_setting(project: Project, node: ast.expr) -> bool:
     )
 
 
-def given(project: Project, node: ast.Name | ast.Attribute) -> list[ast.expr | None]:
+def sources_across_files(project: Project, node: ast.Name | ast.Attribute) -> list[ast.expr | None]:
     """As `sources`, and through imports, properties and the fields of a class."""
     if isinstance(node, ast.Name):
         if all(isinstance(binding, ast.alias) for binding in scopes.bindings(node)):
@@ -195,9 +195,10 @@ class DeviceSearch:
                 return [node] if last_name(function) == "device_count" else []
             case ast.Name() | ast.Attribute():
                 return self._variable(node, is_certain)
-        if isinstance(node, ast.Call) and (targets := project.calls.targets(node)):
-            results = (result for target in targets for result in returned(target.node))
-            places = [place for result in results for place in self.foreign(result, False)]
+        if isinstance(node, ast.Call) and project.calls.targets(node):
+            places = [
+                place for result in project.calls.results(node) for place in self.foreign(result, False)
+            ]
             return places if all(map(self._is_spelled_out, places)) else [node]
         written = text(node)
         if is_certain or re.match(r"""f?["']cuda:""", written):
@@ -227,8 +228,8 @@ class DeviceSearch:
         if isinstance(node, ast.Attribute) and not is_option and not own_attribute(node):
             is_own = name == "device" or (name == "index" and last_name(node.value) == "device")
             return [node] if not is_own and (is_certain or not self._hides_other_gpus) else []
-        declared = [it for m in project.modules if (it := options(m).get(name))] if is_option else []
-        values = given(project, node)
+        declared = declarations(project.modules, name) if is_option else []
+        values = sources_across_files(project, node)
         is_device = name.lower().endswith(("device", "map_location"))
         is_mapped = all(is_device_option(name, it) and it not in self._kept for it in declared)
         if declared and is_mapped and all(_by_program(project, node, declared)):
@@ -280,7 +281,7 @@ class DeviceSearch:
         call = assigned_value(row) if isinstance(row, ast.Tuple) else None
         if not isinstance(row, ast.Tuple) or not isinstance(call, ast.Call):
             return False
-        results = [it for target in self._project.calls.targets(call) for it in returned(target.node)]
+        results = self._project.calls.results(call)
         position = list[ast.AST](row.elts).index(binding)
         return bool(results) and all(
             isinstance(it, ast.Tuple)
@@ -320,7 +321,7 @@ class DeviceSearch:
 def _looped_over(node: ast.expr) -> list[ast.expr]:
     """The `devices` of `for node in devices`, also inside `zip` or `enumerate`."""
     found = []
-    for target in scopes.bindings(node) if isinstance(node, ast.Name) else ():
+    for target in scopes.bindings(node):
         row = parent(target)
         loop = parent(row) if isinstance(row, ast.Tuple) else row
         if isinstance(loop, ast.For | ast.comprehension):

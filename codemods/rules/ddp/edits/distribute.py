@@ -25,10 +25,6 @@ def insertions(models: list[ast.expr]) -> list[Insert]:
     return [Insert(place, (Support("distribute"), f"({text(model)})")) for model, place in chosen]
 
 
-def _bindings(model: ast.expr) -> list[scopes.Binding]:
-    return list(scopes.bindings(model)) if isinstance(model, ast.Name) else []
-
-
 def _place(model: ast.expr) -> ast.stmt:
     """The statement to insert above. That is a whole `if` between optimizers, if the model exists there."""
     place = statement_of(model)
@@ -50,7 +46,7 @@ def _is_set_in(model: ast.expr, branch: ast.If | ast.For) -> bool:
 
 def _covers(first: ast.expr, first_place: ast.stmt, model: ast.expr, place: ast.stmt) -> bool:
     """Whether an earlier insertion already distributes this model before `place` runs."""
-    if not same(first, model) or _bindings(first) != _bindings(model):
+    if not same(first, model) or scopes.bindings(first) != scopes.bindings(model):
         return False
     later = (it for it in (place, *ancestors(place)) if isinstance(it, ast.stmt))
     is_after = any(it in block_of(first_place) and start(it) >= start(first_place) for it in later)

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 
 from codemods.analysis.inference.project import Project
 from codemods.analysis.inference.torch_api import words
-from codemods.analysis.inference.values import Class
 from codemods.analysis.source.files import Module
 from codemods.analysis.source.syntax import call_taking, is_constant
 from codemods.rules.ddp.edits.changes import Change, is_support_call, routed
@@ -54,6 +53,7 @@ def _downloads(project: Project, module: Module, call: ast.Call, option: str | N
 
 def _is_own_dataset(project: Project, call: ast.Call) -> bool:
     """Whether a call makes a subclass of a torchvision dataset, which may download in its base class."""
-    classes = (value.node for value in project.infer(call.func) if isinstance(value, Class))
-    bases = (base for cls in classes for base in project.classes.external_bases(cls))
+    bases = (
+        base for cls in project.classes.named_by(call.func) for base in project.classes.external_bases(cls)
+    )
     return any(base.startswith("torchvision.datasets.") for base in bases)

@@ -9,7 +9,16 @@ from collections.abc import Iterator
 
 from codemods.analysis.inference.project import Project
 from codemods.analysis.inference.values import External
-from codemods.analysis.source.syntax import argument, call_of, is_constant, is_spread, module_of, parent, text
+from codemods.analysis.source.syntax import (
+    argument,
+    call_of,
+    is_constant,
+    is_spread,
+    location,
+    module_of,
+    parent,
+    text,
+)
 from codemods.rules.ddp.edits.changes import Change, renamed
 from codemods.rules.ddp.edits.threads import thread_functions
 from codemods.rules.ddp.loops.datasets import has_own_batches
@@ -74,6 +83,6 @@ def unshared_loaders(project: Project) -> list[ast.expr]:
 
 
 def loading_note(loaders: Iterator[ast.expr]) -> str:
-    places = ", ".join(dict.fromkeys(f"{module_of(node).path}:{node.lineno}" for node in loaders))
+    places = ", ".join(dict.fromkeys(location(node) for node in loaders))
     reason = "only a loader with workers is shared"
     return places and f" Every rank will load every sample at {places}: {reason}."

@@ -34,7 +34,7 @@ def gpu_origins(
         case ast.ListComp(generators=[ast.comprehension(iter=inner, ifs=[])]):
             return gpu_origins(project, inner, depth, passed)
         case ast.Name() | ast.Attribute(value=ast.Name(id="self")) if depth:
-            bindings = scopes.bindings(node) if isinstance(node, ast.Name) else ()
+            bindings = scopes.bindings(node)
             passed = passed or any(isinstance(binding, ast.arg) for binding in bindings)
             given = sources(project, node)
             return [it for source in given for it in gpu_origins(project, source, depth - 1, passed)]

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 
 from codemods.analysis.inference.project import Project
 from codemods.analysis.inference.torch_api import words
-from codemods.analysis.inference.values import Class
 from codemods.analysis.source.files import Module
 from codemods.analysis.source.syntax import (
     ancestors,
@@ -76,8 +75,9 @@ def _is_reporter(name: str) -> bool:
 
 
 def _reporter_classes(project: Project) -> dict[str, ast.ClassDef]:
-    classes = (cls for module in project.modules for cls in module.nodes(ast.ClassDef))
-    subclasses = (cls for cls in classes if {"SummaryWriter", "Visdom"} & set(map(last_name, cls.bases)))
+    subclasses = (
+        cls for cls in project.classes.all if {"SummaryWriter", "Visdom"} & set(map(last_name, cls.bases))
+    )
     return {
         cls.name: cls for cls in subclasses if any(map(_is_reporter, project.classes.external_bases(cls)))
     }
@@ -95,7 +95,7 @@ def _reporters(project: Project, module: Module) -> Iterator[ast.Call]:
             yield call
     own = project.fact(_reporter_classes)
     for call in module.calls(*sorted({"SummaryWriter", *own})):
-        classes = [value.node for value in project.infer(call.func) if isinstance(value, Class)]
+        classes = project.classes.named_by(call.func)
         if not classes or project.names(call.func) or any(cls in own.values() for cls in classes):
             yield call
 

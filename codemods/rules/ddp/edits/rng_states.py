@@ -75,6 +75,6 @@ def gpu_of_state(call: ast.Call) -> ast.expr | None:
 
 def counts_gpus(device: ast.expr | None) -> bool:
     """Whether a device is the variable of a loop over GPUs, and not the one that the program runs on."""
-    bindings = scopes.bindings(device) if isinstance(device, ast.Name) else []
+    bindings = scopes.bindings(device)
     loops = (parent(parent(b)) if isinstance(parent(b), ast.Tuple) else parent(b) for b in bindings)
     return any(last_name(getattr(getattr(o, "iter", o), "func", o)) in ("range", "enumerate") for o in loops)

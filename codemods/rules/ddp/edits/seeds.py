@@ -12,7 +12,7 @@ from codemods.analysis.inference.project import Project
 from codemods.analysis.inference.torch_api import words
 from codemods.analysis.inference.values import NONE
 from codemods.analysis.source.files import Module
-from codemods.analysis.source.script_options import options, setting_name
+from codemods.analysis.source.script_options import declarations, setting_name
 from codemods.analysis.source.syntax import (
     argument,
     arguments,
@@ -64,8 +64,7 @@ def _may_be_none(project: Project, seed: ast.expr, depth: int = 3) -> bool:
     if isinstance(seed, ast.Attribute) and any(sources(project, seed)):  # it assigns a seed itself
         return False
     if not isinstance(seed, ast.Name):
-        declared = [call for module in project.modules if (call := options(module).get(name))]
-        defaults = [argument(call, None, "default") for call in declared]
+        defaults = [argument(call, None, "default") for call in declarations(project.modules, name)]
         if any(default is None or is_constant(default, None) for default in defaults):
             return True
     given = (source for source in sources(project, seed) if source and depth)

@@ -11,7 +11,7 @@ from codemods.analysis.inference.dataflow import holder_reads, reads
 from codemods.analysis.inference.graph import reachable
 from codemods.analysis.inference.project import Project
 from codemods.analysis.pytorch.wrappers import wrapper_calls
-from codemods.analysis.source.script_options import options, setting_name
+from codemods.analysis.source.script_options import declarations, setting_name
 from codemods.analysis.source.syntax import (
     Def,
     ancestors,
@@ -114,8 +114,7 @@ def guards_of_wraps(project: Project, entry: EntryPoint) -> list[tuple[Switch, a
 
 def _is_on_by_default(entry: EntryPoint, switch: Switch) -> bool:
     """Whether a flag's option has `default=ddp.is_distributed()`."""
-    declared = (options(module).get(switch.name) for module in entry.reach.modules)
-    return any(call and "is_distributed()" in text(call) for call in declared)
+    return any("is_distributed()" in text(call) for call in declarations(entry.reach.modules, switch.name))
 
 
 def _kept_for_keys(

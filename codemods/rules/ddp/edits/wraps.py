@@ -97,7 +97,7 @@ def _import_edits(project: Project, replaced: list[ast.Name]) -> Iterator[Edit]:
         if any(other not in replaced and is_load(other) for other in module.names[node.id]):
             continue
         borrowers = (m for m in project.mentioning(node.id) if m is not module and _borrows(m, node.id))
-        if any(module.path in project.imported_by(other) or _imports_all(other) for other in borrowers):
+        if any(module.path in project.imported_by(other) or other.star_imports for other in borrowers):
             continue
         for alias in scopes.bindings(node):
             statement = parent(alias)
@@ -112,10 +112,6 @@ def _import_edits(project: Project, replaced: list[ast.Name]) -> Iterator[Edit]:
 
 def _other_replaced(other: ast.alias, alias: ast.AST, replaced: list[ast.Name]) -> bool:
     return other is not alias and any(other in scopes.bindings(node) for node in replaced)
-
-
-def _imports_all(module: Module) -> bool:
-    return any(alias.name == "*" for alias in module.nodes(ast.alias))
 
 
 def _borrows(module: Module, name: str) -> bool:

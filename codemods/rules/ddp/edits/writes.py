@@ -127,8 +127,7 @@ def _imported_names(project: Project) -> set[str]:
 
 
 def _method_names(project: Project) -> set[str]:
-    classes = (cls for module in project.modules for cls in module.nodes(ast.ClassDef))
-    return {node.name for cls in classes for node in cls.body if isinstance(node, Def)}
+    return {node.name for cls in project.classes.all for node in cls.body if isinstance(node, Def)}
 
 
 def _renames_a_path(project: Project, call: ast.Call, receiver: ast.expr) -> bool:

@@ -25,6 +25,7 @@ from codemods.analysis.source.syntax import (
     guards,
     is_constant,
     last_name,
+    location,
     module_of,
     parent,
     statement_of,
@@ -159,7 +160,7 @@ def _is_beyond_torchrun(project: Project, entry: EntryPoint, starts: list[ast.Ca
 
 def _is_switched_off(test: ast.expr) -> bool:
     """Whether a test reads a constant such as `distributed = False`, which users edit in the script."""
-    bound = scopes.bindings(test) if isinstance(test, ast.Name) else ()
+    bound = scopes.bindings(test)
     return bool(bound) and all(is_constant(assigned_value(it), False) for it in bound)
 
 
@@ -180,7 +181,7 @@ def _obstacle(project: Project, entry: EntryPoint, calls: list[ast.Call]) -> Obs
     for call in (call for call in calls if call in trainer_calls(project, module_of(call))):
         advice = TRAINER_ADVICE.format(script=entry.script.path)
         return Obstacle(call, "it trains with a Hugging Face `Trainer`", advice)
-    name, wrap = last_name(calls[0].func), f"{module_of(entry.wraps[0]).path}:{entry.wraps[0].lineno}"
+    name, wrap = last_name(calls[0].func), location(entry.wraps[0])
     reason = f"it has a distributed path of its own, with `{name}`, and no option is seen to switch that off"
     remedy = f"If you never take it, remove it. If you do, put the ignore comment on the wrap ({wrap})."
     if _is_complete(entry, calls):

@@ -4,7 +4,6 @@ import ast
 from collections.abc import Iterator
 
 from codemods.analysis.inference.project import Project
-from codemods.analysis.inference.values import Class
 from codemods.analysis.source.files import Module
 from codemods.analysis.source.syntax import module_of
 from codemods.rules.base import Diagnosis
@@ -32,8 +31,7 @@ def _uses_transformers(project: Project) -> bool:
 
 
 def _is_trainer(project: Project, node: ast.expr) -> bool:
-    classes = (value.node for value in project.infer(node) if isinstance(value, Class))
-    names = project.names(node).union(*map(project.classes.external_bases, classes))
+    names = project.names(node).union(*map(project.classes.external_bases, project.classes.named_by(node)))
     return any(name.startswith(("transformers.", "trl.")) and name.endswith("Trainer") for name in names)
 
 

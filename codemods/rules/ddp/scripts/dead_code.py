@@ -14,6 +14,7 @@ from codemods.analysis.inference.classes import class_around, class_of, is_const
 from codemods.analysis.inference.project import Project
 from codemods.analysis.inference.torch_api import MODULE, MODULE_ATTRIBUTES
 from codemods.analysis.source import scopes
+from codemods.analysis.source.count_comparisons import OPERATORS
 from codemods.analysis.source.files import Module
 from codemods.analysis.source.syntax import (
     Callable,
@@ -31,15 +32,10 @@ from codemods.analysis.source.syntax import (
 from codemods.rules.ddp.scripts.reach import Reach
 
 _DEPTH = 4
-_COMPARISONS: dict[type, Any] = {
-    ast.Eq: operator.eq,
-    ast.NotEq: operator.ne,
+_COMPARISONS: dict[type[ast.cmpop], Any] = {
+    **OPERATORS,
     ast.Is: operator.is_,
     ast.IsNot: operator.is_not,
-    ast.Lt: operator.lt,
-    ast.LtE: operator.le,
-    ast.Gt: operator.gt,
-    ast.GtE: operator.ge,
     ast.In: lambda item, items: item in items,
     ast.NotIn: lambda item, items: item not in items,
 }

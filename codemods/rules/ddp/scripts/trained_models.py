@@ -25,7 +25,6 @@ from codemods.analysis.source.syntax import (
     last_name,
     module_of,
     parent,
-    returned,
     root_of,
     source_of_target,
     start,
@@ -96,7 +95,7 @@ def _is_layer(project: Project, node: ast.expr) -> bool:
 def _origins(project: Project, node: ast.AST, owners: list[ast.expr]) -> Iterator[ast.AST]:
     """The code from which a collection of parameters is filled."""
     if isinstance(node, ast.Call):
-        yield from (it for target in project.calls.targets(node) for it in returned(target.node))
+        yield from project.calls.results(node)
     if isinstance(node, ast.Attribute) and is_self(node.value):
         stores = (it for it in module_of(node).attributes[node.attr] if not is_load(it) or mutation(it))
         yield from map(statement_of, stores)
