@@ -43,11 +43,12 @@ class _Gather(torch.autograd.Function):
     apply: ClassVar[Callable[..., Any]]
 
     @staticmethod
+    @torch.inference_mode(False)  # or gloo's thread cannot write the result, in older torch
     def forward(ctx: Any, rows: torch.Tensor, sizes: list[int], call: Any, anchor: Any) -> Any:
         ctx.sizes, ctx.call = sizes, call
         whole = rows.new_empty(sum(sizes), *rows.shape[1:])
         parts, group = whole.split(sizes), _Job.groups[rows.device.type]
-        parts[rank()].copy_(rows)
+        parts[rank()].copy_(rows.detach())
         _look_for_errors("a gather")
         data = [part.flatten().view(torch.uint8) for part in parts] if whole.numel() else []
         if data and len(set(sizes)) > 1:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from typing import Any, Callable, Dict, Sequence
 
@@ -48,6 +49,8 @@ def _handler_for(operator: Any) -> Handler:
         return functools.partial(nccl.run_collective, operator)
     if _is_composite(operator):
         return functools.partial(_decompose, operator)
+    if operator is torch.ops.aten.view.dtype:
+        return _view_as_dtype
     checked = _CheckedOperator(operator)
     if operator.is_view or checked.name == "set_":
         return functools.partial(_run_unchecked, operator)
@@ -65,6 +68,13 @@ def _is_composite(operator: Any) -> bool:
 
 def _run_unchecked(operator: Any, args: Sequence[Any], kwargs: Keywords) -> Any:
     return operator(*args, **kwargs)
+
+
+def _view_as_dtype(args: Sequence[Any], kwargs: Keywords) -> Any:
+    """Under a dispatch mode, torch 2.4 fails on this view of a normal tensor in inference mode."""
+    is_affected = torch.is_inference_mode_enabled() and not args[0].is_inference()
+    with torch.inference_mode(False) if is_affected else contextlib.nullcontext():
+        return torch.ops.aten.view.dtype(*args, **kwargs)
 
 
 def _decompose(operator: Any, args: Sequence[Any], kwargs: Keywords) -> Any:
