@@ -3,12 +3,15 @@
 import shlex
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from codemods.analysis.source.files import Source
 from migrate_ddp.project.discovery import Sources
-from migrate_ddp.verify.training import budget
+from migrate_ddp.results import Evidence, Training
+from migrate_ddp.verify import checks
+from migrate_ddp.verify.training import budget, labels
 from migrate_ddp.verify.training.command import Command
 from migrate_ddp.verify.training.finding.candidates import candidates
 from tests.app.helpers import commit, reasons, report_of
@@ -116,7 +119,13 @@ def test_a_shell_runs_nothing_that_a_document_says(tmp_path, arguments):
     assert list(tmp_path.iterdir()) == []
 
 
-def test_a_bare_migration_compares_the_training(project):
+@pytest.fixture
+def without_starts(monkeypatch):
+    """They have tests of their own, and import torch twice."""
+    monkeypatch.setattr(checks, "verify_by_starting", lambda *_: (None, (), {}))
+
+
+def test_a_bare_migration_compares_the_training(project, without_starts):
     options = "'--parallel', action='store_true'", "'--epochs', type=int, default=1"
     train = script(*options, condition="args.parallel")
     readme = "# Use\n\n    python train.py --epochs 90\n"
@@ -129,7 +138,7 @@ def test_a_bare_migration_compares_the_training(project):
     assert shlex.split(evidence["next_command"])[-2:] == ["--run", training["command_before"]]
 
 
-def test_a_found_command_that_takes_too_long_is_ended(project, monkeypatch):
+def test_a_found_command_that_takes_too_long_is_ended(project, monkeypatch, without_starts):
     monkeypatch.setattr(budget, "_SECONDS", 0.1)
     train = script(
         early="import time; 'MIGRATE_DDP_TRAINING' in os.environ and time.sleep(600); import absent"
@@ -137,3 +146,26 @@ def test_a_found_command_that_takes_too_long_is_ended(project, monkeypatch):
     _, report = report_of("migrate", commit(project, {"train.py": train}))
     assert report["verdict"] == "not verified"
     assert "that a command gets without --run" in reasons(report)
+
+
+@pytest.mark.parametrize(
+    ("is_by_tool", "has_split", "verdict", "says"),
+    [
+        (True, True, "failed", "It departs."),
+        (True, False, "not verified", "The original never split a batch"),
+        (False, True, "not verified", "The branch was made by hand"),
+    ],
+)
+def test_a_difference_fails_only_if_the_guess_cannot_cause_it(
+    monkeypatch, is_by_tool, has_split, verdict, says
+):
+    monkeypatch.setattr(labels, "is_by_tool", lambda *_: is_by_tool)
+    guess = SimpleNamespace(runner=SimpleNamespace(steps=None), candidate=SimpleNamespace(source="go.sh"))
+    trace, request = SimpleNamespace(all=lambda _: []), SimpleNamespace(one_device=False)
+    original = SimpleNamespace(on_one_device=not has_split, request=request, trace=trace)
+    failure = (
+        Evidence("training", "failed", "It departs."),
+        Training("", "", "the original on 2 virtual GPUs"),
+    )
+    evidence, _ = labels.as_found(*failure, guess, original, "branch")
+    assert (evidence.verdict, evidence.summary.startswith(says)) == (verdict, True)
