@@ -16,6 +16,7 @@ from migrate_ddp.batch.targets import Targets
 from migrate_ddp.cli import main
 from migrate_ddp.project import settings
 from tests.app.helpers import BROKEN, commit, git, write
+from tests.helpers import rewritten
 
 ROOT = Path(__file__).parents[2]
 PAGES = {page.name: page.read_text("utf-8") for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
@@ -158,3 +159,9 @@ def test_the_hook_that_is_shown_exists():
     shown = [yaml.safe_load(text) for page in PAGES for text in blocks(page, "yaml") if "hooks:" in text]
     offered = yaml.safe_load((ROOT / ".pre-commit-hooks.yaml").read_bytes())
     assert [it["repos"][0]["hooks"][0]["id"] for it in shown] == [hook["id"] for hook in offered]
+
+
+def test_the_readme_shows_the_real_diff():
+    [diff] = blocks("README.md", "diff")
+    before, after = (re.sub(rf"(?m)^[{sign}].*\n|^.", "", diff) for sign in "+-")
+    assert rewritten({"train.py": before}, shard=True)["train.py"].decode() == after
