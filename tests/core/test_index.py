@@ -78,6 +78,7 @@ SCALAR, SIZED = Tensor("scalar", on_host=True), Tensor("sized", on_host=True, is
             "class A:\n  def __init__(self, t): self.t = t\nclass B(A): pass\nprobe(B(torch.ones(2)).t)",
             {SIZED},
         ),
+        ("probe(100 * unknown.sum().item())", {NUMBER}),
         ("def f(x): return f(x)\nprobe(f(1))", {UNKNOWN}),
     ],
 )

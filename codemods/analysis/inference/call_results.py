@@ -82,6 +82,8 @@ def _method(project: Project, owner: Value, method: str, call: ast.Call) -> Valu
     if isinstance(owner, Plain):
         if owner.kind == "string" and method == "format":
             return one(Plain("string", owner.text.partition("{")[0] + "{}"))
+        if owner.kind == "array" and method in ("item", "tolist"):
+            return one(NUMBER if method == "item" else Plain("other"))
         return NOTHING if owner == NONE else one(Plain("array")) if owner.kind == "array" else ANYTHING
     if (
         isinstance(owner, Made)
