@@ -66,7 +66,7 @@ def found(files):
         (("'--config'",), "python train.py --config configs/{NAME}.yml", "--config configs/cifar.yml"),
         (("'--cuda', action='store_true'", "'--ngpu', type=int, default=1"), "", "--cuda --ngpu 2"),
         (("'--no-cuda', action='store_true'",), "python train.py --no-cuda", ""),
-        (("'--gpu_ids', default='0'", "'--batchSize', default=1"), "", "--gpu_ids 0,1 --batchSize 2"),
+        (("'--gpu_ids', default='0'", "'--batchSize', default=1"), "", "--gpu_ids 0,1 --batchSize 4"),
         (("'--gpus', nargs='+'",), "python train.py --gpus 4 5 6 7 --lr 1", "--lr 1 --gpus 0 1"),
         (("'--gpu', type=int, default=0", "'--device', default='cuda:0'"), "", ""),
     ],

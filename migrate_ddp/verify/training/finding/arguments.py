@@ -101,8 +101,9 @@ class Arguments:
                 self._set(option, *indices)
             elif _GPU_LIST.fullmatch(name) and option.type != "int" and _takes_a_list(name, current, code):
                 self._set(option, ",".join(indices))
-            elif _BATCH_SIZE.fullmatch(name) and current.isdecimal() and int(current) < gpus:
-                self._set(option, str(gpus))
+            elif _BATCH_SIZE.fullmatch(name) and current.isdecimal() and int(current) < 2 * gpus:
+                # One sample on a GPU breaks BatchNorm1d, and the gradient of torch's InstanceNorm on a CPU.
+                self._set(option, str(2 * gpus))
 
     def _values(self, option: Option) -> list[str]:
         return [value for given in self._given if given.option == option for value in given.values]
