@@ -1,4 +1,4 @@
-"""Shares out the machine's real GPUs, so that no two verifications meet on one."""
+"""Shares out the machine's real GPUs, so that no two verifications use the same one."""
 
 import fcntl
 import os
@@ -29,7 +29,7 @@ def reserved(
             files = {
                 name: stack.enter_context(open(locks / f"gpu-{names.index(name)}", "w")) for name in names
             }
-            # One collects at a time, or two could each hold half of what they need.
+            # One process reserves at a time, or two could each hold half of the GPUs that they need.
             with open(locks / "gpu-queue", "w") as queue:
                 fcntl.flock(queue, fcntl.LOCK_EX)
                 while len(held) < wanted:

@@ -133,7 +133,7 @@ def _unwind(_number: int, _frame: object) -> None:
 
 
 def _end_with(lifeline: Connection) -> None:
-    """The line closes when the batch ends, also if it is killed."""
+    """The pipe closes when the batch ends, also if it is killed."""
     wait([lifeline])
     os.killpg(0, signal.SIGTERM)
     time.sleep(_GRACE_SECONDS)

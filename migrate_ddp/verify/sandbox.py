@@ -40,7 +40,7 @@ _OFFLINE = {
     "SWANLAB_MODE": "offline",
     "MLFLOW_TRACKING_URI": "mlruns",
 }
-# Without a network, ranks meet on the loopback interface, and models come from the cache.
+# Without a network, ranks connect over the loopback interface, and models come from the cache.
 _WITHOUT_NETWORK = {
     "PET_LOCAL_ADDR": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
@@ -131,7 +131,7 @@ class Sandbox:
 
     @contextmanager
     def continuing(self, files: Path) -> Iterator[None]:
-        """Meanwhile, runs start among `files` from `written`."""
+        """Within this block, each run starts with `files`, one of the folders in `written`."""
         self._earlier_files = files
         try:
             yield
@@ -139,7 +139,7 @@ class Sandbox:
             self._earlier_files = None
 
     def obstacle(self, needs_pytest: bool = False, least_gpus: int = 2) -> str:
-        """Why nothing can be run, if so."""
+        """Why nothing can be run. Empty if the runs can go ahead."""
         if self.settings.gpus < least_gpus:
             return f"This needs --gpus {least_gpus} or more."
         if self.equipment.error:
@@ -214,7 +214,7 @@ class Sandbox:
         self.written[commit] = self.copy.keep_written_since(self.started.stat().st_ctime_ns)
 
     def _lines(self, command: str, variables: Mapping[str, str]) -> list[str]:
-        """Only our own variables are set, so that those of a scheduler stand."""
+        """The lines of a run's shell script. It sets only our variables, and keeps a scheduler's."""
         gpus = self.settings.gpus
         listed = f'"${{CUDA_VISIBLE_DEVICES:-{",".join(map(str, range(gpus)))}}}"'
         words = ["/bin/sh", "-c", command]
@@ -296,7 +296,7 @@ class Sandbox:
             "pytest": "-m pytest",
             "torchrun": "-m torch.distributed.run",
         }
-        # A command such as `PYTHONPATH=. train.py` must not lose what watches it.
+        # A command such as `PYTHONPATH=. train.py` must still load the watcher.
         start = f'#!/bin/sh\nexport PYTHONPATH={shlex.quote(_STARTUP_PATH)}"${{PYTHONPATH:+:$PYTHONPATH}}"\n'
         for name, arguments in programs.items():
             script = f'{start}exec {shlex.quote(str(self.interpreter.executable))} {arguments} "$@"\n'

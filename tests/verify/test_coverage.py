@@ -64,6 +64,6 @@ def test_lines_that_never_ran_are_named_with_their_condition(project, tmp_path):
         "train.py:8: only if `resume`.",
         "train.py:9: only if `len(sys.argv) > 5`.",
         "train.py:19: beyond the point that the run reached.",
-        "The HTML report lists 1 more line.",
+        "And 1 more line, which report.html lists with the training.",
     )
     assert training.lines_not_run[3].reason == "only in `except KeyboardInterrupt`"

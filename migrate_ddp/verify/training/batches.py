@@ -1,4 +1,4 @@
-"""Whether the models were given the same data, however it was shared out between ranks."""
+"""Compares the models' inputs and outputs, however a batch was split between the ranks."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -84,7 +84,7 @@ def sizes(trace: Trace) -> tuple[int, ...]:
 
 
 def misshared(original: Trace, branch: Trace, step: int) -> tuple[str, str] | None:
-    """How a step's data was shared out wrongly, and the likely cause."""
+    """How a step's batch was split wrongly, and the likely cause."""
     expected, found = calls(original, step, True), calls(branch, step, True)
     if any(expected) and not any(found) and any(calls(branch, step, False)):
         return "The model was called in eval mode.", "model.train() is not called, or not on every rank."
@@ -115,7 +115,7 @@ def _evaluated(trace: Trace, step: int) -> list[str]:
     return list(dict.fromkeys(call["model"] for call in calls(trace, step, False)[0]))
 
 
-def evaluated_otherwise(original: Trace, branch: Trace, step: int) -> tuple[str, str] | None:
+def different_sample_count(original: Trace, branch: Trace, step: int) -> tuple[str, str] | None:
     """A model that was evaluated on more or fewer samples on the way to `step`, and by how much."""
     for model in _evaluated(original, step):
         expected, found = calls(original, step, False, model), calls(branch, step, False, model)
@@ -128,7 +128,7 @@ def evaluated_otherwise(original: Trace, branch: Trace, step: int) -> tuple[str,
     return None
 
 
-def answered_otherwise(original: Trace, branch: Trace, step: int, precision: float) -> str:
+def different_outputs(original: Trace, branch: Trace, step: int, precision: float) -> str:
     """A model whose outputs in evaluation differ, on the way to `step`."""
     for model in _evaluated(original, step):
         expected, found = calls(original, step, False, model), calls(branch, step, False, model)

@@ -49,7 +49,7 @@ def differences(
 
 
 def _is_compared(entry: str, sketch: Event | None, precision: float | None, is_sharded: bool) -> bool:
-    """A single figure may tip over with a prediction, and a training loss may be that of rank 0's samples."""
+    """Scalars need close runs, since one flipped prediction moves them. Rank 0 may save its own loss."""
     if not sketch or (sketch["eps"] and sketch["shape"]):
         return True
     is_own = is_sharded and re.search("loss|train", entry, re.I) and not re.search("val|test", entry, re.I)

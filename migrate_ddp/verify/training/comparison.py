@@ -16,7 +16,7 @@ from migrate_ddp.verify.training.shortening import shortened
 from migrate_ddp.verify.training.steps import Steps
 from migrate_ddp.verify.training.traces import Trace
 
-# Both signs, so that one of the two tips over any ReLU or tie that the branch's rounding did.
+# In ULPs. With both signs, one run flips any ReLU or tie that the branch's rounding flipped.
 _NUDGES = (8, -8, 64)
 _PLAINLY_WRONG = 0.05
 
@@ -92,7 +92,7 @@ class _Comparison:
         pinned, step_seconds = self._pinned(outcome), outcome.branch.step_seconds
         if not (pinned and outcome.steps.size > BEYOND_ROUNDING):
             outcome = self._with_noise(outcome)
-        if pinned and not outcome.certain and (outcome.doubtful or outcome.steps.drowned_at):
+        if pinned and not outcome.certain and (outcome.doubtful or outcome.steps.too_noisy_at):
             title = "Training the original again, with randomness pinned"
             original = self.runner.run(self.reference.commit, "before-pinned", title, pinned)
             if original.finished == outcome.original.finished:
@@ -162,6 +162,6 @@ class _Comparison:
 def _is_beyond_more_noise(compared: Steps, repeats: int) -> bool:
     if not (repeats and compared.difference):
         return bool(repeats)
-    # Only a gradient jumps when rounding tips a ReLU over, which the first repeat may have missed.
+    # Only a gradient jumps when rounding flips a ReLU, which the first repeat may have missed.
     may_jump = compared.difference.kind == "gradient" and repeats < 2 and compared.size < _PLAINLY_WRONG
     return compared.excess > 50 and not may_jump

@@ -89,7 +89,7 @@ def evidence(training: Training | None) -> list[Evidence]:
     groups = tuple(sorted(groups, key=lambda it: it.reason.startswith("only in `except")))
     gaps = [f"{it.path}:{some(list(map(str, it.lines)))}: {it.reason}." for it in groups[:_MOST_GAPS]]
     if more := sum(len(it.lines) for it in groups[_MOST_GAPS:]):
-        gaps.append(f"The HTML report lists {count(more, 'more line')}.")
+        gaps.append(f"And {count(more, 'more line')}, which report.html lists with the training.")
     return [Evidence(NAME, "partly verified", summary, tuple(gaps))]
 
 

@@ -18,9 +18,9 @@ _NOT_COMPARED = re.compile(r"tfevents|\block\.mdb$")  # TensorBoard's times, LMD
 @dataclass
 class Effects:
     certain: list[Difference] = field(default_factory=list)
-    """What several ranks did, although the original had just one process."""
+    """Differences that no noise explains, such as a file that several ranks write."""
     doubtful: list[Difference] = field(default_factory=list)
-    """What the original may not repeat either."""
+    """Differences that two runs of the original may also have."""
     figures: list[Difference] = field(default_factory=list)
     """Losses, accuracies and the like in the output or in a file."""
     gaps: list[str] = field(default_factory=list)
@@ -53,11 +53,11 @@ def compare(original: Trace, branch: Trace, precision: float | None) -> Effects:
 
 def _check_evaluation(original: Trace, branch: Trace, precision: float | None, effects: Effects) -> None:
     for step in range(len(original.first.calls)):
-        if wrong := batches.evaluated_otherwise(original, branch, step + 1):
+        if wrong := batches.different_sample_count(original, branch, step + 1):
             cause = "DistributedSampler pads the set to a multiple of the ranks, or evaluation is skipped."
             effects.doubtful.append(Difference("batch", step, *wrong, cause))
             return
-        if precision and (model := batches.answered_otherwise(original, branch, step + 1, precision)):
+        if precision and (model := batches.different_outputs(original, branch, step + 1, precision)):
             cause = "It is evaluated in another mode, on other data, or with other weights or buffers."
             effects.doubtful.append(
                 Difference("output", step, model, "Its outputs in evaluation differ.", cause)

@@ -6,11 +6,11 @@ from migrate_ddp.results import Difference
 from migrate_ddp.verify.training import checkpoints, effects
 from migrate_ddp.verify.training.runs import Request
 from migrate_ddp.verify.training.steps import Steps, compare
-from migrate_ddp.verify.training.traces import AFTERMATH, Trace
+from migrate_ddp.verify.training.traces import CAUSED_BY_ANOTHER_RANK, Trace
 from migrate_ddp.wording import count, some
 
 BEYOND_ROUNDING = 1e-3
-# Beyond this a prediction may tip over, and an accuracy with it.
+# A larger drift may flip a prediction, which changes an accuracy.
 _HARMLESS_DRIFT = 1e-4
 
 
@@ -21,7 +21,7 @@ class Outcome:
     request: Request
     """How the original was run."""
     repeats: list[Trace]
-    """More runs of the original, each nudged as rounding might."""
+    """More runs of the original, each with its weights moved by a rounding error."""
     timeout: int
     step_seconds: float | None = None
     """The branch's, from its first run: pinning the randomness slows a run down."""
@@ -47,7 +47,7 @@ class Outcome:
             self.gaps.append(f"After step {len(original.first.steps)} the original {ending}.")
 
     @property
-    def is_unalignable(self) -> bool:
+    def draws_depend_on_gpus(self) -> bool:
         """One GPU draws a model's noise for a whole batch, where several draw it for a chunk each."""
         whole = not self.original.all("split") and self.original.draws_in_model
         whole &= not self.request.same_draws
@@ -56,9 +56,9 @@ class Outcome:
     @property
     def differences(self) -> tuple[Difference, ...]:
         # A certain difference ends the runs, so the others may never have been tested against chance.
-        speaks_for_itself = self.steps.size > BEYOND_ROUNDING and not self.original.all("draws")
-        is_untested = self.certain and not speaks_for_itself
-        found = self.certain + ([] if self.is_unalignable or is_untested else self.doubtful)
+        is_beyond_chance = self.steps.size > BEYOND_ROUNDING and not self.original.all("draws")
+        is_untested = self.certain and not is_beyond_chance
+        found = self.certain + ([] if self.draws_depend_on_gpus or is_untested else self.doubtful)
         return tuple(sorted(found, key=lambda it: it.step or float("inf")))
 
     def _judge_ending(self) -> None:
@@ -67,7 +67,7 @@ class Outcome:
         if not original.finished and done >= len(original.first.steps):
             return
         if not branch.stalled:
-            cause = branch.early_exit if AFTERMATH.search(branch.error) else ""
+            cause = branch.early_exit if CAUSED_BY_ANOTHER_RANK.search(branch.error) else ""
             self.certain.append(
                 Difference("crash", done + 1, "", f"The branch failed: {branch.error}", cause)
             )
@@ -87,13 +87,13 @@ class Outcome:
         if self.steps.difference:
             return
         made, expected = [len(rank.steps) for rank in self.branch.ranks], len(self.original.first.steps)
-        if set(made) != {expected} and not self.steps.drowned_at:
+        if set(made) != {expected} and not self.steps.too_noisy_at:
             counts = " and ".join(map(str, dict.fromkeys(made)))
             detail = f"The original made {count(expected, 'step')}, and the branch {counts}."
             cause = "The loader has another length, or a stopping decision differs."
             self.doubtful.append(Difference("steps", min(*made, expected) + 1, "", detail, cause))
             return
-        if self.steps.drowned_at and not self.steps.agreeing:
+        if self.steps.too_noisy_at and not self.steps.agreeing:
             return
         own = [effects.compare(self.original, repeat, self._precision) for repeat in self.repeats]
         unsteady = {(it.kind, it.subject) for other in own for it in (*other.doubtful, *other.figures)}
@@ -109,6 +109,6 @@ class Outcome:
     @property
     def _precision(self) -> float | None:
         """How closely outputs, logs and checkpoints must agree, if they can be compared at all."""
-        if self.steps.drowned_at or self.steps.gaps.keys() & {"buffers", "unused"}:
+        if self.steps.too_noisy_at or self.steps.gaps.keys() & {"buffers", "unused"}:
             return None
         return max(1e-4, 10 * self.steps.drift, self.steps.tolerance)

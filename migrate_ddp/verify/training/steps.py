@@ -42,7 +42,7 @@ class Steps:
     """The number of steps that agree and had a gradient to compare."""
     drift: float = 0.0
     """The largest gradient difference among those."""
-    drowned_at: int = 0
+    too_noisy_at: int = 0
     """The step from which the original's own noise hides everything."""
     tolerance: float = 0.0
     """For parameters and buffers, after the last step that was compared."""
@@ -111,14 +111,14 @@ class _Comparer:
         )
         if self.result.difference or self._ranks_disagree(number, expected, ranks, tolerances["parameters"]):
             return
-        if self.result.drowned_at:
+        if self.result.too_noisy_at:
             return
         same_loss = self._same_loss(number, expected["loss"], losses, tolerances["gradients"].relative)
         self._check(number, expected, ranks[0], gradients, tolerances, same_loss)
         if self.result.difference:
             return
         if apart > _TOO_FAR:
-            self.result.drowned_at = number
+            self.result.too_noisy_at = number
             return
         self.result.agreeing += any(map(length, expected["gradients"].values()))
         self.result.drift = max(self.result.drift, apart)
@@ -155,7 +155,7 @@ class _Comparer:
             self.noise[kind] = max(self.noise.get(kind, 0), found.relative)
             tolerances[kind] = Tolerance(self.noise[kind], found.own)
             if kind == "gradients":
-                # A gradient that is all rounding, like that of a bias before BatchNorm, sends Adam anywhere.
+                # Adam's update is arbitrary where a gradient is all rounding, as before BatchNorm.
                 self.exempt.update(name for name, it in compared.items() if 0 < length(it) < found.own[name])
         return tolerances
 

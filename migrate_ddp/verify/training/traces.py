@@ -16,12 +16,15 @@ Event = dict[str, Any]
 """A line that `migrate_ddp_watch.training` wrote."""
 
 _ERROR = re.compile(
-    r"^(?:(?!BaseException: stopped)[\w.]*(?:Error|Exception|Interrupt)\b|ddp_support: ).*(?:\n  rank \d.*)*",
+    r"^(?:(?!BaseException: stopped)[\w.]*(?:Error|Exception|Interrupt)\b|ddp_support: ).*"
+    r"(?:\n  rank \d.*|\n\t.{0,120})*",  # the support file's ranks, and the keys of load_state_dict
     re.MULTILINE,
 )
 _RANK_PREFIX = re.compile(r"^\[rank\d+\]: ?", re.MULTILINE)
 _FRAME = re.compile(r'File "([^"]+)", line (\d+),?(?: in (\S+))?')
-AFTERMATH = re.compile("another rank failed|Connection (closed|reset)|Broken pipe|killed by signal")
+CAUSED_BY_ANOTHER_RANK = re.compile(
+    "another rank failed|Connection (closed|reset)|Broken pipe|killed by signal"
+)
 
 
 @dataclass
@@ -53,7 +56,7 @@ class Rank:
 
     @property
     def printed(self) -> tuple[str, str]:
-        """Before the first call of a model, and from then on."""
+        """The output before the first call of a model, and the output from then on."""
         cut = next((event["printed"] for event in self.all("at work")), len(self.output))
         return self.output[:cut].decode(errors="replace"), self.output[cut:].decode(errors="replace")
 
@@ -65,7 +68,7 @@ class Trace:
     project: str
     """Where the project's copy was."""
     root: str
-    """What the run wrote below this folder, no other run saw."""
+    """Writes below this folder were private to the run."""
     files: dict[str, str | Binary]
     """What the run wrote into its copy."""
 
@@ -82,7 +85,7 @@ class Trace:
 
     @property
     def is_for_one_gpu(self) -> bool:
-        """Whether it is to match one GPU in all things, and not DataParallel."""
+        """Whether this is a `--single-gpu` conversion, which must match one GPU and not DataParallel."""
         return bool(self.all("for one gpu"))
 
     @property
@@ -117,7 +120,7 @@ class Trace:
 
     @property
     def error(self) -> str:
-        """Why the run failed, told by the rank that failed first, and where."""
+        """Why the run failed, as the error and line of the rank that failed first."""
         reports = []
         for index, rank in enumerate(self.ranks):
             text = _RANK_PREFIX.sub("", rank.output[-50_000:].decode(errors="replace"))
@@ -128,8 +131,8 @@ class Trace:
                 reports.append(message + (f" ({', '.join(where)})" if where else ""))
         last_line = self.first.output.decode(errors="replace").strip().rpartition("\n")[2][-300:]
         ending = f"exit code {self.run.exit.status}: {last_line or self.run.exit.last_line}"
-        error = min(reports, key=lambda report: bool(AFTERMATH.search(report)), default=ending)
-        return "; ".join([error, *(event["cause"] for event in self.all("stray")[:1])])
+        error = min(reports, key=lambda report: bool(CAUSED_BY_ANOTHER_RANK.search(report)), default=ending)
+        return "; ".join([error, *(event["cause"] for event in self.all("device mismatch")[:1])])
 
     @property
     def early_exit(self) -> str:

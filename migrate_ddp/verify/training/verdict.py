@@ -19,7 +19,7 @@ def evidence(outcome: Outcome, reference: Reference) -> Evidence:
         return Evidence("training", "failed", f"The branch departs{at} from {reference.name}.", files=files)
     gaps = (*_limits(outcome, reference), *outcome.gaps)
     only_evaluates = not outcome.original.first.steps and outcome.branch.finished
-    if run.shadowed or outcome.is_unalignable or not (steps.agreeing or only_evaluates):
+    if run.shadowed or outcome.draws_depend_on_gpus or not (steps.agreeing or only_evaluates):
         return Evidence("training", "not verified", f"Nothing could be compared with {reference.name}.", gaps)
     if only_evaluates:
         summary = f"The script trains nothing. Its model's outputs match {reference.name}."
@@ -42,11 +42,11 @@ def _limits(outcome: Outcome, reference: Reference) -> Iterator[str]:
             yield "No batch was split: every rank ran the whole model on all of it, which gains nothing."
     elif reference.on_one_device and not reference.request.one_device:
         yield "The original never split a batch between GPUs. It may need an argument for that."
-    if outcome.is_unalignable:
+    if outcome.draws_depend_on_gpus:
         yield "The model draws random numbers, which differ between one GPU and several."
     if outcome.request.without_dropout:
         yield "Dropout was switched off on both sides, since one GPU draws other masks than several."
-    if step := outcome.steps.drowned_at:
+    if step := outcome.steps.too_noisy_at:
         yield f"From step {step} on the original differs as much from itself, by rounding or by chance."
     for path, other in outcome.branch.run.shadowed.items():
         yield f"The run used {other} instead of the branch's {path}."

@@ -62,7 +62,7 @@ def _note_call(call: Function, module: Any, /, *args: Any, **kwargs: Any) -> Any
 
 
 class _WithoutChangedClasses(pickle.Pickler):
-    """An object that one side made may not work on the other."""
+    """Refuses instances of the changed classes, which may not work on the other side."""
 
     def reducer_override(self, value: Any) -> Any:
         if type(value).__name__ in _REQUEST["names"]:

@@ -46,7 +46,7 @@ def enter() -> None:
 
 
 def _keep_wandb_offline() -> None:
-    """A script's own choice of mode would beat the environment's."""
+    """Overrides `wandb.init(mode=...)`, which would take precedence over WANDB_MODE."""
 
     def start(initialise: Function, *args: Any, **kwargs: Any) -> Any:
         return initialise(
@@ -79,7 +79,7 @@ class _RedirectingFinder:
         if spec is None:
             return None
         if path is None and _needs_roots(spec):
-            # The original's imports did without, so the user's own command would not find this file.
+            # The original did not need these folders, so the user's command would not find this file.
             if name == "ddp_support" and not _SANDBOX["needs_roots"]:
                 raise ModuleNotFoundError(f"No module named {name!r}", name=name)
             _record("needs-roots", name)

@@ -58,7 +58,7 @@ def _forward(forward: Function, wrapper: Any, /, *args: Any, **kwargs: Any) -> A
 
 
 def _splits(wrapper: Any, inputs: Any) -> bool:
-    """A wrapper with steps of its own may mean its replicas to differ."""
+    """A wrapper with its own scatter or gather may make its replicas differ on purpose."""
     steps = ("forward", "scatter", "parallel_apply", "gather")
     is_stock = all(
         getattr(type(wrapper), it) is getattr(nn.DataParallel, it) and it not in vars(wrapper) for it in steps
@@ -151,7 +151,7 @@ def _without_batch_statistics(
     *_: Any,
     **__: Any,
 ) -> Any:
-    """That BatchNorm sees one chunk is no fault."""
+    """BatchNorm in evaluation mode, since its statistics differ for each chunk by design."""
     if running_mean is None:
         running_mean, running_var = input.new_zeros(input.size(1)), input.new_ones(input.size(1))
     return normalise(input, running_mean, running_var, weight, bias)

@@ -37,7 +37,7 @@ class _Thread(threading.local):
 thread = _Thread()
 
 
-class _Census:
+class _KnownModules:
     last: ClassVar[set[int]] = set()
 
 
@@ -65,9 +65,9 @@ def _children(module: nn.Module) -> list[tuple[str, nn.Module]]:
 
 def named_tensors() -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """The parameters and the saved buffers of every model, under names that no wrapper changes."""
-    if (census := set(_modules)) != _Census.last:
+    if (present := set(_modules)) != _KnownModules.last:
         gc.collect()  # or a model that was replaced would count in one run and not in the next
-        _Census.last = census.intersection(_modules)
+        _KnownModules.last = present.intersection(_modules)
     alive = [module for module in list(_modules.values()) if not isinstance(module, _WRAPPERS)]
     inner = {id(child) for module in alive for _, child in _children(module)}
     parameters: dict[str, Tensor] = {}
@@ -122,7 +122,7 @@ def _call_replica(call: Function, replica: nn.Module, args: Any, kwargs: Any) ->
             return call(replica, *args, **kwargs)
     except RuntimeError as error:
         if cause := culprit(error):
-            trace.fact("stray", cause=cause)
+            trace.fact("device mismatch", cause=cause)
         raise
     finally:
         thread.in_replica = False

@@ -1,4 +1,4 @@
-"""Seeds torch, and on request makes a draw depend only on what it is for."""
+"""Seeds torch. On request, random numbers depend only on the sample, or on the step and the chunk."""
 
 from __future__ import annotations
 

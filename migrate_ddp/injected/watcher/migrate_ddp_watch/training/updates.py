@@ -54,8 +54,8 @@ def _note_optimizer(initialise: Function, /, *args: Any, **kwargs: Any) -> None:
     initialise(*args, **kwargs)
 
 
-def _is_the_loops_own() -> bool:
-    """Not so for an inner loop in a model, or for the passes that checkpointing runs within a pass."""
+def _is_in_training_loop() -> bool:
+    """False in a model's inner loop, and in the backward passes that checkpointing nests."""
     inner = randomness.thread.busy or _Run.in_backward or torch._C._current_graph_task_id() != -1
     return not inner and trace.in_program() and not torch._C._are_functorch_transforms_active()
 
@@ -102,7 +102,7 @@ def _note_loss(outputs: Any) -> None:
 
 
 def _backward(backward: Function, tensors: Any, *args: Any, **kwargs: Any) -> Any:
-    if not _is_the_loops_own():
+    if not _is_in_training_loop():
         return backward(tensors, *args, **kwargs)
     _differentiate(backward, tensors, args, kwargs)
     _note_loss(tensors)
@@ -116,7 +116,7 @@ def _backward(backward: Function, tensors: Any, *args: Any, **kwargs: Any) -> An
 
 
 def _grad(grad: Function, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-    if not _is_the_loops_own():
+    if not _is_in_training_loop():
         return grad(outputs, inputs, *args, **kwargs)
     inputs = (
         inputs if isinstance(inputs, (Tensor, dict)) or not isinstance(inputs, Iterable) else tuple(inputs)
@@ -132,7 +132,7 @@ def _grad(grad: Function, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) 
 
 @stopwatch.paused()
 def _expect_hand_written_step(pairs: Iterable[tuple[Tensor, Tensor | None]]) -> None:
-    """Such an update leaves no trace but new values, and may well clear the gradients on its way."""
+    """Records the gradients now: an update without an optimizer only shows later, as new values."""
     step = _Run.step
     step.unchanged = []
     for parameter, gradient in pairs:
@@ -157,7 +157,7 @@ def _gradients_of(optimizer: Any) -> dict[int, Any]:
 
 
 def _before_step(optimizer: Any, *_: Any) -> None:
-    if _Run.step.optimizer is None and _is_the_loops_own():
+    if _Run.step.optimizer is None and _is_in_training_loop():
         _stop_if_done()
         _optimized.update({id(parameter): parameter for parameter in _parameters_of(optimizer)})
         _Run.step.optimizer, _Run.step.unchanged = optimizer, []
@@ -197,7 +197,7 @@ def _record(gradients: dict[int, Any], optimized: list[Tensor], settings: Any) -
 
 
 def _stop_if_done() -> None:
-    """Not at the last step itself: the validation and the checkpoint that follow it are worth seeing."""
+    """Called before the next backward pass, so that validation and saving after the last step still run."""
     if Progress.steps >= REQUEST["steps"]:
         trace.stop()
 
