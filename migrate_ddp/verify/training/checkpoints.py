@@ -64,7 +64,8 @@ def _needs_branch(old: Event, new: Event) -> tuple[str, str] | None:
     added = [name for name in new["classes"] if name not in old["classes"] and _OF_THE_BRANCH.search(name)]
     if added and old["pickle"]:
         cause = "A whole model is saved with its wrapper. Save `model.module` or a state_dict."
-        return f"It holds a pickled {added[0]}, which the original cannot load.", cause
+        wrapper = next((name for name in added if name.endswith("Parallel")), added[0])
+        return f"It holds a pickled {wrapper}, which the original cannot load.", cause
     return None
 
 

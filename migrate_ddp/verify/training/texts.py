@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-_ESCAPE = re.compile(r"\x1b\[[\d;?]*[A-Za-z]")
+TERMINAL_CODE = re.compile(r"\x1b\[[\d;?]*[A-Za-z]")
 _NUMBER = re.compile(r"(?<![A-Za-z@\d.])-?\d+(?:\.(\d*))?(?:[eE]([-+]?\d+))?")
 _WARNING = re.compile(
     r"^\S.*:\d+: \w*Warning: .*\n(?:.+\n){0,8}?  .*\n|^\S.*Warning: .*\n"  # Python's, with their source
@@ -42,7 +42,7 @@ class Metric:
 
 
 def _cleaned(text: str) -> str:
-    return _WARNING.sub("", _ESCAPE.sub("", text).replace("\r\n", "\n"))
+    return _WARNING.sub("", TERMINAL_CODE.sub("", text).replace("\r\n", "\n"))
 
 
 def is_metric(label: str) -> bool:

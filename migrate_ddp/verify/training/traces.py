@@ -11,6 +11,7 @@ from typing import Any
 from migrate_ddp.verify.process import json_lines
 from migrate_ddp.verify.sandbox import Run
 from migrate_ddp.verify.training.binaries import Binary
+from migrate_ddp.verify.training.texts import TERMINAL_CODE
 
 Event = dict[str, Any]
 """A line that `migrate_ddp_watch.training` wrote."""
@@ -127,7 +128,9 @@ class Trace:
             if errors := list(_ERROR.finditer(text)):
                 places = self._places(text[: errors[-1].start()].rpartition("Traceback (most")[2])
                 where = [*places[-1:], *([f"rank {index}"] if len(self.ranks) > 1 else [])]
-                message = " ".join(errors[-1][0].replace(f"{self.project}/", "").split())[:400]
+                message = " ".join(
+                    TERMINAL_CODE.sub("", errors[-1][0]).replace(f"{self.project}/", "").split()
+                )[:400]
                 reports.append(message + (f" ({', '.join(where)})" if where else ""))
         last_line = self.first.output.decode(errors="replace").strip().rpartition("\n")[2][-300:]
         ending = f"exit code {self.run.exit.status}: {last_line or self.run.exit.last_line}"
