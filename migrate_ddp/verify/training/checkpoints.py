@@ -49,7 +49,7 @@ def differences(
 
 
 def _is_compared(entry: str, sketch: Event | None, precision: float | None, is_sharded: bool) -> bool:
-    """A single figure may tip over with a prediction, and a training loss may be that of rank 0's samples."""
+    """Scalars need close runs, since one flipped prediction moves them. Rank 0 may save its own loss."""
     if not sketch or (sketch["eps"] and sketch["shape"]):
         return True
     is_own = is_sharded and re.search("loss|train", entry, re.I) and not re.search("val|test", entry, re.I)
@@ -64,7 +64,8 @@ def _needs_branch(old: Event, new: Event) -> tuple[str, str] | None:
     added = [name for name in new["classes"] if name not in old["classes"] and _OF_THE_BRANCH.search(name)]
     if added and old["pickle"]:
         cause = "A whole model is saved with its wrapper. Save `model.module` or a state_dict."
-        return f"It holds a pickled {added[0]}, which the original cannot load.", cause
+        wrapper = next((name for name in added if name.endswith("Parallel")), added[0])
+        return f"It holds a pickled {wrapper}, which the original cannot load.", cause
     return None
 
 
