@@ -43,7 +43,7 @@ def script(*options, condition="True", setup="", early=""):
 
 
 def found(files):
-    documents = [Source(path, text.encode()) for path, text in files.items() if path.endswith(".md")]
+    documents = [Source(path, text.encode()) for path, text in files.items() if path.endswith((".md", ".sh"))]
     code = {path: text for path, text in files.items() if path.endswith((".py", ".sh"))}
     return candidates(Sources(Path("project"), as_files(code)), documents, files, code, gpus=2)
 
@@ -64,6 +64,7 @@ def found(files):
         (("'--data'",), "ROOT=sets\npython train.py --data ${ROOT}/a", "--data sets/a"),
         (("'--set', required=True, choices=['lsun', 'mnist']",), "", "--set mnist"),
         (("'--config'",), "python train.py --config configs/{NAME}.yml", "--config configs/cifar.yml"),
+        (("'--config'",), "python train.py --config configs/bigg.yml", "--config configs/big.yml"),
         (("'--cuda', action='store_true'", "'--ngpu', type=int, default=1"), "", "--cuda --ngpu 2"),
         (("'--no-cuda', action='store_true'",), "python train.py --no-cuda", ""),
         (("'--gpu_ids', default='0'", "'--batchSize', default=1"), "", "--gpu_ids 0,1 --batchSize 4"),
@@ -128,12 +129,12 @@ def without_starts(monkeypatch):
 def test_a_bare_migration_compares_the_training(project, without_starts):
     options = "'--parallel', action='store_true'", "'--epochs', type=int, default=1"
     train = script(*options, condition="args.parallel")
-    readme = "# Use\n\n    python train.py --epochs 90\n"
-    status, report = report_of("migrate", commit(project, {"train.py": train, "README.md": readme}))
+    launch = "#!/bin/sh\n\npython train.py --epochs 90 --parallel\n"
+    status, report = report_of("migrate", commit(project, {"train.py": train, "go.sh": launch}))
     training, evidence = report["verification"]["training"], report["verification"]["evidence"][0]
     assert (status, evidence["verdict"], len(training["steps"])) == (0, "passed", 4), reasons(report)
     assert training["command_before"] == "python train.py --epochs 90 --parallel"
-    assert training["command_source"] == "README.md, line 3"
+    assert training["command_source"] == "go.sh, line 3"
     assert {"epochs = 2", "4 samples in a batch", "no loader workers"} < set(training["shortened"])
     assert shlex.split(evidence["next_command"])[-2:] == ["--run", training["command_before"]]
 

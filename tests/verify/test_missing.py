@@ -7,7 +7,7 @@ from tests.app.helpers import reasons, report_of, with_branch
 PARSER = """
 import argparse, glob, os
 parser = argparse.ArgumentParser()
-parser.add_argument("--out", default="runs")
+parser.add_argument("--out", default="runs"), parser.add_argument("--list-file")
 parser.add_argument("-d", "--data", default="./sets")
 args = parser.parse_args()
 """
@@ -19,6 +19,7 @@ args = parser.parse_args()
         ("open(args.data + '/a.csv')", "`./sets/a.csv` is missing (train.py:7). --data points to it."),
         ("assert glob.glob(args.data + '/*.h5')", "--data points to it."),
         ("open('lists/a.txt')", "`lists/a.txt` is missing (train.py:7). No option points to it: train.py:7"),
+        ("open(args.list_file)", "A path is missing (train.py:7): nothing is given for --list-file."),
         ("import absent", "The package `absent` is missing"),
         ("input('Overwrite? ')", "The script asks a question (train.py:7)."),
         ("os.environ['SETS']", "The environment variable SETS is missing"),

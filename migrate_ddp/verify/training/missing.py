@@ -6,9 +6,13 @@ import re
 from migrate_ddp.errors import Refusal
 from migrate_ddp.verify.sandbox import Sandbox
 from migrate_ddp.verify.training.traces import Trace
+from migrate_ddp.wording import some
 
 _NO_MODULE = re.compile(r"(?:ModuleNotFound|Import)Error: No module named '([\w.]+)'")
-_NO_FILE = re.compile(r"(?:No such file or directory|Read-only file system|Permission denied): '([^']+)'")
+_NO_FILE = re.compile(
+    r"(?:(?:No such file or directory|Read-only file system|Permission denied):|^FileNotFoundError.*? name =)"
+    r" '([^']+)'"
+)
 # What a program says when the data that it has just looked for is not there.
 _NO_DATA = re.compile(
     r"^AssertionError|^exit code|num_samples|not (be )?found|not exist|no such|found 0|\bempty|'NoneType'",
@@ -51,9 +55,11 @@ def described(sandbox: Sandbox, commit: str, trace: Trace) -> str:
     if error.startswith("EOFError: EOF when reading a line"):
         return f"The script asks a question{at}. It needs the option that turns the prompt off."
     if (downloads := trace.all("download")) and "URLError" in error:
-        return f"The weights at {downloads[-1]['url']} are missing{at}. --network allows the download."
+        return f"The download {downloads[-1]['url']} is missing{at}. --network allows it."
     if "URLError" in error or "ConnectionError" in error or "couldn't connect" in error:
         return f"A download is missing{at}. --network allows it."
+    if (unset := trace.all("unset path")) and re.search("not NoneType|'NoneType' and 'str'", error):
+        return f"A path is missing{at}: nothing is given for {some([it['flag'] for it in unset], 3)}."
     if file := path(trace):
         return f"`{file}` is missing{at}. {_pointer(sandbox, commit, trace, file)}".strip()
     if (variable := re.match(r"KeyError: '([A-Z][A-Z_\d]+)'", error)) and b"environ" in trace.first.output:

@@ -5,6 +5,7 @@ import posixpath
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from difflib import get_close_matches
 from fnmatch import fnmatchcase
 
 from migrate_ddp.verify.training.finding.options import Option
@@ -64,12 +65,12 @@ class Arguments:
         for given in list(self._given):
             option = given.option
             given.values = [_marked(value, option) for value in given.values]
+            if option and _names_settings(option):
+                given.values = [self._nearest_file(value) for value in given.values]
             if not any(map(PLACEHOLDER.search, given.values)):
                 continue
             has_default = option and option.setting("default") is not None
-            is_optional = (
-                option and not option.is_required and not re.search("data|root|dir|conf|cfg", option.name)
-            )
+            is_optional = option and not option.is_required and not re.search("data|root|dir", option.name)
             if (has_default or is_optional) and not self._matching_file(given.values[0]):
                 self._given.remove(given)
             else:
@@ -120,7 +121,7 @@ class Arguments:
             return value
         if option and option.choices:
             return min(option.choices, key=lambda choice: not HAS_STAND_IN.search(choice))
-        is_configuration = option and re.search("conf|cfg", option.name) and "." not in value
+        is_configuration = option and _names_settings(option) and "." not in value
         patterns = [f"<file>{end}" for end in _CONFIGURATION] if is_configuration else [value]
         if file := next(filter(None, map(self._matching_file, patterns)), ""):
             return file
@@ -130,14 +131,33 @@ class Arguments:
         # A relative path, so that a script can also write there.
         return re.sub(r"[^\w.]+", "-", value).strip("-.").upper() or "VALUE"
 
+    def _nearest_file(self, value: str) -> str:
+        """A README may name a configuration file that has been renamed since."""
+        path = posixpath.normpath(value)
+        is_there = any(f"/{it}".endswith(f"/{path}") for it in self._files)
+        if (
+            is_there
+            or not value.endswith(_CONFIGURATION)
+            or value.startswith("/")
+            or PLACEHOLDER.search(value)
+        ):
+            return value
+        return next(iter(get_close_matches(path, list(self._files), 1, 0.7)), value)
+
     def _matching_file(self, value: str) -> str:
         """`{DATASET}.yml` stands for a committed file. Without a folder, the script may add one itself."""
         pattern = PLACEHOLDER.sub("*", re.sub("(?i)your[_-]", "*", value))
         if not pattern.endswith(_CONFIGURATION):
             return ""
         found = [path for path in self._files if fnmatchcase(path, pattern) and not path.startswith(".")]
+        if value.startswith("<file>"):  # not a linter's or an environment's
+            found = [path for path in found if re.search("conf|cfg", path)]
         best = min(found, key=_unlikeliness, default="")
         return best if "/" in value or value.startswith("<file>") else posixpath.basename(best)
+
+
+def _names_settings(option: Option) -> bool:
+    return bool(re.search("conf|cfg", option.name))
 
 
 def _marked(value: str, option: Option | None) -> str:

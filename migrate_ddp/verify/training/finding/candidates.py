@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 from codemods.analysis.source.files import Source
-from codemods.options import SHELL_SUFFIXES
 from codemods.rules.ddp.scripts.entry_points import EntryPoint, entry_points
 from migrate_ddp.project.discovery import Sources
 from migrate_ddp.verify.starts.ways import Way, Ways
@@ -48,8 +47,7 @@ def candidates(
     ways = Ways(sources)
     project = ways.project
     entries = {it.script.path: it for it in entry_points(project) if it.script.path in scripts and it.trains}
-    texts = [*documents, *(it for it in project.sources.values() if it.path.endswith(SHELL_SUFFIXES))]
-    texts.sort(key=lambda it: ("readme" not in it.path.lower(), it.path.count("/"), it.path))
+    texts = sorted(documents, key=lambda it: ("readme" not in it.path.lower(), it.path.count("/"), it.path))
     found = list(islice((it for it in documented.commands(project, texts) if it.script in entries), _MOST))
     found += [Documented(path, DEFAULTS) for path in sorted(entries, key=lambda it: "train" not in it)]
     scripts_by_path = {path: _Script(ways, entry, files, gpus) for path, entry in entries.items()}

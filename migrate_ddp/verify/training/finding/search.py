@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
 from codemods.analysis.source.files import Source
-from codemods.options import MAX_SOURCE_BYTES
+from codemods.options import MAX_SOURCE_BYTES, SHELL_SUFFIXES
 from migrate_ddp.errors import Refusal
 from migrate_ddp.verify.sandbox import Sandbox
 from migrate_ddp.verify.training import missing, reference, shortening
@@ -33,7 +33,7 @@ def search(
         return None
     files, failures = sandbox.repository.sources(base).files, list[Found]()
     # The original may not parse, and a branch that was made by hand has no DataParallel to go by.
-    ranked = _candidates(sandbox, commit, scripts) or _candidates(sandbox, base, scripts)
+    ranked = _candidates(sandbox, base, commit, scripts) or _candidates(sandbox, base, base, scripts)
     if not (ranked := [it for it in ranked if _is_runnable(it, files)]):
         return None
     if obstacle := sandbox.obstacle() or _why_unsafe(sandbox):
@@ -73,14 +73,17 @@ def _why_unsafe(sandbox: Sandbox) -> str:
     return "Nothing here confines a run, so only a command that you give with --run is trained."
 
 
-def _candidates(sandbox: Sandbox, commit: str, scripts: Collection[str]) -> list[Candidate]:
+def _candidates(sandbox: Sandbox, base: str, commit: str, scripts: Collection[str]) -> list[Candidate]:
+    """The commands are the original's, since the branch's shell scripts start torchrun."""
     repository = sandbox.repository
     tree = {
         path.removeprefix(repository.prefix): entry.sha
-        for path, entry in repository.tree(commit).items()
+        for path, entry in repository.tree(base).items()
         if path.startswith(repository.prefix)
     }
-    shas = {path: sha for path, sha in tree.items() if path.lower().endswith(DOCUMENT_SUFFIXES)}
+    shas = {
+        path: sha for path, sha in tree.items() if path.lower().endswith(DOCUMENT_SUFFIXES + SHELL_SUFFIXES)
+    }
     contents = repository.blobs(shas.values())
     documents = [Source(path, contents[sha][:MAX_SOURCE_BYTES]) for path, sha in shas.items()]
     return candidates(repository.sources(commit), documents, tree, scripts, sandbox.settings.gpus)

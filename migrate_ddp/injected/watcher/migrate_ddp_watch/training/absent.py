@@ -6,6 +6,7 @@ import argparse
 import atexit
 import glob
 import os
+import re
 import sys
 import traceback
 from typing import Any
@@ -31,6 +32,8 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
     is_read = event == "open" and not arguments[2] & (os.O_WRONLY | os.O_RDWR)
     if is_read or event in ("os.listdir", "os.scandir", "glob.glob"):
         _note(arguments[0])
+    elif event == "urllib.Request":
+        trace.write("download", url=str(arguments[0]).partition("?")[0])
 
 
 def _test(test: Function, *args: Any, **kwargs: Any) -> Any:
@@ -56,9 +59,12 @@ def _note(path: Any) -> None:
 def _note_options(parse: Function, parser: Any, /, *args: Any, **kwargs: Any) -> Any:
     options, rest = parse(parser, *args, **kwargs)
     for action in parser._actions:
-        if (value := getattr(options, action.dest, None)) and isinstance(value, (str, os.PathLike)):
-            flag = max(action.option_strings, key=len, default=action.dest)
+        value = getattr(options, action.dest, "")
+        flag = max(action.option_strings, key=len, default=action.dest)
+        if value and isinstance(value, (str, os.PathLike)):
             trace.fact("option", flag=flag, value=os.fsdecode(value))
+        elif value is None and re.search("dir|path|root|data|file|conf", action.dest):
+            trace.fact("unset path", flag=flag)
     return options, rest
 
 

@@ -58,7 +58,6 @@ def _from_url(load: Function, url: str, *args: Any, **kwargs: Any) -> Any:
         is_torchvisions = sys._getframe(2).f_globals.get("__name__", "").startswith("torchvision.")
         build = getattr(sys.modules.get("torchvision.models"), known[1], None) if known else None
         if is_torchvisions or not (known and inspect.isfunction(build)):
-            trace.write("download", url=url)
             raise
     with sys.modules["torch"].random.fork_rng(devices=[]):
         model = build()
