@@ -163,8 +163,12 @@ class _Part:
             return "a layer in it has a hook"
         if odd := [it for it in given if not (isinstance(it, (torch.Tensor, *_PLAIN)) or _is_empty(it))]:
             return f"it is given a {type(odd[0]).__name__}"
-        placed = *self.module.parameters(), *self.module.buffers(), *(it for it in batch if it.requires_grad)
-        if any(it.device != _Job.device for it in placed):
+        tensors_used = (
+            *self.module.parameters(),
+            *self.module.buffers(),
+            *(it for it in batch if it.requires_grad),
+        )
+        if any(it.device != _Job.device for it in tensors_used):
             return f"it is not on {_Job.device}"
         values = *given, *(it for layer in layers for it in vars(layer).values())
         key = hash((kind, *[it for it in values if isinstance(it, _PLAIN)]))

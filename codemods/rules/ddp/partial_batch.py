@@ -7,7 +7,7 @@ from codemods.analysis.inference.project import Project
 from codemods.analysis.source.syntax import text
 from codemods.editing.edits import Edit, fix
 from codemods.rules.base import Diagnosis, Example, Rule
-from codemods.rules.ddp.loops.iteration import Unfit, iterations
+from codemods.rules.ddp.loops.iteration import CannotShard, iterations
 from codemods.rules.ddp.loops.plans import output_edits, plan
 
 
@@ -17,20 +17,20 @@ def _find(project: Project) -> Iterator[Diagnosis]:
         for iteration in iterations(project, module) if module.calls("shards") else ():
             try:
                 edits |= plan(project, iteration).edits if iteration.is_sharded else {}
-            except Unfit as unfit:
-                yield _without_a_fix(unfit)
+            except CannotShard as refusal:
+                yield _without_a_fix(refusal)
     for call in project.calls_to("ddp_support.run_apart"):
         try:
             edits |= output_edits(project, call)
-        except Unfit as unfit:
-            yield _without_a_fix(unfit)
+        except CannotShard as refusal:
+            yield _without_a_fix(refusal)
     for node, own in edits.items():
         yield Diagnosis(node, f"In this sharded loop `{text(node)}` has only one rank's rows.", fix(*own))
 
 
-def _without_a_fix(unfit: Unfit) -> Diagnosis:
+def _without_a_fix(refusal: CannotShard) -> Diagnosis:
     remedy = "Pass it through `ddp.gather` first, or loop over the loader itself."
-    return Diagnosis(unfit.node, f"In this sharded loop {unfit.reason}. {remedy}")
+    return Diagnosis(refusal.node, f"In this sharded loop {refusal.reason}. {remedy}")
 
 
 RULE = Rule(

@@ -7,7 +7,7 @@ from codemods.analysis.source.syntax import module_of
 from codemods.editing.edits import fix
 from codemods.rules.base import Diagnosis, Example, Rule
 from codemods.rules.ddp.edits.changes import has_earlier_support
-from codemods.rules.ddp.loops.iteration import Unfit
+from codemods.rules.ddp.loops.iteration import CannotShard
 from codemods.rules.ddp.loops.plans import reached_iterations, shardable
 from codemods.rules.ddp.scripts.entry_points import entry_points
 
@@ -20,7 +20,7 @@ def _find(project: Project) -> Iterator[Diagnosis]:
         loader = iteration.loader
         if converted.isdisjoint(project.fact(reached_iterations)[iteration]):
             continue
-        if isinstance(plan, Unfit):
+        if isinstance(plan, CannotShard):
             place = f"{module_of(plan.node).path}:{getattr(plan.node, 'lineno', 0)}"
             where = "" if plan.node is loader else f" ({place})"
             yield Diagnosis(loader, f"This loop keeps whole batches: {plan.reason}{where}.")
@@ -41,8 +41,8 @@ RULE = Rule(
     why="""
         A rank's model sees one chunk of each batch, so the rank need not load or hold the rest. Whatever else
         reads the batch gets the rows of all ranks, so the loss, the metrics and every decision stay those of
-        the whole batch. Workers draw their random augmentations apart on each rank, so these are not the very
-        ones that the original drew.
+        the whole batch. Each rank's workers draw their own random augmentations, which differ from the
+        original's.
     """,
     error="",
     remedy="""

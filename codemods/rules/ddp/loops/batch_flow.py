@@ -36,9 +36,9 @@ from codemods.analysis.source.syntax import (
     text,
 )
 from codemods.rules.ddp.edits.changes import is_support_call
-from codemods.rules.ddp.loops.iteration import Unfit
+from codemods.rules.ddp.loops.iteration import CannotShard
 
-# What the support file's shards answer, with the rows of one rank or by gathering them first.
+# The attributes and methods of the support file's `_Shard` that need no gather.
 _MEASURES = words("size shape device dtype ndim dim keys")
 _MOVES = words("to cuda")
 _CASTS = words("cpu float double half bfloat16 long int bool contiguous clone detach")
@@ -49,14 +49,14 @@ _LIKE_A_MODEL = re.compile(r"model|net(work)?$|^net", re.I)
 
 @dataclass(frozen=True)
 class Uses:
-    """What becomes of a value that may hold one rank's rows."""
+    """How a program uses a value that holds one rank's rows."""
 
     gathers: frozenset[ast.AST] = frozenset()
-    """Where to gather, in as few places as can be: expressions, and variables right after they are set."""
+    """The fewest places for `ddp.gather`: expressions, or variables right after they are assigned."""
     reads: frozenset[ast.AST] = frozenset()
     """The places that need all rows."""
     moved: frozenset[ast.AST] = frozenset()
-    """Those of them that come after a move to the GPU."""
+    """The reads that come after a move to the GPU."""
     models: frozenset[ast.Call] = frozenset()
     losses: frozenset[ast.Call] = frozenset()
     path: frozenset[ast.AST] = frozenset()
@@ -66,7 +66,7 @@ class Uses:
         return Uses(*(a | b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
 
     @property
-    def stays_apart(self) -> bool:
+    def stays_sharded(self) -> bool:
         return bool(self.models or self.losses)
 
 
@@ -81,15 +81,15 @@ def _read(node: ast.AST) -> Uses:
     return Uses(frozenset([node]), frozenset([node]))
 
 
-class Flow:
+class BatchFlow:
     def __init__(self, project: Project, losses: Iterable[ast.Call] = (), finds_losses: bool = False) -> None:
-        """`losses` take one rank's labels. With `finds_losses`, the values are a model's outputs."""
+        """`losses` are the calls that accept sharded labels. `finds_losses` follows a model's outputs."""
         self._project, self._losses, self._finds_losses = project, frozenset(losses), finds_losses
         self._open: set[ast.AST] = set()
         self._calls: list[ast.Call] = []
 
     def of(self, node: ast.expr) -> Uses:
-        """For a target that is stored to, or an expression."""
+        """The uses of an expression, or of the variables in an assignment's target."""
         return self._stored(node) if isinstance(getattr(node, "ctx", None), ast.Store) else self._value(node)
 
     def _stored(self, target: ast.AST) -> Uses:
@@ -98,7 +98,7 @@ class Flow:
         if isinstance(target, ast.Starred):
             return self._stored(target.value)
         if not isinstance(target, ast.Name | ast.arg) or _is_shared(target):
-            raise Unfit(target, f"part of the batch is stored in `{text(target)}`")
+            raise CannotShard(target, f"part of the batch is stored in `{text(target)}`")
         if target in self._open:  # a loop has led back here
             return Uses()
         self._open.add(target)
@@ -111,27 +111,27 @@ class Flow:
         uses = scopes.uses(target)
         if uses and re.fullmatch(rf"{uses[0].id} = \w+\.gather\({uses[0].id}\)", text(statement_of(uses[0]))):
             return Uses()
-        elsewhere = [use for use in uses if _may_run_apart(use, target)]
+        elsewhere = [use for use in uses if _may_run_on_one_rank(use, target)]
         found = _all(self._value(use) for use in uses if use not in elsewhere)
-        if elsewhere and (found.stays_apart or not _can_gather_after(target)):
-            raise Unfit(elsewhere[0], f"`{elsewhere[0].id}` is read where the ranks may not be in step")
-        is_noisy = len(found.gathers) > 2 and not found.stays_apart and _can_gather_after(target)
-        if elsewhere or is_noisy:
+        if elsewhere and (found.stays_sharded or not _can_gather_after(target)):
+            raise CannotShard(elsewhere[0], f"`{elsewhere[0].id}` is read where the ranks may not be in step")
+        has_many_gathers = len(found.gathers) > 2 and not found.stays_sharded and _can_gather_after(target)
+        if elsewhere or has_many_gathers:
             return _read(target)
         return (
-            found if found.stays_apart else replace(found, gathers=min(found.gathers, found.reads, key=len))
+            found if found.stays_sharded else replace(found, gathers=min(found.gathers, found.reads, key=len))
         )
 
     def _value(self, node: ast.expr) -> Uses:
-        found = self._step(node)
-        return replace(found, path=found.path | {node}) if found.stays_apart else found
+        found = self._use(node)
+        return replace(found, path=found.path | {node}) if found.stays_sharded else found
 
     def _through(self, node: ast.expr, result: ast.expr) -> Uses:
-        """`node` is part of `result`, which is worth following only if it leads to a model or a loss."""
+        """Follows `result`, which is computed from `node`. If it reaches no model or loss, gathers `node`."""
         found = self._value(result)
-        return found if found.stays_apart or not found.reads else _read(node)
+        return found if found.stays_sharded or not found.reads else _read(node)
 
-    def _step(self, node: ast.expr) -> Uses:
+    def _use(self, node: ast.expr) -> Uses:
         if not isinstance(getattr(node, "ctx", ast.Load()), ast.Load):
             return _read(node)
         match outer := parent(node):
@@ -178,7 +178,7 @@ class Flow:
             return Uses()
         try:
             return _all(map(self._stored, targets))
-        except Unfit:
+        except CannotShard:
             return _read(node)
 
     def _member(self, node: ast.expr, member: ast.Attribute) -> Uses:
@@ -192,12 +192,12 @@ class Flow:
                     return self._iterated(node, target.elts[-1] if is_pair else target)  # type: ignore[attr-defined]
         if call and member.attr in _MOVES:
             found = self._value(call)
-            if found.stays_apart or all(map(is_occasional, found.reads)):
+            if found.stays_sharded or all(map(is_occasional, found.reads)):
                 return replace(found, moved=found.reads)
             return Uses(frozenset([call]), found.reads, found.reads)
         if call and (member.attr in _CASTS or member.attr in ("get", "pop") or _is_class_index(call)):
             return self._value(call)
-        if call and (member.attr in _RESHAPES or _spares_the_first_dimension(call)):
+        if call and (member.attr in _RESHAPES or _keeps_the_batch_dimension(call)):
             return self._through(node, call)
         return self._through(node, member) if member.attr in ("data", "logits") else _read(node)
 
@@ -215,9 +215,9 @@ class Flow:
             return Uses()
         try:
             found = self._stored(target)
-        except Unfit:
+        except CannotShard:
             return _read(node)
-        return found if found.stays_apart or found.moved or not found.reads else _read(node)
+        return found if found.stays_sharded or found.moved or not found.reads else _read(node)
 
     def _passed(self, node: ast.expr, call: ast.Call) -> Uses:
         project, name = self._project, last_name(call.func)
@@ -242,7 +242,7 @@ class Flow:
         return self._entered(node, call)
 
     def _entered(self, node: ast.expr, call: ast.Call) -> Uses:
-        """Into the project's own function, if that leads to a model."""
+        """Follows an argument into the project's own function. Gathers it if it reaches no model there."""
         project = self._project
         parameters, targets = project.calls.receivers(node, call), project.calls.targets(call)
         is_known = all(isinstance(it, Function | Instance) for it in project.infer(call.func))
@@ -254,15 +254,15 @@ class Flow:
         self._calls.append(call)
         try:
             found = _all(map(self._stored, parameters))
-        except Unfit:
+        except CannotShard:
             return _read(node)
         finally:
             self._calls.pop()
-        return found if found.stays_apart else _read(node)
+        return found if found.stays_sharded else _read(node)
 
 
 def is_occasional(node: ast.AST) -> bool:
-    """Whether code runs for some batches only. A test for the GPU holds for all."""
+    """Whether code runs for some batches only, as under `if step % 100 == 0` but not `if use_cuda`."""
     loop = next((it for it in ancestors(node) if isinstance(it, ast.For | ast.While | Def)), None)
     if (
         isinstance(node, ast.Name)
@@ -280,7 +280,7 @@ def _has_ended(binding: ast.AST, use: ast.AST) -> bool:
 
 
 def is_variable(project: Project, call: ast.AST) -> bool:
-    """`Variable(x)` returns a tensor as it is, but takes nothing else."""
+    """Whether this is a plain `Variable(x)`. It must be removed, since it accepts only real tensors."""
     if not (isinstance(call, ast.Call) and last_name(call.func) == "Variable" and call.args):
         return False
     return VARIABLE in project.names(call.func) and all(is_constant(it, False) for it in arguments(call)[1:])
@@ -295,7 +295,7 @@ def is_loss(project: Project, call: ast.Call) -> bool:
 
 
 def is_model(project: Project, call: ast.Call) -> bool:
-    """A guess too many is harmless: the helper gathers the batch for anything but a wrapper."""
+    """Whether this may call a wrapped model. If it does not, `ddp.run` gathers the batch at run time."""
     function = call.func
     model = function.value if isinstance(function, ast.Attribute) and function.attr == "forward" else function
     if not isinstance(root_of(model), ast.Name) or any(isinstance(it, ast.Call) for it in ast.walk(model)):
@@ -313,7 +313,7 @@ def _is_plain(function: ast.FunctionDef | ast.AsyncFunctionDef) -> bool:
     )
 
 
-def _spares_the_first_dimension(call: ast.Call) -> bool:
+def _keeps_the_batch_dimension(call: ast.Call) -> bool:
     name, values = last_name(call.func), [getattr(it, "value", None) for it in arguments(call)]
     if name not in _ALONG_DIMENSIONS or not values or not all(type(it) is int for it in values):
         return False
@@ -321,8 +321,8 @@ def _spares_the_first_dimension(call: ast.Call) -> bool:
 
 
 def _is_class_index(call: ast.Call) -> bool:
-    """Much smaller than the scores, so it is gathered in their place."""
-    return last_name(call.func) == "argmax" and _spares_the_first_dimension(call)
+    """Whether this is `scores.argmax(1)`, which is cheaper to gather than the scores."""
+    return last_name(call.func) == "argmax" and _keeps_the_batch_dimension(call)
 
 
 def _is_key(index: ast.expr, fields: ast.expr) -> bool:
@@ -334,7 +334,7 @@ def _is_key(index: ast.expr, fields: ast.expr) -> bool:
 
 
 def _is_own_field(target: ast.expr, value: ast.expr) -> bool:
-    """`batch[k] = batch[k].cuda()` leaves the batch one that is followed already."""
+    """Whether this is `batch[k] = batch[k].cuda()`, which makes no new variable to follow."""
     return isinstance(target, ast.Subscript) and text(value).startswith(f"{text(target)}.")
 
 
@@ -354,7 +354,7 @@ def _is_shared(target: ast.Name | ast.arg) -> bool:
     return isinstance(function, Def) and any(getattr(target, "id", "") in it.names for it in statements)
 
 
-def _may_run_apart(use: ast.Name, target: ast.AST) -> bool:
+def _may_run_on_one_rank(use: ast.Name, target: ast.AST) -> bool:
     on_one_rank = any("rank()" in text(test) for test, _ in conditions(use))
     return on_one_rank or function_of(use) is not function_of(target)
 

@@ -1,4 +1,4 @@
-"""What loading a sample does beside returning it. If each rank loads only its chunk, that goes wrong.
+"""Finds side effects in `__getitem__`, which go wrong if each rank loads only its chunk.
 
 self.visits[index] += 1
 noise = RNG.normal()
@@ -49,7 +49,7 @@ def has_own_batches(project: Project, loader: ast.Call | ast.ClassDef) -> bool:
 
 
 def effect_of_loading(project: Project, loaders: list[ast.Call]) -> str:
-    """What a dataset of these loaders does, if anything. If its class is unknown, any dataset counts."""
+    """Describes the first side effect of these loaders' datasets, or of all if their class is unknown."""
     for module in project.modules:
         if match := _HAS_GENERATORS.search(module.text):
             return f"may draw from a generator that {match[1]} keeps"
@@ -96,7 +96,7 @@ def _effects(project: Project, functions: list[Callable]) -> Iterator[str]:
 
 
 def _is_made_in(generator: ast.expr, function: Callable | None) -> bool:
-    """One that is seeded for each sample is the same on any rank."""
+    """Whether the generator is made anew for each sample, and so gives the same on any rank."""
     bindings = scopes.bindings(generator) if isinstance(generator, ast.Name) else []
     is_local = bool(bindings) and all(
         isinstance(it, ast.Name) and function_of(it) is function for it in bindings
@@ -107,7 +107,7 @@ def _is_made_in(generator: ast.expr, function: Callable | None) -> bool:
 
 
 def _is_changed(holder: ast.Name | ast.Attribute) -> bool:
-    """Storing an item, as a cache does, is no change. A variable that holds an item may be a view."""
+    """Whether state is updated or consumed, also through a view. Filling a cache does not count."""
     if not is_load(holder):
         reads = (it for it in ast.walk(parent(holder)) if it is not holder and isinstance(it, type(holder)))
         return bool(mutation(holder)) or any(text(it) == text(holder) for it in reads)

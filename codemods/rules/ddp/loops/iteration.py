@@ -20,7 +20,7 @@ _ITERATORS = ("enumerate", "iter", "zip", "islice", "tqdm", "track")
 _LIKE_A_LOADER = re.compile(r"load|queue|^dl|_dl|batches", re.I)
 
 
-class Unfit(Exception):
+class CannotShard(Exception):
     def __init__(self, node: ast.AST, reason: str) -> None:
         self.node, self.reason = node, reason
 
@@ -99,7 +99,7 @@ class _Consumers:
         elif call and name == "next" and not positions:
             yield call
         elif isinstance(outer, ast.Attribute) and outer.attr in ("next", "__next__"):
-            raise Unfit(outer, f"it takes a batch with `{text(outer)}()`")
+            raise CannotShard(outer, f"it takes a batch with `{text(outer)}()`")
         elif isinstance(outer, ast.Attribute | ast.Compare | ast.If) or name in ("len", "hasattr"):
             pass  # a progress bar's own methods, or a test for None
         elif isinstance(outer, ast.IfExp):
@@ -119,7 +119,7 @@ class _Consumers:
         if not (
             holders and is_known and all(isinstance(it, ast.Name | ast.arg | ast.Attribute) for it in holders)
         ):
-            raise Unfit(node, f"`{text(node)}` goes where its batches cannot be followed")
+            raise CannotShard(node, f"`{text(node)}` goes where its batches cannot be followed")
         return holders
 
 
@@ -127,6 +127,6 @@ def _unpacked(target: ast.expr, positions: tuple[int, ...]) -> ast.expr:
     for position in positions:
         parts = target.elts if isinstance(target, ast.Tuple | ast.List) else []
         if position >= len(parts) or any(isinstance(part, ast.Starred) for part in parts):
-            raise Unfit(target, f"`{text(target)}` holds more than the batch")
+            raise CannotShard(target, f"`{text(target)}` holds more than the batch")
         target = parts[position]
     return target

@@ -18,16 +18,16 @@ from codemods.analysis.source.syntax import (
 )
 from codemods.editing.edits import AddArgument, Edit, Insert, Support, replace
 from codemods.rules.ddp.edits.changes import is_support_call
-from codemods.rules.ddp.loops.batch_flow import Flow, Uses, is_model, is_occasional, is_variable
+from codemods.rules.ddp.loops.batch_flow import BatchFlow, Uses, is_model, is_occasional, is_variable
 from codemods.rules.ddp.loops.datasets import effect_of_loading, has_own_batches
-from codemods.rules.ddp.loops.iteration import Iteration, Unfit, iterations, receivers
+from codemods.rules.ddp.loops.iteration import CannotShard, Iteration, iterations, receivers
 from codemods.rules.ddp.scripts.entry_points import entry_points
 
 
 @dataclass(frozen=True)
 class Plan:
     edits: dict[ast.AST, tuple[Edit, ...]]
-    """By the place that needs them."""
+    """The edits for each node."""
     gathers_input: bool
     """Whether every rank still receives what the model is given."""
 
@@ -52,25 +52,27 @@ def reached_iterations(project: Project) -> dict[Iteration, set[str]]:
 
 
 def plan(project: Project, iteration: Iteration) -> Plan:
-    """Raises Unfit where whole batches are needed, or are cheaper."""
+    """The edits that shard a loop. Raises CannotShard if whole batches are needed, or are cheaper."""
     starts = receivers(project, iteration)
-    uses = _uses(Flow(project), starts)
-    outputs = {call: _uses(Flow(project, finds_losses=True), [call]) for call in uses.models}
-    outputs = {call: it for call, it in outputs.items() if _stay_apart(project, call, it)}
+    uses = _uses(BatchFlow(project), starts)
+    outputs = {call: _uses(BatchFlow(project, finds_losses=True), [call]) for call in uses.models}
+    outputs = {call: it for call, it in outputs.items() if _can_stay_sharded(project, call, it)}
     if losses := [loss for it in outputs.values() for loss in it.losses]:
-        uses = _uses(Flow(project, losses), starts)
-    inputs = {(function_of(node), text(node)) for node in _uses(Flow(project), starts).path}
+        uses = _uses(BatchFlow(project, losses), starts)
+    inputs = {(function_of(node), text(node)) for node in _uses(BatchFlow(project), starts).path}
     needed = [it for it in uses.reads if not is_occasional(it)]
     whole = [it for it in needed if (function_of(it), text(it)) in inputs]
     if not uses.models:  # the input is most likely the first field
-        whole = [it for it in needed if it in _uses(Flow(project), list(map(_first_field, starts))).reads]
+        whole = [
+            it for it in needed if it in _uses(BatchFlow(project), list(map(_first_field, starts))).reads
+        ]
     if not iteration.is_sharded:
         _check_loader(project, iteration)
         if early := [it for it in whole if it not in uses.moved]:
             first = min(early, key=start)
-            raise Unfit(first, f"`{text(first)}` is needed whole before it is on the GPU")
+            raise CannotShard(first, f"`{text(first)}` is needed whole before it is on the GPU")
         if not (uses.models or whole):
-            raise Unfit(iteration.loader, "its batches reach no wrapped model")
+            raise CannotShard(iteration.loader, "its batches reach no wrapped model")
     for more in outputs.values():
         uses |= more
     edits = dict(_edits(project, uses, set(outputs)))
@@ -80,23 +82,23 @@ def plan(project: Project, iteration: Iteration) -> Plan:
 
 
 def reduction(project: Project, call: ast.Call) -> Reduction | None:
-    """For a call of a wrapped model that is given a whole batch."""
+    """The edits that keep a wrapped model's outputs on their ranks, if they go to losses alone."""
     try:
-        outputs = _uses(Flow(project, finds_losses=True), [call])
-    except Unfit:
+        outputs = _uses(BatchFlow(project, finds_losses=True), [call])
+    except CannotShard:
         return None
-    if not (is_model(project, call) and _stay_apart(project, call, outputs)):
+    if not (is_model(project, call) and _can_stay_sharded(project, call, outputs)):
         return None
     edits = _edits(project, outputs | Uses(models=frozenset([call])), {call})
     return Reduction(outputs.losses, tuple(edit for _, own in edits for edit in own))
 
 
 def output_edits(project: Project, call: ast.Call) -> dict[ast.AST, tuple[Edit, ...]]:
-    """What the uses of `ddp.run_apart`'s result still need."""
-    return dict(_edits(project, _uses(Flow(project, finds_losses=True), [call]), {call}))
+    """The gathers that the uses of `ddp.run_apart`'s result lack."""
+    return dict(_edits(project, _uses(BatchFlow(project, finds_losses=True), [call]), {call}))
 
 
-def _uses(flow: Flow, starts: list[ast.expr]) -> Uses:
+def _uses(flow: BatchFlow, starts: list[ast.expr]) -> Uses:
     found = Uses()
     for node in starts:
         found |= flow.of(node)
@@ -107,7 +109,7 @@ def _first_field(batch: ast.expr) -> ast.expr:
     return batch.elts[0] if isinstance(batch, ast.Tuple | ast.List) and batch.elts else batch
 
 
-def _stay_apart(project: Project, call: ast.Call, outputs: Uses) -> bool:
+def _can_stay_sharded(project: Project, call: ast.Call, outputs: Uses) -> bool:
     """Whether a model's outputs are needed whole only now and then, or only as predicted classes."""
     if is_support_call(project, call):
         return last_name(call.func) == "run_apart"
@@ -117,15 +119,17 @@ def _stay_apart(project: Project, call: ast.Call, outputs: Uses) -> bool:
 def _check_loader(project: Project, iteration: Iteration) -> None:
     made = [call for call in iteration.makers if last_name(call.func) == "DataLoader"]
     if iteration.makers and all(has_own_batches(project, call) for call in iteration.makers):
-        raise Unfit(iteration.loader, "its loader has a `collate_fn`, which may pad or mix the samples")
+        raise CannotShard(iteration.loader, "its loader has a `collate_fn`, which may pad or mix the samples")
     if effect := effect_of_loading(project, made):
-        raise Unfit(iteration.loader, f"loading a sample {effect}, and a rank would load only its own")
+        raise CannotShard(iteration.loader, f"loading a sample {effect}, and a rank would load only its own")
 
 
-def _edits(project: Project, uses: Uses, apart: set[ast.Call]) -> Iterator[tuple[ast.AST, tuple[Edit, ...]]]:
+def _edits(
+    project: Project, uses: Uses, sharded: set[ast.Call]
+) -> Iterator[tuple[ast.AST, tuple[Edit, ...]]]:
     for call in sorted(uses.models | uses.losses, key=start):
         if not is_support_call(project, call):
-            helper = "loss" if call in uses.losses else "run_apart" if call in apart else "run"
+            helper = "loss" if call in uses.losses else "run_apart" if call in sharded else "run"
             yield call, (replace(call.func, Support(helper)), AddArgument(call, (text(call.func),), 0))
     for node in sorted(uses.path - uses.gathers, key=start):
         if isinstance(node, ast.Call) and is_variable(project, node):
@@ -151,15 +155,15 @@ def _gather(node: ast.expr) -> Edit:
     return Insert(statement, code, after=isinstance(statement, ast.Assign))
 
 
-def shardable(project: Project) -> dict[Iteration, Plan | Unfit]:
-    """For the iterations that this run is to shard: those of the scripts that it converts, or else all."""
-    options, found = project.options, dict[Iteration, Plan | Unfit]()
+def shardable(project: Project) -> dict[Iteration, Plan | CannotShard]:
+    """A plan for each loop of the scripts that this run converts, or of all with `--strategy sharded`."""
+    options, found = project.options, dict[Iteration, Plan | CannotShard]()
     if not options.shard and not (options.shard_new and options.converted is not None):
         return found
     for iteration, scripts in project.fact(reached_iterations).items():
         if not iteration.is_sharded and (options.shard or scripts.isdisjoint(options.converted or ())):
             try:
                 found[iteration] = plan(project, iteration)
-            except Unfit as unfit:
-                found[iteration] = unfit
+            except CannotShard as refusal:
+                found[iteration] = refusal
     return found
