@@ -83,7 +83,7 @@ def measure(checkout: Path, script: str, is_control: bool) -> Outcome:
     harm += [f"a second run changes {path}" for path in engine.rewrite(after, options).changes]
     if is_control and any(finding.group == "ddp" for step in result.steps for finding in step.fixed):
         harm.append("a control got a DDP edit")
-    support = [content for path, content in after.items() if path.endswith(SUPPORT_FILE)]
+    support = [content for path, content in after.items() if Path(path).name == SUPPORT_FILE]
     if result.entry_points and not support:
         harm.append("the support file is missing")
     left = [f"{f.path}:{f.line}: {f.message}" for f in result.remaining if f.group == "ddp"]

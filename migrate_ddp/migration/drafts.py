@@ -48,11 +48,11 @@ class Draft:
         if commits:
             message = _message_with_verdict(self.changes[-1], verification)
             commits[-1] = self.destination.repository.reworded(commits[-1], message)
-        placed = self.destination.place(commits, self.options)
+        branch = self.destination.place(commits, self.options)
         changes = (
-            replace(it, commit=commit) for it, commit in zip(self.changes, placed.commits, strict=False)
+            replace(it, commit=commit) for it, commit in zip(self.changes, branch.commits, strict=False)
         )
-        return replace(self, changes=tuple(changes), tip=placed.tip, branch=placed.name)
+        return replace(self, changes=tuple(changes), tip=branch.tip, branch=branch.name)
 
 
 def prepare(

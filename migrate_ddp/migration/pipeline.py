@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
+from posixpath import basename
 
 from codemods.analysis.inference.project import SUPPORT_FILE
 from migrate_ddp.errors import Refusal
@@ -93,7 +94,7 @@ def verify(job: Job, base_name: str | None) -> Report:
     with job.progress("Analysing"):
         sources = repository.sources(commit)
         left = analysis.check(sources, job.settings, job.interpreter)
-        support = (content for path, content in sources.files.items() if path.endswith(SUPPORT_FILE))
+        support = (content for path, content in sources.files.items() if basename(path) == SUPPORT_FILE)
         settings = replace(job.settings, single_gpu=any(b"def distribute(" in it for it in support))
         original = analysis.rewrite(repository.sources(base), settings, job.interpreter)
     converted = not any(finding.group == "ddp" and finding.fix for finding in left.findings)

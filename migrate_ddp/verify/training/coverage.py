@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from posixpath import basename
 
 from codemods.analysis.inference.project import SUPPORT_FILE
 from migrate_ddp.results import Evidence, LinesNotRun, Training
@@ -111,7 +112,7 @@ def _converted(sandbox: Sandbox, base: str, commit: str) -> Iterator[_Statement]
         repository.sources(it).files for it in (sandbox.patched(before), sandbox.patched(commit), commit)
     )
     for path, content in new.items():
-        if not path.endswith(".py") or path.endswith(SUPPORT_FILE) or content == old.get(path):
+        if not path.endswith(".py") or basename(path) == SUPPORT_FILE or content == old.get(path):
             continue
         lines = _stripped(content)
         unchanged = shared_lines(lines, _stripped(old.get(path, b"")))

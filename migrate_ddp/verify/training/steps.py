@@ -73,11 +73,11 @@ def _figure(value: float | None) -> float | None:
 
 def _by_how_much(name: str, expected: Sketches, found: Sketches, allowed: float) -> str:
     size = length(expected[name])
-    if not math.isfinite(apart := distance(expected[name], found.get(name))):
+    if not math.isfinite(error := distance(expected[name], found.get(name))):
         return "has another shape, or is finite on one side only"
     if not size:
-        return f"is {apart:.2g} away from zero"
-    return f"has a relative error of {apart / size:.2g}, where rounding explains {allowed / size:.2g}"
+        return f"is {error:.2g} away from zero"
+    return f"has a relative error of {error / size:.2g}, where rounding explains {allowed / size:.2g}"
 
 
 @dataclass
@@ -98,13 +98,13 @@ class _Comparer:
         gradients = self._gradients(expected, ranks)
         tolerances = self._tolerances(number, expected)
         losses = [rank["loss"] for rank in ranks if rank["loss"] is not None]
-        apart = overall(expected["gradients"], gradients)
+        error = overall(expected["gradients"], gradients)
         self.result.curve.append(
             TrainingStep(
                 number,
                 _figure(expected["loss"]),
                 _figure(sum(losses) / len(losses)) if losses else None,
-                _figure(apart),
+                _figure(error),
                 _figure(overall(expected["parameters"], ranks[0]["parameters"])),
                 _figure(tolerances["gradients"].relative),
             )
@@ -117,11 +117,11 @@ class _Comparer:
         self._check(number, expected, ranks[0], gradients, tolerances, same_loss)
         if self.result.difference:
             return
-        if apart > _TOO_FAR:
+        if error > _TOO_FAR:
             self.result.too_noisy_at = number
             return
         self.result.agreeing += any(map(length, expected["gradients"].values()))
-        self.result.drift = max(self.result.drift, apart)
+        self.result.drift = max(self.result.drift, error)
         self.result.tolerance = max(tolerances["parameters"].relative, tolerances["buffers"].relative)
         if not all(map(is_finite, expected["gradients"].values())):
             self._gap("finite", f"Some gradients of step {number} are not finite on either side.")
@@ -210,9 +210,9 @@ class _Comparer:
 
     def _beyond(self, expected: Sketches, found: Sketches, tolerance: Tolerance) -> dict[str, Sketch]:
         """The tensors that differ, the one with the largest difference first."""
-        apart = {name: distance(it, found[name]) for name, it in expected.items() if name in found}
-        names = [name for name in apart if apart[name] > tolerance.allows(name, expected[name])]
-        return {name: expected[name] for name in sorted(names, key=lambda it: -apart[it])}
+        errors = {name: distance(it, found[name]) for name, it in expected.items() if name in found}
+        names = [name for name in errors if errors[name] > tolerance.allows(name, expected[name])]
+        return {name: expected[name] for name in sorted(names, key=lambda it: -errors[it])}
 
     def _steady(self, parameters: Sketches) -> Sketches:
         return {name: it for name, it in parameters.items() if name not in self.exempt}
@@ -232,11 +232,11 @@ class _Comparer:
         others = f" So do {count(len(wrong) - 1, 'other tensor')}." if len(wrong) > 2 else ""
         self.result.difference = Difference(kind, step, name, f"{subject} {amount}.{others}", cause)
         everything = self.original.first.steps[step - 1]["parameters" if kind == "ranks" else f"{kind}s"]
-        apart = math.hypot(*(distance(it, found.get(name)) for name, it in wrong.items()))
+        error = math.hypot(*(distance(it, found.get(name)) for name, it in wrong.items()))
         self.result.excess = ratio(
             distance(wrong[name], found.get(name)), tolerance.allows(name, wrong[name])
         )
-        self.result.size = ratio(apart, math.hypot(*map(length, everything.values())))
+        self.result.size = ratio(error, math.hypot(*map(length, everything.values())))
 
     def _ranks_disagree(self, number: int, expected: Event, ranks: list[Event], tolerance: Tolerance) -> bool:
         trained = {name: it for name, it in ranks[0]["parameters"].items() if name in ranks[0]["gradients"]}

@@ -71,8 +71,8 @@ def _new_tensor(new: Function, cls: type, *args: Any, **kwargs: Any) -> Tensor:
     tensor = _construct(new, cls, *args, **kwargs)
     if args and isinstance(args[0], Tensor):
         return tensor
-    placed = _place_new(tensor, _default_device())
-    return tensor if placed is tensor else placed.as_subclass(cls)
+    moved = _place_new(tensor, _default_device())
+    return tensor if moved is tensor else moved.as_subclass(cls)
 
 
 def _convert_type(tensor: Tensor, dtype: Any = None, non_blocking: bool = False, **options: Any) -> Any:
