@@ -2,6 +2,7 @@
 
 import shlex
 import subprocess
+import textwrap
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -114,9 +115,8 @@ def test_a_shell_runs_nothing_that_a_document_says(tmp_path, arguments):
     files = {"train.py": script(setup="os.environ['DATA_DIR']"), "README.md": line, "go.sh": line}
     files["docs/more.md"] = f"DATA_DIR='x;>harm' python train.py {arguments}"
     for candidate in found(files):
-        subprocess.run(
-            Command.parse(candidate.run, files).started_by("true"), shell=True, cwd=tmp_path, check=True
-        )
+        command = Command.parse(candidate.run, as_files(files)).started_by("true")
+        subprocess.run(command, shell=True, cwd=tmp_path, check=True)
     assert list(tmp_path.iterdir()) == []
 
 
@@ -137,6 +137,42 @@ def test_a_bare_migration_compares_the_training(project, without_starts):
     assert training["command_source"] == "go.sh, line 3"
     assert {"epochs = 2", "4 samples in a batch", "no loader workers"} < set(training["shortened"])
     assert shlex.split(evidence["next_command"])[-2:] == ["--run", training["command_before"]]
+
+
+def installed_as(name, first=""):
+    imports, _, body = script("'--epochs', type=int, default=1").partition("import torch\n")
+    return {
+        "setup.py": f"setup(entry_points={{'console_scripts': ['{name} = nets.cli:main']}})",
+        "nets/__init__.py": "",
+        "nets/cli.py": f"{imports}import torch\ndef main():\n" + textwrap.indent(f"{first}\n{body}", "    "),
+        "README.md": f"```\n$ {name} --epochs 90\n```",
+    }
+
+
+def test_an_installed_command_is_found_and_trained(project, without_starts):
+    status, report = report_of("migrate", commit(project, installed_as("fit-net")))
+    training = report["verification"]["training"]
+    assert (status, report["verdict"], len(training["steps"])) == (0, "passed", 4), reasons(report)
+    assert training["command_before"] == "fit-net --epochs 90"
+    assert training["command_after"] == "torchrun --nproc-per-node 2 --no-python fit-net --epochs 90"
+    assert report["launch_commands"] == ["torchrun --nproc-per-node 2 --no-python fit-net"]
+
+
+def test_an_installed_command_is_started_on_several_ranks(project, monkeypatch):
+    monkeypatch.setattr(checks, "search", lambda *_: None)
+    files = installed_as("fit-net", first="assert 'DDP_SUPPORT_JOINED' not in os.environ")
+    _, report = report_of("migrate", commit(project, files))
+    start = report["verification"]["starts"][0]
+    assert (start["command"], start["effect"]) == (
+        "torchrun --nproc-per-node 2 --no-python fit-net",
+        "broken",
+    )
+
+
+def test_an_error_that_a_cut_causes_is_not_the_reason_given(project, without_starts):
+    check = "assert len(next(iter(torch.utils.data.DataLoader(range(640), 64)))) == 64, 'cut'\n1 / 0"
+    _, report = report_of("migrate", commit(project, {"train.py": script(setup=check)}))
+    assert "before its first step: ZeroDivisionError" in reasons(report)
 
 
 def test_a_found_command_that_takes_too_long_is_ended(project, monkeypatch, without_starts):

@@ -45,5 +45,5 @@ def test_warnings_are_not_the_programs_output():
     ],
 )
 def test_the_forms_of_a_command(text, script, started):
-    command = Command.parse(text, {"train.py", "my code/fit.py", "src/pkg/train.py"})
+    command = Command.parse(text, dict.fromkeys(["train.py", "my code/fit.py", "src/pkg/train.py"], b""))
     assert (command.script, command.started_by("RUN")) == (script, started)

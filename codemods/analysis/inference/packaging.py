@@ -1,11 +1,12 @@
-"""Which of a project's packages and modules `pip install` installs.
+"""Which of a project's packages, modules and commands `pip install` installs.
 
 setup(name="nets", packages=find_packages(exclude=["tests"]))
-setup(name="nets", py_modules=["nets"])
+setup(name="nets", py_modules=["nets"], entry_points={"console_scripts": ["fit = nets:main"]})
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from posixpath import basename, dirname, join, normpath
 
@@ -19,6 +20,28 @@ _VALUE = r"""\b(?:{})["']?\s*[=:]\s*(\[[^\]]*\]|\([^)]*\)|\{{[^}}]*\}}|(?:\r?\n[
 _OTHER_TOOLS = re.compile(r"^\[tool\.(?!setuptools|poetry|hatch|flit|pdm).*(?:\n(?!\[).*)*", re.MULTILINE)
 _BUILDS = re.compile(r"\bsetup\(|^\[(project|options|build-system|tool\.poetry)\]", re.MULTILINE)
 _FINDS = re.compile(r"\bfind(_namespace)?(_packages|:)|packages\.find\b|\bfind\s*=")
+_CONSOLE_SCRIPT = re.compile(r"""(\w[\w.-]*)["']?\s*=\s*["']?([\w.]+):(\w+)""")
+
+
+@dataclass(frozen=True)
+class ConsoleScript:
+    """A command that calls a function of the file at `path`."""
+
+    name: str
+    module: str
+    function: str
+    path: str
+
+
+def console_scripts(files: Mapping[str, bytes]) -> Iterator[ConsoleScript]:
+    texts = (it.decode(errors="replace") for path, it in files.items() if basename(path) in PACKAGING_FILES)
+    for name, module, function in (found for text in texts for found in _CONSOLE_SCRIPT.findall(text)):
+        endings = tuple(f"/{module.replace('.', '/')}{end}" for end in (".py", "/__init__.py"))
+        yield from (ConsoleScript(name, module, function, it) for it in files if f"/{it}".endswith(endings))
+
+
+def commands(project: Project) -> list[ConsoleScript]:
+    return list(console_scripts({path: source.content for path, source in project.sources.items()}))
 
 
 def installed(project: Project) -> dict[str, str]:

@@ -184,7 +184,8 @@ class _Runner:
             file, log = self._folder / f"ranks-{number}", f"start-torchrun-{number}.log"
             variables = {"MIGRATE_DDP_START": json.dumps(self._request), "MIGRATE_DDP_ANSWERS": str(file)}
             with sandbox.progress(f"Starting {path} under torchrun"):
-                run = sandbox.run(commit, way.command(sandbox.torchrun), log, (), variables, with_roots=False)
+                command = way.uninstalled().command(sandbox.torchrun)
+                run = sandbox.run(commit, command, log, (), variables, with_roots=False)
             answers = sorted(_answers(file), key=lambda it: ("error" not in it, not it["is_late"]))
             found[path] = answers[0] if answers else {}
             if run.exit.status != 0 and "error" not in found[path]:

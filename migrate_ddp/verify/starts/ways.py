@@ -3,37 +3,45 @@
 import re
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from posixpath import basename, dirname, relpath
 
 from codemods import engine
+from codemods.analysis.inference import packaging
 from codemods.analysis.inference.import_paths import ABOVE, ImportPaths, has_relative_import, root_of_top
 from codemods.analysis.inference.project import SUPPORT_FILE
 from codemods.analysis.source.files import Module
+from codemods.analysis.source.syntax import has_main_guard
 from codemods.editing.sites import Site
 from codemods.options import Options
 from migrate_ddp.project.discovery import Sources
-from migrate_ddp.verify.training.command import Command
+from migrate_ddp.verify.training.command import Command, console_code, without_python
 
 
 @dataclass(frozen=True)
 class Way:
     target: tuple[str, ...]
-    """A path, `-m` and a name, or `import` and a name."""
+    """A path, `-m` and a name, `import` and a name, or an installed command."""
     folder: str = ""
     roots: tuple[str, ...] = ()
     """For PYTHONPATH."""
     installed: tuple[str, ...] = ()
     """If given, an import sees these packages and nothing else of the project, as after `pip install`."""
+    code: str = ""
+    """For an installed command, the Python that it runs."""
 
     def command(self, program: Sequence[str], variables: str = "") -> str:
         """`variables` are assignments, already quoted, to put in front of the program."""
         move = f"cd {shlex.quote(_as_path(self.folder))} && " if self.folder else ""
         path = ":".join(relpath(root or ".", self.folder or ".") for root in self.roots)
-        words = [*program, *self.target]
+        words = [*(without_python(program) if self.code else program), *self.target]
         if "--" in program and self.target[0] == "-m":  # torchrun must still read `-m` as its own
             words = [*program[:-1], "-m", "--", self.target[1]]
         return move + variables + (f"PYTHONPATH={shlex.quote(path)} " if path else "") + shlex.join(words)
+
+    def uninstalled(self) -> "Way":
+        """The same, for torchrun in an environment that lacks the installed command."""
+        return replace(self, target=("python", "-c", self.code)) if self.code else self
 
 
 def _as_path(path: str) -> str:
@@ -55,6 +63,9 @@ class Ways:
             return [by_path]
         named = loading.named_root(module)
         root = root_of_top(loading.package_top(module)) if named is None else named
+        if console := self.console_script(module):
+            way = Way((console.name,), code=console_code(console))
+            return self._after_the_users(path, [way, replace(way, roots=(root,) * bool(root))])
         if named is not None or has_relative_import(module) or basename(path) == "__main__.py":
             ways = self._with_dash_m(module, root)
             return self._after_the_users(path, ways if has_relative_import(module) else [*ways, by_path])
@@ -68,6 +79,12 @@ class Ways:
         finds_them |= any(loading.changes_path(module, statement) for statement in module.tree.body)
         return self._after_the_users(path, [*plain, *helped] if finds_them or will_try else [*helped, *plain])
 
+    def console_script(self, module: Module) -> packaging.ConsoleScript | None:
+        """The installed command of a module that does nothing when it is run as a file."""
+        own = (it for it in self.project.fact(packaging.commands) if it.path == module.path)
+        likeliest = min(own, key=lambda it: "train" not in it.name + it.function, default=None)
+        return None if has_main_guard(module) else likeliest
+
     def _after_the_users(self, path: str, ways: list[Way]) -> list[Way]:
         """`--run` shows how its script is really started."""
         if (run := self._run) and run.script == path:
@@ -75,7 +92,8 @@ class Ways:
             listed = re.search(r"\bPYTHONPATH=([\w./:-]+)(\s|$)", run.setup)
             roots = tuple(relpath(f"{run.folder}/{it}") for it in listed[1].split(":")) if listed else ()
             folder = "" if run.folder == "." else run.folder
-            ways = [Way(tuple(words[: 1 + (words[0] == "-m")]), folder, roots), *ways]
+            code = console_code(run.console) if run.console else ""
+            ways = [Way(tuple(words[: 1 + (words[0] == "-m")]), folder, roots, code=code), *ways]
         return list(dict.fromkeys(ways))
 
     def _with_dash_m(self, module: Module, root: str) -> list[Way]:

@@ -3,9 +3,10 @@
 import posixpath
 import re
 import shlex
-from collections.abc import Collection
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from codemods.analysis.inference.packaging import ConsoleScript, console_scripts
 from codemods.rules.ddp.launching.torchrun import confuses_torchrun
 from migrate_ddp.errors import Refusal
 
@@ -26,9 +27,11 @@ class Command:
     script: str
     """Its path in the project."""
     folder: str = "."
+    console: ConsoleScript | None = None
+    """The installed command that `call` starts with, if it names no file or module."""
 
     @classmethod
-    def parse(cls, text: str, files: Collection[str]) -> "Command":
+    def parse(cls, text: str, files: Mapping[str, bytes]) -> "Command":
         if not (match := _FORM.fullmatch(text)):
             raise Refusal(f'--run {text!r} must look like "train.py ARGS" or "-m package.train ARGS"')
         if match["module"]:
@@ -39,16 +42,37 @@ class Command:
         folder = shlex.split(match["folder"] or ".")[0]
         paths = [posixpath.normpath(posixpath.join(folder, name)) for name in names]
         script = next((path for path in paths if path in files and path.endswith(".py")), None)
-        if script is None:
+        console = None if script else next((it for it in console_scripts(files) if [it.name] == names), None)
+        if (script := console.path if console else script) is None:
             raise Refusal(
                 f"--run: {paths[0]} is not a Python script that is committed to the project. Give the script "
                 'and its arguments without a launcher, as in --run "train.py --epochs 1".'
             )
         move = f"cd {match['folder']} && " if match["folder"] else ""
-        return cls(move + match["variables"], match["call"].strip(), script, folder)
+        return cls(move + match["variables"], match["call"].strip(), script, folder, console)
 
-    def started_by(self, program: str) -> str:
-        return f"{self.setup}{program} {self.call}"
+    def as_typed(self, program: Sequence[str]) -> str:
+        """The command for a user, where `program` is `python` or torchrun with its options."""
+        return self.setup + " ".join([*(without_python(program) if self.console else program), self.call])
+
+    def started_by(self, python: str) -> str:
+        """The command for a run, in which the project need not be installed."""
+        if not self.console:
+            return f"{self.setup}{python} {self.call}"
+        arguments = re.sub(_WORD, "", self.call, count=1)
+        return f"{self.setup}{python} -c {shlex.quote(console_code(self.console))}{arguments}"
+
+
+def console_code(script: ConsoleScript) -> str:
+    """What the file that pip installs for a command does."""
+    start = f"import sys; sys.argv[0] = {script.name!r}; from {script.module} import {script.function}"
+    return f"{start}; sys.exit({script.function}())"
+
+
+def without_python(program: Sequence[str]) -> list[str]:
+    """What starts an installed command in place of `program`: nothing, or torchrun with `--no-python`."""
+    options = [word for word in program if word != "--"]
+    return [*options, "--no-python", *program[len(options) :]] if "torchrun" in program else []
 
 
 def torchrun(ranks: int, call: str) -> list[str]:

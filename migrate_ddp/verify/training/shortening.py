@@ -25,7 +25,9 @@ def shortened(runner: Runner, base: str, commit: str) -> tuple[Runner, Reference
     found = reference.find(short, base, commit)
     if (milder := _milder(short, found)) is not None:
         longer = replace(runner, limits=milder)
-        if _quality(other := reference.find(longer, base, commit)) > _quality(found):
+        other = reference.find(longer, base, commit)
+        # If neither makes a step, the error to report is the one that no cut has caused.
+        if _quality(other) > _quality(found) or not found.trace.first.steps:
             short, found = longer, other
     steps = next((event["steps"] for event in found.trace.all("out of budget")), runner.steps)
     return replace(short, steps=steps, step_budget=0, is_settled=True), found

@@ -55,8 +55,8 @@ def _limits(outcome: Outcome, reference: Reference) -> Iterator[str]:
 def training(outcome: Outcome, reference: Reference, command: Command) -> Training:
     ranks = len(outcome.branch.ranks)
     return Training(
-        command_before=command.started_by("python"),
-        command_after=command.started_by(" ".join(torchrun(ranks, command.call)) if ranks > 1 else "python"),
+        command_before=command.as_typed(["python"]),
+        command_after=command.as_typed(torchrun(ranks, command.call) if ranks > 1 else ["python"]),
         reference=reference.name,
         steps=tuple(outcome.steps.curve),
         differences=outcome.differences,

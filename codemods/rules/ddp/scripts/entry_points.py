@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from posixpath import basename
 
-from codemods.analysis.inference.packaging import PACKAGING_FILES
+from codemods.analysis.inference import packaging
 from codemods.analysis.inference.project import Project
 from codemods.analysis.inference.torch_api import words
 from codemods.analysis.source.file_kinds import is_test, runs_code_at_import
@@ -19,7 +19,6 @@ from codemods.analysis.source.syntax import Def, conditions, conjuncts, has_main
 from codemods.rules.ddp.scripts.reach import Reach, UsageGraph, unit_of
 from codemods.rules.ddp.scripts.wrapper_references import convertible_references
 
-_CONSOLE_SCRIPT = re.compile(r"""=\s*["']?([\w.]+):(\w+)""")
 _OWN_PROCESSES = words(
     """torch.distributed.init_process_group torch.nn.parallel.DistributedDataParallel
     apex.parallel.DistributedDataParallel accelerate.Accelerator deepspeed.initialize horovod.torch.init
@@ -89,13 +88,11 @@ def has_own_processes(project: Project) -> bool:
 
 
 def scripts(project: Project, wrapping: set[Module]) -> Iterator[tuple[Module, list[Def]]]:
-    packaging = (source.text for path, source in project.sources.items() if basename(path) in PACKAGING_FILES)
-    installed = [match.groups() for text in packaging for match in _CONSOLE_SCRIPT.finditer(text)]
+    installed = project.fact(packaging.commands)
     for module in project.modules:
         if not module.path.endswith(".py") or basename(module.path) == "setup.py" or is_test(module):
             continue
-        location = "/" + module.path.removesuffix(".py").removesuffix("/__init__")
-        names = [name for dotted, name in installed if location.endswith("/" + dotted.replace(".", "/"))]
+        names = [it.function for it in installed if it.path == module.path]
         commands = [node for node in module.tree.body if isinstance(node, Def) and node.name in names]
         is_main = has_main_guard(module) or "automain" in module.attributes  # Sacred calls such a function
         if commands or is_main or _is_flat_script(project, module, module in wrapping):

@@ -124,6 +124,9 @@ def _run(way: dict[str, Any], run_name: str) -> None:
     if kind == "import":
         sys.path[:1] = roots
         importlib.import_module(name)
+    elif way["code"]:
+        sys.path[:1] = [os.getcwd(), *roots]
+        exec(way["code"], {})
     elif kind == "-m":
         sys.path[:1] = [os.getcwd(), *roots]
         runpy.run_module(name, run_name=run_name, alter_sys=True)

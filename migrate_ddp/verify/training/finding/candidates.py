@@ -48,7 +48,9 @@ def candidates(
     project = ways.project
     entries = {it.script.path: it for it in entry_points(project) if it.script.path in scripts and it.trains}
     texts = sorted(documents, key=lambda it: ("readme" not in it.path.lower(), it.path.count("/"), it.path))
-    found = list(islice((it for it in documented.commands(project, texts) if it.script in entries), _MOST))
+    installed = {it.name: it.path for entry in entries.values() if (it := ways.console_script(entry.script))}
+    given = documented.commands(project, texts, installed)
+    found = list(islice((it for it in given if it.script in entries), _MOST))
     found += [Documented(path, DEFAULTS) for path in sorted(entries, key=lambda it: "train" not in it)]
     scripts_by_path = {path: _Script(ways, entry, files, gpus) for path, entry in entries.items()}
     ranked = sorted((scripts_by_path[it.script].completed(it) for it in found), key=lambda it: it[0])

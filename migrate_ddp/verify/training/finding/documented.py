@@ -5,7 +5,7 @@ They are untrusted text. It is only split into words here, and no part of it is 
 
 import re
 import shlex
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from codemods.analysis.inference.project import Project
@@ -18,6 +18,7 @@ _ASSIGNMENT = re.compile(r"""(?m)^[ \t]*(?:export[ \t]+)?(\w+=(?:"[^"\n]*"|'[^'\
 _VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)(?::?-([^{}]*))?\}")
 _NO_PROSE = re.compile(r"[$>!%*\\-]+|\w+=.*|python3?|nohup|time|srun")
 _MOVE = re.compile(r"\bcd[ \t]+([^\s;&|]+)")
+_FIRST_WORD = re.compile(r"(?m)^[ \t$>]*([\w.-]+)(?= )")
 _OPTIONAL = re.compile(r"\[--?[A-Za-z][^]\n]*\]")
 _PHRASE = re.compile(r"<\w[\w /'.-]*\w>|\[[A-Za-z][\w /'.-]*\]|\{[A-Za-z][\w /'.-]*\}")
 _REDIRECTION = re.compile(r"\d?>|<(?!\w.*>)")
@@ -35,16 +36,21 @@ class Documented:
     """The script as the command names it, which tells the folder that it runs in."""
 
 
-def commands(project: Project, files: Iterable[Source]) -> Iterator[Documented]:
+def commands(project: Project, files: Iterable[Source], installed: Mapping[str, str]) -> Iterator[Documented]:
+    """`installed` holds the file behind each of the project's installed commands."""
     folders = {name for path in project.sources for name in path.split("/")[:-1]} | {".."}
 
     def known_move(move: re.Match[str]) -> str:
         """A README's first `cd` enters the clone, and its later ones often a folder of data."""
         return move[0] if move[1].strip("/").rpartition("/")[2] in folders else ""
 
+    def as_script(word: re.Match[str]) -> str:
+        return f"python {shlex.quote(installed[word[1]])}" if word[1] in installed else word[0]
+
     for file in files:
         is_shell = file.path.endswith(SHELL_SUFFIXES)
         text = file.text if is_shell else _MOVE.sub(known_move, _as_shell(file.text))
+        text = _FIRST_WORD.sub(as_script, text)
         source = Source(file.path, file.encode(text))
         for launch in launches(source):
             if launch.is_torchrun or not (is_shell or all(map(_NO_PROSE.fullmatch, launch.lead.split()))):

@@ -1,6 +1,6 @@
 """Tries the likeliest commands on the original, until one trains."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from codemods.analysis.source.files import Source
@@ -60,7 +60,7 @@ def search(
     return failures[0]
 
 
-def _is_runnable(candidate: Candidate, files: Collection[str]) -> bool:
+def _is_runnable(candidate: Candidate, files: Mapping[str, bytes]) -> bool:
     try:
         return Command.parse(candidate.run, files).script == candidate.script
     except Refusal:
