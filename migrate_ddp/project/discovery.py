@@ -125,6 +125,8 @@ def _read(root: Path, named: set[str] | None) -> Sources:
         except OSError as error:
             problems.append(Problem(path, 0, f"cannot be read: {error.strerror}"))
     files = without_other_files(files)
+    if not files and any(root.glob("*/.git")):
+        raise Refusal(f"{root} holds repositories, and no code of its own. Name each, as in {root / '*'}")
     problems = [
         it
         for it in problems

@@ -44,6 +44,12 @@ def test_a_submodule_is_left_alone(project):
     assert found(project) == {"train.py"}
 
 
+def test_a_folder_of_repositories_does_not_pass_as_clean(project):
+    commit(project / "paper", {"train.py": ""})
+    with pytest.raises(Refusal, match="holds repositories"):
+        found(project)
+
+
 def test_a_folder_that_git_ignores_is_read_when_it_is_named(project):
     commit(project, {".gitignore": "downloads/\n"})
     write(project, {"downloads/paper/train.py": ""})

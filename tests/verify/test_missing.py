@@ -20,6 +20,7 @@ args = parser.parse_args()
         ("assert glob.glob(args.data + '/*.h5')", "--data points to it."),
         ("open('lists/a.txt')", "`lists/a.txt` is missing (train.py:7). No option points to it: train.py:7"),
         ("open(args.list_file)", "A path is missing (train.py:7): nothing is given for --list-file."),
+        ("raise OSError('sets: No such file or directory')", "`sets` is missing (train.py:7). --data points"),
         ("import absent", "The package `absent` is missing"),
         ("input('Overwrite? ')", "The script asks a question (train.py:7)."),
         ("os.environ['SETS']", "The environment variable SETS is missing"),

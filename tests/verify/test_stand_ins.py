@@ -26,21 +26,23 @@ def test_only_what_is_missing_is_replaced_and_the_verdict_says_so(project):
     training, evidence = report["verification"]["training"], report["verification"]["evidence"][0]
     assert evidence["summary"].startswith("On stand-ins"), evidence
     assert training["differences"] == []
-    assert training["stand_ins"][:5] == [
+    assert training["stand_ins"][:6] == [
         "random images for CIFAR-10",
         "random images for MNIST",
         "random images for SVHN('data')",
         "random images for ImageFolder('absent/train')",
         "random images in photos/train",
+        "random images in pairs/input",
     ]
     logs = (next(Path(report["folder"]).glob(f"training-*-{side}.log")) for side in ("before", "after"))
     printed, again = (re.findall(r"(?m)^[a-z]+ -?\d.*", log.read_text()) for log in logs)
     assert printed == again
-    assert [line.rpartition(" ")[0] for line in printed[:6]] == [
+    assert [line.rpartition(" ")[0] for line in printed[:7]] == [
         "cifar 10000 [3, 32, 32]",
         "mnist 10000 [1, 28, 28]",
         "svhn 516 [3, 32, 32]",
         "subclass 516 [3, 256, 256]",
         "own 24 [3, 256, 256]",
+        "below 24 [3, 256, 256]",
         "real 1 [3, 5, 5]",
     ]

@@ -11,7 +11,7 @@ from migrate_ddp.wording import some
 _NO_MODULE = re.compile(r"(?:ModuleNotFound|Import)Error: No module named '([\w.]+)'")
 _NO_FILE = re.compile(
     r"(?:(?:No such file or directory|Read-only file system|Permission denied):|^FileNotFoundError.*? name =)"
-    r" '([^']+)'"
+    r" '([^']+)'|: (\S+): No such file or directory"
 )
 # What a program says when the data that it has just looked for is not there.
 _NO_DATA = re.compile(
@@ -33,10 +33,11 @@ def names_a_file(trace: Trace) -> bool:
 
 def path(trace: Trace) -> str:
     error = trace.error
-    if folders := [event["folder"] for event in trace.all("stand-in") if "folder" in event]:
+    folders = [event["folder"] for event in trace.all("stand-in") if "folder" in event]
+    if folders and not trace.all("call"):
         return str(folders[0])  # random images could not replace it
     if named := _NO_FILE.search(error):
-        return named[1]
+        return named[1] or named[2]
     absent: list[str] = [event["path"] for event in trace.all("absent")]
     mentioned = [it for it in absent if it in error]
     return max(mentioned, key=len) if mentioned else absent[-1] if absent and _NO_DATA.search(error) else ""

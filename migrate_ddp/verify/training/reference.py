@@ -92,5 +92,7 @@ def why_useless(runner: Runner, reference: Reference) -> str:
     without = f" It ran without {some(left_out)}." if left_out else ""
     if lacking := missing.described(runner.sandbox, reference.commit, trace):
         return f"{lacking} The original failed before its first step: {trace.error}.{without}"
+    if stand_ins := [event["what"] for event in trace.all("stand-in")]:
+        without += f" It may need what is missing, in place of which it got {some(stand_ins, 2)}."
     repaired = ", even with the fixes that are to make it run," * reference.is_repaired
     return f"The original{repaired} failed before its first step: {trace.error}.{without}"

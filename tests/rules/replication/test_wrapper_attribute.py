@@ -9,6 +9,29 @@ def test_sample(two_gpus, case):
     two_gpus.sample_fixed(RULE, case)
 
 
+ON_SEVERAL = "nn.DataParallel(net) if torch.cuda.device_count() > 1 else net"
+
+
+@each(
+    never_set_by_the_model=("", "nn.DataParallel(net)", "safe"),
+    ignored_on_several_gpus=("self.gain = 1", ON_SEVERAL, "safe"),
+    ignored_on_one_gpu_too=("self.gain = 1", "nn.DataParallel(net)", "unsafe"),
+)
+def test_a_value_that_is_set_on_the_wrapper_reaches_the_model(two_gpus, case):
+    setup, wrap, fix = case
+    use = "model.gain = 2\nmodel.gain += 1\nagree(model(x), x * 3)\nassert model.gain == 3"
+    two_gpus.fixed(program("return x * self.gain", use, setup, wrap=wrap), RULE, fix)
+
+
+@each(
+    not_read_by_the_model="model.epoch = 2\nagree(model(x), x * model.epoch / 2)",
+    set_on_both="model.gain = model.module.gain = 2\nagree(model(x), x * model.gain)",
+    an_attribute_of_every_module="model.training = False\nagree(model(x), x)",
+)
+def test_other_values_stay_on_the_wrapper(two_gpus, case):
+    two_gpus.left_alone(program("return x * self.gain * self.training", case, "self.gain = 1"))
+
+
 def test_unwrapped_after_either_wrap_is_left_alone(two_gpus):
     case = program(
         "return x",

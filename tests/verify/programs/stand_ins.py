@@ -30,6 +30,11 @@ class Listed(torch.utils.data.Dataset):
         return tensor(Image.open(self.files[index])), 0
 
 
+def below(root):
+    assert os.path.exists(root)
+    return Listed(f"{root}/input")
+
+
 os.makedirs("real/cats", exist_ok=True)
 Image.new("RGB", (5, 5)).save("real/cats/a.png")
 before = torch.get_rng_state()
@@ -39,6 +44,7 @@ for name, data in {
     "svhn": datasets.SVHN("data", transform=tensor),
     "subclass": Indexed("absent/train"),
     "own": Listed("photos/train"),
+    "below": below("pairs"),
     "real": datasets.ImageFolder("real", tensor),
 }.items():
     print(name, len(data), list(data[len(data) - 1][0].shape), data[0][0].sum().item())

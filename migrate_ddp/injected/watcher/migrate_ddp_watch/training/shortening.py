@@ -22,7 +22,7 @@ _OPTIONS = {
     "epochs": r"(n|nb?_|num_|max_|total_|end_)?(train_)?epochs|(n|nb?_|num_|max_|total_|end_)epoch",
     "interval": r"(save|val|valid|eval|test|ckpt|checkpoint|snapshot)_(\w+_)?(freq\w*|interval|every|steps)",
     "batch_size": r"((train|test|val|valid|eval)_?)?batch_?size",
-    "image_size": r"(load|fine|crop|base|im|img|image)_?size",
+    "image_size": r"(load|fine|crop|base|im|img|image)_?size|(train|val)_(ps|patch_?size)",
 }
 _FOR_WORKERS = ("num_workers", "timeout", "prefetch_factor", "persistent_workers", "multiprocessing_context")
 _ENDLESS = 10**6  # a sampler with this many batches is meant never to end
@@ -78,7 +78,7 @@ def _limit(settings: dict[Any, Any]) -> None:
 
 def _load(load: Function, /, *args: Any, **kwargs: Any) -> Any:
     content = load(*args, **kwargs)
-    if is_called_by_project("yaml"):
+    if is_called_by_project("yaml", "yacs"):
         _limit_configuration(content, depth=3)
     return content
 

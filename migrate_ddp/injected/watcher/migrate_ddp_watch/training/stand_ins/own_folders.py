@@ -18,7 +18,8 @@ from .folders import image_files
 
 def install() -> None:
     sys.addaudithook(_audit)
-    wrap(os.path, "isdir", _isdir)
+    for name in ("isdir", "exists"):
+        wrap(os.path, name, _test)
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
@@ -26,16 +27,31 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
         _provide(arguments[0])
 
 
-def _isdir(isdir: Function, *args: Any, **kwargs: Any) -> Any:
+def _test(test: Function, *args: Any, **kwargs: Any) -> Any:
     """Only under `assert`. Any other test may be a choice between layouts."""
     caller = sys._getframe(2)
-    if (
-        args
-        and is_own(file := caller.f_code.co_filename)
-        and "assert " in linecache.getline(file, caller.f_lineno)
-    ):
-        _provide(args[0])
-    return isdir(*args, **kwargs)
+    file = caller.f_code.co_filename
+    is_asserted = is_own(file) and "assert " in linecache.getline(file, caller.f_lineno)
+    if not (args and is_asserted) or os.path.splitext(str(args[0]))[1]:
+        return test(*args, **kwargs)
+    _provide(args[0])
+    # A function that builds a Dataset may test the folder above those that the Dataset lists.
+    return test(*args, **kwargs) or any(
+        _is_for_images(caller.f_globals.get(it)) for it in caller.f_code.co_names
+    )
+
+
+def _is_for_images(kind: Any) -> bool:
+    """Whether this is a Dataset of the project whose file names PNG files."""
+    dataset = getattr(sys.modules.get("torch.utils.data"), "Dataset", None)
+    is_dataset = dataset and isinstance(kind, type) and issubclass(kind, dataset)
+    return bool(is_dataset) and _names_images(
+        getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
+    )
+
+
+def _names_images(file: str) -> bool:
+    return is_own(file) and bool(re.search(r"png['\"]", "".join(linecache.getlines(file))))
 
 
 def _provide(folder: Any) -> None:
@@ -61,6 +77,4 @@ def _is_wanted_for_images() -> bool:
     is_building = any(
         it.f_code.co_name == "__init__" and isinstance(it.f_locals.get("self"), dataset) for it in own
     )
-    return is_building and bool(
-        re.search(r"png['\"]", "".join(linecache.getlines(own[0].f_code.co_filename)))
-    )
+    return is_building and _names_images(own[0].f_code.co_filename)
