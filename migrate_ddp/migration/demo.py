@@ -48,7 +48,9 @@ def show(repository: Repository, report: Report) -> None:
         terminal.show(report, console)
         return
     lead = outline.lead(report)
-    checks = (Entry(f"{it.name.capitalize()}: {it.summary}") for it in verification.evidence[1:3])
+    checks = [Entry(f"{it.name.capitalize()}: {it.summary}") for it in verification.evidence[1:3]]
+    if verification.machine and verification.machine.protection is None:
+        checks.append(Entry(outline.protection(verification.machine)))
     commits = (Entry(it.title, it.commit[:7]) for it in report.changes)
     patch = repository.git("diff-tree", "--patch", report.base, report.commit or report.base, "--", SCRIPT)
     added = (line[1:].strip() for line in patch.splitlines() if line.startswith("+") and "ddp." in line)

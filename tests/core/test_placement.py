@@ -25,7 +25,7 @@ class Anything(type):
     def __getattr__(cls, name):
         if name.startswith("__"):
             raise AttributeError(name)
-        return Anything(name, (), {"__init__": lambda *_, **__: None})
+        return Anything(name, (), {"__init__": lambda *_, **__: None, "__call__": lambda _, it: it})
 
 class Finder:
     def find_spec(name, path=None, target=None):

@@ -78,7 +78,7 @@ def test_a_script_that_crashes_at_import_is_left_to_do(project):
     nets = "from lost.layers import Net\ntry:\n    import optional\nexcept ImportError:\n    pass"
     files = {"train.py": "import absent, nets" + PARSES + TRAINS, "nets.py": nets}
     result = cli("migrate", commit(project, files))
-    left = result.stdout.partition("Verification")[0]
+    left = result.stdout.partition("Left to do by hand")[2].partition("\nChecks")[0]
     assert (result.exit_code, "Nothing" in left) == (1, False)
     assert "crashes at import, as the original does: ModuleNotFoundError: No module named 'absent'" in left
     assert "The scripts import `absent`, `lost`. Install" in left
