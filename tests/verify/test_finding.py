@@ -175,6 +175,12 @@ def test_an_error_that_a_cut_causes_is_not_the_reason_given(project, without_sta
     assert "before its first step: ZeroDivisionError" in reasons(report)
 
 
+def test_a_command_that_the_script_rejects_is_not_the_reason_given(project, without_starts):
+    files = {"train.py": script(setup="open('sets/a.csv')"), "README.md": "python train.py --renamed"}
+    _, report = report_of("migrate", commit(project, files))
+    assert "`sets/a.csv` is missing" in reasons(report)
+
+
 def test_a_found_command_that_takes_too_long_is_ended(project, monkeypatch, without_starts):
     monkeypatch.setattr(budget, "_SECONDS", 0.1)
     train = script(

@@ -23,6 +23,10 @@ args = parser.parse_args()
         ("raise OSError('sets: No such file or directory')", "`sets` is missing (train.py:7). --data points"),
         ("import absent", "The package `absent` is missing"),
         ("input('Overwrite? ')", "The script asks a question (train.py:7)."),
+        (
+            "import torch; torch.ones(1).cuda(2)",
+            "A GPU is missing (train.py:7): the script uses more than 2.",
+        ),
         ("os.environ['SETS']", "The environment variable SETS is missing"),
         ("os.path.exists(args.out); 1 / 0", "The original failed before its first step: ZeroDivisionError"),
     ],

@@ -1,4 +1,4 @@
-"""Names the file, package or answer that the original lacked when it failed to train."""
+"""Names the file, package, GPU or answer that the original lacked when it failed to train."""
 
 import posixpath
 import re
@@ -55,6 +55,10 @@ def described(sandbox: Sandbox, commit: str, trace: Trace) -> str:
         return f"The package `{name}` is missing from {sandbox.interpreter.executable}{at}."
     if error.startswith("EOFError: EOF when reading a line"):
         return f"The script asks a question{at}. It needs the option that turns the prompt off."
+    if "CUDA error: invalid device ordinal" in error:
+        return (
+            f"A GPU is missing{at}: the script uses more than {sandbox.settings.gpus}. --gpus gives it more."
+        )
     if (downloads := trace.all("download")) and "URLError" in error:
         return f"The download {downloads[-1]['url']} is missing{at}. --network allows it."
     if "URLError" in error or "ConnectionError" in error or "couldn't connect" in error:

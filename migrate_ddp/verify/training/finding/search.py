@@ -57,7 +57,9 @@ def search(
             hopeless.add(candidate.script)
         if len(failures) == _MOST_TRIALS or (runner.budget and runner.budget.is_half_spent):
             break
-    return failures[0]
+    # A README's command may be out of date. The script's other commands then tell more.
+    same_script = (it for it in failures if it.candidate.script == failures[0].candidate.script)
+    return min(same_script, key=lambda it: "error: unrecognized arguments" in it.reason)
 
 
 def _is_runnable(candidate: Candidate, files: Mapping[str, bytes]) -> bool:
