@@ -22,8 +22,12 @@ _CREDENTIALS = re.compile(
 )
 # No hooks, and nothing that would leave a file or a daemon behind for a temporary index.
 _CONFIGURATION = [f"core.hooksPath={os.devnull}", "core.fsmonitor=false", "core.splitIndex=false"]
-# Without optional locks, `git status` does not rewrite the user's index.
-_VARIABLES = {"GIT_OPTIONAL_LOCKS": "0", "GIT_LITERAL_PATHSPECS": "1", "GIT_TERMINAL_PROMPT": "0"}
+_VARIABLES = {
+    "GIT_OPTIONAL_LOCKS": "0",  # or `git status` rewrites the user's index
+    "GIT_LITERAL_PATHSPECS": "1",
+    "GIT_TERMINAL_PROMPT": "0",
+    "GIT_LFS_SKIP_DOWNLOAD_ERRORS": "1",  # a run seldom needs the weights that a server no longer has
+}
 
 
 def without_credentials(text: str) -> str:

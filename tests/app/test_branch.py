@@ -169,6 +169,16 @@ def test_lfs_data_reaches_the_tests_and_a_source_in_lfs_is_named(project):
     assert snapshot(project) == before
 
 
+@pytest.mark.skipif(not shutil.which("git-lfs"), reason="Git LFS is not installed")
+def test_an_lfs_file_that_cannot_be_downloaded_stays_a_pointer(project):
+    git(commit(project, {}), "lfs", "install", "--local")
+    git(project, "lfs", "track", "*.bin")
+    commit(project, {"loss.py": BROKEN, "weights.bin": "content"})
+    shutil.rmtree(project / ".git/lfs/objects")
+    _, report = report_of("migrate", project, "--test", "grep git-lfs weights.bin")
+    assert report["verification"]["tests"][0]["after"] == "passed"
+
+
 def test_only_the_projects_own_committed_files_change(tmp_path, monkeypatch):
     outside = write(tmp_path / "outside", {"far.py": BROKEN})
     project = write(tmp_path / "-$HOME ~ 'x'", {"env/pyvenv.cfg": "", "env/lib/a.py": BROKEN})
