@@ -23,7 +23,9 @@ def find(project: Project) -> Iterator[Diagnosis]:
         is_own = stores or any(project.classes.members(cls, old) for cls in project.classes.all)
         if any(_is_cifar(project, it.value, old) for it in stores):
             continue  # the project keeps the old name itself
-        for use in (it for it in uses if is_load(it) and not has_fallback(it)):
+        for use in (
+            it for it in uses if is_load(it) and not has_fallback(it, (*_RENAMED, *_RENAMED.values()))
+        ):
             # A loader's data set is out of sight, so it counts only if nothing else has this attribute.
             if _is_cifar(project, use.value, old) or (last_name(use.value) == "dataset" and not is_own):
                 message = f"`{text(use)}` fails since torchvision 0.2.2; the fix reads `{new}`"

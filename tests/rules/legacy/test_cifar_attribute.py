@@ -26,6 +26,8 @@ class Cifar:
         "result = Trainer().train_data.first()",
         "def labels(loader): return loader.dataset.train_labels\n"
         "result = 'image', labels(DataLoader(datasets.CIFAR10('data')))[0]",
+        "data = datasets.CIFAR10('data')\n"
+        "result = 'image', (data.imgs if hasattr(data, 'imgs') else data.train_labels)[0]",
     ],
 )
 def test_it_runs_after_the_fix(monkeypatch, code):
