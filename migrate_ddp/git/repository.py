@@ -244,7 +244,9 @@ class Repository:
     def export(self, commit: str, folder: Path) -> None:
         """Checks `commit` out into a new repository, which shares this one's objects (git alternates)."""
         folder.mkdir(parents=True)
-        run(folder, "init", "--template=", f"--object-format={'sha1' if len(commit) == 40 else 'sha256'}")
+        object_format = "sha1" if len(commit) == 40 else "sha256"
+        # No template, so that the user's hooks are not copied. GitPython rejects `--template`, even if empty.
+        run(folder, "init", f"--object-format={object_format}", env={"GIT_TEMPLATE_DIR": ""})
         own = folder / ".git"
         (own / "objects/info/alternates").write_bytes(os.fsencode(self.git_folder / "objects"))
         run(folder, "config", "core.autocrlf", self.git("config", "--default=false", "core.autocrlf"))

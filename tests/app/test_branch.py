@@ -208,6 +208,16 @@ def test_gits_variables_from_a_hook_do_not_aim_the_copy_at_the_checkout(project,
     assert snapshot(project) == before
 
 
+def test_the_copy_gets_no_hooks_from_the_users_template(project, tmp_path, monkeypatch):
+    repository = Repository(commit(project, {"a.py": ""}))
+    template = write(tmp_path / "template", {"hooks/pre-commit": "#!/bin/sh\nexit 1\n"})
+    settings = write(tmp_path, {"gitconfig": f"[init]\ntemplateDir = {template}\n"}) / "gitconfig"
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", str(settings))
+    repository.export(git(project, "rev-parse", "HEAD"), tmp_path / "copy")
+    assert (tmp_path / "copy/a.py").exists()
+    assert not (tmp_path / "copy/.git/hooks").exists()
+
+
 def test_a_hook_that_may_run_can_use_patterns(project):
     hook = write(
         commit(project, {"a.py": ""}), {".git/hooks/pre-push": "#!/bin/sh\ngit ls-files '*.py' > seen\n"}
