@@ -4,6 +4,7 @@ import posixpath
 import re
 
 from migrate_ddp.errors import Refusal
+from migrate_ddp.git.repository import SUBMODULE_MODE
 from migrate_ddp.verify.sandbox import Sandbox
 from migrate_ddp.verify.training.traces import Trace
 from migrate_ddp.wording import some
@@ -19,6 +20,7 @@ _NO_DATA = re.compile(
     re.I,
 )
 _SETTING_LINE = re.compile(r"\w+:([^:]+\.(?:py|ya?ml|json|toml)):(\d+):")
+_VERSION_ASSERTION = re.compile(rb"assert\b.*?(\w+)\.__version__.*\n(?:[ ~^]+\n)?AssertionError")
 _PLACE = re.compile(r" \((\S+:\d+)\)$")
 
 
@@ -47,6 +49,13 @@ def described(sandbox: Sandbox, commit: str, trace: Trace) -> str:
     """A sentence, or nothing if the run failed for another reason."""
     error, place = trace.error, _PLACE.search(trace.error)
     at = f" ({place[1]})" if place else ""
+    if submodule := _empty_submodule(sandbox, commit, error):
+        return f"The submodule `{submodule}` is missing{at}. `git submodule update --init` fetches it."
+    if error.startswith("AssertionError") and (asserted := _VERSION_ASSERTION.search(trace.first.output)):
+        return (
+            f"The release of `{asserted[1].decode()}` that the script asserts is missing{at}. "
+            "--python names another environment, and --patch can take the assertion out."
+        )
     if name := package(trace):
         top = name.partition(".")[0]
         own = {it.removesuffix(".py") for it in "/".join(sandbox.repository.sources(commit).files).split("/")}
@@ -69,6 +78,16 @@ def described(sandbox: Sandbox, commit: str, trace: Trace) -> str:
         return f"`{file}` is missing{at}. {_pointer(sandbox, commit, trace, file)}".strip()
     if (variable := re.match(r"KeyError: '([A-Z][A-Z_\d]+)'", error)) and b"environ" in trace.first.output:
         return f"The environment variable {variable[1]} is missing{at}."
+    return ""
+
+
+def _empty_submodule(sandbox: Sandbox, commit: str, error: str) -> str:
+    """One that the error names and that is not checked out. Python imports its empty folder all the same."""
+    repository, words = sandbox.repository, re.findall(r"[\w-]+", _PLACE.sub("", error))
+    for name, entry in repository.tree(commit).items():
+        is_named = entry.mode == SUBMODULE_MODE and posixpath.basename(name) in words
+        if is_named and not any((repository.top / name).glob("*")):
+            return name
     return ""
 
 
