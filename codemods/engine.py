@@ -53,7 +53,8 @@ def _split_notes(problems: Iterable[Problem]) -> tuple[tuple[Problem, ...], tupl
 
 def check(files: Mapping[str, bytes], options: Options) -> Analysis:
     """Find the faults in a project, given as the content of each file by its relative path."""
-    project, problems = index(files, options)
+    # With `only`, the edits decide whether a finding can be fixed, since they may lie in another file.
+    project, problems = index(files, replace(options, findings_only=options.only is None))
     findings: list[Finding] = []
     for rule in rules.enabled(options):
         found, failures = diagnose(rule, project)

@@ -25,6 +25,8 @@ class Options:
     """In the scripts that this rewrite converts, shard the loops where that is known to be safe."""
     converted: frozenset[str] | None = None
     """The scripts that were converted when the rewrite began. The engine sets it."""
+    findings_only: bool = False
+    """No fix will be read or applied, so a rule may leave out its edits. The engine sets it."""
     only: frozenset[str] | None = None
     """Report and edit just these files. The others are read for context."""
     folder_name: str = ""

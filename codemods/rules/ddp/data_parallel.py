@@ -3,7 +3,7 @@
 import ast
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, cached_property, partial
 
 from codemods.analysis.inference.project import SUPPORT_FILE, Project
 from codemods.analysis.inference.torch_api import words
@@ -20,7 +20,7 @@ from codemods.analysis.source.syntax import (
     text,
     within,
 )
-from codemods.editing.edits import Enclose, fix
+from codemods.editing.edits import Enclose, Fix, fix
 from codemods.rules.base import Diagnosis, Example, Rule
 from codemods.rules.ddp.blockers.refusals import entry_obstacles, module_obstacles
 from codemods.rules.ddp.edits.changes import Change, Obstacle, has_earlier_support, is_support_call, renamed
@@ -74,14 +74,20 @@ _FINDERS = (
 class _Survey:
     """The changes and obstacles in one file, whichever script runs it."""
 
-    changes: list[Change]
-    obstacles: list[Obstacle]
-    hash_dependent: list[ast.expr]
+    project: Project
+    module: Module
 
+    @cached_property
+    def changes(self) -> list[Change]:
+        return [change for finder in _FINDERS for change in finder(self.project, self.module)]
 
-def _survey(project: Project, module: Module) -> _Survey:
-    changes = [change for finder in _FINDERS for change in finder(project, module)]
-    return _Survey(changes, list(module_obstacles(project, module)), list(hash_dependent(project, module)))
+    @cached_property
+    def obstacles(self) -> list[Obstacle]:
+        return list(module_obstacles(self.project, self.module))
+
+    @cached_property
+    def hash_dependent(self) -> list[ast.expr]:
+        return list(hash_dependent(self.project, self.module))
 
 
 def _wrap_changes(project: Project) -> list[Change]:
@@ -113,7 +119,7 @@ def _find(project: Project) -> Iterator[Diagnosis]:
 
 
 def convert_all(project: Project, entries: list[EntryPoint]) -> Iterator[Diagnosis]:
-    survey = cache(partial(_survey, project))
+    survey = cache(partial(_Survey, project))
     for entry in entries:
         if all(RULE.is_silenced(module_of(wrap).line(wrap.lineno)) for wrap in entry.wraps):
             continue
@@ -142,12 +148,13 @@ def _refusals(project: Project, entry: EntryPoint, obstacles: Iterable[Obstacle]
     ]
 
 
+def _is_due(project: Project, entry: EntryPoint, own: OwnPath, node: ast.AST) -> bool:
+    return node in entry.reach and not _is_exempt(project, node) and node not in own.disabled
+
+
 def _convert(
     project: Project, entry: EntryPoint, own: OwnPath, surveys: list[_Survey]
 ) -> Iterator[Diagnosis]:
-    def is_due(node: ast.AST) -> bool:
-        return node in entry.reach and not _is_exempt(project, node) and node not in own.disabled
-
     path = entry.script.path
     obstacles = [*entry_obstacles(project, entry), *(o for survey in surveys for o in survey.obstacles)]
     answers, questions = rank_queries(project, entry, own)
@@ -162,6 +169,35 @@ def _convert(
         yield Diagnosis(test, note, is_note=True)
     if note := own_path_note(project, entry, own):
         yield Diagnosis(own.calls[0], note, is_note=True)
+    needs_edits = entry.is_converted or not project.options.findings_only
+    changes, whole = _conversion(project, entry, own, surveys, answers, calls) if needs_edits else ([], fix())
+    if entry.is_converted:
+        yield from (Diagnosis(change.node, f"Under torchrun, {change.fault}.", whole) for change in changes)
+        return
+    message = f"{path} runs this on DataParallel. The fix lets torchrun start it with one process per GPU."
+    message += loading_note(filter(partial(_is_due, project, entry, own), project.fact(unshared_loaders)))
+    reasons = project.fact(fallback_reasons)
+    if node_and_reason := next((reasons[wrap] for wrap in entry.wraps if wrap in reasons), None):
+        node, reason = node_and_reason
+        message += f" It gets the wrapper that sums the gradients itself, since {reason} ({location(node)})."
+    converted = [wrap for wrap in entry.wraps if not is_foreign(project, wrap)]
+    yield from (Diagnosis(wrap, message, whole) for wrap in converted)
+    only, files = project.options.only, sorted({module_of(wrap).path for wrap in converted})
+    if only is not None and files and only.isdisjoint(files):
+        message = f"{path} keeps DataParallel: it wraps its model in {files[0]}, which is not to be edited."
+        yield Diagnosis(entry.script.tree.body[0], message)
+
+
+def _conversion(
+    project: Project,
+    entry: EntryPoint,
+    own: OwnPath,
+    surveys: list[_Survey],
+    answers: list[Change],
+    calls: list[ast.Call],
+) -> tuple[list[Change], Fix]:
+    """The changes that a script still needs, and the one fix that makes them all."""
+    is_due = partial(_is_due, project, entry, own)
     changes = [
         *answers,
         *project.fact(_wrap_changes),
@@ -173,8 +209,8 @@ def _convert(
     changes += [change for survey in surveys for change in survey.changes]
     changes = [change for change in dict.fromkeys(changes) if is_due(change.node)]
     if entry.is_converted and not project.support_files:
-        calls = project.calls_in(entry.script, words("ddp_support.setup"))
-        changes += [renamed(call.func, "setup", f"{SUPPORT_FILE} is missing") for call in calls[:1]]
+        setups = project.calls_in(entry.script, words("ddp_support.setup"))
+        changes += [renamed(call.func, "setup", f"{SUPPORT_FILE} is missing") for call in setups[:1]]
     skipping = skipping_code(entry, own)
     if skipping and entry.is_converted and not entry.script.calls("takes_own_path"):
         fault, setups = "setup() would start the process group first", entry.script.calls("setup")
@@ -184,24 +220,10 @@ def _convert(
         changes += filter(lambda it: is_due(it.node), _timing_changes(project, entry, changes))
     edits = [edit for change in changes for edit in change.edits]
     edits += unused_imports(project, changes)
-    if entry.is_converted:
-        whole = fix(*edits)
-        yield from (Diagnosis(change.node, f"Under torchrun, {change.fault}.", whole) for change in changes)
-        return
-    share_hashes = any(is_due(node) for survey in surveys for node in survey.hash_dependent)
-    whole = fix(*setup_edits(project, entry, changes, share_hashes, skipping), *edits)
-    message = f"{path} runs this on DataParallel. The fix lets torchrun start it with one process per GPU."
-    message += loading_note(filter(is_due, project.fact(unshared_loaders)))
-    reasons = project.fact(fallback_reasons)
-    if node_and_reason := next((reasons[wrap] for wrap in entry.wraps if wrap in reasons), None):
-        node, reason = node_and_reason
-        message += f" It gets the wrapper that sums the gradients itself, since {reason} ({location(node)})."
-    converted = [wrap for wrap in entry.wraps if not is_foreign(project, wrap)]
-    yield from (Diagnosis(wrap, message, whole) for wrap in converted)
-    only, files = project.options.only, sorted({module_of(wrap).path for wrap in converted})
-    if only is not None and files and only.isdisjoint(files):
-        message = f"{path} keeps DataParallel: it wraps its model in {files[0]}, which is not to be edited."
-        yield Diagnosis(entry.script.tree.body[0], message)
+    if not entry.is_converted:
+        share_hashes = any(is_due(node) for survey in surveys for node in survey.hash_dependent)
+        edits = [*setup_edits(project, entry, changes, share_hashes, skipping), *edits]
+    return changes, fix(*edits)
 
 
 def _without_a_split(project: Project, entry: EntryPoint, calls: list[ast.Call]) -> Iterator[Diagnosis]:
