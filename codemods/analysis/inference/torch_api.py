@@ -295,6 +295,17 @@ def moves(method: str, call: ast.Call) -> bool:
     return bool(call.args) and not re.search(dtype, ast.unparse(call.args[0]))
 
 
+def cpu_cast(call: ast.Call) -> str:
+    """For `x.type(torch.FloatTensor)`, which also moves `x` to the CPU, the method that only casts it."""
+    match call:
+        case ast.Call(func=ast.Attribute(attr="type"), args=[ast.Attribute() as kind], keywords=[]):
+            found = re.fullmatch(
+                r"torch\.(Float|Double|Half|Long|Int|Short|Byte|Bool)Tensor", ast.unparse(kind)
+            )
+            return found[1].lower() if found else ""
+    return ""
+
+
 def device_argument(call: ast.Call) -> ast.expr | None:
     """What names the device that a call makes a tensor on, or moves it to."""
     method = call.func.attr if isinstance(call.func, ast.Attribute) else ""

@@ -151,7 +151,7 @@ def _assigned_sources(target: ast.expr) -> list[ast.AST]:
 
 def _call_sources(project: Project, call: ast.Call) -> bool | list[ast.AST]:
     name, external = last_name(call.func), project.names(call.func)
-    if name in torch_api.METADATA or name in torch_api.READOUTS or name == "cpu":
+    if name in torch_api.METADATA or name in torch_api.READOUTS or name == "cpu" or torch_api.cpu_cast(call):
         return False
     if name == "pack_padded_sequence":  # its lengths stay on the CPU
         return [*arguments(call)[:1]]

@@ -22,7 +22,7 @@ from codemods.analysis.source.syntax import (
     parent,
     text,
 )
-from codemods.editing.edits import fix
+from codemods.editing.edits import Edit, fix, replace
 from codemods.rules.base import DEVICE_MISMATCH, Diagnosis, Example, Rule
 from codemods.rules.replication.helpers.replica_device import move_to_replica
 
@@ -35,6 +35,8 @@ def find(project: Project) -> Iterator[Diagnosis]:
     for call in project.fact(replica_calls):
         if _makes_cpu_tensor(project, call) and (not changes_default or last_name(call.func) == "from_numpy"):
             yield from _diagnosis(project, call, "this tensor is made on the CPU", on_host=True)
+        elif torch_api.cpu_cast(call):
+            yield from _diagnosis(project, call, "this cast also moves the tensor to the CPU", on_host=True)
     for node in _shared_tensors(project):
         tensors = [value for value in project.infer(node) if isinstance(value, Tensor)]
         on_host = all(tensor.on_host for tensor in tensors)
@@ -105,13 +107,22 @@ def _diagnosis(project: Project, node: ast.expr, problem: str, on_host: bool) ->
     flow = Flow(project, [node], on_host)
     is_needed = flow.gpu_operations or (flow.needs_replica_device and _is_filled(project, node))
     if is_needed and not is_device_aware(node) and not _is_only_exported(project, node):
-        edits = move_to_replica(project, node, flow)
+        edits = _cast_in_place(project, node, flow) or move_to_replica(project, node, flow)
         remedy = "the fix puts it on that GPU" if edits else "move it with `.to(x.device)`"
         yield Diagnosis(
             node,
             f"{problem}, but a replica needs it on its own GPU; {remedy}",
             fix(*edits) if edits else None,
         )
+
+
+def _cast_in_place(project: Project, node: ast.expr, flow: Flow) -> list[Edit]:
+    """Turns `x.type(torch.FloatTensor)` into `x.float()`, if `x` is on the replica's GPU already."""
+    match node:
+        case ast.Call(func=ast.Attribute(value=tensor)) if method := torch_api.cpu_cast(node):
+            if is_on_replica_device(project, tensor) and not flow.needs_host:
+                return [replace(node, tensor, f".{method}()")]
+    return []
 
 
 def _is_only_exported(project: Project, node: ast.AST, depth: int = 4) -> bool:
@@ -136,13 +147,14 @@ RULE = Rule(
     name="cpu-tensor",
     group="replication",
     title="Put the tensors that forward makes on the replica's device",
-    finds="""A tensor that `forward` creates without a device, or takes from a global or class variable, and
-        then combines with its inputs or weights, or fills and returns. Indices, 0-dim tensors, tensors that
-        are moved later and code that runs only under tracing are left alone.""",
+    finds="""A tensor that `forward` creates without a device, casts with `.type(torch.FloatTensor)`, or
+        takes from a global or class variable, and then combines with its inputs or weights, or fills and
+        returns. Indices, 0-dim tensors, tensors that are moved later and code that runs only under tracing
+        are left alone.""",
     why="The tensor is always on the CPU, or on the same GPU, but each replica runs on its own GPU.",
     error=DEVICE_MISMATCH.replace("cuda:1", "cpu"),
     remedy="""The tensor is created on, or moved to, the device of a tensor that it is combined with. If there
-        is none, the module's device is used.""",
+        is none, the module's device is used. A cast of a tensor that is there already becomes `.float()`.""",
     example=Example(
         """
         import torch
