@@ -175,6 +175,14 @@ def test_an_error_that_a_cut_causes_is_not_the_reason_given(project, without_sta
     assert "before its first step: ZeroDivisionError" in reasons(report)
 
 
+def test_a_cut_that_may_cause_the_error_is_named(project, without_starts):
+    check = "assert len(torch.cat(list(torch.utils.data.DataLoader(range(640), 64)))) == 640"
+    _, report = report_of("migrate", commit(project, {"train.py": script(setup=check)}))
+    assert "Its loaders were cut short" in reasons(report)
+    _, report = report_of("verify", project, "--run", "train.py", "--steps", "2")
+    assert report["verdict"] == "passed", reasons(report)
+
+
 def test_a_command_that_the_script_rejects_is_not_the_reason_given(project, without_starts):
     files = {"train.py": script(setup="open('sets/a.csv')"), "README.md": "python train.py --renamed"}
     _, report = report_of("migrate", commit(project, files))

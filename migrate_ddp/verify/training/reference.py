@@ -94,5 +94,7 @@ def why_useless(runner: Runner, reference: Reference) -> str:
         return f"{lacking} The original failed before its first step: {trace.error}.{without}"
     if stand_ins := [event["what"] for event in trace.all("stand-in")]:
         without += f" It may need what is missing, in place of which it got {some(stand_ins, 2)}."
+    if any(event.get("limit") == "batches" for event in trace.all("shortened")):
+        without += " Its loaders were cut short, which may be the cause. With --run, that cut is undone."
     repaired = ", even with the fixes that are to make it run," * reference.is_repaired
     return f"The original{repaired} failed before its first step: {trace.error}.{without}"

@@ -136,7 +136,7 @@ def _shorten(kind: Any) -> None:
         return False
 
     def first_and_last(batches: Iterator[Any]) -> Iterator[Any]:
-        trace.fact("shortened", what=f"{most} batches of each loader")
+        trace.fact("shortened", what=f"{most} batches of each loader", limit="batches")
         yield from islice(batches, most - 1)
         # The last batch is the short one. A script's own sampler may take long to get there.
         yield from deque(batches, 1) if kind.__module__.startswith("torch.") else islice(batches, 1)
