@@ -56,6 +56,8 @@ def found(files):
         ((), "Then use python train.py to start", ""),
         ((), "git clone x\r\ncd x\r\n$ python train.py \\\r\n  --lr 1 > log # fast\r\n", "--lr 1"),
         ((), "python train.py --resume last.pt\npython train.py --lr 1 [--seed 3]", "--lr 1"),
+        ((), "python train.py GPUS (0,1) SIZE (8, 8) LR 1", "GPUS '(0,1)' SIZE '(8, 8)' LR 1"),
+        ((), "python train.py GPUS '(0,1)'", "GPUS '(0,1)'"),
         ((), "python train.py --set imagenet\npython train.py --set cifar10", "--set cifar10"),
         (("'data'",), "python train.py [imagenet-folder with train]", "IMAGENET-FOLDER_WITH_TRAIN"),
         (("'data'", "'--n', type=int, required=True"), "", "DATA --n 1"),

@@ -21,6 +21,7 @@ _MOVE = re.compile(r"\bcd[ \t]+([^\s;&|]+)")
 _FIRST_WORD = re.compile(r"(?m)^[ \t$>]*([\w.-]+)(?= )")
 _OPTIONAL = re.compile(r"\[--?[A-Za-z][^]\n]*\]")
 _PHRASE = re.compile(r"<\w[\w /'.-]*\w>|\[[A-Za-z][\w /'.-]*\]|\{[A-Za-z][\w /'.-]*\}")
+_TUPLE = re.compile(r"(?<= )\([\d.]+(?:, ?[\d.]*)+\)(?![^\s;])")
 _REDIRECTION = re.compile(r"\d?>|<(?!\w.*>)")
 
 
@@ -62,9 +63,9 @@ def commands(project: Project, files: Iterable[Source], installed: Mapping[str, 
 
 
 def _as_shell(text: str) -> str:
-    """Ends a command at a backtick, drops `[--optional]` parts and makes `<your data>` one word."""
+    """Ends a command at a backtick, drops `[--optional]`, and keeps `<your data>` and `(0,1)` whole."""
     text = _OPTIONAL.sub("", re.sub(r"\\[ \t]+(?=\r?\n)", r"\\", text)).replace("`", ";")
-    text = re.sub(r"\(([a-z]+(?: [a-z]+)+)\)", r"<\1>", text)
+    text = re.sub(r"\(([a-z]+(?: [a-z]+)+)\)", r"<\1>", _TUPLE.sub(r"'\g<0>'", text))
     return _PHRASE.sub(lambda phrase: re.sub("[ ']", "_", phrase[0]), text)
 
 
