@@ -54,6 +54,19 @@ def test_an_installed_package_must_import_without_its_neighbours(project):
     assert outcomes(report) == {"import lib.io": "broken"}
 
 
+@pytest.mark.parametrize(("vendored", "effect"), [("", "works"), ("x.cuda(async=True)", "crashes")])
+def test_an_installed_copy_of_a_package_matters_only_if_the_package_changed(project, vendored, effect):
+    base = {
+        "vendor/setup.py": "setup(packages=['jinja2'])",
+        "vendor/jinja2/__init__.py": "",
+        "vendor/jinja2/extra.py": vendored,
+        "pages.py": "import sys\nsys.path.append('vendor')\nimport jinja2",
+        "run.py": "import pages" + PARSES + TRAINS,
+    }
+    _, report = report_of("migrate", commit(project, base))
+    assert {it["path"]: it["effect"] for it in report["verification"]["starts"]}["run.py"] == effect
+
+
 def test_a_script_does_not_see_the_projects_folder_unless_it_did(project):
     base = {"tools/run.py": "if __name__ == '__main__': pass"}
     changes = {"ddp_support.py": "", "tools/run.py": "import ddp_support\n" + base["tools/run.py"]}

@@ -60,7 +60,7 @@ def verify_by_starting(
     if obstacle := sandbox.obstacle(least_gpus=1):
         return Evidence(START, "not verified", obstacle), (), {}
 
-    runner = _Runner(sandbox, ways)
+    runner = _Runner(sandbox, ways, changed)
     before = runner.in_one_process(base, "before", targets)
     targets = [replace(target, ways=[way]) for target, (way, _) in zip(targets, before, strict=True)]
     after = runner.in_one_process(commit, "after", targets)
@@ -144,10 +144,14 @@ def _evidence(starts: Sequence[Start], scripts: int) -> Evidence:
 
 
 class _Runner:
-    def __init__(self, sandbox: Sandbox, ways: Ways) -> None:
+    def __init__(self, sandbox: Sandbox, ways: Ways, changed: Sequence[str]) -> None:
         self.sandbox, self._ways = sandbox, ways
         self._folder = Path(tempfile.mkdtemp(dir=sandbox.scratch))
-        installed = [basename(top) for top in ways.loading.installed if top]
+        # An installed copy of an unchanged package, such as a vendored library, hides nothing of the branch.
+        tops = (
+            it for it in ways.loading.installed for path in changed if path.startswith((f"{it}/", f"{it}."))
+        )
+        installed = sorted(set(map(basename, tops)))
         self._request = {"project": str(sandbox.copy.project), "packages": installed, "seconds": SECONDS}
 
     def in_one_process(self, commit: str, side: str, targets: Sequence[_Target]) -> Tries:
