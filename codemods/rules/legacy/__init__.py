@@ -2,6 +2,7 @@
 
 ORDER = (
     "async-keyword",
+    "weights-only",  # it may need an import that `removed-name` would drop as unused
     "removed-name",
     "removed-keyword",
     "iterator-next",
@@ -9,7 +10,6 @@ ORDER = (
     "noncontiguous-view",
     "byte-mask",
     "chained-assignment",
-    "weights-only",
     "scalar-index",
     "variable-type",
     "volatile",

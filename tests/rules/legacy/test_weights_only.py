@@ -75,6 +75,15 @@ def test_it_holds_on_a_line_that_the_conversion_rewrites():
     assert result_of(rewritten(source, libraries=INSTALLED)) == 1
 
 
+def test_numpy_stays_imported_where_it_was_when_its_only_use_is_replaced():
+    scoring = "import numpy\ndef score():\n    return numpy.mean([1, 2])\n"
+    head = "import numpy as np\nimport torch\nfrom scoring import score\n"
+    code = "torch.save({'it': score()}, 'a')\nresult = np.int(torch.load('a')['it'])\n"
+    files = rewritten({"model.py": head + code, "scoring.py": scoring}, libraries=INSTALLED)
+    assert files["model.py"].decode().startswith(head)
+    assert result_of(files) == 1
+
+
 def test_an_old_torch_needs_nothing(tmp_path):
     assert not findings(WHOLE_MODEL, RULE, libraries=installed(tmp_path, "torch-2.5.1"))
 

@@ -142,7 +142,7 @@ class _Contents:
     def _parts(self, value: Value, node: ast.expr) -> list[ast.expr]:
         project, save = self._project, self._save
         if project.classes.is_wrapper(value):
-            save.others.add("a wrapped model")
+            save.others.add("a whole model")
         elif isinstance(value, Container):
             return self._collection(value)
         elif isinstance(value, Instance):
