@@ -9,8 +9,16 @@ from tests.verify.checking import assert_no_alarm
 from tests.verify.migrations import Migration
 
 NEEDS_RANKS = """
-import os, pytest
+import atexit, glob, os, time, pytest
 from lib import NEW
+
+def exit_together():  # torchrun ends the other ranks as soon as one exits with a failure
+    open(f"done-{os.environ['RANK']}", "w").close()
+    while len(glob.glob("done-*")) < 2:
+        time.sleep(0.05)
+
+if "RANK" in os.environ:
+    atexit.register(exit_together)
 
 def test_alone():
     assert "RANK" not in os.environ
