@@ -142,3 +142,27 @@ def test_a_scripts_own_distributed_path_is_compared_with_data_parallel(project):
     _, report = report_of("verify", project, "--branch", "HEAD", "--run", "train.py", own_path)
     assert report["verification"]["evidence"][0]["verdict"] == "passed", reasons(report)
     assert report["verification"]["training"]["command_after"].startswith("torchrun")
+
+
+BACKS_UP_ITS_CODE = """
+import glob, shutil
+if globals().get("rank", 0) == 0:
+    os.makedirs("code", exist_ok=True)
+    for script in glob.glob("*.py"):
+        shutil.copyfile(script, f"code/{script}")
+    with open("code/config.py", "w") as file:
+        file.write("trained = True\\n" * 2)
+"""
+
+
+def test_a_backup_of_the_runs_own_code_is_no_result(project):
+    repeated_line = ("import glob, shutil\n", "import glob, shutil\n" * 2)
+    migration = Migration(after=(repeated_line,), ending=BACKS_UP_ITS_CODE, by_tool=True)
+    assert_no_alarm(*verified(migration, project))
+
+
+def test_a_python_file_that_the_run_composes_is_a_result(project):
+    migration = Migration(
+        after=(('n" * 2', 'n" * 4'),), ending=BACKS_UP_ITS_CODE, kind="file", says="4 lines"
+    )
+    assert_caught(migration, *verified(migration, project))

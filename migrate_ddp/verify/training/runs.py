@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+from codemods.analysis.inference.project import SUPPORT_FILE
 from migrate_ddp.verify.sandbox import Sandbox
 from migrate_ddp.verify.training import binaries
 from migrate_ddp.verify.training.budget import Budget
@@ -105,7 +106,7 @@ class Runner:
                 ranks = tuple(Rank.read(folder, index) for index in range(request.ranks))
                 self._keep_output(name, ranks)
         private = "/" if sandbox.equipment.protection else str(sandbox.scratch)
-        return Trace(ranks, run, str(sandbox.copy.project), private, self._written())
+        return Trace(ranks, run, str(sandbox.copy.project), private, self._written(commit))
 
     def _keep_output(self, name: str, ranks: Sequence[Rank]) -> None:
         for index, process in enumerate(ranks):
@@ -136,9 +137,15 @@ class Runner:
             "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads)),
         }
 
-    def _written(self) -> dict[str, str | binaries.Binary]:
+    def _written(self, commit: str) -> dict[str, str | binaries.Binary]:
         began = self.sandbox.started.stat().st_ctime_ns if self.sandbox.started.exists() else float("inf")
-        return {name: _content_of(path) for name, path in self.sandbox.copy.written_since(began)}
+        files = {name: _content_of(path) for name, path in self.sandbox.copy.written_since(began)}
+        # Many scripts back up their code with each run. That shows the migration, and is no result.
+        if scripts := [name for name in files if name.endswith(".py")]:
+            sources = self.sandbox.repository.sources(commit).files.values()
+            code = [content.decode(errors="replace") for content in sources]
+            files |= {name: "the project's own code" for name in scripts if files[name] in code}
+        return {name: content for name, content in files.items() if Path(name).name != SUPPORT_FILE}
 
 
 def _content_of(path: Path) -> str | binaries.Binary:
