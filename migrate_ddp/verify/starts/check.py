@@ -148,10 +148,11 @@ class _Runner:
         self.sandbox, self._ways = sandbox, ways
         self._folder = Path(tempfile.mkdtemp(dir=sandbox.scratch))
         # An installed copy of an unchanged package, such as a vendored library, hides nothing of the branch.
-        tops = (
-            it for it in ways.loading.installed for path in changed if path.startswith((f"{it}/", f"{it}."))
-        )
-        installed = sorted(set(map(basename, tops)))
+        installed = [
+            basename(top)
+            for top in ways.loading.installed
+            if top and any(path.startswith((f"{top}/", f"{top}.")) for path in changed)
+        ]
         self._request = {"project": str(sandbox.copy.project), "packages": installed, "seconds": SECONDS}
 
     def in_one_process(self, commit: str, side: str, targets: Sequence[_Target]) -> Tries:
