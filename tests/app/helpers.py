@@ -87,3 +87,12 @@ def snapshot(folder):
     files = [file for file in folder.rglob("*") if ".git" not in file.relative_to(folder).parts]
     files += [folder / ".git/index", folder / ".git/HEAD"]
     return {file: file.read_bytes() if file.is_file() else None for file in files}
+
+
+def patch_of(project, files):
+    """As a user makes one: edit, `git diff`, undo."""
+    git(write(project, files), "add", "--all")
+    file = project.parent / "my edits.patch"
+    git(project, "diff", "--cached", "--binary", f"--output={file}")
+    git(project, "reset", "--hard")
+    return file

@@ -5,16 +5,7 @@ import pytest
 from migrate_ddp.errors import Refusal
 from migrate_ddp.git.repository import Repository
 from migrate_ddp.verify.patches import Patch
-from tests.app.helpers import cli, git, snapshot, with_branch, write
-
-
-def patch_of(project, files):
-    """As a user makes one: edit, `git diff`, undo."""
-    git(write(project, files), "add", "--all")
-    file = project.parent / "my edits.patch"
-    git(project, "diff", "--cached", "--binary", f"--output={file}")
-    git(project, "reset", "--hard")
-    return file
+from tests.app.helpers import cli, git, patch_of, snapshot, with_branch
 
 
 @pytest.mark.parametrize("end", ["\n", "\r\n"])

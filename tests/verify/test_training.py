@@ -6,7 +6,7 @@ import pytest
 
 from migrate_ddp.verify.training import comparison
 from migrate_ddp.verify.training.traces import Trace
-from tests.app.helpers import cli, commit, git, reasons, report_of, snapshot, with_branch, write
+from tests.app.helpers import cli, commit, git, patch_of, reasons, report_of, snapshot, with_branch, write
 from tests.verify.checking import assert_caught, assert_no_alarm, verified
 from tests.verify.migrations import ADAM, DROPOUT, LETTERS, RIGHT, SET_ORDER, UNSEEDED, WRONG, Migration
 
@@ -51,6 +51,23 @@ def test_the_textbook_with_its_own_random_numbers_raises_no_alarm(project):
     status, report = verified(RIGHT["textbook, unseeded and augmented"], project)
     assert_no_alarm(status, report)
     assert "each sample and each replica" in " ".join(report["verification"]["training"]["held_fixed"])
+
+
+ON_ONE_GPU = ("DataParallel(net)", "DataParallel(net, device_ids=[0])")
+
+
+def test_batch_norm_on_one_gpu_takes_no_second_run_of_the_branch(project):
+    status, report = verified(Migration((ON_ONE_GPU,), by_tool=True), project, "--steps", "3")
+    training = report["verification"]["training"]
+    assert (status, training["differences"], len(training["steps"])) == (0, [], 3)
+    assert "BatchNorm" in training["held_fixed"][-1]
+    assert len(list(project.glob(".git/migrate-ddp/migrate-ddp/verify/training-*-after*-rank-0.log"))) == 1
+
+
+def test_a_wrong_gradient_is_caught_behind_batch_norm_on_one_gpu(project):
+    doubled = ("loss.backward()", "(2 * loss).backward()")
+    migration = Migration((ON_ONE_GPU,), (doubled,), "gradient", 1, "2 times", by_tool=True)
+    assert_caught(migration, *verified(migration, project, "--steps", "3"))
 
 
 def test_a_gradient_that_adam_hides_is_caught(project):
@@ -159,6 +176,13 @@ def test_a_backup_of_the_runs_own_code_is_no_result(project):
     repeated_line = ("import glob, shutil\n", "import glob, shutil\n" * 2)
     migration = Migration(after=(repeated_line,), ending=BACKS_UP_ITS_CODE, by_tool=True)
     assert_no_alarm(*verified(migration, project))
+
+
+def test_a_backup_of_patched_code_is_no_result(project):
+    repeated_line = ("import glob, shutil\n", "import glob, shutil\n" * 2)
+    Migration(after=(repeated_line,), ending=BACKS_UP_ITS_CODE, by_tool=True).commit_to(project)
+    patch = patch_of(project, {"train.py": (project / "train.py").read_text() + "print('patched')\n"})
+    assert_no_alarm(*report_of("verify", project, "--run", "train.py", "--patch", patch))
 
 
 def test_a_python_file_that_the_run_composes_is_a_result(project):

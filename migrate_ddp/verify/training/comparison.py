@@ -93,11 +93,7 @@ class _Comparison:
         if not (pinned and outcome.steps.size > BEYOND_ROUNDING):
             outcome = self._with_noise(outcome)
         if pinned and not outcome.certain and (outcome.doubtful or outcome.steps.too_noisy_at):
-            title = "Training the original again, with randomness pinned"
-            original = self.runner.run(self.reference.commit, "before-pinned", title, pinned)
-            if original.finished == outcome.original.finished:
-                outcome = self._against(original, pinned, "after-pinned")
-            outcome = self._with_noise(outcome)
+            outcome = self._with_noise(self._again(outcome, pinned))
         outcome.step_seconds = step_seconds
         return outcome
 
@@ -122,8 +118,8 @@ class _Comparison:
             return draws if original.all("draws") else None
         sharded = batches.is_sharded(original, branch)
         chunks = tuple(event["shape"] for event in branch.first.all("batch norm")) if whole else ()
-        if not (original.all("draws") or chunks or (sharded and original.all("noise"))):
-            return None
+        if not (original.all("draws") or (sharded and original.all("noise"))):
+            return replace(self.reference.request, batch_norm_chunks=chunks) if chunks else None
         return replace(
             self.reference.request,
             pinned=True,
@@ -132,6 +128,17 @@ class _Comparison:
             without_dropout=whole and original.draws_in_model,
             batch_norm_chunks=chunks,
         )
+
+    def _again(self, outcome: Outcome, request: Request) -> Outcome:
+        how = "randomness pinned" if request.pinned else "BatchNorm on each chunk"
+        title = f"Training the original again, with {how}"
+        original = self.runner.run(self.reference.commit, "before-pinned", title, request)
+        if original.finished != outcome.original.finished:
+            return outcome
+        if request.pinned or original.orders != outcome.original.orders:
+            return self._against(original, request, "after-pinned")
+        # Nothing changes for the branch, so its run stands.
+        return replace(outcome, original=original, request=request, repeats=[])
 
     def _against(self, original: Trace, request: Request, log: str) -> Outcome:
         own = replace(

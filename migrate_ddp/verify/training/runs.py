@@ -77,9 +77,7 @@ class Runner:
         sandbox = self.sandbox
         name = f"training-{next(self.numbers)}-{name}"
         folder = Path(tempfile.mkdtemp(dir=sandbox.scratch))
-        (folder / "orders").write_text(
-            json.dumps([it["indices"] for it in like.all("order")] if like else [])
-        )
+        (folder / "orders").write_text(json.dumps(like.orders if like else []))
         rank = "$RANK" if request.ranks > 1 else "0"
         more = sandbox.settings.own_path if request.ranks > 1 else None  # each rank expands its $LOCAL_RANK
         (folder / "program").write_bytes(
@@ -129,12 +127,15 @@ class Runner:
             "keep_hash_seed": "PYTHONHASHSEED" in os.environ or "PYTHONHASHSEED=" in self.command.setup,
         }
         threads = max(1, min(4, (os.cpu_count() or 1) // settings.gpus))
+        is_virtual = sandbox.machine.kind == "virtual"
         return {
             "MIGRATE_DDP_TRAINING": json.dumps(details | asdict(request)),
             "DDP_SUPPORT_DEBUG": "1",
             "TORCHDYNAMO_DISABLE": "1",
             # The same on both sides, or sums would be taken in another order.
             "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads)),
+            # Virtual GPUs have no caching allocator. Without huge pages, page faults can double a run's time.
+            "THP_MEM_ALLOC_ENABLE": os.environ.get("THP_MEM_ALLOC_ENABLE", str(int(is_virtual))),
         }
 
     def _written(self, commit: str) -> dict[str, str | binaries.Binary]:
@@ -142,7 +143,7 @@ class Runner:
         files = {name: _content_of(path) for name, path in self.sandbox.copy.written_since(began)}
         # Many scripts back up their code with each run. That shows the migration, and is no result.
         if scripts := [name for name in files if name.endswith(".py")]:
-            sources = self.sandbox.repository.sources(commit).files.values()
+            sources = self.sandbox.repository.sources(self.sandbox.patched(commit)).files.values()
             code = [content.decode(errors="replace") for content in sources]
             files |= {name: "the project's own code" for name in scripts if files[name] in code}
         return {name: content for name, content in files.items() if Path(name).name != SUPPORT_FILE}

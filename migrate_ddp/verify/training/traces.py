@@ -81,6 +81,11 @@ class Trace:
         return [event for rank in self.ranks for event in rank.all(kind)]
 
     @property
+    def orders(self) -> list[list[int]]:
+        """The indices of the samples, for each time that a sampler shuffled them."""
+        return [event["indices"] for event in self.all("order")]
+
+    @property
     def draws_in_model(self) -> bool:
         return any(event["place"] == "model" for event in self.all("draws"))
 
