@@ -185,6 +185,22 @@ def test_a_cut_that_may_cause_the_error_is_named(project, without_starts):
     assert report["verdict"] == "passed", reasons(report)
 
 
+FILLS_FEATURES = """
+features, probe = torch.zeros(16, 1), torch.nn.Linear(1, 1).eval()
+for index, rows in enumerate(torch.utils.data.DataLoader(torch.ones(16, 1), args.batch)):
+    features[index * args.batch : (index + 1) * args.batch] = probe(rows).detach()
+assert features.all()
+"""
+
+
+def test_a_pass_over_all_the_data_before_the_training_gets_every_batch(project, without_starts):
+    train = script("'--batch', type=int, default=8", setup=FILLS_FEATURES)
+    status, report = report_of("migrate", commit(project, {"train.py": train}))
+    shortened = report["verification"]["training"]["shortened"]
+    assert (status, report["verification"]["training"]["differences"]) == (0, []), reasons(report)
+    assert "batch = 4" in shortened and "2 batches of each loader" not in shortened
+
+
 def test_a_command_that_the_script_rejects_is_not_the_reason_given(project, without_starts):
     files = {"train.py": script(setup="open('sets/a.csv')"), "README.md": "python train.py --renamed"}
     _, report = report_of("migrate", commit(project, files))

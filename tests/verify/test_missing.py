@@ -21,6 +21,9 @@ args = parser.parse_args()
         ("open('lists/a.txt')", "`lists/a.txt` is missing (train.py:7). No option points to it: train.py:7"),
         ("open(args.list_file)", "A path is missing (train.py:7): nothing is given for --list-file."),
         ("raise OSError('sets: No such file or directory')", "`sets` is missing (train.py:7). --data points"),
+        ("glob.gone", "A release or build of `glob` that has `gone` is missing (train.py:7)."),
+        ("argparse.FileType(old=1)", "A release of the library in which `FileType` takes `old` is missing"),
+        ("def own(): pass\nown(old=1 / 1)", "first step: TypeError"),
         ("import absent", "The package `absent` is missing"),
         ("input('Overwrite? ')", "The script asks a question (train.py:7)."),
         (

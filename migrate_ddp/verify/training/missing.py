@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+from collections.abc import Mapping
 
 from migrate_ddp.errors import Refusal
 from migrate_ddp.git.repository import SUBMODULE_MODE
@@ -10,6 +11,8 @@ from migrate_ddp.verify.training.traces import Trace
 from migrate_ddp.wording import some
 
 _NO_MODULE = re.compile(r"(?:ModuleNotFound|Import)Error: No module named '([\w.]+)'")
+_NO_ATTRIBUTE = re.compile(r"AttributeError: module '(\w+)[\w.]*' has no attribute '(\w+)'")
+_NO_KEYWORD = re.compile(r"TypeError: (\w+)[\w.<>]*\(\) got an unexpected keyword argument '(\w+)'")
 _NO_FILE = re.compile(
     r"(?:(?:No such file or directory|Read-only file system|Permission denied):|^FileNotFoundError.*? name =)"
     r" '([^']+)'|: (\S+): No such file or directory"
@@ -56,10 +59,11 @@ def described(sandbox: Sandbox, commit: str, trace: Trace) -> str:
             f"The release of `{asserted[1].decode()}` that the script asserts is missing{at}. "
             "--python names another environment, and --patch can take the assertion out."
         )
+    files = sandbox.repository.sources(commit).files
+    if release := _other_release(error, files):
+        return f"{release} is missing{at}. --python names another environment."
     if name := package(trace):
-        top = name.partition(".")[0]
-        own = {it.removesuffix(".py") for it in "/".join(sandbox.repository.sources(commit).files).split("/")}
-        if "." in name or top in own:
+        if "." in name or name in _modules(files):
             return f"The module `{name}` is missing{at}."
         return f"The package `{name}` is missing from {sandbox.interpreter.executable}{at}."
     if error.startswith("EOFError: EOF when reading a line"):
@@ -78,6 +82,21 @@ def described(sandbox: Sandbox, commit: str, trace: Trace) -> str:
         return f"`{file}` is missing{at}. {_pointer(sandbox, commit, trace, file)}".strip()
     if (variable := re.match(r"KeyError: '([A-Z][A-Z_\d]+)'", error)) and b"environ" in trace.first.output:
         return f"The environment variable {variable[1]} is missing{at}."
+    return ""
+
+
+def _modules(files: Mapping[str, bytes]) -> set[str]:
+    return {it.removesuffix(".py") for it in "/".join(files).split("/")}
+
+
+def _other_release(error: str, files: Mapping[str, bytes]) -> str:
+    """The library whose interface the script expects, unless the error is about the project's own code."""
+    if (found := _NO_ATTRIBUTE.match(error)) and found[1] not in _modules(files):
+        return f"A release or build of `{found[1]}` that has `{found[2]}`"
+    if found := _NO_KEYWORD.match(error):
+        definition = re.compile(rf"\b(class|def)\s+{found[1]}\b".encode())
+        if not any(map(definition.search, files.values())):
+            return f"A release of the library in which `{found[1]}` takes `{found[2]}`"
     return ""
 
 

@@ -57,7 +57,10 @@ def _milder(runner: Runner, found: Reference) -> dict[str, int] | None:
         return {}
     # A found command has no time for a longer run once it trains at all.
     applied = {event.get("limit") for event in trace.all("shortened")}
-    suspect = next((name for name in _FRAGILE if name in applied), None)
+    # A pass over all the data before the training, to extract features say, expects every batch.
+    has_only_evaluated = {call["training"] for call in trace.all("call")} == {False}
+    suspects = ("batches", *_FRAGILE) if has_only_evaluated else _FRAGILE
+    suspect = next((name for name in suspects if name in applied), None)
     if trace.first.steps or not suspect:
         return None
     return {name: most for name, most in runner.limits.items() if name != suspect}

@@ -21,7 +21,7 @@ from .trace import REQUEST
 _OPTIONS = {
     "epochs": r"(n|nb?_|num_|max_|total_|end_)?(train_)?epochs|(n|nb?_|num_|max_|total_|end_)epoch",
     "interval": r"(save|val|valid|eval|test|ckpt|checkpoint|snapshot)_(\w+_)?(freq\w*|interval|every|steps)",
-    "batch_size": r"((train|test|val|valid|eval)_?)?batch_?size",
+    "batch_size": r"((train|test|val|valid|eval)_?)?batch_?size|batch",
     "image_size": r"(load|fine|crop|base|im|img|image)_?size|(train|val)_(ps|patch_?size)",
 }
 _FOR_WORKERS = ("num_workers", "timeout", "prefetch_factor", "persistent_workers", "multiprocessing_context")
@@ -102,7 +102,8 @@ def _make_loader(initialise: Function, loader: Any, /, *args: Any, **kwargs: Any
     initialise(loader, *args, **kwargs)
     kind = type(loader.batch_sampler)
     is_the_scripts = not kind.__module__.endswith(("ddp_support", "builtins"))
-    if is_the_scripts and hasattr(kind, "__len__") and kind not in _shortened:
+    is_new = hasattr(kind, "__len__") and kind not in _shortened
+    if is_the_scripts and is_new and "batches" in REQUEST["limits"]:
         with suppress(TypeError):  # a built-in type
             _shorten(kind)
 
