@@ -66,6 +66,6 @@ def synchronized(function: Any, /, module: Any, *args: Any, wrap: Any = parallel
         return function(module, *args, **kwargs)
     wrapper = module if isinstance(module, torch.nn.DataParallel) else wrap(module, *args, **kwargs)
     inner = vars(wrapper).get("_wrapper", wrapper)
-    _hide_from_compiler(_Synchronizer)
+    _hide_from_compiler(_Synchronizer, "forward")
     inner.forward = _Synchronizer(inner).forward
     return wrapper

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Callable, ClassVar
+from contextlib import contextmanager
+from typing import Any, Callable, ClassVar, Iterator
 
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from .calls import _Call
 from .exchange import _exchange, _stop
-from .job import _Job, is_distributed, world_size
+from .job import _Job, is_distributed
 from .launcher import _started_by_torchrun
-from .wrapper import _can_split, _Wrapper
+from .splitting import _SplitCall
+from .wrapper import _can_split, _hide_from_compiler, _Wrapper
 
 
 class _Anchor(torch.autograd.Function):
@@ -32,15 +33,37 @@ class _Anchor(torch.autograd.Function):
         return (None,) * len(ctx.needs_input_grad)
 
 
+class _Uncompiled:
+    """A context manager that torch.compile does not trace, around a block that it may."""
+
+    def __init__(self, context: Any) -> None:
+        self.context = context
+
+    def __enter__(self) -> Any:
+        return self.context.__enter__()
+
+    def __exit__(self, *error: Any) -> Any:
+        return self.context.__exit__(*error)
+
+
 class _Distributed(_Wrapper, DistributedDataParallel):  # type: ignore[misc]
     """Runs this rank's chunk of a batch and returns all ranks' outputs, so all compute the same loss."""
 
     require_backward_grad_sync, _nodes, _hook = True, None, None
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        outputs: list[Any] = []
+        with _Uncompiled(self._splitting(inputs, kwargs, outputs)) as run:
+            outputs.append(run())
+        return outputs.pop()
+
+    @contextmanager
+    def _splitting(self, inputs: Any, kwargs: Any, outputs: list[Any]) -> Iterator[Callable[[], Any]]:
+        """Yields a function that runs this rank's chunk. Then gathers what the block has put in `outputs`."""
         if not _can_split():
-            return self._run_whole(*inputs, **kwargs)
-        call = _Call(self.module, self.dim, scale=world_size())
+            yield self._on_whole_batch(inputs, kwargs)
+            return
+        call = _SplitCall(self.module, self.dim)
         inputs, kwargs = call.scatter((inputs, kwargs))
         trained = [p for p in call.parameters if p.requires_grad] if torch.is_grad_enabled() else []
         if trained:
@@ -48,11 +71,14 @@ class _Distributed(_Wrapper, DistributedDataParallel):  # type: ignore[misc]
         on_backward = functools.partial(self._expect_gradients, self._nodes, self.require_backward_grad_sync)
         # An anchor from before the forward pass runs last in backward, when no rank can fail any more.
         call.anchor = _Anchor.apply(on_backward, *trained) if _Job.shares_errors else None
-        with self.no_sync():  # _expect_gradients() turns it on
-            forward = functools.partial(self._ddp_forward, self.module) if trained else self.module
-            outputs, descriptions = call.run(lambda: forward(*inputs, **kwargs), call.describe)
+        replica = self._replica()
+        with call.running(lambda: call.describe(outputs[0])), self._around(replica, False) as forward:
+            yield functools.partial(forward if trained else replica, *inputs, **kwargs)
         call.anchor = call.anchor if _Job.shares_errors else _Anchor.apply(on_backward, *trained)
-        return call.gather(outputs, descriptions)
+        outputs[0] = call.gather(outputs[0])
+
+    def _replica(self) -> Any:
+        return self.module
 
     def _register(self, trained: list[Any]) -> None:
         """Starts DDP, and again after the script has frozen, replaced or moved parameters."""
@@ -64,18 +90,24 @@ class _Distributed(_Wrapper, DistributedDataParallel):  # type: ignore[misc]
         if nodes() != self._nodes:
             own = self.__getstate__()
             vars(self).clear()  # frees the earlier reducer and its hooks
-            DistributedDataParallel.__init__(self, nn.ParameterList(trained))
+            # The weights are equal already, and a broadcast would spoil a graph that has used them.
+            options: Any = {"init_sync": False} if torch.__version__ >= "2.7" else {}
+            DistributedDataParallel.__init__(self, nn.ParameterList(trained), **options)
             added = {*vars(self), "_nodes", "_of_this_job"} - {*own, "require_backward_grad_sync"}
             vars(self).update(own, _nodes=nodes(), _of_this_job=added)
             if self._hook:
                 DistributedDataParallel.register_comm_hook(self, *self._hook)
 
-    def _ddp_forward(self, module: nn.Module, /, *inputs: Any, **kwargs: Any) -> Any:
-        own, self.module, self.device_ids = (self.module, self.device_ids), module, []
+    @contextmanager
+    def _around(self, function: Any, synchronize: bool) -> Iterator[Callable[..., Any]]:
+        """Yields DDP's forward(), which calls `function`. It expects a backward pass if `synchronize`."""
+        own = {"device_ids": self.device_ids, "require_backward_grad_sync": self.require_backward_grad_sync}
+        vars(self).update(module=function, device_ids=[], require_backward_grad_sync=synchronize)
         try:
-            return DistributedDataParallel.forward(self, *inputs, **kwargs)
+            yield functools.partial(DistributedDataParallel.forward, self)
         finally:
-            self.module, self.device_ids = own
+            vars(self).update(own)
+            vars(self).pop("module", None)
 
     def _expect_gradients(self, nodes: Any, synchronize: bool) -> None:
         """DDP reduces one backward pass for each forward pass, so each backward pass runs an empty one."""
@@ -83,10 +115,12 @@ class _Distributed(_Wrapper, DistributedDataParallel):  # type: ignore[misc]
             _stop("parameters were frozen between a forward and its backward. Wrap with ddp.DataParallel.")
         if _Job.debug or _Job.shares_errors:
             _exchange("a backward pass", sync_rng=False)
-        before, self.require_backward_grad_sync = self.require_backward_grad_sync, synchronize
-        with torch.enable_grad():
-            self._ddp_forward(nn.Identity(), None)
-        self.require_backward_grad_sync = before
+        with torch.enable_grad(), self._around(lambda _: None, synchronize) as forward:
+            forward(None)
+
+    def _hide(self) -> None:
+        _hide_from_compiler(_Distributed, "forward", recursive=False)
+        _hide_from_compiler(_Uncompiled, "__enter__", "__exit__")
 
     def _takes_shards(self) -> bool:
         return self.dim == 0

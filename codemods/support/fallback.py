@@ -9,8 +9,8 @@ from torch import nn
 
 from .calls import _to_split
 from .chunks import _leaves, _map
-from .distributed import _Distributed  # noqa: F401  # `load` takes the wrapper that is defined last
 from .job import is_distributed
+from .rebinding import _Rebinding  # noqa: F401  # `load` takes the wrapper that is defined last
 from .replication import parallel_apply, replicate
 from .wrapper import _can_split, _Wrapper
 
@@ -47,7 +47,7 @@ class DataParallel(_Wrapper):
             return super().forward(*inputs, **kwargs)
         if len(self.device_ids) == 1 or not _can_split():
             chunks, options = self.scatter(inputs, kwargs, self.device_ids[:1])
-            return self._run_whole(*chunks[0], **options[0])
+            return self._on_whole_batch(chunks[0], options[0])()
         chunks, options = self.scatter(inputs, kwargs, self.device_ids)
         replicas = self.replicate(self.module, self.device_ids[: len(chunks)])
         return self.gather(self.parallel_apply(replicas, chunks, options), self.output_device)
@@ -64,6 +64,7 @@ class DataParallel(_Wrapper):
         whole = inputs, kwargs or {}
         if len(device_ids) > 1 and type(self).scatter is DataParallel.scatter:
             _to_split(whole)
+        device_ids = device_ids if any(whole) else device_ids[:1]
         rows = map(iter, zip(*map(chunks_of, _leaves(whole))))
         return tuple(zip(*(_map(lambda _, row=row: next(row), whole) for row in rows)))  # type: ignore[misc]
 

@@ -21,6 +21,7 @@ class _Job:
     work: Any = None  # the handle of the last exchange
     mode = ""  # "each rank" in code that ranks run independently, "one rank" while the others wait
     is_idle = False  # whether the current batch is too small to give this rank a chunk
+    defer_gather: Any = None  # set by run_apart() to what stands in for an output
     stdout, debug = 1, bool(os.environ.get("DDP_SUPPORT_DEBUG"))
     shares_errors = False  # whether ranks look for each other's errors before every collective
     has_lost_rank = stopped = False  # whether another rank has exited, and whether this one was told to

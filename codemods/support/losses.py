@@ -9,9 +9,8 @@ from typing import Any
 
 import torch
 
-from .calls import _Call
 from .chunks import _Gather
-from .job import rank, world_size
+from .job import _Job, rank, world_size
 from .shard import _Shard, gather, run
 
 _WITH_LABELS = r"CrossEntropyLoss|NLLLoss|cross_entropy|nll_loss"
@@ -20,11 +19,11 @@ _BY_ELEMENT = r"(BCE\w*|Huber|KLDiv|(Smooth)?L1|MSE)Loss|binary_cross\w+|kl_div|
 
 def run_apart(model: Any, /, *inputs: Any, **kwargs: Any) -> Any:
     """Like `run`, but the outputs stay on their ranks. Read them through `loss` or `gather`."""
-    _Call.defer_gather = _Shard if hasattr(getattr(model, "__self__", model), "_takes_shards") else None
+    _Job.defer_gather = _Shard if hasattr(getattr(model, "__self__", model), "_takes_shards") else None
     try:
         return run(model, *inputs, **kwargs)
     finally:
-        _Call.defer_gather = None
+        _Job.defer_gather = None
 
 
 def loss(criterion: Any, output: Any, target: Any, /, **options: Any) -> Any:

@@ -226,8 +226,7 @@ def distribute(model: Any, whole: Collection[str] = ()) -> None:
     if not (is_distributed() and _in_lockstep() and isinstance(model, nn.Module)):
         return
     _watch_optimizers()
-    if hasattr(torch, "compiler"):
-        _hide_from_compiler(_Part)
+    _hide_from_compiler(_Part, "forward")
     model = getattr(model, "_orig_mod", model)
     for name, module in model.named_modules(prefix=type(model).__name__):
         is_large = module is model or any(next(it.parameters(), None) is not None for it in module.children())

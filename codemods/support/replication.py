@@ -53,7 +53,7 @@ class _ReplicaCall(_Call):
     module: Any
 
     def __init__(self, module: nn.Module) -> None:
-        super().__init__(module, dim=0, scale=1)
+        super().__init__(module)
         tracked = [t for t in (*self.parameters, *module.buffers()) if t.requires_grad]
         tracked = tracked if torch.is_grad_enabled() else []
         outputs: Any = _Replicate.apply(self, *tracked) if tracked else [None]
@@ -105,15 +105,16 @@ class _ReplicaCall(_Call):
         watched = [t if getattr(t, "layout", 0) == torch.strided else None for t in self.parameters + first]
         before = self.marks(watched)
 
-        def describe(packed: _Packer) -> Any:
+        def describe() -> Any:
             written = {k for k, mark in enumerate(self.marks(watched)) if mark != before[k]}
             return packed.skeleton, [(tuple(t.shape), t.requires_grad) for t in packed.tensors], written
 
         args, self.layers = args if isinstance(args, (list, tuple)) else (args,), list(self.module.modules())
-        packed, descriptions = self.run(lambda: _Packer(self.module(*args, **kwargs)), describe)
-        skeletons, layouts, written = zip(*descriptions)
+        with self.running(describe):
+            packed = _Packer(self.module(*args, **kwargs))
+        skeletons, layouts, written = zip(*self.descriptions)
         self.keep_first_writes(watched, written)
-        if self.is_checked:
+        if self.is_checked and torch.is_grad_enabled():
             self.check_for_leaks(packed.tensors, [self.last, *_leaves((args, kwargs))])
         self.anchor = None if self.last is None else _Entrance.apply(self, self.last)
         if len(set(map(len, layouts))) > 1:

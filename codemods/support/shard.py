@@ -65,7 +65,8 @@ class _Shard:
 
     __getitem__ = functools.partialmethod(_apply, "__getitem__")
     __add__, __sub__ = functools.partialmethod(_apply, "__add__"), functools.partialmethod(_apply, "__sub__")
-    __mul__ = functools.partialmethod(_apply, "__mul__")
+    __eq__, __ne__ = functools.partialmethod(_apply, "__eq__"), functools.partialmethod(_apply, "__ne__")
+    __mul__, __hash__ = functools.partialmethod(_apply, "__mul__"), object.__hash__
     __truediv__ = functools.partialmethod(_apply, "__truediv__")
 
     @classmethod

@@ -8,14 +8,14 @@ import sys
 import weakref
 import zlib
 from collections import deque
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, Iterator
 
 import torch
 
 from .calls import _chunk_sizes
 from .chunks import _leaves, _map
-from .exchange import _exchange
+from .exchange import _exchange, _stop
 from .job import _in_lockstep, _in_mode, _Job, rank, world_size
 from .randomness import _rng_state, _seed_by_rank, _set_rng_state
 from .shard import _Shard
@@ -84,22 +84,31 @@ class _ShardedLoader(torch.utils.data.DataLoader):  # type: ignore[type-arg]
         def to_send(field: Any) -> Any:
             """Strings and labels are sent along, so that they need no gather of their own."""
             if not torch.is_tensor(field):
-                return field
-            return field.tolist() if field.ndim == 1 and sizes[0] <= 256 and field.is_cpu else None
+                return None, field
+            return field.dtype, field.tolist() if field.ndim == 1 and sizes[
+                0
+            ] <= 256 and field.is_cpu else None
 
         has_drawn = not self.num_workers and state != _rng_state()
-        reports = _exchange(f"the batch of {indices[:4]}", (list(map(to_send, _leaves(batch))), has_drawn))
-        if any(has_drawn for _, has_drawn in reports):  # from the generators that also shuffle
+        layout = repr(_map(lambda field: getattr(field, "shape", ())[1:], batch))
+        report = list(map(to_send, _leaves(batch))), has_drawn, layout
+        sent, have_drawn, layouts = zip(*_exchange(f"the batch of {indices[:4]}", report))
+        if any(have_drawn):  # from the generators that also shuffle
             self.batch_sampler.are_whole = True
             _set_rng_state(state)
             return self.collate_fn([self.dataset[index] for index in indices])
-        columns = zip(*(fields for (fields, _), size in zip(reports, sizes) if size))
+        if len(set(layouts)) > 1:
+            _stop(
+                f"the samples of a batch differ in their shapes or the order of their keys: {set(layouts)}."
+            )
+        columns = zip(*(fields for fields, size in zip(sent, sizes) if size))
 
         def join(field: Any) -> Any:
-            if (column := next(columns))[0] is None:
-                return _Shard(field, sizes)
-            whole = sum(column[1:], column[0])
-            return field.new_tensor(whole) if torch.is_tensor(field) else whole
+            dtypes, parts = zip(*next(columns))
+            if not torch.is_tensor(field):
+                return field and sum(parts[1:], parts[0])
+            field = field.to(functools.reduce(torch.promote_types, dtypes))  # a chunk may hold only integers
+            return _Shard(field, sizes) if parts[0] is None else field.new_tensor([*chain(*parts)])
 
         return _map(join, batch)
 

@@ -22,10 +22,10 @@ def _can_split() -> bool:
 
 
 @functools.lru_cache(maxsize=None)
-def _hide_from_compiler(kind: Any) -> None:
+def _hide_from_compiler(kind: Any, *methods: str, recursive: bool = True) -> None:
     """Not a decorator, since importing the compiler makes a later CUDA_VISIBLE_DEVICES come too late."""
-    if hasattr(torch, "compiler"):
-        kind.forward = torch.compiler.disable(kind.forward)
+    for name in methods if hasattr(torch, "compiler") else ():
+        setattr(kind, name, torch.compiler.disable(getattr(kind, name), recursive))
 
 
 class _Wrapper(nn.DataParallel):  # type: ignore[type-arg]
@@ -40,11 +40,14 @@ class _Wrapper(nn.DataParallel):  # type: ignore[type-arg]
         self.src_device_obj, self.output_device = _Job.device, _Job.device.index or 0
         self.device_ids = [self.output_device] * count
         if isinstance(self, _Wrapper):
-            _hide_from_compiler(type(self))  # type: ignore[arg-type]
+            self._hide()
 
-    def _run_whole(self, *inputs: Any, **kwargs: Any) -> Any:
+    def _hide(self) -> None:
+        _hide_from_compiler(type(self), "forward")  # type: ignore[arg-type]
+
+    def _on_whole_batch(self, inputs: Any, kwargs: Any) -> Any:
         inputs, kwargs = _map(lambda it: it.to(_Job.device) if torch.is_tensor(it) else it, (inputs, kwargs))
-        return self.module.to(_Job.device)(*inputs, **kwargs)
+        return functools.partial(self.module.to(_Job.device), *inputs, **kwargs)
 
     def cuda(self, device: Any = None) -> Any:
         return self.to(_Job.device) if is_distributed() else super().cuda(device)

@@ -42,6 +42,10 @@ def converted(inside="pass", outside="loss.backward()"):
         ("outside", "table = nn.Embedding(4, 4, sparse=True)", True),
         ("inside", "x = checkpoint(self.layer, x)", True),
         ("inside", "self.codes.data.mul_(0.9)", True),
+        ("inside", "self.codes.data += 1", True),
+        ("inside", "self.codes.data = x[0]; self.codes.data[0] = 0", True),
+        ("inside", "self.codes.data = x[0]; x = checkpoint(self.layer, x, use_reentrant=False)", True),
+        ("inside", "self.codes.data = x[0]", False),
         ("inside", "x -= 0.5", True),
         ("outside", "torch.autograd.grad(loss, x, create_graph=True)", False),
         ("outside", "loss.backward(retain_graph=True); model.module.codes.data.clamp_(-1, 1)", False),
@@ -62,6 +66,18 @@ def test_a_hook_that_is_added_later_changes_the_wrapper():
     files = converted()
     files["train.py"] += b"x.register_hook(clip)\n"
     assert b"ddp.DataParallel(Net())" in rewritten(files, "ddp")["train.py"]
+
+
+def test_the_wrapper_follows_what_is_added_to_forward():
+    files = converted()
+    for line, helper in (
+        (b"self.codes.data = x[0]", b"parallelize_rebinding"),
+        (b"self.codes.data.mul_(2)", b"DataParallel"),
+    ):
+        files["train.py"] = files["train.py"].replace(b"pass\n", line + b"; pass\n")
+        files = rewritten(files, "ddp")
+        assert b"model = ddp." + helper + b"(Net())" in files["train.py"]
+        assert not findings(files, "ddp")
 
 
 def test_a_handler_runs_on_every_rank_but_a_timer_on_its_own():

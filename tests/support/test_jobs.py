@@ -86,7 +86,7 @@ def test_ddp_reduces_during_backward_with_few_collectives(jobs):
 
 def test_a_model_is_compiled_once_around_or_inside_the_wrapper(jobs):
     graphs, weights = zip(*shared_report(jobs / "compiled_around_and_inside"), strict=True)
-    assert graphs == (0, 1, 1, 0)  # torch.compile itself does not look into a wrapper
+    assert graphs == (0, 1, 1, 1)
     assert weights[0] == weights[1] == weights[2] == weights[3]
 
 
@@ -107,6 +107,7 @@ def test_a_large_buffer_follows_rank_zero(jobs):
     [
         ("different_batches", "the ranks held different batches"),
         ("different_batch_sizes", "the ranks took different paths"),
+        ("keys_in_another_order", "the order of their keys"),
         ("different_weights", "the ranks held different weights"),
         ("different_weights_late_in_training", "the ranks held different weights"),
         ("forward_writes_a_parameter", "the ranks held different weights"),

@@ -29,7 +29,9 @@ ABOVE = ".."
 Import = ast.Import | ast.ImportFrom
 _WITH_DASH_M = re.compile(r"\b(?:python[\d.]*|torchrun)\b[^\n;|&]*?\s-m\s+(?:--\s+)?([\w.]+)")
 _BY_PATH = re.compile(r"\b(?:python[\d.]*|torchrun)\s(?:[^\n;|&]*?\s)??([\w./-]+\.py)\b")
-SPLITS_A_MODEL = re.compile(r"DataParallel|\b(data_parallel|parallel_apply|parallelize|distribute(?=\())\b")
+SPLITS_A_MODEL = re.compile(
+    r"DataParallel|\b(data_parallel|parallel_apply|parallelize(_rebinding)?|distribute(?=\())\b"
+)
 
 
 def root_of_top(top: str) -> str:

@@ -40,6 +40,7 @@ WRAPPERS = frozenset(
         DATA_PARALLEL,
         DISTRIBUTED,
         "ddp_support.parallelize",
+        "ddp_support.parallelize_rebinding",
         "ddp_support.DataParallel",
         SYNCHRONIZED,
     }

@@ -27,7 +27,7 @@ from codemods.rules.ddp.edits.changes import Change, Obstacle, has_earlier_suppo
 from codemods.rules.ddp.edits.clocks import clock_changes
 from codemods.rules.ddp.edits.device_ids import device_changes
 from codemods.rules.ddp.edits.downloads import download_changes
-from codemods.rules.ddp.edits.fallback import fallback_reasons
+from codemods.rules.ddp.edits.fallback import special_wraps
 from codemods.rules.ddp.edits.gpu_count import count_changes
 from codemods.rules.ddp.edits.loaders import loader_changes, loading_note, unshared_loaders
 from codemods.rules.ddp.edits.metric_decisions import decision_changes
@@ -91,7 +91,7 @@ class _Survey:
 
 
 def _wrap_changes(project: Project) -> list[Change]:
-    return wrap_changes(project, () if project.fact(has_earlier_support) else project.fact(fallback_reasons))
+    return wrap_changes(project, {} if project.fact(has_earlier_support) else project.fact(special_wraps))
 
 
 def _timing_changes(project: Project, entry: EntryPoint, changes: list[Change]) -> list[Change]:
@@ -176,10 +176,10 @@ def _convert(
         return
     message = f"{path} runs this on DataParallel. The fix lets torchrun start it with one process per GPU."
     message += loading_note(filter(partial(_is_due, project, entry, own), project.fact(unshared_loaders)))
-    reasons = project.fact(fallback_reasons)
-    if node_and_reason := next((reasons[wrap] for wrap in entry.wraps if wrap in reasons), None):
-        node, reason = node_and_reason
-        message += f" It gets the wrapper that sums the gradients itself, since {reason} ({location(node)})."
+    needs = filter(None, map(project.fact(special_wraps).get, entry.wraps))
+    if need := next((it for it in needs if it.helper == "DataParallel"), None):
+        cause = f"{need.reason} ({location(need.node)})"
+        message += f" It gets the wrapper that sums the gradients itself, since {cause}."
     converted = [wrap for wrap in entry.wraps if not is_foreign(project, wrap)]
     yield from (Diagnosis(wrap, message, whole) for wrap in converted)
     only, files = project.options.only, sorted({module_of(wrap).path for wrap in converted})

@@ -31,6 +31,7 @@ from codemods.support.compiling import compile_model
 from codemods.support.distributed import parallelize
 from codemods.support.fallback import DataParallel
 from codemods.support.job import _Job, rank, unsynchronized
+from codemods.support.shards import shards
 from codemods.support.signals import on_signal
 from codemods.support.startup import setup
 from tests.support.launching import free_port
@@ -288,6 +289,11 @@ def different_batches():
 @case
 def different_batch_sizes():
     steps(lambda model, x, step: x[: 6 - rank() * (step == 3)])
+
+
+@case
+def keys_in_another_order():
+    list(shards(DataLoader([{"a": 0, "b": 1}, {"b": 2, "a": 3}], 2)))
 
 
 @case

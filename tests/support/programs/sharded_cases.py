@@ -304,6 +304,25 @@ def whole_batches_with_strings():
 
 
 @case
+def chunks_that_collate_to_other_types():
+    labels = [0, 1, 1, 0, 0.5, 0.25, 0.75, 0.5, 0, 1, 1, 0]
+    data = [(torch.full((2,), label), label) for label in labels]
+    return [[gather(it).double() for it in batch] for batch in shards(DataLoader(data, 6))]
+
+
+@case
+def samples_with_empty_fields():
+    data = [{"meta": {}, "boxes": [], "x": torch.randn(0, 4)} for _ in range(6)]
+    return [gather(batch) for batch in shards(DataLoader(data, 6))]
+
+
+@case
+def comparisons_that_were_added_later():
+    x = next(iter(shards(DataLoader(torch.randint(3, (6, 2)), 6))))
+    return [gather(it) for it in (x == 1, x != 1, x == x.flip(0))]
+
+
+@case
 def labels_need_no_gather_unless_they_are_many():
     seen = []
     for size in (7, 1200):

@@ -21,6 +21,7 @@ from codemods.support.devices import device_count, own_device
 from codemods.support.fallback import DataParallel
 from codemods.support.functional import data_parallel
 from codemods.support.job import is_distributed, rank
+from codemods.support.rebinding import parallelize_rebinding
 from codemods.support.replication import parallel_apply, replicate
 from codemods.support.startup import setup
 from codemods.support.wrapper import load
@@ -139,6 +140,94 @@ def parameters_that_forward_writes():
         return F.cross_entropy(model(x), y)
 
     return train(model, step, sizes=(8, 7, 1, 8, 8, 8))
+
+
+@stock_case
+def parameters_that_forward_rebinds():
+    def forward(m, x):
+        m.u.data = F.normalize(m.spare.weight.data.T @ m.spare.weight.data @ m.u.data + x.mean(0), dim=0)
+        m.b.weight.data = m.b.weight.data / 2
+        return m.b(m.a(x)) + m.spare(x) / m.spare.weight.mv(m.u).norm()
+
+    def step(x, y):
+        if len(x) % 2:
+            with torch.no_grad():
+                model(x)
+        module.requires_grad_(False)  # as a GAN does with its critic
+        frozen = model(x)
+        for layer in module.children():
+            layer.requires_grad_()
+        return F.cross_entropy(model(x) + model(-x) + frozen, y)
+
+    module = Custom(forward)
+    module.u = nn.Parameter(torch.ones(4).cuda(), requires_grad=False)
+    model = parallelize_rebinding(module)
+    assert isinstance(model, nn.parallel.DistributedDataParallel) == is_distributed()
+    torch.save(parallelize_rebinding(mlp()), file := io.BytesIO())
+    return train(model, step, sizes=(8, 7, 1, 8, 8)), b"codemods" in file.getvalue()
+
+
+@case
+def members_that_forward_registers():
+    def forward(m, x):
+        if not hasattr(m, "centre"):
+            m.register_buffer("centre", x.mean(0))
+        if not hasattr(m, "gain"):
+            m.gain = nn.Parameter(x.std())
+        if not hasattr(m, "squash"):
+            m.squash = nn.LeakyReLU(x[0, 0].item())
+        return m.spare(m.squash(x - m.centre) * m.gain)
+
+    return classify(Custom(forward))
+
+
+@case
+def call_without_tensors():
+    model = parallelize(Custom(lambda m, rows=2: m.a.weight[:rows]))
+    return train(model, lambda x, y: model().sum() + model(3).square().sum() + model(rows=1).sum())
+
+
+@case
+def layers_that_two_wrappers_share():
+    inner = parallelize(mlp(nn.BatchNorm1d(6)))
+    model = parallelize(nn.Sequential(nn.Linear(4, 4).cuda(), inner.module))
+    return train(model, lambda x, y: F.cross_entropy(model(x) + inner(x), y), sizes=(12, 12, 12))
+
+
+@case
+def gradient_of_the_input():
+    model = parallelize(mlp())
+    seen = []
+
+    def step(x, y):
+        x.requires_grad_()
+        F.cross_entropy(model(x), y).backward()
+        seen.append(x.grad.clone())
+        return F.cross_entropy(model(x + 0.1 * x.grad.sign()), y)
+
+    return train(model, step, sizes=(8, 7, 1)), seen
+
+
+@case
+def gradients_turned_on_inside_an_evaluation():
+    def forward(m, x):
+        with torch.enable_grad():
+            return m.spare(x)
+
+    model = parallelize(Custom(forward))
+
+    def step(x, y):
+        with torch.no_grad():
+            model(x)
+        return model(x).sum()
+
+    return train(model, step)
+
+
+@case
+def layer_used_before_the_first_call():
+    model = parallelize(nn.Linear(4, 4).cuda())
+    return train(model, lambda x, y: F.cross_entropy(model(model.module(model.module(x))), y))
 
 
 @case

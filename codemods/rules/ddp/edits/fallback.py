@@ -1,4 +1,4 @@
-"""What torch's DistributedDataParallel cannot serve, so that the wrapper must sum the gradients itself.
+"""What `parallelize` cannot serve. For most of it, the wrapper must sum the gradients itself.
 
 grads = torch.autograd.grad(loss, model.parameters())
 self.codebook.data.mul_(decay)  # in forward()
@@ -7,7 +7,8 @@ self.codebook.data.mul_(decay)  # in forward()
 import ast
 import re
 from collections.abc import Iterator
-from functools import partial
+from dataclasses import dataclass
+from functools import cache, partial
 
 from codemods.analysis.inference.classes import class_around, own_attribute
 from codemods.analysis.inference.dataflow import sources
@@ -42,25 +43,41 @@ _HOOKS = words(
     "register_hook register_backward_hook register_full_backward_hook register_post_accumulate_grad_hook"
 )
 _CHECKPOINTS = words("torch.utils.checkpoint.checkpoint torch.utils.checkpoint.checkpoint_sequential")
+_PLAIN_WRAPS = words("torch.nn.DataParallel ddp_support.parallelize ddp_support.parallelize_rebinding")
 _NOT_LINEAR = words("clamp clamp_ clip clip_ sign sign_ norm round")
 _WEIGHTS = re.compile(r"param|weight|theta|bias|vars\b|variables|state_dict", re.I)
 _META_LEARNING = re.compile(r"^\s*(import|from) (higher|learn2learn|torchopt|backpack)\b", re.M)
 
+_REBINDS = "`forward` assigns to a parameter's `.data`"
 
-def fallback_reasons(project: Project) -> dict[ast.expr, tuple[ast.AST, str]]:
-    """The wraps that need the fallback, each with the first code that makes it so."""
-    found: dict[ast.expr, tuple[ast.AST, str]] = {}
-    by_module: dict[Module, list[tuple[ast.AST, str]]] = {}
+
+@dataclass(frozen=True)
+class Special:
+    """The helper that a wrap needs in place of `parallelize`, and the code that makes it so."""
+
+    helper: str
+    node: ast.AST
+    reason: str
+
+
+def special_wraps(project: Project) -> dict[ast.expr, Special]:
+    found: dict[ast.expr, list[tuple[ast.AST, str]]] = {}
+    in_module = cache(lambda module: list(reasons_in(project, module)))
     for entry in project.fact(entry_points):
-        for module in entry.reach.modules:
-            if module not in by_module:
-                by_module[module] = list(reasons_in(project, module))
-        reasons = [it for module in entry.reach.modules for it in by_module[module]]
+        reasons = [it for module in entry.reach.modules for it in in_module(module)]
         reasons += [(node, "`forward` edits its input in place") for node in _edited_inputs(project, entry)]
-        live = (it for it in reasons if it[0] in entry.reach and not is_dead(project, entry.reach, it[0]))
-        if first := next(live, None):
-            found = dict.fromkeys(entry.wraps, first) | found
-    return found
+        live = [it for it in reasons if it[0] in entry.reach and not is_dead(project, entry.reach, it[0])]
+        for wrap in entry.wraps if live else ():
+            found.setdefault(wrap, []).extend(live)
+    return {wrap: _special(project, wrap, reasons) for wrap, reasons in found.items()}
+
+
+def _special(project: Project, wrap: ast.expr, reasons: list[tuple[ast.AST, str]]) -> Special:
+    node, reason = min(reasons, key=lambda it: it[1] == _REBINDS)
+    is_plain = call_of(wrap) and project.names(wrap) & _PLAIN_WRAPS
+    return Special(
+        "parallelize_rebinding" if is_plain and reason == _REBINDS else "DataParallel", node, reason
+    )
 
 
 def reasons_in(project: Project, module: Module) -> Iterator[tuple[ast.AST, str]]:
@@ -98,7 +115,7 @@ def reasons_in(project: Project, module: Module) -> Iterator[tuple[ast.AST, str]
             yield call, "an embedding is sparse, or renormalises its weights"
     for node in filter(on_replica, _written(module)):
         if _may_be_parameter(project, node):
-            yield node, "`forward` writes to a parameter"
+            yield node, _REBINDS if _is_rebound(node) else "`forward` writes to a parameter"
     for call in module.calls(*sorted(_NOT_LINEAR)) if "Function" in module.text else ():
         if _is_in_function_class(project, call) and "grad" in text(call):
             yield call, "a custom `backward` depends on the size of its gradient"
@@ -122,7 +139,15 @@ def _may_be_weights(project: Project, node: ast.expr | None, depth: int = 3) -> 
 
 
 def _sets_attributes(function: ast.AST) -> bool:
-    return any(own_attribute(it) and not is_load(it) for it in within(function, ast.Attribute))
+    stores = (it for it in within(function, ast.Attribute) if not is_load(it))
+    return any(own_attribute(it) or it.attr == "data" for it in stores)
+
+
+def _is_rebound(node: ast.expr) -> bool:
+    """`x.data = y`, as opposed to a write into the storage that `x` has."""
+    data = parent(node)
+    is_store = isinstance(data, ast.Attribute) and data.attr == "data" and not is_load(data)
+    return is_store and not isinstance(parent(data), ast.AugAssign)
 
 
 def _is_written(node: ast.expr) -> bool:

@@ -1,7 +1,7 @@
 """Replaces DataParallel and its relatives with their counterparts in the support file."""
 
 import ast
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Mapping
 
 from codemods.analysis.inference.project import Project
 from codemods.analysis.source import scopes
@@ -21,6 +21,7 @@ from codemods.analysis.source.syntax import (
 )
 from codemods.editing.edits import AddArgument, Edit, Support, replace
 from codemods.rules.ddp.edits.changes import Change, is_handled, passed_through, renamed, routed
+from codemods.rules.ddp.edits.fallback import Special
 from codemods.rules.ddp.scripts.sync_batchnorm import SYNCHRONIZERS, is_replaced
 from codemods.rules.ddp.scripts.wrapper_references import (
     FUNCTIONAL_FORMS,
@@ -32,6 +33,7 @@ from codemods.rules.ddp.scripts.wrapper_references import (
 )
 
 _FAULT = "this would use one GPU on each rank, and compute the whole batch there"
+_ON_STOCK_DDP = ("parallelize", "parallelize_rebinding")
 _CALLBACK = "__data_parallel_replicate__"
 
 
@@ -39,22 +41,24 @@ def _is_original(project: Project, node: ast.expr) -> bool:
     return not any(name.startswith(SUPPORT_MODULE) for name in project.names(node))
 
 
-def wrap_changes(project: Project, need_fallback: Collection[ast.expr]) -> list[Change]:
+def wrap_changes(project: Project, special: Mapping[ast.expr, Special]) -> list[Change]:
     replaced = {node: name for name in FUNCTIONAL_FORMS for node in function_references(project, name)}
     found: list[Change] = []
     for node in class_references(project):
-        if makes_wrapper(node):
-            replaced[node] = "parallelize" if call_of(node) and node not in need_fallback else "DataParallel"
+        if node in special:
+            replaced[node] = special[node].helper
+        elif makes_wrapper(node):
+            replaced[node] = "parallelize" if call_of(node) else "DataParallel"
         else:
             found += _exact_type_tests(project, node)
     replaced = {node: helper for node, helper in replaced.items() if _is_original(project, node)}
     found += [renamed(node, helper, _FAULT) for node, helper in replaced.items()]
-    for node in need_fallback:
-        fault, call = "DistributedDataParallel cannot serve this program", call_of(node)
+    for node, need in special.items():
+        fault, call = f"this wrapper cannot serve the program, since {need.reason}", call_of(node)
         call = call_taking(node) if not call and last_name(node) in SYNCHRONIZERS else call
         takes_wrap = last_name(node) in ("data_parallel", SYNCHRONIZERS[0])
-        if last_name(node) == "parallelize":
-            found.append(renamed(node, "DataParallel", fault))
+        if last_name(node) in _ON_STOCK_DDP and last_name(node) != need.helper:
+            found.append(renamed(node, need.helper, fault))
         elif call and takes_wrap and not keyword(call, "wrap"):
             found.append(Change(call, fault, (AddArgument(call, ("wrap=", Support("DataParallel"))),)))
     fault = "torch.compile would leave the wrapped model uncompiled"
@@ -81,7 +85,7 @@ def _exact_type_tests(project: Project, node: ast.expr) -> Iterator[Change]:
 
 def unused_imports(project: Project, changes: list[Change]) -> list[Edit]:
     """Drops `from torch.nn import DataParallel` and its like along with their last use."""
-    helpers = ("parallelize", "DataParallel", "DataLoader", *FUNCTIONAL_FORMS)
+    helpers = (*_ON_STOCK_DDP, "DataParallel", "DataLoader", *FUNCTIONAL_FORMS)
     replaced = [
         change.node
         for change in changes

@@ -112,7 +112,7 @@ def _is_installed(project: Project, node: ast.expr) -> bool:
 def wrapper_references(project: Project) -> list[ast.expr]:
     """Each name of a wrapper or its functional form that is used to wrap, converted or not."""
     found = [node for node in class_references(project) if makes_wrapper(node)]
-    found += project.references_to(f"{SUPPORT_MODULE}.parallelize")
+    found += project.references_to(f"{SUPPORT_MODULE}.parallelize", f"{SUPPORT_MODULE}.parallelize_rebinding")
     found += [node for name in FUNCTIONAL_FORMS[:2] for node in function_references(project, name)]
     found += project.fact(installed_wrappers)
     return sorted(found, key=lambda node: (module_of(node).path, start(node)))
