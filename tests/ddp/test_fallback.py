@@ -38,6 +38,7 @@ def converted(inside="pass", outside="loss.backward()"):
         ("outside", "torch.autograd.grad(loss, model.parameters())", True),
         ("outside", "own = list(model.parameters()); torch.autograd.grad(loss, own)", True),
         ("outside", "model.module.codes.register_hook(clip)", True),
+        ("outside", "model.module.layer.register_full_backward_pre_hook(clip)", True),
         ("outside", "loss.backward(create_graph=True)", True),
         ("outside", "table = nn.Embedding(4, 4, sparse=True)", True),
         ("inside", "x = checkpoint(self.layer, x)", True),
@@ -60,6 +61,33 @@ def test_only_what_stock_ddp_cannot_serve_gets_the_fallback(place, code, needs_f
     files = converted(**{place: code})
     assert (b"ddp.DataParallel(" in files["train.py"]) == needs_fallback
     assert (b"import DistributedDataParallel" in files["ddp_support.py"]) != needs_fallback
+
+
+@pytest.mark.parametrize(
+    ("backward", "needs_fallback"),
+    [
+        ("return g.clamp(-1, 1)", True),
+        ("h = g * 2; return torch.tanh(h.t())", True),
+        ("return g * (g > 0)", True),
+        ("return g / g.sum()", True),
+        ("return g * g", True),
+        ("return g + 0.1 * ctx.x.sign()", True),
+        ("out = ctx.x.sign(); out += g; return out", True),
+        ("return clipped(g)", True),
+        ("return ctx.gradient, None", True),
+        ("return -ctx.alpha * g / ctx.x.norm()", False),
+        ("out = g.clone(); out[ctx.x.abs() > 1] = 0; return out", False),
+        ("out = g.new_zeros(4); out += g; return out", False),
+        ("return g - g.mean(0) if g.size(0) > 1 else g", False),
+        ("raise NotImplementedError", False),
+    ],
+)
+def test_a_custom_backward_needs_it_unless_it_is_linear(backward, needs_fallback):
+    outside = f"""def clipped(value): return value.clamp(-1, 1)
+class Op(torch.autograd.Function):
+    def forward(ctx, x): return x
+    def backward(ctx, g): {backward}"""
+    assert (b"ddp.DataParallel(" in converted("x = Op.apply(x)", outside)["train.py"]) == needs_fallback
 
 
 def test_a_hook_that_is_added_later_changes_the_wrapper():

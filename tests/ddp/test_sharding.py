@@ -79,6 +79,8 @@ def test_a_per_sample_loss_gathers_nothing_and_needs_no_shared_loader():
         (("loss.backward()", "loss.backward()\nprint(x.sum())"), "print(ddp.gather(x).sum())"),
         (before_model("x = x.cuda()", "x = x + x[torch.randperm(8)]"), "x = ddp.gather(x.cuda())"),
         (before_model("x = x.cuda()", "x -= 1"), "x = ddp.gather(x.cuda())"),
+        (before_model("x = x.cuda()", "v = x[:, :2]", "v[0] = 0", "model(v)"), "v = ddp.gather(x)[:, :2]"),
+        (before_model("z = x.cuda()", "x = z.view(-1, 4)", "z[0] = 0"), "z = ddp.gather(x.cuda())"),
         (("criterion(out, y)", "f(out, y) + g(out, y) + h(out, y)"), "y = ddp.gather(y)\n        out ="),
         (("criterion(out, y)", "later(lambda: y)"), "y = ddp.gather(y)\n        out ="),
         (("x, y in loader", "i, (x, y) in enumerate(tqdm(loader), 1)"), "enumerate(tqdm(ddp.shards(loader))"),
@@ -124,6 +126,13 @@ def test_keeps_whole_batches(edit, reason):
         ("self.visits[i] += 1", False),
         ("self.seen.append(i)", False),
         ("row = self.rows[i]; row -= 0.5", False),
+        ("self.rows[i].sub_(0.5)", False),
+        ("row = self.rows[i]; row[0] = 0", False),
+        ("self.counts.loads += 1", False),
+        ("Rows.loads += 1", False),
+        ("self.order.reverse()", False),
+        ("size = self.options.size; size += 1", True),
+        ("self.steps = []; self.steps.append(i)", True),
         ("self.at = (self.at + 1) % 8", False),
         ("return next(self.stream)", False),
         ("global count; count += 1", False),
@@ -145,6 +154,41 @@ def test_a_dataset_that_adds_up_stays_exact(line, is_sharded):
     source = script()["train.py"].replace(
         b"loader = DataLoader(load()", f"{dataset}loader = DataLoader(Rows()".encode()
     )
+    assert (b"ddp.shards" in rewritten({"train.py": source}, "ddp", shard=True)["train.py"]) == is_sharded
+
+
+TRANSFORMED = """
+class Step:
+    def __call__(self, x): {step}
+class Rows:
+    def __init__(self): self.transform = {transform}
+    def __len__(self): return 8
+    def {method}(self, i): {loading}
+data = Rows()
+{rest}
+loader = DataLoader(data"""
+PLAIN = {"step": "return x", "transform": "Compose([Step()])", "method": "__getitem__", "rest": ""}
+PLAIN["loading"] = "return self.transform(self.rows[i])"
+
+
+@pytest.mark.parametrize(
+    ("parts", "is_sharded"),
+    [
+        ({}, True),
+        ({"step": "self.calls += 1"}, False),
+        ({"step": "self.calls += 1", "transform": "None", "rest": "stop = Step(); stop(1)"}, True),
+        ({"step": "return x.sub_(1)"}, False),
+        ({"step": "return x.sub_(1)", "transform": "Step()"}, False),
+        ({"step": "x = x * 2; x -= 1"}, True),
+        ({"step": "x -= 1", "loading": "return self.transform(read(self.paths[i]))"}, True),
+        ({"method": "__getitems__"}, False),
+        ({"loading": "self.cache[i] = 1", "rest": "print(len(data.cache))"}, False),
+        ({"loading": "self.cache[i] = 1", "rest": "print(len(other.cache))"}, True),
+    ],
+)
+def test_what_transforms_and_caches_do_while_loading(parts, is_sharded):
+    dataset = TRANSFORMED.format(**PLAIN | parts).encode()
+    source = script()["train.py"].replace(b"loader = DataLoader(load()", dataset)
     assert (b"ddp.shards" in rewritten({"train.py": source}, "ddp", shard=True)["train.py"]) == is_sharded
 
 

@@ -1,6 +1,7 @@
 """Questions about the shape of a tree. Nothing here infers values."""
 
 import ast
+import re
 from bisect import bisect_left
 from collections.abc import Iterator
 from typing import Any, TypeVar, cast
@@ -151,6 +152,17 @@ def string(node: ast.AST | None) -> str | None:
 
 def is_load(node: ast.Name | ast.Attribute | ast.Subscript) -> bool:
     return isinstance(node.ctx, ast.Load)
+
+
+def is_written(node: ast.AST) -> bool:
+    """`x += 1`, `x[0] = 1` or `x.mul_(2)`."""
+    outer = parent(node)
+    if isinstance(outer, ast.Subscript) and outer.value is node:
+        return not is_load(outer) or is_written(outer)
+    if isinstance(outer, ast.Attribute) and outer.attr == "data":
+        return is_written(outer)
+    is_in_place = re.fullmatch(r"(?!requires_grad)[a-z]\w*_", last_name(outer)) and call_of(outer)
+    return bool(is_in_place) or (isinstance(outer, ast.AugAssign) and outer.target is node)
 
 
 def assigned_value(target: ast.AST) -> ast.expr | None:

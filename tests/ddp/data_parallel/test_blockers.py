@@ -163,3 +163,16 @@ def test_draws_in_a_custom_backward(use, outside, forward, backward, is_refused)
 )
 def test_a_database_that_every_rank_would_write(line, is_refused):
     assert verdicts(rest=f"import lmdb, zarr\n{line}") == {(None, True) if is_refused else ("safe", False)}
+
+
+@pytest.mark.parametrize(
+    ("forward", "update", "is_refused"),
+    [
+        ("out = out * scale", "scale.data -= scale.grad", True),
+        ("out = out * scale", "torch.optim.SGD([scale], 0.1).step()", False),
+        ("pass", "scale.data -= scale.grad", False),
+    ],
+)
+def test_a_gradient_that_nothing_would_reduce(forward, update, is_refused):
+    rest = f"scale = torch.ones(2, requires_grad=True)\n{update}"
+    assert verdicts(forward, rest) == {(None, True) if is_refused else ("safe", False)}

@@ -20,13 +20,19 @@ _DRAWS = re.compile(
 
 
 def backward_draw_obstacles(project: Project, module: Module) -> Iterator[Obstacle]:
+    for cls in functions_on_replicas(project, module):
+        bodies = project.calls.reach(project.classes.methods(cls, "backward"))
+        calls = (call for body in bodies for call in within(body, ast.Call))
+        reason = "every rank would draw the same numbers here for its chunk's gradient"
+        remedy = "Draw them in `forward`, and keep them on `ctx`."
+        yield from (Obstacle(it, reason, remedy) for it in calls if _DRAWS.fullmatch(last_name(it.func)))
+
+
+def functions_on_replicas(project: Project, module: Module) -> Iterator[ast.ClassDef]:
+    """The file's autograd functions that may run on a chunk."""
     for cls in module.nodes(ast.ClassDef) if "def backward" in module.text else ():
         if project.classes.is_autograd_function(cls) and _may_run_on_replica(project, cls):
-            bodies = project.calls.reach(project.classes.methods(cls, "backward"))
-            calls = (call for body in bodies for call in within(body, ast.Call))
-            reason = "every rank would draw the same numbers here for its chunk's gradient"
-            remedy = "Draw them in `forward`, and keep them on `ctx`."
-            yield from (Obstacle(it, reason, remedy) for it in calls if _DRAWS.fullmatch(last_name(it.func)))
+            yield cls
 
 
 def _may_run_on_replica(project: Project, cls: ast.ClassDef) -> bool:

@@ -22,6 +22,7 @@ from codemods.analysis.source.syntax import (
 )
 from codemods.rules.ddp.blockers.backward_draws import backward_draw_obstacles
 from codemods.rules.ddp.blockers.batch_objects import batch_object_obstacles
+from codemods.rules.ddp.blockers.outside_tensors import outside_tensor_obstacles
 from codemods.rules.ddp.blockers.replica_results import replica_result_obstacles
 from codemods.rules.ddp.blockers.shared_memory import shared_memory_obstacles
 from codemods.rules.ddp.edits.changes import Obstacle
@@ -101,6 +102,7 @@ def module_obstacles(project: Project, module: Module) -> Iterator[Obstacle]:
     yield from _unshared_effects(project, module)
     yield from shared_memory_obstacles(project, module)
     yield from backward_draw_obstacles(project, module)
+    yield from outside_tensor_obstacles(project, module)
 
 
 def _writes_to_lmdb(begin: ast.Call) -> bool:

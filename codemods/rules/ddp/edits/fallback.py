@@ -26,6 +26,7 @@ from codemods.analysis.source.syntax import (
     function_name,
     is_constant,
     is_load,
+    is_written,
     keyword,
     last_name,
     parent,
@@ -34,17 +35,19 @@ from codemods.analysis.source.syntax import (
     text,
     within,
 )
+from codemods.rules.ddp.edits.gradient_scale import nonlinear_backwards
 from codemods.rules.ddp.scripts.dead_code import is_dead
 from codemods.rules.ddp.scripts.entry_points import EntryPoint, entry_points
 from codemods.rules.ddp.scripts.sync_batchnorm import SYNCHRONIZERS, is_replaced
 from codemods.rules.ddp.scripts.wrapper_references import installed_wrappers
 
 _HOOKS = words(
-    "register_hook register_backward_hook register_full_backward_hook register_post_accumulate_grad_hook"
+    """register_hook register_prehook register_post_accumulate_grad_hook register_multi_grad_hook
+    register_backward_hook register_full_backward_hook register_full_backward_pre_hook
+    register_module_backward_hook register_module_full_backward_hook register_module_full_backward_pre_hook"""
 )
 _CHECKPOINTS = words("torch.utils.checkpoint.checkpoint torch.utils.checkpoint.checkpoint_sequential")
 _PLAIN_WRAPS = words("torch.nn.DataParallel ddp_support.parallelize ddp_support.parallelize_rebinding")
-_NOT_LINEAR = words("clamp clamp_ clip clip_ sign sign_ norm round")
 _WEIGHTS = re.compile(r"param|weight|theta|bias|vars\b|variables|state_dict", re.I)
 _META_LEARNING = re.compile(r"^\s*(import|from) (higher|learn2learn|torchopt|backpack)\b", re.M)
 
@@ -116,9 +119,8 @@ def reasons_in(project: Project, module: Module) -> Iterator[tuple[ast.AST, str]
     for node in filter(on_replica, _written(module)):
         if _may_be_parameter(project, node):
             yield node, _REBINDS if _is_rebound(node) else "`forward` writes to a parameter"
-    for call in module.calls(*sorted(_NOT_LINEAR)) if "Function" in module.text else ():
-        if _is_in_function_class(project, call) and "grad" in text(call):
-            yield call, "a custom `backward` depends on the size of its gradient"
+    for place in nonlinear_backwards(project, module):
+        yield place, "a custom `backward` is not linear in its gradient"
 
 
 def _is_in_function_class(project: Project, node: ast.AST) -> bool:
@@ -150,27 +152,12 @@ def _is_rebound(node: ast.expr) -> bool:
     return is_store and not isinstance(parent(data), ast.AugAssign)
 
 
-def _is_written(node: ast.expr) -> bool:
-    """`x += 1`, `x[0] = 1` or `x.mul_(2)`."""
-    outer = parent(node)
-    if isinstance(outer, ast.Subscript) and outer.value is node:
-        return not is_load(outer) or _is_written(outer)
-    if isinstance(outer, ast.Attribute) and outer.attr == "data":
-        return _is_written(outer)
-    is_in_place = re.fullmatch(r"(?!requires_grad)[a-z]\w*_", last_name(outer)) and call_of(outer)
-    return bool(is_in_place) or (isinstance(outer, ast.AugAssign) and outer.target is node)
-
-
 def _written(module: Module) -> Iterator[ast.expr]:
-    yield from (it.value for it in module.attributes.get("data", ()) if not is_load(it) or _is_written(it))
+    yield from (it.value for it in module.attributes.get("data", ()) if not is_load(it) or is_written(it))
     if "no_grad" in module.text or "requires_grad" in module.text:
         for call in module.calls("copy_", "mul_", "add_", "sub_", "div_", "lerp_", "clamp_", "fill_"):
-            if isinstance(call.func, ast.Attribute) and _is_attribute(call.func.value):
+            if isinstance(call.func, ast.Attribute) and last_name(call.func.value) not in ("", "data"):
                 yield call.func.value
-
-
-def _is_attribute(node: ast.expr) -> bool:
-    return isinstance(node, ast.Attribute) and node.attr != "data"
 
 
 def _may_be_parameter(project: Project, node: ast.expr) -> bool:
@@ -189,5 +176,5 @@ def _edited_inputs(project: Project, entry: EntryPoint) -> Iterator[ast.Name]:
         for forward in project.classes.methods(cls, "forward"):
             uses = (use for parameter in scopes.parameters(forward)[1:] for use in scopes.uses(parameter))
             yield from (
-                it for it in uses if _is_written(it) and string(getattr(parent(it), "slice", None)) is None
+                it for it in uses if is_written(it) and string(getattr(parent(it), "slice", None)) is None
             )

@@ -19,6 +19,7 @@ from codemods.analysis.source.syntax import (
     Def,
     ancestors,
     arguments,
+    assigned_value,
     call_of,
     call_taking,
     conditions,
@@ -27,6 +28,7 @@ from codemods.analysis.source.syntax import (
     inside,
     is_constant,
     is_load,
+    is_written,
     last_name,
     parent,
     root_of,
@@ -116,6 +118,11 @@ class BatchFlow:
         if elsewhere and (found.stays_sharded or not _can_gather_after(target)):
             raise CannotShard(elsewhere[0], f"`{elsewhere[0].id}` is read where the ranks may not be in step")
         has_many_gathers = len(found.gathers) > 2 and not found.stays_sharded and _can_gather_after(target)
+        is_edited = any(is_written(it) and root_of(it) in uses for it in found.reads)
+        if is_edited and found.stays_sharded and _has_an_alias(target, found):  # a gather would part the two
+            if not _can_gather_after(target):
+                raise CannotShard(target, f"`{text(target)}` is edited in place, and has another name")
+            return _read(target)
         if elsewhere or has_many_gathers:
             return _read(target)
         return (
@@ -352,6 +359,13 @@ def _is_shared(target: ast.Name | ast.arg) -> bool:
     function = function_of(target)
     statements = (it for it in getattr(function, "body", []) if isinstance(it, ast.Global | ast.Nonlocal))
     return isinstance(function, Def) and any(getattr(target, "id", "") in it.names for it in statements)
+
+
+def _has_an_alias(target: ast.Name | ast.arg, uses: Uses) -> bool:
+    """Whether a variable is made from another one, or another from it."""
+    source = assigned_value(target)
+    names = {text(it) for it in (*uses.path, source and root_of(source)) if isinstance(it, ast.Name)}
+    return len(names) > 1
 
 
 def _may_run_on_one_rank(use: ast.Name, target: ast.AST) -> bool:

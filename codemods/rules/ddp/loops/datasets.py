@@ -8,13 +8,15 @@ import ast
 import re
 from collections.abc import Iterator
 
-from codemods.analysis.inference.classes import is_constructor, own_attribute
+from codemods.analysis.inference.classes import class_around, is_constructor, own_attribute
 from codemods.analysis.inference.containers import mutation
 from codemods.analysis.inference.project import Project
+from codemods.analysis.inference.torch_api import words
 from codemods.analysis.inference.values import UNKNOWN, Class, Instance
 from codemods.analysis.source import scopes
 from codemods.analysis.source.syntax import (
     Callable,
+    ancestors,
     argument,
     assigned_value,
     call_of,
@@ -22,8 +24,12 @@ from codemods.analysis.source.syntax import (
     function_of,
     is_constant,
     is_load,
+    is_written,
     last_name,
+    location,
     parent,
+    same,
+    statement_of,
     string,
     targets_of,
     text,
@@ -32,7 +38,9 @@ from codemods.analysis.source.syntax import (
 from codemods.rules.ddp.edits.rng_states import generator_draws
 
 _HAS_GENERATORS = re.compile(r"(?:import|from) (albumentations|imgaug|monai|batchgenerators)\b")
-_CONSUMING = ("append", "add", "extend", "pop", "popleft", "readline")
+_GLOBALS = ast.Name | ast.ClassDef
+_LOADING = ("__getitem__", "__getitems__")
+_CONSUMING = words("append appendleft add extend insert pop popleft remove reverse rotate readline")
 
 
 def has_own_batches(project: Project, loader: ast.Call | ast.ClassDef) -> bool:
@@ -63,20 +71,53 @@ def _loading_code(project: Project, loaders: list[ast.Call]) -> list[Callable]:
     if not all(isinstance(v, Instance) or getattr(v, "name", "").startswith("torchvision.") for v in values):
         every = (cls for module in project.modules for cls in module.nodes(ast.ClassDef))
         classes = [cls for cls in every if project.classes.methods(cls, "__len__")]
-    reached = project.calls.reach(it for cls in classes for it in project.classes.methods(cls, "__getitem__"))
+    loaders_of_samples = (project.classes.methods(cls, name) for cls in classes for name in _LOADING)
+    reached = {*project.calls.reach(it for methods in loaders_of_samples for it in methods)}
+    reached.update(project.fact(_transforms))
     functions = (it for it in reached if isinstance(it, Callable) and not is_constructor(it))
     return sorted(functions, key=lambda function: (function.lineno, text(function)))
 
 
+def _transforms(project: Project) -> set[ast.AST]:
+    """What a transform may run. It is called through a variable, so no call leads to it."""
+    methods: list[Callable] = []
+    for cls in (cls for module in project.modules for cls in module.nodes(ast.ClassDef)):
+        for method in (it for it in cls.body if isinstance(it, ast.FunctionDef)):
+            is_transform = {"__call__": _is_handed_on, "forward": _is_made_for_samples}.get(method.name)
+            if is_transform and any(map(is_transform, project.calls.mentions(cls.name))):
+                methods.append(method)
+    return {*project.calls.reach(it for it in methods if not project.calls.calls_of(it))}
+
+
+def _is_made_for_samples(mention: ast.expr) -> bool:
+    """Whether a module is a transform and not a layer, going by where it is made."""
+    names = (last_name(it.func) for it in ancestors(mention) if isinstance(it, ast.Call))
+    cls = class_around(mention)
+    return "Compose" in names or any(getattr(it, "name", "") in _LOADING for it in (cls.body if cls else ()))
+
+
+def _is_handed_on(mention: ast.expr) -> bool:
+    made = call_of(mention)
+    names = (it for it in (targets_of(made) if made else ()) if isinstance(it, ast.Name))
+    holders = [*filter(None, [made]), *(use for name in names for use in scopes.uses(name))]
+    return any(call_taking(it) or isinstance(parent(it), ast.List | ast.Tuple) for it in holders)
+
+
 def _effects(project: Project, functions: list[Callable]) -> Iterator[str]:
+    editors = [it for it in functions if any(map(_edits_in_place, scopes.parameters(it)))]
     for function in functions:
-        for node in within(function, ast.Attribute):
-            if own_attribute(node) and _is_changed(node):
+        if getattr(function, "name", "") == "__getitems__":
+            yield "happens in `__getitems__`, which may pad or mix the samples"
+        for node in filter(own_attribute, within(function, ast.Attribute)):
+            if (_is_changed(node) and not _is_reset(node)) or _is_edited_by(project, node, editors):
                 yield f"changes `{text(node)}`"
-        shared = {name for statement in within(function, ast.Global) for name in statement.names}
+            if _is_filled(node) and (read := _read_by_the_script(project, node, functions)):
+                yield f"sets `{text(node)}`, which {location(read)} reads"
+        shared = {name for it in within(function, ast.Global) for name in it.names}
+        shared |= {name for it in within(function, ast.Nonlocal) for name in it.names}
         for name in within(function, ast.Name):
             bindings = scopes.bindings(name)
-            is_global = bindings and all(isinstance(it, ast.Name) and not function_of(it) for it in bindings)
+            is_global = bindings and all(isinstance(it, _GLOBALS) and not function_of(it) for it in bindings)
             if (name.id in shared and not is_load(name)) or (is_global and _is_changed(name)):
                 yield f"changes `{name.id}`"
         for call in within(function, ast.Call):
@@ -111,12 +152,65 @@ def _is_changed(holder: ast.Name | ast.Attribute) -> bool:
     if not is_load(holder):
         reads = (it for it in ast.walk(parent(holder)) if it is not holder and isinstance(it, type(holder)))
         return bool(mutation(holder)) or any(text(it) == text(holder) for it in reads)
-    node: ast.AST = holder
-    while isinstance(outer := parent(node), ast.Subscript) and outer.value is node:
-        node = outer
-    taker = call_taking(node)
+    outer, taker = parent(item := _item_of(holder)), call_taking(item)
     if (last_name(outer) in _CONSUMING and call_of(outer)) or (taker and last_name(taker.func) == "next"):
         return True
-    items = targets_of(node) if isinstance(node, ast.Subscript) else []
-    uses = [node, *(use for item in items if isinstance(item, ast.Name) for use in scopes.uses(item))]
-    return any(getattr(parent(use), "target", None) is use for use in uses)
+    return (not _is_filled(holder) and is_written(item)) or any(map(is_written, _views(holder)[1:]))
+
+
+def _is_reset(holder: ast.Attribute) -> bool:
+    """Whether each call begins with `self.steps = []` or the like, so that nothing adds up."""
+    function = function_of(holder)
+    first = next(it for it in within(function or holder, ast.Attribute) if same(it, holder))
+    is_new = isinstance(assigned_value(first), ast.List | ast.Dict | ast.Constant)
+    return is_new and parent(statement_of(first)) is function
+
+
+def _item_of(holder: ast.expr) -> ast.expr:
+    """`self.table.rows[i][0]` for its `self.table`."""
+    outer = parent(holder)
+    is_part = (
+        isinstance(outer, ast.Subscript | ast.Attribute) and outer.value is holder and not call_of(outer)
+    )
+    return _item_of(outer) if is_part and isinstance(outer, ast.expr) else holder
+
+
+def _views(holder: ast.expr) -> list[ast.expr]:
+    """An item of stored data, and the uses of the variables that it is assigned to."""
+    item = _item_of(holder)
+    names = (it for it in targets_of(item) if isinstance(it, ast.Name) and isinstance(item, ast.Subscript))
+    return [item, *(use for name in names for use in scopes.uses(name))]
+
+
+def _is_filled(holder: ast.expr) -> bool:
+    """`self.cache[i] = x` or `self.last = x`."""
+    item = _item_of(holder)
+    return isinstance(getattr(item, "ctx", None), ast.Store) and not isinstance(parent(item), ast.AugAssign)
+
+
+def _edits_in_place(parameter: ast.arg) -> bool:
+    return any(map(is_written, scopes.uses(parameter)))
+
+
+def _is_edited_by(project: Project, holder: ast.Attribute, editors: list[Callable]) -> bool:
+    """Whether a stored item is passed to a function that edits it, or to a transform that may."""
+    for view in _views(holder) if editors and isinstance(_item_of(holder), ast.Subscript) else ():
+        if call := call_taking(view):
+            is_unknown = own_attribute(call.func) and UNKNOWN in project.infer(call.func)
+            if any(map(_edits_in_place, project.calls.receivers(view, call))) or (
+                is_unknown and not project.fact(_transforms).isdisjoint(editors)
+            ):
+                return True
+    return False
+
+
+def _read_by_the_script(project: Project, store: ast.Attribute, loading: list[Callable]) -> ast.expr | None:
+    cls = class_around(store)
+    for read in filter(is_load, project.attributes(store.attr)):
+        function = function_of(read)
+        if function in loading or _is_filled(read) or (function and is_constructor(function)):
+            continue
+        owners = [it.cls for it in project.infer(read.value) if isinstance(it, Instance)]
+        if last_name(read.value) == "dataset" or cls in owners:
+            return read
+    return None
