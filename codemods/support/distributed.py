@@ -71,14 +71,10 @@ class _Distributed(_Wrapper, DistributedDataParallel):  # type: ignore[misc]
         on_backward = functools.partial(self._expect_gradients, self._nodes, self.require_backward_grad_sync)
         # An anchor from before the forward pass runs last in backward, when no rank can fail any more.
         call.anchor = _Anchor.apply(on_backward, *trained) if _Job.shares_errors else None
-        replica = self._replica()
-        with call.running(lambda: call.describe(outputs[0])), self._around(replica, False) as forward:
-            yield functools.partial(forward if trained else replica, *inputs, **kwargs)
+        with call.running(lambda: call.describe(outputs[0])), self._around(self.module, False) as forward:
+            yield functools.partial(forward if trained else self.module, *inputs, **kwargs)
         call.anchor = call.anchor if _Job.shares_errors else _Anchor.apply(on_backward, *trained)
         outputs[0] = call.gather(outputs[0])
-
-    def _replica(self) -> Any:
-        return self.module
 
     def _register(self, trained: list[Any]) -> None:
         """Starts DDP, and again after the script has frozen, replaced or moved parameters."""

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from typing import Any, Iterator
 
 import torch
-from torch.func import functional_call
 
 from .chunks import _broadcast
 from .distributed import _Distributed, parallelize
@@ -17,19 +16,17 @@ from .wrapper import _can_split, _Wrapper
 class _Rebinding(_Distributed, _Wrapper):  # type: ignore[misc]
     """As under DataParallel, what forward() assigns is lost. Under no_grad, that of rank 0 is kept."""
 
-    def _replica(self) -> Any:
-        if not torch.is_grad_enabled():
-            return self.module
-        module, views = self.module, {name: p.view_as(p) for name, p in self.module.named_parameters()}
-        return lambda *inputs, **kwargs: functional_call(module, views, inputs, kwargs)
-
     @contextmanager
     def _splitting(self, *arguments: Any) -> Iterator[Any]:
-        is_kept = _can_split() and not torch.is_grad_enabled()
-        before = [(p, p.data) for p in self.module.parameters() if is_kept]
-        with super()._splitting(*arguments) as run:
+        is_split, is_kept = _can_split(), not torch.is_grad_enabled()
+        before = [(p, p.data) for p in self.module.parameters() if is_split]
+        views = {id(p): p.view_as(p) for p, _ in before if not is_kept}
+        with super()._splitting(*arguments) as run:  # which puts the parameters back
+            for table in (layer._parameters for layer in self.module.modules() if views):
+                if isinstance(table, dict):  # a scripted layer cannot assign to `.data`
+                    table.update({name: views.get(id(p), p) for name, p in table.items()})
             yield run
-        if is_kept:
+        if is_split and is_kept:
             rebound = _exchange("the parameters", [p.data_ptr() != old.data_ptr() for p, old in before])
             _broadcast([p for (p, _), *on_each_rank in zip(before, *rebound) if any(on_each_rank)])
 

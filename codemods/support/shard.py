@@ -65,9 +65,11 @@ class _Shard:
 
     __getitem__ = functools.partialmethod(_apply, "__getitem__")
     __add__, __sub__ = functools.partialmethod(_apply, "__add__"), functools.partialmethod(_apply, "__sub__")
-    __eq__, __ne__ = functools.partialmethod(_apply, "__eq__"), functools.partialmethod(_apply, "__ne__")
-    __mul__, __hash__ = functools.partialmethod(_apply, "__mul__"), object.__hash__
-    __truediv__ = functools.partialmethod(_apply, "__truediv__")
+    __mul__, __ne__ = functools.partialmethod(_apply, "__mul__"), functools.partialmethod(_apply, "__ne__")
+    __truediv__, __hash__ = functools.partialmethod(_apply, "__truediv__"), object.__hash__
+
+    def __eq__(self, other: Any) -> Any:
+        return other is not None and self._apply("__eq__", other)
 
     @classmethod
     def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -176,7 +176,8 @@ PLAIN["loading"] = "return self.transform(self.rows[i])"
     [
         ({}, True),
         ({"step": "self.calls += 1"}, False),
-        ({"step": "self.calls += 1", "transform": "None", "rest": "stop = Step(); stop(1)"}, True),
+        ({"step": "self.calls += 1", "transform": "None", "rest": "fit([Step()])"}, True),
+        ({"step": "self.calls += 1", "transform": "None", "rest": "data.transform = Step()"}, False),
         ({"step": "return x.sub_(1)"}, False),
         ({"step": "return x.sub_(1)", "transform": "Step()"}, False),
         ({"step": "x = x * 2; x -= 1"}, True),

@@ -170,6 +170,7 @@ def test_a_database_that_every_rank_would_write(line, is_refused):
     [
         ("out = out * scale", "scale.data -= scale.grad", True),
         ("out = out * scale", "torch.optim.SGD([scale], 0.1).step()", False),
+        ("out = out * scale", "if scale.grad is not None: scale.grad.zero_()", False),
         ("pass", "scale.data -= scale.grad", False),
     ],
 )

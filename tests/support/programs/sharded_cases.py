@@ -319,6 +319,7 @@ def samples_with_empty_fields():
 @case
 def comparisons_that_were_added_later():
     x = next(iter(shards(DataLoader(torch.randint(3, (6, 2)), 6))))
+    assert not is_distributed() or x.whole is None
     return [gather(it) for it in (x == 1, x != 1, x == x.flip(0))]
 
 

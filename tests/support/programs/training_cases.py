@@ -153,14 +153,16 @@ def parameters_that_forward_rebinds():
         if len(x) % 2:
             with torch.no_grad():
                 model(x)
-        module.requires_grad_(False)  # as a GAN does with its critic
+        for parameter in module.parameters():  # as a GAN does with its critic
+            parameter.requires_grad = False
         frozen = model(x)
-        for layer in module.children():
-            layer.requires_grad_()
+        for parameter in module.parameters():
+            parameter.requires_grad = parameter is not module.u
         return F.cross_entropy(model(x) + model(-x) + frozen, y)
 
     module = Custom(forward)
     module.u = nn.Parameter(torch.ones(4).cuda(), requires_grad=False)
+    module.a = torch.jit.script(module.a)
     model = parallelize_rebinding(module)
     assert isinstance(model, nn.parallel.DistributedDataParallel) == is_distributed()
     torch.save(parallelize_rebinding(mlp()), file := io.BytesIO())

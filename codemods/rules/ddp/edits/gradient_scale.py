@@ -21,6 +21,7 @@ from codemods.analysis.source.syntax import (
     call_of,
     call_taking,
     function_of,
+    is_written,
     last_name,
     parent,
     root_of,
@@ -32,9 +33,19 @@ from codemods.analysis.source.syntax import (
 from codemods.rules.ddp.blockers.backward_draws import functions_on_replicas
 
 _NOT_LINEAR = re.compile(
-    r"""(clamp\w*|clip\w*|sign|sgn|\w*norm\w*|round|floor|ceil|trunc|abs|(hard)?tanh|sigmoid|exp|log\w*|pow
+    r"""(clamp\w*|clip\w*|sign|sgn|(\w*_|re)?norm(alize)?|round|floor|ceil|trunc|abs|(hard)?tanh|sigmoid|exp|log\w*|pow
     |square|r?sqrt|reciprocal|std|var|m(ax|in)imum|[gl][et]|\w*shrink|threshold|nan_to_num)_?""",
     re.VERBOSE,
+)
+_PASSES_ON = (
+    ast.BinOp
+    | ast.UnaryOp
+    | ast.Subscript
+    | ast.IfExp
+    | ast.Tuple
+    | ast.List
+    | ast.ListComp
+    | ast.GeneratorExp
 )
 _TAKES_ONLY_THE_TYPE = re.compile(r"\w+_like|new\w*|len")
 
@@ -57,17 +68,20 @@ def _computed_from(project: Project, node: ast.expr) -> Iterator[ast.expr]:
     if isinstance(outer, ast.Attribute):
         if outer.attr not in METADATA and not _TAKES_ONLY_THE_TYPE.fullmatch(outer.attr):
             yield call_of(outer) or outer
-    elif isinstance(outer, ast.BinOp | ast.UnaryOp | ast.Subscript | ast.IfExp | ast.Tuple | ast.List):
+    elif isinstance(outer, ast.For | ast.comprehension | ast.AugAssign):
+        holders += [outer.target] if node is not outer.target else []
+    elif isinstance(outer, _PASSES_ON):
         yield outer
-    elif isinstance(outer, ast.AugAssign) and outer.value is node:
-        holders += scopes.bindings(root_of(outer.target))
-        holders.append(outer.target)
     elif call and not re.fullmatch(rf"{_TAKES_ONLY_THE_TYPE.pattern}|\w+_as|to", last_name(call.func)):
         yield call
         holders += project.calls.receivers(node, call)
+        if isinstance(call.func, ast.Attribute) and is_written(call.func.value):
+            holders.append(call.func.value)
     for holder in (it for target in holders for it in getattr(target, "elts", [target])):
-        if isinstance(holder, ast.Name | ast.arg) and function_of(holder):
-            yield from scopes.uses(holder)
+        is_edited = isinstance(holder, ast.expr) and (is_written(holder) or not isinstance(holder, ast.Name))
+        for variable in [holder, *(scopes.bindings(root_of(holder)) if is_edited else ())]:
+            if isinstance(variable, ast.Name | ast.arg) and function_of(variable):
+                yield from scopes.uses(variable)
 
 
 def _is_used_nonlinearly(node: ast.expr, gradients: list[ast.expr]) -> bool:
@@ -76,7 +90,9 @@ def _is_used_nonlinearly(node: ast.expr, gradients: list[ast.expr]) -> bool:
             return True
         case ast.BinOp(left=left, op=op, right=right) | ast.AugAssign(target=left, op=op, value=right):
             other = left if node is right else right
-            is_target = other is getattr(outer, "target", None)  # it holds a gradient afterwards, at least
+            if node is getattr(outer, "target", None) and not any(it in gradients for it in _values(node)):
+                return False  # it holds a gradient only afterwards
+            is_target = other is getattr(outer, "target", None)
             is_gradient = any(it in gradients for it in (_values(other) if is_target else [other]))
             if isinstance(op, ast.Add | ast.Sub):
                 return not is_gradient and not any("zero" in text(it) for it in _values(other))

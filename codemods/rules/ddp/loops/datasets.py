@@ -39,8 +39,9 @@ from codemods.rules.ddp.edits.rng_states import generator_draws
 
 _HAS_GENERATORS = re.compile(r"(?:import|from) (albumentations|imgaug|monai|batchgenerators)\b")
 _GLOBALS = ast.Name | ast.ClassDef
+_ABOUT_SAMPLES = re.compile(r"transform(?!er)|augment|pre_?proc|dataset", re.I)
 _LOADING = ("__getitem__", "__getitems__")
-_CONSUMING = words("append appendleft add extend insert pop popleft remove reverse rotate readline")
+_CONSUMING = words("append appendleft add extend insert pop popleft remove reverse readline")
 
 
 def has_own_batches(project: Project, loader: ast.Call | ast.ClassDef) -> bool:
@@ -83,24 +84,25 @@ def _transforms(project: Project) -> set[ast.AST]:
     methods: list[Callable] = []
     for cls in (cls for module in project.modules for cls in module.nodes(ast.ClassDef)):
         for method in (it for it in cls.body if isinstance(it, ast.FunctionDef)):
-            is_transform = {"__call__": _is_handed_on, "forward": _is_made_for_samples}.get(method.name)
+            is_transform = {"__call__": _goes_to_a_dataset, "forward": _is_made_for_samples}.get(method.name)
             if is_transform and any(map(is_transform, project.calls.mentions(cls.name))):
                 methods.append(method)
     return {*project.calls.reach(it for it in methods if not project.calls.calls_of(it))}
 
 
-def _is_made_for_samples(mention: ast.expr) -> bool:
-    """Whether a module is a transform and not a layer, going by where it is made."""
-    names = (last_name(it.func) for it in ancestors(mention) if isinstance(it, ast.Call))
-    cls = class_around(mention)
+def _is_made_for_samples(node: ast.expr) -> bool:
+    """Whether code stands in a `Compose` or a dataset. That tells a transform from a layer."""
+    names = (last_name(it.func) for it in ancestors(node) if isinstance(it, ast.Call))
+    cls = class_around(node)
     return "Compose" in names or any(getattr(it, "name", "") in _LOADING for it in (cls.body if cls else ()))
 
 
-def _is_handed_on(mention: ast.expr) -> bool:
+def _goes_to_a_dataset(mention: ast.expr) -> bool:
     made = call_of(mention)
     names = (it for it in (targets_of(made) if made else ()) if isinstance(it, ast.Name))
     holders = [*filter(None, [made]), *(use for name in names for use in scopes.uses(name))]
-    return any(call_taking(it) or isinstance(parent(it), ast.List | ast.Tuple) for it in holders)
+    lines = (text(it) for it in map(statement_of, holders) if not hasattr(it, "body"))
+    return any(map(_is_made_for_samples, holders)) or any(map(_ABOUT_SAMPLES.search, lines))
 
 
 def _effects(project: Project, functions: list[Callable]) -> Iterator[str]:
